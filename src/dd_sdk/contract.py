@@ -1,0 +1,118 @@
+"""The documents that callers, the harness and contract agents exchange."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+AGENT_SPEC = "urn:dd-harness:agent-spec:1"
+RESULT_ARTIFACT = "agent-result"
+ENVELOPE_ARTIFACT = "envelope"
+
+GroundingMode = Literal["retrieval", "input_only", "none", "delegation"]
+Status = Literal["succeeded", "abstained", "referred", "suspended", "failed"]
+Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+
+class Reference(BaseModel):
+    """A citation: which record, in exactly which form."""
+
+    source_id: str = Field(min_length=1)
+    content_hash: Sha256
+    snapshot_ref: str | None = Field(None, exclude_if=lambda value: value is None)
+    quote: str | None = Field(None, exclude_if=lambda value: value is None)
+
+
+class Grounded(BaseModel):
+    """A payload, or a part of one, that says what it rests on."""
+
+    grounded_on: list[Reference]
+
+
+class Evidence(BaseModel):
+    """A cited record."""
+
+    source_id: str = Field(min_length=1)
+    content_hash: Sha256
+    snapshot_ref: str | None = None
+    content: Any = None
+
+
+class _Open(BaseModel):
+    """Keeps fields that a later harness adds."""
+
+    model_config = ConfigDict(extra="allow", frozen=True)
+
+
+class Outcome(_Open):
+    status: Status
+    final: bool = True
+    statement: str | None = None
+    degraded: bool = False
+
+
+class Problem(_Open):
+    """Why a run failed (RFC 9457)."""
+
+    type: str
+    title: str
+    detail: str
+    retryable: bool
+    effect: Literal["unknown"] | None = None
+
+    @property
+    def slug(self) -> str:
+        return self.type.rpartition("/")[2]
+
+
+class Finding(_Open):
+    """A rule that did not hold: where, why, and what to do."""
+
+    rule: str
+    place: str
+    cause: str
+    remedy: str
+    severity: Literal["error", "warning"] = "error"
+
+
+class SourceCheck(_Open):
+    """One cited record against its pinned copy. A withheld result has places and no ids."""
+
+    status: Literal["verified", "missing", "mismatch", "unresolved"]
+    retrieval: Literal["witnessed", "claimed"] | None = None
+    source_id: str | None = None
+    snapshot_ref: str | None = None
+    place: str | None = None
+
+
+class Checks(_Open):
+    grounding: list[Finding]
+    sources: list[SourceCheck]
+
+
+class ActingFor(_Open):
+    principal_id: str
+    name: str
+    principal_kind: Literal["person", "accountable_role", "service"]
+    assurance: Literal["asserted", "authenticated"]
+
+
+class Telemetry(_Open):
+    trace_id: str
+
+
+class Envelope(_Open):
+    """How a run ended, and on what grounds."""
+
+    invocation_id: str
+    agent_id: str
+    agent_version: str | None = None
+    grounding_mode: GroundingMode | None = None
+    outcome: Outcome
+    payload: dict[str, Any] | None = None
+    evidence: list[Evidence] = []
+    problem: Problem | None = None
+    checks: Checks
+    acting_for: ActingFor
+    policy_bundle_ref: str
+    policy_digest: str
+    telemetry: Telemetry
