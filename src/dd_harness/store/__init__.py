@@ -1,0 +1,1 @@
+"""The ledger: entries, their chain, receipts, and the index derived from them."""

@@ -1,0 +1,94 @@
+"""The ledger's secrets: an Ed25519 key that signs, and a key that makes pseudonyms."""
+
+import base64
+import hashlib
+import hmac
+import os
+from functools import cached_property
+from pathlib import Path
+
+import orjson
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from dd_harness.errors import ConfigError
+from dd_harness.files import replacing
+from dd_sdk.documents import Json
+from dd_sdk.hashing import canonical
+
+SIGNING_FILE = "signing.pem"
+PSEUDONYM_FILE = "pseudonym.key"
+
+
+class Keys:
+    """Reads each secret when it is first needed, so an auditor's copy needs neither."""
+
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+
+    def create_missing(self, *, new_ledger: bool) -> None:
+        """A new pseudonym key would part people from their runs, so only a new ledger gets one."""
+        self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if new_ledger and not (self.directory / PSEUDONYM_FILE).exists():
+            self._write(PSEUDONYM_FILE, os.urandom(32).hex().encode())
+        self.pseudonym("readable")
+        if not (self.directory / SIGNING_FILE).exists():
+            pem = Ed25519PrivateKey.generate().private_bytes(
+                serialization.Encoding.PEM,
+                serialization.PrivateFormat.PKCS8,
+                serialization.NoEncryption(),
+            )
+            self._write(SIGNING_FILE, pem)
+
+    def pseudonym(self, *parts: str) -> str:
+        """A stable name for the parts that says nothing about them without the key."""
+        return hmac.digest(self._pseudonym_key, orjson.dumps(parts), "sha256")[:16].hex()
+
+    def sign(self, claims: Json, typ: str) -> str:
+        """A compact JWS. Ed25519 is deterministic: the same claims give the same token."""
+        header = {"alg": "EdDSA", "kid": self.public_jwk["kid"], "typ": typ}
+        signed = f"{_base64(orjson.dumps(header))}.{_base64(orjson.dumps(claims))}"
+        return f"{signed}.{_base64(self.private_key.sign(signed.encode()))}"
+
+    @cached_property
+    def public_jwk(self) -> Json:
+        """The public key, with its RFC 7638 thumbprint as `kid`."""
+        point = _base64(self.private_key.public_key().public_bytes_raw())
+        key = {"kty": "OKP", "crv": "Ed25519", "x": point}
+        kid = _base64(hashlib.sha256(canonical(key)).digest())
+        return {**key, "kid": kid, "alg": "EdDSA", "use": "sig"}
+
+    @cached_property
+    def private_key(self) -> Ed25519PrivateKey:
+        try:
+            key = serialization.load_pem_private_key(self._read(SIGNING_FILE), password=None)
+        except (ValueError, TypeError):
+            key = None
+        if not isinstance(key, Ed25519PrivateKey):
+            raise self._unusable(SIGNING_FILE, "is not an unencrypted Ed25519 key in PEM")
+        return key
+
+    @cached_property
+    def _pseudonym_key(self) -> bytes:
+        key = self._read(PSEUDONYM_FILE).strip()
+        if len(key) < 32:
+            raise self._unusable(PSEUDONYM_FILE, "is too short to be the key")
+        return key
+
+    def _read(self, name: str) -> bytes:
+        try:
+            return (self.directory / name).read_bytes()
+        except OSError as error:
+            raise self._unusable(name, f"cannot be read ({error.strerror})") from None
+
+    def _write(self, name: str, secret: bytes) -> None:
+        with replacing(self.directory / name, mode=0o600) as file:
+            file.write(secret)
+
+    def _unusable(self, name: str, cause: str) -> ConfigError:
+        remedy = "restore it, or set DD_KEYS_DIR to where this ledger's keys are"
+        return ConfigError(self.directory / name, None, cause, remedy)
+
+
+def _base64(raw: bytes) -> str:
+    return base64.urlsafe_b64encode(raw).rstrip(b"=").decode()

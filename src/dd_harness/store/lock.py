@@ -1,0 +1,56 @@
+"""The lock that makes one process the only writer of a runs directory."""
+
+import fcntl
+import os
+import time
+from pathlib import Path
+from typing import BinaryIO
+
+from dd_harness.errors import HarnessError
+
+LOCK_FILE = "lock"
+
+
+class Locked(HarnessError):
+    """Another process writes this ledger."""
+
+
+def take_lock(directory: Path) -> BinaryIO:
+    """Hold the lock until the file is closed or the process ends."""
+    file = (directory / LOCK_FILE).open("a+b")
+    for _ in range(10):  # `is_locked` holds it for an instant
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            time.sleep(0.02)
+        else:
+            file.truncate(0)
+            file.write(str(os.getpid()).encode())
+            file.flush()
+            return file
+    with file:
+        file.seek(0)
+        holder = file.read(32).decode(errors="replace").partition(" ")[0]
+    cause = f"the ledger in {directory} is locked by process {holder}"
+    raise Locked(cause, "stop that harness, act through it with --url, or use another directory")
+
+
+def note_address(directory: Path, url: str) -> None:
+    """Tell commands where the server that holds the lock listens."""
+    (directory / LOCK_FILE).write_text(f"{os.getpid()} {url}")
+
+
+def server_address(directory: Path) -> str | None:
+    """Where the server that writes this ledger listens, if one does."""
+    if not is_locked(directory):
+        return None
+    return (directory / LOCK_FILE).read_text().partition(" ")[2] or None
+
+
+def is_locked(directory: Path) -> bool:
+    try:
+        with (directory / LOCK_FILE).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

@@ -1,0 +1,119 @@
+"""What the rest of the harness asks of a store.
+
+All derived state comes from entries' facts. Three facts have a meaning to the store itself:
+
+- `keys`: names that only one entry in the whole ledger may hold;
+- `counts`: whole amounts to add to named counters;
+- `tags`: names by which the entry's run can be found.
+
+The facts named like the fields of `Row` are merged, in order, into the row of the entry's run.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+from dd_harness.store.entries import Draft, Entry
+from dd_harness.store.keys import Keys
+from dd_sdk.documents import Json
+
+
+class Conflict(Exception):
+    """An append lost: the run had moved on, a key was taken, or a counter was at its limit."""
+
+    def __init__(self, what: Literal["version", "key", "counter"], name: str) -> None:
+        super().__init__(f"conflict on {what} {name}")
+        self.what = what
+        self.name = name
+
+
+class Row(NamedTuple):
+    """The summary of a run. `tenant`, `owner` and `context` are pseudonyms."""
+
+    position: int
+    """Orders runs by when they began, and serves as a cursor."""
+    id: str
+    version: int
+    started: str
+    updated: str
+    latest: bool
+    """No later turn of its task exists."""
+    tenant: str
+    owner: str
+    agent: str
+    task: str
+    context: str
+    parent: str | None
+    state: str
+    status: str | None
+    problem: str | None
+    expires: str | None
+
+
+@dataclass(frozen=True)
+class Query:
+    """Which runs. Every field that is given must hold."""
+
+    id: str | None = None
+    tenant: str | None = None
+    owner: str | None = None
+    agent: str | None = None
+    task: str | None = None
+    context: str | None = None
+    parent: str | None = None
+    states: Sequence[str] | None = None
+    status: str | None = None
+    latest: bool | None = None
+    tag: str | None = None
+    since: str | None = None
+    until: str | None = None
+    updated_since: str | None = None
+    expired_by: str | None = None
+
+
+class Reader(Protocol):
+    """The ledger, to read. Nothing is visible before it is durable."""
+
+    ledger_id: str
+    keys: Keys
+
+    async def entries(self, run: str) -> list[Entry]:
+        """A run's entries, in the order of its versions."""
+
+    async def scan(
+        self, kind: str, *, after: int = 0, limit: int = 1000
+    ) -> list[tuple[int, Entry]]:
+        """Entries of one kind that belong to no run, oldest first, each with its cursor."""
+
+    async def runs(
+        self,
+        query: Query,
+        *,
+        limit: int = 50,
+        after: Row | None = None,
+        order: Literal["newest", "oldest", "updated"] = "newest",
+    ) -> list[Row]:
+        """One page of runs. `after` is the last row of the page before."""
+
+    async def count(self, query: Query) -> int: ...
+
+    async def holder(self, key: str) -> Entry | None:
+        """The entry that holds a key."""
+
+    async def counter(self, name: str) -> int: ...
+
+    async def public_keys(self) -> list[Json]:
+        """Every key that has ever signed for this ledger, as JWKs."""
+
+    async def close(self) -> None: ...
+
+
+class Store(Reader, Protocol):
+    async def append(
+        self, draft: Draft, *, expect: int | None = None, reserve: Mapping[str, int] | None = None
+    ) -> Entry:
+        """Write one entry durably, or raise `Conflict` or `Refused` and write nothing.
+
+        `expect` is the number of entries that the draft's run must have so far. `reserve` gives,
+        for counters in the draft's `counts`, the limit that each may not pass.
+        """

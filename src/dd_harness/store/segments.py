@@ -1,0 +1,89 @@
+"""One chain's lines on disk, in files named for the first entry that each holds."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from dd_harness.files import replacing, sync_directory
+
+SEGMENT_BYTES = 64 * 2**20
+"""A file takes no new batch once it is this large."""
+
+_sync = getattr(os, "fdatasync", os.fsync)
+
+
+class Location(NamedTuple):
+    segment: int
+    offset: int
+    length: int
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.length
+
+
+START = Location(1, 0, 0)
+
+
+class Segments:
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self._open: tuple[int, int] | None = None
+
+    def path(self, segment: int) -> Path:
+        return self.directory / f"{segment:012d}.jsonl"
+
+    def lines(self, after: Location = START) -> Iterator[tuple[Location, bytes]]:
+        """Every line after a location. The last may be torn."""
+        numbers = (path.stem for path in self.directory.glob("*.jsonl"))
+        for segment in sorted(int(n) for n in numbers if n.isascii() and n.isdigit()):
+            if segment < after.segment:
+                continue
+            offset = after.end if segment == after.segment else 0
+            with self.path(segment).open("rb") as file:
+                file.seek(offset)
+                for line in file:
+                    yield Location(segment, offset, len(line)), line
+                    offset += len(line)
+
+    def read(self, location: Location) -> bytes:
+        descriptor = os.open(self.path(location.segment), os.O_RDONLY)
+        try:
+            return os.pread(descriptor, location.length, location.offset)
+        finally:
+            os.close(descriptor)
+
+    def write(self, segment: int, offset: int, data: bytes) -> None:
+        """Make `data` the durable end of a file, or leave the file as it was."""
+        descriptor = self._descriptor(segment)
+        try:
+            written = 0
+            while written < len(data):
+                written += os.pwrite(descriptor, data[written:], offset + written)
+            _sync(descriptor)
+        except OSError:
+            self.close()
+            os.truncate(self.path(segment), offset)
+            raise
+
+    def set_aside(self, torn: Location, target: Path) -> None:
+        """Move a torn last line out of the chain."""
+        target.parent.mkdir(exist_ok=True)
+        with replacing(target, mode=0o640) as file:
+            file.write(self.read(torn))
+        os.truncate(self.path(torn.segment), torn.offset)
+
+    def close(self) -> None:
+        if self._open:
+            os.close(self._open[1])
+            self._open = None
+
+    def _descriptor(self, segment: int) -> int:
+        if self._open is None or self._open[0] != segment:
+            self.close()
+            self.directory.mkdir(parents=True, exist_ok=True)
+            self._open = segment, os.open(self.path(segment), os.O_WRONLY | os.O_CREAT, 0o640)
+            for directory in (self.directory, *self.directory.parents[:2]):
+                sync_directory(directory)
+        return self._open[1]
