@@ -1,0 +1,3 @@
+from dd_harness.cli import main
+
+main()

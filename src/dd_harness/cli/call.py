@@ -1,0 +1,5 @@
+"""`dd-harness call`."""
+
+import typer
+
+app = typer.Typer()

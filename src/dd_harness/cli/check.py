@@ -1,0 +1,5 @@
+"""`dd-harness check`."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""`dd-harness crate`."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""`dd-harness demo`."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""`dd-harness init`."""
+
+import typer
+
+app = typer.Typer()

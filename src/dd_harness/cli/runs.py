@@ -1,0 +1,5 @@
+"""`dd-harness runs`."""
+
+import typer
+
+app = typer.Typer()

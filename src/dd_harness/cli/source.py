@@ -1,0 +1,5 @@
+"""`dd-harness source`."""
+
+import typer
+
+app = typer.Typer()

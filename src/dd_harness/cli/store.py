@@ -1,0 +1,5 @@
+"""`dd-harness store`."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""`dd-harness verify`."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,1 @@
+"""Whether an answer rests on what it cites. Values in, findings out."""

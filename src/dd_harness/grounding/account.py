@@ -1,0 +1,232 @@
+"""Reads a contract agent's reply into the account that the rules judge, and applies rule G0."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any, get_args
+
+from dd_harness.agents.cards import Spec
+from dd_harness.agents.events import PAUSED
+from dd_harness.agents.output import Output
+from dd_harness.agents.schemas import Path
+from dd_harness.case import Case, Failure
+from dd_harness.clock import stamp
+from dd_harness.grounding.findings import Finding
+from dd_harness.grounding.text import text_of
+from dd_sdk.contract import RESULT_ARTIFACT, Status
+from dd_sdk.documents import DocumentError, Json, check_contract
+
+MAX_ITEMS = 1000
+"""References, evidence items or spans in one result."""
+
+_SHA256 = re.compile(r"[0-9a-f]{64}")
+_STATUSES = get_args(Status)
+
+
+@dataclass(frozen=True)
+class Citation:
+    """A reference in the payload, or an evidence item."""
+
+    path: Path
+    source_id: str
+    content_hash: str
+    snapshot_ref: str | None = None
+    quote: str | None = None
+    content: Any = None
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.source_id, self.content_hash
+
+    @property
+    def found(self) -> Json:
+        return {"source_id": self.source_id, "content_hash": self.content_hash}
+
+    def evidence_item(self) -> Json:
+        optional = {"snapshot_ref": self.snapshot_ref, "content": self.content}
+        return self.found | {name: value for name, value in optional.items() if value is not None}
+
+
+@dataclass(frozen=True)
+class Span:
+    path: Path
+    name: str
+    start: datetime
+    end: datetime
+    attributes: Json
+    witnessed: bool
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.attributes["source_id"], self.attributes["content_hash"]
+
+    def stored(self) -> Json:
+        times = {"start": stamp(self.start), "end": stamp(self.end)}
+        return {"name": self.name, "origin": "claimed", **times, "attributes": self.attributes}
+
+
+@dataclass
+class Account:
+    """What an agent says of its run, beside what the harness saw of it."""
+
+    case: Case
+    spec: Spec
+    outcome: Json
+    payload: Json | None = None
+    references: list[Citation] = field(default_factory=list)
+    evidence: list[Citation] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
+    children: Mapping[str, Json] = field(default_factory=dict)
+    """The envelopes of the run's own children, by id."""
+    malformed: list[Finding] = field(default_factory=list)
+
+    @property
+    def succeeded(self) -> bool:
+        return bool(self.outcome["status"] == "succeeded")
+
+    @property
+    def retrievals(self) -> list[Span]:
+        return [span for span in self.spans if span.name == "retrieval"]
+
+    @property
+    def chats(self) -> list[Span]:
+        return [span for span in self.spans if span.name == "chat"]
+
+
+def is_own(source_id: str) -> bool:
+    """Whether an id names something that the harness made, and so no pinned record."""
+    return source_id.startswith(("input:", "invocation:"))
+
+
+def read_account(
+    case: Case, spec: Spec, output: Output, witnessed: Sequence[Json], children: Mapping[str, Json]
+) -> Account | Failure:
+    if output.state in PAUSED:
+        question = text_of(output.message["parts"]) if output.message else ""
+        return Account(case, spec, {"status": "suspended", "statement": question})
+    data = _result_data(output)
+    if isinstance(data, str):
+        return Failure("agent-error", f"the agent's reply is unusable: {data}", acted=True)
+    result = data["result"]
+    kept = {"status": str, "statement": str, "degraded": bool}.items()
+    outcome = {k: v for k, t in kept if isinstance(v := result["outcome"].get(k), t) and v}
+    account = Account(case, spec, outcome, children=children)
+    if outcome["status"] != "failed":
+        _read_payload(account, result.get("payload"))
+        for path, item in _items(account, ("evidence",), result.get("evidence")):
+            _read_citation(account, account.evidence, path, item)
+    for path, item in _items(account, ("spans",), data.get("spans")):
+        _read_span(account, path, item, witnessed=False)
+    for item in witnessed:
+        _read_span(account, ("spans",), item, witnessed=True)
+    return account
+
+
+def _result_data(output: Output) -> Json | str:
+    """The data of the result artifact, or what is wrong with it."""
+    results = [a for a in output.artifacts if a.get("name") == RESULT_ARTIFACT]
+    if len(results) != 1 or len(results[0]["parts"]) != 1:
+        return f"it must have one artifact named {RESULT_ARTIFACT}, with one data part"
+    data = results[0]["parts"][0].get("data")
+    result = data.get("result") if isinstance(data, dict) else None
+    if not isinstance(result, dict) or not isinstance(result.get("outcome"), dict):
+        return "its data part has no result.outcome"
+    if result["outcome"].get("status") not in _STATUSES:
+        return f"result.outcome.status is not one of {', '.join(_STATUSES)}"
+    try:
+        evidence = result.get("evidence")
+        for document in (result.get("payload"), data.get("spans")):
+            check_contract(document)
+        check_contract(evidence, depth=-1)  # a record's own depth is what counts
+    except DocumentError as error:
+        return error.cause
+    return dict(data)
+
+
+def _g0(account: Account, path: Path, cause: str, remedy: str, found: Json | None = None) -> None:
+    if len(account.malformed) < MAX_ITEMS:
+        account.malformed.append(Finding("G0", path, cause, remedy, found))
+
+
+def _read_payload(account: Account, payload: Any) -> None:
+    emits = account.spec.emits
+    if payload is None:
+        if account.succeeded:
+            _g0(account, ("payload",), "a success has no payload", "give a payload, or abstain")
+        return
+    if not isinstance(payload, dict):
+        _g0(account, ("payload",), "the payload is not an object", "give an object")
+        return
+    account.payload = payload
+    if emits.of(payload) is None:
+        cause = "the payload's schema_class is not one that the agent emits"
+        found = {"schema_class": payload.get("schema_class")}
+        _g0(account, ("payload", "schema_class"), cause, f"name one of {emits.names}", found)
+    for path, listed in _grounded_on(payload, ("payload",)):
+        for place, item in _items(account, path, listed):
+            _read_citation(account, account.references, place, item)
+
+
+def _grounded_on(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+        if key == "grounded_on":
+            yield (*path, key), inner
+        if isinstance(inner, dict | list):
+            yield from _grounded_on(inner, (*path, key))
+
+
+def _items(account: Account, path: Path, listed: Any) -> Iterator[tuple[Path, Json]]:
+    if not isinstance(listed, list):
+        if listed is not None:
+            _g0(account, path, "this is not a list", "give a list of objects")
+        return
+    for position, item in enumerate(listed):
+        if max(position, len(account.references) - 1) >= MAX_ITEMS:
+            _g0(account, path, f"there are over {MAX_ITEMS} items", "give fewer")
+            return
+        if isinstance(item, dict):
+            yield (*path, position), item
+        else:
+            _g0(account, (*path, position), "this is not an object", "give an object")
+
+
+def _names_a_record(item: Json) -> bool:
+    source_id, digest = item.get("source_id"), item.get("content_hash")
+    named = isinstance(source_id, str) and source_id != ""
+    return named and isinstance(digest, str) and _SHA256.fullmatch(digest) is not None
+
+
+def _read_citation(account: Account, into: list[Citation], path: Path, item: Json) -> None:
+    ref, quote = item.get("snapshot_ref"), item.get("quote")
+    if not _names_a_record(item):
+        remedy = "give source_id as text, and content_hash as 64 lower-case hex digits"
+        _g0(account, path, "this does not name a record", remedy)
+    elif not isinstance(ref, str | None) or not isinstance(quote, str | None):
+        _g0(account, path, "snapshot_ref or quote is not text", "give text, or leave it out")
+    else:
+        content = item.get("content") if into is account.evidence else None
+        into.append(Citation(path, item["source_id"], item["content_hash"], ref, quote, content))
+
+
+def _read_span(account: Account, path: Path, item: Json, *, witnessed: bool) -> None:
+    name, attributes = item.get("name"), item.get("attributes") or {}
+    start, end = _time(item.get("start")), _time(item.get("end"))
+    if name not in ("retrieval", "chat") or not isinstance(attributes, dict):
+        _g0(account, path, "this is not a span", "name it retrieval or chat", {"name": name})
+    elif start is None or end is None or end < start:
+        remedy = "give start and end in RFC 3339, with a time zone, in that order"
+        _g0(account, path, "the span's times are not well formed", remedy)
+    elif name == "retrieval" and not _names_a_record(attributes):
+        remedy = "give source_id and content_hash in its attributes"
+        _g0(account, path, "the retrieval does not name a record", remedy)
+    else:
+        account.spans.append(Span(path, name, start, end, attributes, witnessed))
+
+
+def _time(text: Any) -> datetime | None:
+    try:
+        moment = datetime.fromisoformat(text.upper())
+        return moment.astimezone(UTC) if moment.tzinfo else None
+    except (AttributeError, ValueError, OverflowError):
+        return None

@@ -1,0 +1,72 @@
+"""Step 5: each cited record against the pinned copy (rules S1 to S3)."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from dd_harness.grounding.account import Account, Citation, is_own
+from dd_harness.grounding.findings import Finding
+from dd_harness.sources.library import Sources
+from dd_harness.sources.table import Pinned
+from dd_sdk.documents import Json
+
+Copies = Mapping[tuple[str | None, str], Pinned | None]
+"""By snapshot ref and id: the pinned record, or `None`. A ref that is not pinned has no key."""
+
+
+@dataclass(frozen=True)
+class SourceCheck:
+    cited: Citation
+    status: str
+    retrieval: str | None
+
+    def in_full(self) -> Json:
+        named = {"source_id": self.cited.source_id, "snapshot_ref": self.cited.snapshot_ref}
+        return {**named, "status": self.status, "retrieval": self.retrieval}
+
+
+def cited_records(account: Account) -> list[Citation]:
+    """Each record once: the evidence, and references that no evidence item stands for."""
+    records = {(item.key, item.snapshot_ref): item for item in account.evidence}
+    covered = {*records, *((item.key, None) for item in account.evidence)}
+    for ref in account.references:
+        if (ref.key, ref.snapshot_ref) not in covered:
+            records.setdefault((ref.key, ref.snapshot_ref), ref)
+    return [cited for cited in records.values() if not is_own(cited.source_id)]
+
+
+def look_up(account: Account, sources: Sources) -> Copies:
+    return {
+        (cited.snapshot_ref, cited.source_id): source.get(cited.source_id)
+        for cited in cited_records(account)
+        if (source := sources.get(cited.snapshot_ref))
+    }
+
+
+def check_sources(account: Account, copies: Copies) -> tuple[list[SourceCheck], list[Finding]]:
+    retrieval = {span.key: "claimed" for span in account.retrievals}
+    retrieval |= {span.key: "witnessed" for span in account.retrievals if span.witnessed}
+    checks, findings = [], []
+    for cited in cited_records(account):
+        status, finding = _compare(account, cited, copies)
+        checks.append(SourceCheck(cited, status, retrieval.get(cited.key)))
+        if finding:
+            findings.append(finding)
+    return checks, findings
+
+
+def _compare(account: Account, cited: Citation, copies: Copies) -> tuple[str, Finding | None]:
+    found = {**cited.found, "snapshot_ref": cited.snapshot_ref}
+    if (cited.snapshot_ref, cited.source_id) not in copies:
+        cause = "the snapshot_ref is not pinned here for this agent"
+        remedy = "name a snapshot that sources.yaml pins"
+        warning = account.case.terms.unresolved == "warn"
+        return "unresolved", Finding("S3", cited.path, cause, remedy, found, warning)
+    pinned = copies[cited.snapshot_ref, cited.source_id]
+    if pinned is None:
+        cause = "the pinned copy holds no record with this id"
+        return "missing", Finding("S1", cited.path, cause, "cite a record that exists", found)
+    if pinned.content_hash != cited.content_hash:
+        cause = "the pinned record has another hash"
+        found["pinned_hash"] = pinned.content_hash
+        return "mismatch", Finding("S2", cited.path, cause, "cite the record unchanged", found)
+    return "verified", None

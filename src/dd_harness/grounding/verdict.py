@@ -1,0 +1,125 @@
+"""Steps 4 to 6 for one reply: what may be released, and why."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from dd_harness.agents.cards import Card, Spec
+from dd_harness.agents.events import PAUSED
+from dd_harness.agents.output import Output
+from dd_harness.case import Case, Failure
+from dd_harness.grounding.account import Account, read_account
+from dd_harness.grounding.findings import Finding
+from dd_harness.grounding.identifiers import find_mentions, identifiers_exist, watched
+from dd_harness.grounding.pinned import SourceCheck, check_sources, look_up
+from dd_harness.grounding.rules import lint
+from dd_harness.grounding.text import text_of
+from dd_harness.sources.library import Sources
+from dd_sdk.documents import Json
+
+MAX_FINDINGS = 100
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What came of step 3."""
+
+    output: Output
+    failure: Failure | None = None
+    witnessed: Sequence[Json] = ()
+    """The spans that the harness wrote itself while it served the run's grant."""
+    children: Mapping[str, Json] = field(default_factory=dict)
+
+
+@dataclass
+class Verdict:
+    failure: Failure | None = None
+    outcome: Json = field(default_factory=dict)
+    payload: Json | None = None
+    evidence: list[Json] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    sources: list[SourceCheck] = field(default_factory=list)
+    claimed: list[Json] = field(default_factory=list)
+    """The agent's own spans."""
+    cited: set[str] = field(default_factory=set)
+    """The ids of the pinned records that the answer names."""
+    withheld: bool = False
+    """The agent said something that the caller may not see."""
+
+
+def holds_output(case: Case, sources: Sources) -> bool:
+    """Whether the agent's text must wait for a check."""
+    if not isinstance(case.card, Card) or case.card.spec:
+        return True
+    return case.terms.identifiers == "enforce" and bool(watched(case, sources))
+
+
+def judge(case: Case, reply: Reply, sources: Sources) -> Verdict:
+    if reply.failure:
+        return Verdict(reply.failure, withheld=True)
+    spec = case.card.spec if isinstance(case.card, Card) else None
+    verdict = _of_contract(case, spec, reply, sources) if spec else _of_plain(case, reply, sources)
+    verdict.findings.sort(key=lambda finding: finding.warning)
+    del verdict.findings[MAX_FINDINGS:]
+    if broken := sorted({finding.rule for finding in verdict.findings if not finding.warning}):
+        detail = f"the answer was withheld because it breaks {', '.join(broken)}"
+        verdict.failure, verdict.withheld = Failure("grounding-violation", detail, acted=True), True
+    return verdict
+
+
+def _of_contract(case: Case, spec: Spec, reply: Reply, sources: Sources) -> Verdict:
+    account = _gave_up(reply.output.state) or read_account(
+        case, spec, reply.output, reply.witnessed, reply.children
+    )
+    if isinstance(account, Failure):
+        return Verdict(account, withheld=True)
+    findings = lint(account)  # step 4
+    checks, unpinned = check_sources(account, look_up(account, sources))  # step 5
+    misfit = _misfit(account)  # step 6
+    return Verdict(
+        failure=misfit or _gave_up(account.outcome["status"]),
+        outcome=account.outcome,
+        payload=account.payload,
+        evidence=[item.evidence_item() for item in account.evidence],
+        findings=[*findings, *unpinned],
+        sources=checks,
+        claimed=[span.stored() for span in account.spans if not span.witnessed],
+        cited={check.cited.source_id for check in checks},
+        withheld=misfit is not None,
+    )
+
+
+def _of_plain(case: Case, reply: Reply, sources: Sources) -> Verdict:
+    output = reply.output
+    mentions = find_mentions(case, output, sources)
+    texts = [text_of(artifact["parts"], "") for artifact in output.artifacts]
+    texts.append(text_of(output.message["parts"]) if output.message else "")
+    payload: Json = {"schema_class": "Message", "message_text": "\n".join(filter(None, texts))}
+    if others := [part for part in output.parts if "text" not in part]:
+        payload["parts"] = others
+    return Verdict(
+        failure=_gave_up(output.state),
+        outcome={"status": "suspended" if output.state in PAUSED else "succeeded"},
+        payload=payload,
+        findings=list(identifiers_exist(case, mentions)),
+        cited={mention.identifier for mention in mentions if mention.snapshot_ref},
+    )
+
+
+def _gave_up(state: str) -> Failure | None:
+    if state == "canceled":
+        return Failure("run-cancelled", "the agent cancelled its task", acted=True)
+    if state in ("failed", "rejected"):
+        return Failure("agent-error", f"the agent ended its task as {state}", acted=True)
+    return None
+
+
+def _misfit(account: Account) -> Failure | None:
+    """The payload against the schema that the agent declared for it."""
+    emits, payload = account.spec.emits, account.payload or {}
+    schema = emits.of(payload)
+    if not schema or not (faults := schema.faults(payload)):
+        return None
+    places = "; ".join(f"{f.pointer('/payload', emits.keys)} ({f.keyword})" for f in faults)
+    found = {fault.pointer("/payload"): fault.message for fault in faults}
+    detail = f"the payload breaks the agent's own schema at {places}"
+    return Failure("agent-error", detail, acted=True, found=found)

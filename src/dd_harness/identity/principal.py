@@ -1,0 +1,60 @@
+"""The party that a call acts for."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from dd_sdk.documents import Json
+
+Kind = Literal["person", "accountable_role", "service"]
+
+
+@dataclass(frozen=True)
+class Principal:
+    id: str
+    name: str
+    kind: Kind = "person"
+    assurance: Literal["asserted", "authenticated"] = "asserted"
+    tenant: str = ""
+    roles: frozenset[str] = frozenset()
+    scopes: frozenset[str] = frozenset()
+
+    def acting_for(self) -> Json:
+        """How an envelope names this principal."""
+        named = {"principal_id": self.id, "name": self.name}
+        return {**named, "principal_kind": self.kind, "assurance": self.assurance}
+
+    def stored(self) -> Json:
+        return {**vars(self), "roles": sorted(self.roles), "scopes": sorted(self.scopes)}
+
+    @classmethod
+    def restored(cls, stored: Json) -> "Principal":
+        sets: Json = {name: frozenset(stored[name]) for name in ("roles", "scopes")}
+        return cls(**stored | sets)
+
+
+class Identity(Protocol):
+    """Names the caller of an HTTP request."""
+
+    async def authenticate(self, token: str | None) -> Principal:
+        """The holder of a bearer token, or `Refused` with the cause."""
+
+    def security_schemes(self) -> Json:
+        """What a card declares, by name, in A2A 1.0's form."""
+
+    async def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Asserted:
+    """Nobody signs in: every call acts for the configured principal."""
+
+    principal: Principal
+
+    async def authenticate(self, token: str | None) -> Principal:
+        return self.principal
+
+    def security_schemes(self) -> Json:
+        return {}
+
+    async def close(self) -> None:
+        """Nothing is open."""

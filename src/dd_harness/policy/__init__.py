@@ -1,0 +1,1 @@
+"""The institution's rules, and the decisions that they give."""

@@ -1,0 +1,49 @@
+"""What a caller asks of the conductor."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from dd_harness.errors import Refused
+from dd_sdk.documents import DocumentError, Json, check_contract
+from dd_sdk.hashing import content_hash
+
+MAX_KEY_LENGTH = 256
+
+
+@dataclass(frozen=True)
+class Request:
+    agent_id: str
+    input: Json
+    idempotency_key: str | None = None
+    context_id: str | None = None
+    task_id: str | None = None
+    """A paused task that this request answers."""
+    message: Json = field(default_factory=dict, kw_only=True)
+    """The caller's A2A message. It has `parts` only where it speaks to a plain agent as itself."""
+    options: Json = field(default_factory=dict, kw_only=True)
+    early: bool = field(default=False, kw_only=True)
+    """The caller can take the agent's output before the run ends."""
+    traceparent: str | None = field(default=None, kw_only=True)
+    headers: Mapping[str, str] = field(default_factory=dict, kw_only=True, repr=False)
+    """Never stored."""
+
+    def check(self) -> None:
+        key = self.idempotency_key
+        if key is not None and not (isinstance(key, str) and 0 < len(key) <= MAX_KEY_LENGTH):
+            detail = f"idempotency_key must be text of 1 to {MAX_KEY_LENGTH} characters"
+            raise Refused("invalid-params", detail)
+        if not isinstance(self.input, dict):
+            raise Refused("invalid-params", "input must be an object with a schema_class")
+        try:
+            check_contract(self.input)
+            check_contract([self.agent_id, key, self.context_id, self.task_id])
+        except DocumentError as error:
+            raise Refused("invalid-params", f"input: {error}") from None
+
+    def digest(self) -> str:
+        """What makes two requests the same. A retry may have a new message id and trace."""
+        return content_hash([self.agent_id, self.input, self.message.get("parts"), self.task_id])
+
+    def stored(self) -> Json:
+        kept = {name: value for name, value in vars(self).items() if value and name != "headers"}
+        return {**kept, "input": self.input}

@@ -1,0 +1,112 @@
+"""A run that is under way in this process."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from dd_harness.agents.events import Agent, Chunk, Status
+from dd_harness.agents.output import Output
+from dd_harness.case import Case, Failure
+from dd_harness.errors import Refused
+from dd_harness.runs.record import Record
+from dd_harness.runs.request import Request
+from dd_harness.runs.slots import Slot
+from dd_harness.runs.snapshot import Snapshot
+from dd_harness.runs.trace import Trace
+from dd_harness.sources.library import Sources
+from dd_harness.store.entries import Entry
+from dd_sdk.documents import Json
+
+MAX_WATCHERS = 64
+"""Subscribers to one task."""
+
+
+@dataclass(frozen=True)
+class Began:
+    """A run's intent is on disk. `shown` is what it has released so far."""
+
+    record: Record
+    shown: Output
+
+
+Update = Began | Status | Chunk | Record
+"""What the owner of a task may be told. A `Record` has an envelope, or closes a paused task."""
+Watcher = Callable[[Update], None]
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a run stands among tasks and conversations."""
+
+    task_id: str
+    context_id: str
+    upstream: Json
+    """The agent's own `contextId` and, to resume, `taskId`; and its `referenceTaskIds`."""
+    turn: int = 1
+    previous: str | None = None
+    earlier: Json = field(default_factory=dict)
+    keys: tuple[str, ...] = ()
+    """What the run's first entry claims."""
+
+
+@dataclass(eq=False)
+class Run:
+    request: Request
+    case: Case
+    snapshot: Snapshot
+    sources: Sources
+    """Those of the snapshot that this run may rest on."""
+    agent: Agent
+    place: Place
+    trace: Trace
+    deadline: float
+    slot: Slot
+    parent: "Run | None" = None
+    entries: list[Entry] = field(default_factory=list)
+    shown: Output = field(default_factory=Output)
+    releasing: bool = False
+    """The ledger says that output has begun to reach the caller."""
+    watchers: list[Watcher] = field(default_factory=list)
+    stopped: asyncio.Future[Failure] = field(default_factory=asyncio.Future)
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def id(self) -> str:
+        return self.case.invocation_id
+
+    def began(self) -> Began:
+        return Began(Record(self.entries), self.shown.copy())
+
+    def stop(self, why: Failure) -> None:
+        if not self.stopped.done():
+            self.stopped.set_result(why)
+
+
+class Live:
+    """The runs under way, and who is watching which task."""
+
+    def __init__(self) -> None:
+        self.runs: dict[str, Run] = {}
+        self.listeners: list[Callable[[str, Update], None]] = []
+        """Told of every update, with its task's id. They must not block or raise."""
+        self._watchers: dict[str, list[Watcher]] = {}
+
+    def publish(self, task_id: str, update: Update, run: Run | None = None) -> None:
+        for watcher in (*(run.watchers if run else ()), *self._watchers.get(task_id, ())):
+            watcher(update)
+        for listener in self.listeners:
+            listener(task_id, update)
+
+    @contextmanager
+    def watching(self, task_id: str, watcher: Watcher) -> Iterator[None]:
+        watchers = self._watchers.setdefault(task_id, [])
+        if len(watchers) >= MAX_WATCHERS:
+            raise Refused("too-many-requests", f"the task has {MAX_WATCHERS} subscribers already")
+        watchers.append(watcher)
+        try:
+            yield
+        finally:
+            watchers.remove(watcher)
+            if not watchers:
+                del self._watchers[task_id]

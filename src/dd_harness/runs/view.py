@@ -1,0 +1,157 @@
+"""What one principal may see of a run. Tasks, routes, crates, push and delegation all ask here."""
+
+from dataclasses import replace
+from functools import cached_property
+
+from dd_harness.agents.output import Output
+from dd_harness.identity.principal import Principal
+from dd_harness.runs.record import Record
+from dd_harness.store import receipts
+from dd_harness.store.keys import Keys
+from dd_harness.store.protocol import Query, Reader
+from dd_sdk.contract import Envelope
+from dd_sdk.documents import Json
+from dd_sdk.hashing import content_hash
+
+OVERSEERS = frozenset({"auditor", "steward"})
+
+
+def owner_of(keys: Keys, principal: Principal) -> str:
+    return keys.pseudonym("owner", principal.tenant, principal.id)
+
+
+def tenant_of(keys: Keys, principal: Principal) -> str:
+    return keys.pseudonym("tenant", principal.tenant)
+
+
+def context_of(keys: Keys, context_id: str) -> str:
+    return keys.pseudonym("context", context_id)
+
+
+def citing(keys: Keys, source_id: str) -> str:
+    """The tag of the runs that cite a record."""
+    return keys.pseudonym("cited", source_id)
+
+
+def visible_to(keys: Keys, principal: Principal) -> Query:
+    """The runs of which `view` gives this principal anything."""
+    if principal.roles & OVERSEERS:
+        return Query(tenant=tenant_of(keys, principal))
+    return Query(owner=owner_of(keys, principal))
+
+
+def view(store: Reader, record: Record, principal: Principal) -> "View | None":
+    """`None` where the run is not theirs to see."""
+    if principal.roles & OVERSEERS and record.facts["tenant"] == tenant_of(store.keys, principal):
+        return View(store, record, overseer=True)
+    if record.facts["owner"] == owner_of(store.keys, principal):
+        return View(store, record)
+    return None
+
+
+class View:
+    """A run as its caller sees it or, with `overseer`, as an auditor does."""
+
+    def __init__(self, store: Reader, record: Record, *, overseer: bool = False) -> None:
+        self._store = store
+        self._record = record
+        self._overseer = overseer
+        self.id = record.id
+        self.state = record.state
+        self.erased = record.erased
+        self.agent_id: str = record.facts["agent"]
+        self.task_id: str = record.facts["task"]
+        self.parent: str | None = record.facts.get("parent")
+        self.expires: str | None = record.facts.get("expires")
+        self.context_id: str = record.opening.get("context_id", "")
+        self.request: Json | None = record.opening.get("request")
+        self.document: Json | None = record.ending.get("envelope")
+        """The envelope as JSON. `None` while the run works, and once it is erased."""
+
+    @cached_property
+    def envelope(self) -> Envelope:
+        return Envelope.model_validate(self.document)
+
+    @property
+    def started(self) -> str:
+        return self._record.entries[0].at
+
+    @property
+    def updated(self) -> str:
+        """When the state last changed."""
+        return next(e.at for e in reversed(self._record.entries) if "state" in e.facts)
+
+    @property
+    def answered(self) -> str | None:
+        return self._record.answer.at if self._record.answer else None
+
+    @property
+    def trace_id(self) -> str | None:
+        return self._record.opening.get("trace_id")
+
+    @cached_property
+    def receipt(self) -> str | None:
+        if self._record.answer is None or self.document is None:
+            return None
+        released = {"envelope_hash": content_hash(self.document)}
+        if self.output:
+            released["parts_hash"] = content_hash(self.output.parts)
+        return receipts.receipt(
+            self._store.keys, self._store.ledger_id, self._record.answer, released
+        )
+
+    @cached_property
+    def output(self) -> Output | None:
+        """A plain agent's own messages and artifacts, as far as they were released."""
+        ending = self._record.ending
+        if ending.get("released") != "reply":
+            return None
+        return replace(Output(**ending["reply"]), task_id=None, context_id=None)
+
+    @property
+    def is_plain(self) -> bool:
+        return "grounding_mode" not in self._record.opening
+
+    @property
+    def earlier(self) -> Json:
+        """The `history` and `artifacts` that the task had before this turn."""
+        earlier: Json = self._record.opening.get("earlier", {})
+        return earlier
+
+    @property
+    def message(self) -> Json | None:
+        """The caller's message."""
+        if self.request is None:
+            return None
+        data = {"agent_id": self.agent_id, "input": self.request["input"]}
+        made = {"messageId": self.id, "role": "ROLE_USER", "parts": [{"data": data}]}
+        return made | dict(self.request.get("message", {}))
+
+    @property
+    def closure(self) -> str | None:
+        """Why a paused task was ended without another turn."""
+        closed = self._record.of_kind("closed")
+        return closed[-1].body["detail"] if closed and closed[-1].body else None
+
+    @property
+    def agent_error(self) -> Json | None:
+        """A plain agent's typed error: its code, and its message where no check holds its text."""
+        error: Json | None = self._record.ending.get("agent_error")
+        return error
+
+    @property
+    def spans(self) -> list[Json]:
+        spans: list[Json] = self._record.ending.get("spans", [])
+        if self._overseer or self._record.ending.get("released"):
+            return spans
+        return [span for span in spans if span["origin"] == "harness"]
+
+    @property
+    def withheld(self) -> Json | None:
+        """What the agent said and the caller did not get. `None` but for an overseer."""
+        if not self._overseer:
+            return None
+        ending = self._record.ending
+        late = [entry.body["reply"] for entry in self._record.of_kind("late") if entry.body]
+        reply = None if ending.get("released") else ending.get("reply")
+        return {"reply": reply, **ending.get("withheld", {}), "late": late}

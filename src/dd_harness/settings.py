@@ -1,0 +1,174 @@
+"""The settings of a deployment, and the conductor that they describe."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, ValidationError
+
+import dd_sdk
+from dd_harness.agents.events import Agent
+from dd_harness.agents.local import LocalAgent
+from dd_harness.agents.registry import load_agents
+from dd_harness.agents.remote import RemoteAgent
+from dd_harness.conductor import Conductor
+from dd_harness.config import ConfigFile, FilePath, Words, explain
+from dd_harness.errors import ConfigError, HarnessError
+from dd_harness.identity.options import OidcOptions
+from dd_harness.identity.principal import Asserted, Identity, Principal
+from dd_harness.policy.profile import Profile
+from dd_harness.provenance import CrateWriter
+from dd_harness.runs.slots import Limits
+from dd_harness.runs.snapshot import Snapshot
+from dd_harness.sources.library import Sources
+from dd_harness.store.jsonl import JsonlStore
+from dd_harness.store.keys import Keys
+from dd_harness.store.reading import JsonlReader
+from dd_harness.urls import HttpUrl
+
+_IRREGULAR = {"agents": "DD_AGENTS_CONFIG", "sources": "DD_SOURCES_CONFIG", "runs": "DD_RUNS_DIR"}
+
+
+def variable(key: str) -> str:
+    """The environment variable for a key of `harness.yaml`."""
+    return _IRREGULAR.get(key, f"DD_{key.upper()}")
+
+
+class Settings(Limits, OidcOptions):
+    """Each field is a key of `harness.yaml`. docs/configuration.md describes them."""
+
+    profile: FilePath | None = None
+    agents: FilePath | None = None
+    sources: FilePath | None = None
+    runs: FilePath | None = None
+    keys_dir: FilePath | None = None
+    principal_id: str | None = Field(None, min_length=1, max_length=256)
+    principal_name: str | None = Field(None, max_length=256)
+    principal_kind: Literal["person", "accountable_role"] = "person"
+    harness_url: HttpUrl | None = None
+    grant_url: HttpUrl | None = None
+    write_crate: bool = True
+    push_hosts: Words = ()
+    """The hosts, each with or without a port, to which push notifications may go."""
+    max_body_bytes: int = Field(4 * 2**20, ge=1024, le=2**28)
+    shutdown_grace_s: float = Field(25, ge=0)
+
+    @classmethod
+    def from_env(
+        cls, defaults: "Mapping[str, Any] | Settings | None" = None, *, config: Path | None = None
+    ) -> "Settings":
+        """A variable wins over the file (`config`, or `DD_CONFIG`), and the file over `defaults`.
+
+        `defaults` may be keyed like `harness.yaml` or by the variables' names.
+        """
+        keys = {variable(key): key for key in cls.model_fields}
+        if isinstance(defaults, Settings):
+            defaults = defaults.model_dump(exclude_unset=True)
+        given = {keys.get(key, key): value for key, value in (defaults or {}).items()}
+        default_config = given.pop("DD_CONFIG", None)
+        if named := config or os.environ.get("DD_CONFIG") or default_config:
+            given |= ConfigFile(Path(named)).read(cls).model_dump(exclude_unset=True)
+        from_env = {key: os.environ[name] for name, key in keys.items() if os.environ.get(name)}
+        if "oidc_issuer" in from_env:  # signing in replaces the principal of a starter file
+            given.pop("principal_id", None)
+        if os.environ.get("DD_DATABASE_URL"):
+            cause = "this release keeps its ledger in JSONL files only"
+            raise ConfigError("DD_DATABASE_URL", None, cause, "unset it")
+        try:
+            settings = cls.model_validate(given | from_env)
+        except ValidationError as error:
+            place, cause = explain(error.errors()[0])
+            where = variable(str(place[0])) if place[0] in from_env else "the default settings"
+            raise ConfigError(where, None, cause) from None
+        settings._check_identity()
+        return settings
+
+    def path(self, key: Literal["profile", "agents", "sources", "runs"]) -> Path:
+        """One of the four paths, for work that cannot do without it."""
+        found: Path | None = getattr(self, key)
+        if found is None:
+            remedy = f"set it, or pass --config with a harness.yaml that has the key {key}"
+            raise HarnessError(f"{variable(key)} is not set", remedy)
+        return found
+
+    @property
+    def principal(self) -> Principal | None:
+        """Whom calls act for where nobody signs in."""
+        if self.principal_id is None:
+            return None
+        name = self.principal_name or self.principal_id
+        return Principal(self.principal_id, name, self.principal_kind)
+
+    @property
+    def keys(self) -> Keys:
+        return Keys(self.keys_dir or self.path("runs") / "keys")
+
+    def _check_identity(self) -> None:
+        audience = self.oidc_client_id or self.oidc_audience
+        if self.oidc_issuer and self.principal_id:
+            cause = "DD_OIDC_ISSUER and DD_PRINCIPAL_ID are both set"
+            raise HarnessError(cause, "callers either sign in or do not, so unset one")
+        if self.oidc_issuer and not audience:
+            cause = "DD_OIDC_ISSUER is set without an audience"
+            raise HarnessError(cause, "set DD_OIDC_CLIENT_ID or DD_OIDC_AUDIENCE")
+        if audience and not self.oidc_issuer:
+            named = "DD_OIDC_CLIENT_ID" if self.oidc_client_id else "DD_OIDC_AUDIENCE"
+            raise HarnessError(f"{named} is set without DD_OIDC_ISSUER", "set both, or neither")
+
+
+def build_conductor(settings: Settings, agents: Iterable[dd_sdk.Agent | Agent] = ()) -> Conductor:
+    """A conductor that holds the ledger's lock until it is closed.
+
+    `agents` run in this process, beside those of `agents.yaml`, and the profile governs them alike.
+    """
+    own = [LocalAgent(agent) if isinstance(agent, dd_sdk.Agent) else agent for agent in agents]
+    runs = settings.path("runs")
+    snapshot = load_snapshot(settings, own)
+    store = JsonlStore(runs, settings.keys)
+    conductor = Conductor(
+        lambda: load_snapshot(settings, own), snapshot, store, settings, settings.principal
+    )
+    if settings.write_crate:
+        crates = CrateWriter(store, runs)
+        conductor.live.listeners.append(crates.hear)
+        conductor.closers.append(crates.close)
+    return conductor
+
+
+def build_identity(settings: Settings) -> Identity:
+    if settings.oidc_issuer:
+        from dd_harness.identity.oidc import Oidc  # Authlib is slow to import
+
+        return Oidc(settings)
+    if settings.principal is None:
+        remedy = (
+            "set DD_OIDC_ISSUER for callers to sign in, or DD_PRINCIPAL_ID to act for one party"
+        )
+        raise HarnessError("calls would act for nobody", remedy)
+    return Asserted(settings.principal)
+
+
+def load_snapshot(settings: Settings, own: Iterable[Agent] = ()) -> Snapshot:
+    profile = Profile.load(settings.path("profile"))
+    listed = load_agents(settings.agents) if settings.agents else ()
+    sources = load_sources(settings) if settings.sources else Sources()
+    agents: dict[str, Agent] = {entry.name: RemoteAgent(entry) for entry in listed}
+    for agent in own:
+        if agents.setdefault(agent.name, agent) is not agent:
+            raise HarnessError(f"two agents are named {agent.name!r}", "rename one")
+    return Snapshot(profile, agents, sources)
+
+
+def load_sources(settings: Settings) -> Sources:
+    cache = settings.path("runs") / "cache"
+    try:
+        return Sources.load(settings.path("sources"), cache)
+    except OSError as error:
+        cause = f"cannot be written ({error.strerror})"
+        raise ConfigError(cache, None, cause, "check DD_RUNS_DIR") from None
+
+
+def open_reader(settings: Settings) -> JsonlReader:
+    """The ledger, to read, whether or not a server is writing it."""
+    return JsonlReader(settings.path("runs"), settings.keys)

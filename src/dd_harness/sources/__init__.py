@@ -1,0 +1,1 @@
+"""Pinned copies of outside records."""

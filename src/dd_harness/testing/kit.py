@@ -1,0 +1,73 @@
+"""Builds a conductor for a test."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import dd_sdk
+from dd_harness.agents.events import Agent
+from dd_harness.agents.local import LocalAgent
+from dd_harness.agents.registry import AgentOptions
+from dd_harness.conductor import Conductor
+from dd_harness.identity.principal import Principal
+from dd_harness.policy.profile import Profile
+from dd_harness.runs.snapshot import Snapshot
+from dd_harness.settings import Settings
+from dd_harness.sources.library import Sources
+from dd_harness.sources.pins import Pin
+from dd_harness.sources.table import Source
+from dd_harness.store.jsonl import JsonlStore
+from dd_sdk.documents import Json
+from dd_sdk.hashing import canonical
+
+TEST_PRINCIPAL = Principal("urn:dd-harness:test-principal", "Test principal")
+
+PERMISSIVE: Mapping[str, Any] = {"profile_id": "permissive", "version": 1}
+"""Permits every agent given to `make_conductor`, since it has no `agents` of its own."""
+RESTRICTIVE: Mapping[str, Any] = {"profile_id": "restrictive", "version": 1, "agents": {}}
+"""Permits nothing."""
+
+
+def in_process(agent: dd_sdk.Agent, **options: Any) -> Agent:
+    """A `dd_sdk` agent with no server. `options` are keys of `agents.yaml`, such as `timeout_s`."""
+    return LocalAgent(agent, AgentOptions(**options))
+
+
+def make_conductor(
+    runs_dir: Path | str,
+    *agents: dd_sdk.Agent | Agent,
+    profile: Mapping[str, Any] | Path = PERMISSIVE,
+    sources: Mapping[str, Iterable[Json] | Json] | Path | None = None,
+    **settings: Any,
+) -> Conductor:
+    """A conductor that acts for `TEST_PRINCIPAL`. Use it as `async with`.
+
+    `profile` is a file or what one would hold. `sources` is a `sources.yaml`, or maps each snapshot
+    ref to its records (with ids in `id`), or to `{"records": […]}` and further keys of a pin.
+    """
+    configured = Settings(runs=Path(runs_dir), **settings)
+    runs = configured.path("runs")
+    own = [in_process(agent) if isinstance(agent, dd_sdk.Agent) else agent for agent in agents]
+    if isinstance(profile, Path):
+        rules = Profile.load(profile)
+    else:
+        everyone = {agent.name: getattr(agent, "action_class", "advise") for agent in own}
+        rules = Profile.model_validate({"agents": everyone, **profile})
+    if isinstance(sources, Path):
+        pinned = Sources.load(sources, runs / "cache")
+    else:
+        pinned = Sources(_pin(ref, given, runs / "cache") for ref, given in (sources or {}).items())
+    snapshot = Snapshot(rules, {agent.name: agent for agent in own}, pinned)
+    store = JsonlStore(runs, configured.keys)
+    return Conductor(lambda: snapshot, snapshot, store, configured, TEST_PRINCIPAL)
+
+
+def _pin(ref: str, given: Iterable[Json] | Json, cache: Path) -> Source:
+    keys: Json = dict(given) if isinstance(given, dict) else {"records": given}
+    lines = b"".join(canonical(record) + b"\n" for record in keys.pop("records"))
+    digest = hashlib.sha256(lines).hexdigest()
+    cache.mkdir(parents=True, exist_ok=True)
+    (path := cache / f"{digest}.records").write_bytes(lines)
+    pin = {"snapshot_refs": [ref], "path": path, "id_field": "id", "sha256": digest}
+    return Source(Pin.model_validate(pin | keys), cache)

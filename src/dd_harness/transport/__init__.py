@@ -1,0 +1,1 @@
+"""HTTP and A2A in and out: translation only, no decisions."""

@@ -1,0 +1,162 @@
+"""What every route does alike: naming the caller, reading a body, answering, and refusing."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response, StreamingResponse
+
+from dd_harness.conductor import Conductor
+from dd_harness.errors import Refused
+from dd_harness.identity.principal import Identity, Principal
+from dd_harness.problems import PROBLEMS, problem
+from dd_harness.settings import Settings
+from dd_sdk.documents import DocumentError, NotJson, parse
+
+BODY_TIMEOUT_S = 30.0
+KEEP_ALIVE_S = 15.0
+RETRY_AFTER_S = 1
+
+Endpoint = Callable[[Request], Awaitable[Response]]
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Site:
+    """What routes need of the server."""
+
+    conductor: Conductor
+    identity: Identity
+    url: str
+    """The public address, without a trailing slash. No URL is ever built from a request."""
+    settings: Settings
+
+    async def caller(self, request: Request) -> Principal:
+        principal = await self.identity.authenticate(bearer(request))
+        return self.conductor.snapshot.profile.with_roles(principal)
+
+    async def body(self, request: Request) -> Any:
+        """The request's JSON. A browser sends this content type only with the server's consent."""
+        given = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+        if given not in ("application/json", "application/a2a+json"):
+            detail = f"the content type is {given[:80]!r}; send application/json"
+            raise Refused("content-type-not-supported", detail)
+        try:
+            return parse(await self._bytes(request))
+        except DocumentError as error:
+            slug = "not-json" if isinstance(error, NotJson) else "invalid-params"
+            raise Refused(slug, str(error)) from None
+
+    async def _bytes(self, request: Request) -> bytes:
+        cap = self.settings.max_body_bytes
+        declared = request.headers.get("content-length", "")
+        size, chunks = int(declared) if declared.isdecimal() else 0, []
+        try:
+            if size <= cap:
+                size = 0
+                async with asyncio.timeout(BODY_TIMEOUT_S):
+                    async for chunk in request.stream():
+                        chunks.append(chunk)
+                        if (size := size + len(chunk)) > cap:
+                            break
+        except (TimeoutError, ClientDisconnect):
+            detail = f"the body did not arrive within {BODY_TIMEOUT_S:g} s"
+            raise Refused("request-timeout", detail) from None
+        if size > cap:
+            raise Refused("too-large", f"the body is over the cap of {cap} bytes")
+        return b"".join(chunks)
+
+
+def bearer(request: Request) -> str | None:
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    return token.strip() or None if scheme.lower() == "bearer" else None
+
+
+def json_response(
+    value: Any,
+    status: int = 200,
+    headers: Mapping[str, str] | None = None,
+    media_type: str = "application/json",
+) -> Response:
+    return Response(orjson.dumps(value), status, headers, media_type)
+
+
+def refusal_headers(refused: Refused) -> dict[str, str]:
+    status = PROBLEMS[refused.slug].http
+    if status == 401:
+        return {"WWW-Authenticate": "Bearer"}
+    return {"Retry-After": str(RETRY_AFTER_S)} if status in (429, 503) else {}
+
+
+def problem_response(refused: Refused) -> Response:
+    status = PROBLEMS[refused.slug].http
+    body = {**problem(refused.slug, refused.detail), "status": status}
+    return json_response(body, status, refusal_headers(refused), "application/problem+json")
+
+
+def as_refusal(error: Exception) -> Refused:
+    """A refusal as it is. Anything else is logged, and the caller learns nothing of it."""
+    if isinstance(error, Refused):
+        return error
+    log.error("a request failed", exc_info=error)
+    return Refused("internal-error", "the harness failed; its log has the cause")
+
+
+def answering(endpoint: Endpoint) -> Endpoint:
+    """An endpoint whose errors become problem documents."""
+
+    async def answer(request: Request) -> Response:
+        try:
+            return await endpoint(request)
+        except Exception as error:
+            return problem_response(as_refusal(error))
+
+    return answer
+
+
+async def event_stream(
+    events: AsyncGenerator[Any, None], on_error: Callable[[Refused], Any], patience_s: float = 1.0
+) -> Response:
+    """Server-sent events. A refusal that comes at once is raised, to be an ordinary response."""
+    first = asyncio.ensure_future(anext(events, None))
+    await asyncio.wait([first], timeout=patience_s)
+    if first.done():
+        first.result()
+    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    return _EventStream(_frames(first, events, on_error), headers=headers)
+
+
+class _EventStream(StreamingResponse):
+    media_type = "text/event-stream"
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        assert isinstance(self.body_iterator, AsyncGenerator)
+        async with aclosing(self.body_iterator):  # also when the caller hangs up
+            await super().__call__(scope, receive, send)
+
+
+async def _frames(
+    pending: asyncio.Future[Any],
+    events: AsyncGenerator[Any, None],
+    on_error: Callable[[Refused], Any],
+) -> AsyncIterator[bytes]:
+    try:
+        while True:
+            await asyncio.wait([pending], timeout=KEEP_ALIVE_S)
+            if not pending.done():
+                yield b": keep-alive\n\n"
+            elif (event := pending.result()) is None:
+                return
+            else:
+                pending = asyncio.ensure_future(anext(events, None))
+                yield b"data: %b\n\n" % orjson.dumps(event)
+    except Exception as error:
+        yield b"event: error\ndata: %b\n\n" % orjson.dumps(on_error(as_refusal(error)))
+    finally:
+        pending.cancel()

@@ -1,0 +1,181 @@
+"""A run's view as an A2A task, and a task's updates as A2A events."""
+
+from dd_harness.agents.events import Chunk, Status
+from dd_harness.agents.output import Output
+from dd_harness.clock import stamp
+from dd_harness.protocol.shapes import WIRE_STATES
+from dd_harness.runs.record import WAITING, WORKING, Record
+from dd_harness.runs.run import Began, Update
+from dd_harness.runs.view import View
+from dd_harness.store.protocol import Reader
+from dd_sdk.contract import ENVELOPE_ARTIFACT, RESULT_ARTIFACT
+from dd_sdk.documents import Json
+
+
+def task_of(
+    run: View, direct: bool, history_length: int | None = None, shown: Output | None = None
+) -> Json:
+    """`direct` presents the agent as itself. `shown` is what a working run has released."""
+    output = (shown if run.state == WORKING else run.output) or Output(
+        state=WORKING, artifacts=run.earlier.get("artifacts", [])
+    )
+    own = direct and run.is_plain
+    state = {WAITING: "auth-required", WORKING: output.state}.get(run.state, run.state)
+    ours = _our_message(run, own)
+    said = output.history if own and not ours else output.messages
+    history = [*run.earlier.get("history", ()), run.message, *said]
+    task: Json = {
+        "id": run.task_id,
+        "contextId": run.context_id,
+        "status": _status(run, state, ours or (output.message if own else None), run.updated),
+        "artifacts": output.artifacts if own else _our_artifacts(run, direct),
+        "history": [_in_task(run, message) for message in history if message],
+        "metadata": {**(output.metadata if own else {}), **_our_metadata(run)},
+    }
+    if history_length is not None:
+        task["history"] = task["history"][-history_length:] if history_length else []
+    return {name: value for name, value in task.items() if value}
+
+
+def reply_of(run: View, direct: bool, history_length: int | None = None) -> Json:
+    """A `SendMessageResponse`: the agent's bare message if it gave one, and otherwise the task."""
+    output = run.output if direct and run.state == "completed" else None
+    if output and output.bare and output.message and not run.earlier:
+        metadata = {**output.message.get("metadata", {}), **_our_metadata(run)}
+        return {"message": {**output.message, "contextId": run.context_id, "metadata": metadata}}
+    return {"task": task_of(run, direct, history_length)}
+
+
+class Narrator:
+    """Turns one task's updates into the events of one stream: the task first, then changes."""
+
+    def __init__(
+        self, store: Reader, direct: bool, history_length: int | None = None, *, eager: bool = False
+    ) -> None:
+        self._store = store
+        self._direct = direct
+        self._history_length = history_length
+        self._eager = eager
+        self._run: View | None = None
+        self._shown = Output()
+        self._opened = False
+
+    def opening(self) -> list[Json]:
+        """The task as it stands, unless that was told already or no run has begun."""
+        if self._opened or self._run is None:
+            return []
+        self._opened = True
+        if self._run.output:
+            self._shown = self._run.output.copy()
+        shown = self._shown.copy()
+        return [{"task": task_of(self._run, self._direct, self._history_length, shown)}]
+
+    def tell(self, update: Update) -> list[Json]:
+        if isinstance(update, Record):
+            return self.ending(View(self._store, update))
+        if isinstance(update, Began):
+            self._run, self._shown = View(self._store, update.record), update.shown.copy()
+            # A plain agent may yet answer with a bare message, which no task may precede.
+            undecided = self._direct and self._run.is_plain and not self._run.earlier
+            return [] if undecided and not self._eager else self.opening()
+        if self._run is None:
+            return []
+        own = self._direct and self._run.is_plain
+        if isinstance(update, Chunk) and not own:
+            return []
+        if isinstance(update, Status) and not own:
+            update = Status(update.state)
+        events = self.opening()
+        if events and update == Status(self._shown.state, task_id=getattr(update, "task_id", None)):
+            return events
+        self._shown.apply(update)
+        return [*events, self._event(self._run, update)]
+
+    def ending(self, run: View) -> list[Json]:
+        if not self._opened:
+            reply = reply_of(run, self._direct, self._history_length)
+            if "message" in reply or self._run is None or self._eager:
+                self._run = run
+                return [reply] if "message" in reply else self.opening()
+        events, task = self.opening(), task_of(run, self._direct)
+        told = {message["messageId"] for message in self._shown.messages}
+        held = run.output.history if run.output and self._direct else []
+        changes: list[Status | Chunk] = [
+            *(Status(WORKING, message) for message in held if message["messageId"] not in told),
+            *(
+                Chunk(a, last=True)
+                for a in task.get("artifacts", ())
+                if a not in self._shown.artifacts
+            ),
+        ]
+        for change in changes:
+            self._shown.apply(change)
+            events.append(self._event(run, change))
+        last = {**_ids(run), "status": task["status"], "metadata": task["metadata"]}
+        return [*events, {"statusUpdate": last}]
+
+    def _event(self, run: View, change: Status | Chunk) -> Json:
+        update = {**_ids(run), **({"metadata": change.metadata} if change.metadata else {})}
+        if isinstance(change, Status):
+            status = _status(run, change.state, change.message, stamp())
+            return {"statusUpdate": {**update, "status": status}}
+        flags = {"append": change.append, "lastChunk": change.last}
+        return {"artifactUpdate": {**update, "artifact": change.artifact, **flags}}
+
+
+def _ids(run: View) -> Json:
+    return {"taskId": run.task_id, "contextId": run.context_id}
+
+
+def _in_task(run: View, message: Json) -> Json:
+    return {**message, **_ids(run)}
+
+
+def _status(run: View, state: str, message: Json | None, at: str) -> Json:
+    status: Json = {"state": WIRE_STATES[state], "timestamp": at}
+    if message:
+        status["message"] = _in_task(run, message)
+    return status
+
+
+def _our_message(run: View, own: bool) -> Json | None:
+    """What the harness has to say, unless the agent's own message says it."""
+    text = run.closure
+    if text is None and run.document and run.state != "completed":
+        if own and run.output and run.output.state == run.state:
+            return None
+        payload = run.document.get("payload") or {}
+        asked = payload.get("message_text") if run.is_plain else None
+        text = run.document["outcome"].get("statement") or asked
+    if not text:
+        return None
+    return {"messageId": f"{run.id}-{run.state}", "role": "ROLE_AGENT", "parts": [{"text": text}]}
+
+
+def _our_artifacts(run: View, direct: bool) -> list[Json]:
+    if run.document is None:
+        return []
+    documents = {ENVELOPE_ARTIFACT: run.document}
+    if direct and run.document["outcome"]["final"] and "problem" not in run.document:
+        result = {k: v for k, v in run.document.items() if k in ("outcome", "payload", "evidence")}
+        spans = [span for span in run.spans if span["origin"] != "harness"]
+        documents[RESULT_ARTIFACT] = {"result": result, "spans": spans}
+    return [
+        {
+            "artifactId": name,
+            "name": name,
+            "parts": [{"data": data, "mediaType": "application/json"}],
+        }
+        for name, data in documents.items()
+    ]
+
+
+def _our_metadata(run: View) -> Json:
+    metadata: Json = {"dd.invocation_id": run.id}
+    if run.receipt:
+        metadata["dd.receipt"] = run.receipt
+    if run.document and "problem" in run.document:
+        metadata["dd.problem"] = run.document["problem"]
+    if run.state == WAITING:
+        metadata["dd.review"] = {"invocation_id": run.id, "expires_at": run.expires}
+    return metadata

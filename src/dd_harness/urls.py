@@ -1,0 +1,43 @@
+"""What the harness asks of a URL before it uses one."""
+
+import ipaddress
+from typing import Annotated
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def origin(url: str) -> str:
+    """Scheme, host and port, in one spelling."""
+    parts = urlsplit(url)
+    port = parts.port or {"http": 80, "https": 443}.get(parts.scheme)
+    return f"{parts.scheme}://{parts.hostname}:{port}"
+
+
+def http_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("give a URL such as http://127.0.0.1:8101")
+    if not url.isprintable() or " " in url:
+        raise ValueError("a URL holds no white space")
+    if parts.username is not None:
+        raise ValueError("a URL may not hold credentials")
+    return url
+
+
+def secure_url(url: str) -> str:
+    parts = urlsplit(http_url(url))
+    if parts.scheme != "https" and not is_loopback(parts.hostname or ""):
+        raise ValueError("use HTTPS; HTTP is for loopback only")
+    return url
+
+
+HttpUrl = Annotated[str, AfterValidator(http_url)]
+SecureUrl = Annotated[str, AfterValidator(secure_url)]
