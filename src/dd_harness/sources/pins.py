@@ -1,11 +1,18 @@
 """`sources.yaml`: which files are pinned, and by which hash."""
 
 import re
-from typing import Annotated, Self
+from datetime import date
+from pathlib import Path
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
 from dd_harness.config import FilePath, Mistake, Section
+from dd_harness.urls import SecureUrl
+
+
+def is_url(given: object) -> bool:
+    return isinstance(given, str) and given.lower().startswith(("https://", "http://"))
 
 
 def _sha256(given: str) -> str:
@@ -27,13 +34,42 @@ class Pin(Section):
     snapshot_refs: tuple[Annotated[str, Field(min_length=1, max_length=256)], ...] = Field(
         min_length=1
     )
-    path: FilePath
+    path: FilePath | None = None
+    url: SecureUrl | None = Field(None, repr=False)
     id_field: str = Field(min_length=1)
     sha256: Annotated[str, AfterValidator(_sha256)]
     id_pattern: Annotated[str, AfterValidator(_pattern)] | None = None
     origin: str | None = None
     licence: str | None = None
     date: str | None = None
+    max_age_days: int | None = Field(None, ge=0)
+    scope: str | None = Field(None, pattern=r"^\S+$")
+    """The scope that a caller must have for a run to use this source."""
+
+    def file(self, cache: Path) -> Path:
+        """Where the pinned bytes are on this machine."""
+        return self.path or cache / f"{self.sha256}.download"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_path_may_be_a_url(cls, given: Any) -> Any:
+        if isinstance(given, dict) and is_url(given.get("path")) and not given.get("url"):
+            return given | {"path": None, "url": given["path"]}
+        return given
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        if self.path and self.url:
+            raise Mistake("the pin has both path and url; keep one", "url")
+        if not self.path and not self.url:
+            raise Mistake("path is missing; give the file's path, or its url")
+        if self.max_age_days is not None:
+            try:
+                date.fromisoformat(self.date or "")
+            except ValueError:
+                cause = "max_age_days needs the copy's date, written like 2024-05-21"
+                raise Mistake(cause, "date" if self.date else "max_age_days") from None
+        return self
 
 
 class SourcesFile(Section):

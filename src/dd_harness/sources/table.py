@@ -4,20 +4,37 @@ import hashlib
 import os
 import re
 import sqlite3
-from collections.abc import Iterator
+import threading
+import time
+import zlib
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from datetime import date, datetime
 from pathlib import Path
+from typing import BinaryIO
 
 import orjson
 
-from dd_harness.errors import ConfigError
+from dd_harness.errors import ConfigError, HarnessError
+from dd_harness.files import sync_directory
+from dd_harness.sources import search
 from dd_harness.sources.pins import Pin
 from dd_sdk.documents import DocumentError, Json, check_contract, parse
 from dd_sdk.hashing import canonical, content_hash
 
 MAX_RECORD_BYTES = 2**20
-_VERSION = 1
+MAX_HITS = 1000
+SEARCH_S = 10.0
+
+_VERSION = 2
+_CHECKSUM = slice(60, 64)
+"""SQLite's `user_version`, the four bytes of its header that are the application's own."""
+
+
+class SearchTooSlow(HarnessError):
+    def __init__(self) -> None:
+        super().__init__(f"the search took over {SEARCH_S:g} s", "use fewer or rarer words")
 
 
 @dataclass(frozen=True)
@@ -40,68 +57,165 @@ class Source:
     def __init__(self, pin: Pin, cache: Path) -> None:
         self.pin = pin
         self.pattern = re.compile(pin.id_pattern) if pin.id_pattern else None
-        path = cache / f"{content_hash([_VERSION, pin.sha256, pin.id_field])[:32]}.sqlite"
-        try:
-            self._open(path)
-        except sqlite3.Error:
-            _build(pin, path)
-            self._open(path)
-
-    def get(self, source_id: str) -> Pinned | None:
-        select = "SELECT id, hash, content FROM records WHERE id = ?"
-        row = self._db.execute(select, (source_id,)).fetchone()
-        return Pinned(*row) if row else None
-
-    def _open(self, path: Path) -> None:
+        path = _table(pin, cache)
+        if not _is_whole(path):
+            build_table(pin, cache, _records(pin, pin.file(cache)))
         uri = f"{path.absolute().as_uri()}?mode=ro&immutable=1"
         self._db = sqlite3.connect(uri, uri=True, check_same_thread=False)
-        self.size: int = self._db.execute("SELECT coalesce(max(rowid), 0) FROM records").fetchone()[
-            0
-        ]
+        # Searches have a connection of their own, so that a slow one never holds up `get`.
+        self._search_db = sqlite3.connect(uri, uri=True, check_same_thread=False)
+        self._searching = threading.Lock()
+        self.size: int = self._db.execute("SELECT max(rowid) FROM records").fetchone()[0] or 0
+
+    def get(self, source_id: str) -> Pinned | None:
+        return _get(self._db, source_id)
+
+    def search(self, query: str, limit: int) -> list[Pinned]:
+        """The best matches by BM25, after the record whose id is the query, if there is one.
+
+        Any text is a query. It may be called from any thread, and ends within `SEARCH_S`, if need
+        be with `SearchTooSlow`.
+        """
+        limit, db = max(0, min(limit, MAX_HITS)), self._search_db
+        deadline = time.monotonic() + SEARCH_S
+        if not self._searching.acquire(timeout=SEARCH_S):
+            raise SearchTooSlow
+        try:
+            db.set_progress_handler(lambda: time.monotonic() > deadline, 20_000)
+            named = _get(db, query.strip())
+            select = "SELECT id, content FROM records WHERE rowid = ?"
+            rows = search.best_rows(db, query, limit)
+            hits = [_pinned(*db.execute(select, (row,)).fetchone()) for row in rows]
+        except sqlite3.OperationalError:
+            if time.monotonic() > deadline:
+                raise SearchTooSlow from None
+            raise
+        finally:
+            self._searching.release()
+        return list(dict.fromkeys([named, *hits] if named else hits))[:limit]
+
+    def records(self) -> Iterator[Pinned]:
+        """Every record, in the order of the ids' code points."""
+        for row in self._db.execute("SELECT id, content FROM records ORDER BY id"):
+            yield _pinned(*row)
+
+    def staleness(self, now: datetime) -> str | None:
+        """A sentence, once the source is older than its pin allows."""
+        if self.pin.max_age_days is None or self.pin.date is None:
+            return None
+        age = (now.date() - date.fromisoformat(self.pin.date)).days
+        if age <= self.pin.max_age_days:
+            return None
+        return (
+            f"{self.pin.snapshot_refs[0]} is stale: dated {self.pin.date}, it is {age} days old, "
+            f"and max_age_days is {self.pin.max_age_days}; "
+            "pin a newer copy with `dd-harness source update`"
+        )
 
     def __del__(self) -> None:
         with suppress(AttributeError):
             self._db.close()
+            self._search_db.close()
 
 
-def _build(pin: Pin, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
+def id_of(record: object, id_field: str) -> str | None:
+    """An id is text or a whole number."""
+    found = record.get(id_field) if isinstance(record, dict) else None
+    return str(found) if type(found) in (str, int) and str(found).strip() else None
+
+
+def scratch_database(path: Path) -> sqlite3.Connection:
+    """A database that is thrown away if anything goes wrong, and so needs no journal."""
+    db = sqlite3.connect(path)
+    db.executescript("PRAGMA journal_mode=OFF; PRAGMA synchronous=OFF; PRAGMA cache_size=-32768")
+    return db
+
+
+def build_table(pin: Pin, cache: Path, records: Iterable[tuple[int, str, bytes]]) -> None:
+    """`records` are the pinned file's, in its order: line, id and canonical form."""
+    path = _table(pin, cache)
+    cache.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(f".{os.urandom(4).hex()}.partial")
     try:
-        with closing(sqlite3.connect(partial)) as db, db:
-            db.execute("CREATE TABLE records (id TEXT UNIQUE, hash TEXT, content BLOB)")
-            for line, source_id, record in _records(pin):
-                form = canonical(record)
-                row = source_id, hashlib.sha256(form).hexdigest(), form
+        with closing(scratch_database(partial)) as db, db:
+            db.execute("CREATE TABLE records (id TEXT UNIQUE, line INTEGER, content BLOB)")
+            db.execute(search.SCHEMA)
+            for row, (line, source_id, form) in enumerate(records, 1):
                 try:
-                    db.execute("INSERT INTO records VALUES (?, ?, ?)", row)
+                    db.execute("INSERT INTO records VALUES (?, ?, ?)", (source_id, line, form))
                 except sqlite3.IntegrityError:
-                    cause = f"a second record has the id {source_id!r}"
-                    raise ConfigError(pin.path, line, cause, "ids must differ") from None
+                    select = "SELECT line FROM records WHERE id = ?"
+                    first = db.execute(select, (source_id,)).fetchone()[0]
+                    cause = f"the id {source_id!r} is also that of line {first}"
+                    raise ConfigError(pin.file(cache), line, cause, "ids must differ") from None
+                words = search.words_of(orjson.loads(form))
+                db.execute("INSERT INTO words (rowid, text) VALUES (?, ?)", (row, words))
+        with partial.open("r+b") as file:
+            checksum = _checksums(file)[1]
+            file.seek(_CHECKSUM.start)
+            file.write(checksum)
         partial.replace(path)
+        sync_directory(cache)
+    except sqlite3.OperationalError as error:
+        raise ConfigError(cache, None, f"cannot be written ({error})") from None
     finally:
         partial.unlink(missing_ok=True)
 
 
-def _records(pin: Pin) -> Iterator[tuple[int, str, Json]]:
+def _table(pin: Pin, cache: Path) -> Path:
+    return cache / f"{content_hash([_VERSION, pin.sha256, pin.id_field])[:32]}.sqlite"
+
+
+def _is_whole(path: Path) -> bool:
+    """SQLite does not notice a changed byte within a row, and a wrong row is a wrong verdict."""
+    try:
+        with path.open("rb") as file:
+            stored, found = _checksums(file)
+    except OSError:
+        return False
+    return stored == found
+
+
+def _checksums(file: BinaryIO) -> tuple[bytes, bytes]:
+    """The CRC-32 that a table holds, and that of its other bytes."""
+    head = file.read(_CHECKSUM.stop)
+    crc = zlib.crc32(head[: _CHECKSUM.start])
+    while block := file.read(2**20):
+        crc = zlib.crc32(block, crc)
+    return head[_CHECKSUM], crc.to_bytes(4)
+
+
+def _get(db: sqlite3.Connection, source_id: str) -> Pinned | None:
+    try:
+        row = db.execute("SELECT id, content FROM records WHERE id = ?", (source_id,)).fetchone()
+    except UnicodeEncodeError:  # a lone surrogate, which no id holds
+        return None
+    return _pinned(*row) if row else None
+
+
+def _pinned(source_id: str, form: bytes) -> Pinned:
+    return Pinned(source_id, hashlib.sha256(form).hexdigest(), form)
+
+
+def _records(pin: Pin, path: Path) -> Iterator[tuple[int, str, bytes]]:
     digest = hashlib.sha256()
-    with pin.path.open("rb") as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_BYTES + 1), b""), 1):
+    with path.open("rb") as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_BYTES + 3), b""), 1):
             digest.update(line)
-            if len(line) > MAX_RECORD_BYTES:
+            if len(line.rstrip(b"\r\n")) > MAX_RECORD_BYTES:
                 cause = f"the record is over the limit of {MAX_RECORD_BYTES} bytes"
-                raise ConfigError(pin.path, number, cause, "split it")
+                raise ConfigError(path, number, cause, "split it")
             if not line.strip(b" \t\r\n\xef\xbb\xbf"):
                 continue
             try:
                 record = parse(line)
                 check_contract(record)
             except DocumentError as error:
-                raise ConfigError(pin.path, number, str(error), "give one object a line") from None
-            source_id = record.get(pin.id_field) if isinstance(record, dict) else None
-            if type(source_id) not in (str, int) or source_id == "":
+                remedy = "give one object a line in UTF-8, or use `dd-harness source add`"
+                raise ConfigError(path, number, str(error), remedy) from None
+            if (source_id := id_of(record, pin.id_field)) is None:
                 cause = f"the record has no {pin.id_field!r} that is text or a whole number"
-                raise ConfigError(pin.path, number, cause, "check id_field")
-            yield number, str(source_id), record
+                raise ConfigError(path, number, cause, "check id_field")
+            yield number, source_id, canonical(record)
     if digest.hexdigest() != pin.sha256:
-        raise ConfigError(pin.path, None, "changed while it was read", "try again")
+        raise ConfigError(path, None, "changed while it was read", "try again")
