@@ -31,13 +31,17 @@ class Malformed(ValueError):
     """Names a place and what is wanted there, and quotes nothing."""
 
 
+def camel(key: str) -> str:
+    return re.sub(r"_(.)", lambda m: m[1].upper(), key) if "_" in key else key
+
+
 def fields(value: object, place: str, types: Mapping[str, type], *required: str) -> Json:
     """The named fields of an object. As in ProtoJSON, snake case is accepted and null is absent."""
     if not isinstance(value, dict):
         raise Malformed(f"{place} must be an object")
     kept: Json = {}
     for key, item in value.items():
-        name = re.sub(r"_(.)", lambda m: m[1].upper(), key) if "_" in key else key
+        name = camel(key)
         if name not in types or item is None:
             continue
         wanted = types[name]
