@@ -11,6 +11,7 @@ from dd_harness.grounding.verdict import Verdict, judge
 from dd_harness.identity.principal import Principal
 from dd_harness.policy.admission import admit, check_input, refer
 from dd_harness.runs.calling import LATE_ANSWER_S, Caller
+from dd_harness.runs.guarding import guard_output
 from dd_harness.runs.opening import Opener
 from dd_harness.runs.record import Record
 from dd_harness.runs.recorder import Recorder
@@ -46,7 +47,8 @@ class Conductor:
         self._principal = principal
         self._opener = Opener(store, self.live, self.slots)
         self._recorder = Recorder(store, self.live)
-        self._caller = Caller(self._recorder, self.live, store.keys)
+        self._caller = Caller(self._recorder, self.live, store.keys, self.invoke)
+        self.grants = self._caller.grants
         self.upkeep = Upkeep(store, self.live, self._recorder, lambda: self.snapshot, self.resume)
         self._running = Background()
         self._closing = False
@@ -80,6 +82,7 @@ class Conductor:
         reply = await self._caller.call(run)  # step 3: the intent is on disk first
         with run.trace.step("check"):
             verdict = judge(case, reply, run.sources)  # steps 4 to 6: lint, sources, schema
+        verdict = await guard_output(run, self.invoke, reply, verdict)
         return await record.result(run, reply, verdict)  # step 7: durable, then answered
 
     async def resume(self, record: Record) -> Record:
@@ -108,9 +111,7 @@ class Conductor:
             await self._running.wait(None)
             await asyncio.sleep(2 * LATE_ANSWER_S)
         finally:
-            for name, agent in old.agents.items():
-                if self.snapshot.agents.get(name) is not agent:
-                    await agent.close()
+            await old.close(keeping=self.snapshot)
 
     async def __aenter__(self) -> Self:
         await self.upkeep.start()
@@ -134,7 +135,7 @@ class Conductor:
         await self._retiring.close()
         while self.closers:
             await self.closers.pop()()
-        await asyncio.gather(*(agent.close() for agent in self.snapshot.agents.values()))
+        await self.snapshot.close()
         await self.store.close()
 
     def _acting(self, caller: Principal | None) -> Principal:

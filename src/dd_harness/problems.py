@@ -45,9 +45,20 @@ PROBLEMS: dict[str, ProblemType] = {
     "unauthenticated": ProblemType("A valid token is needed", http=401, rpc=-32600),
     "forbidden": ProblemType("The caller may not do this", http=403, rpc=-32600),
     "not-found": ProblemType("There is nothing here", http=404),
+    "wrong-method": ProblemType("The route takes another method", http=405, rpc=-32600),
     "request-timeout": ProblemType("The request came too slowly", None, True, 408, -32600),
     "too-large": ProblemType("The request is too large", http=413, rpc=-32600),
     "too-many-requests": ProblemType("The caller has too many calls open", None, True, 429, -32603),
+    "grant-spent": ProblemType("The grant has reached a limit", http=429, rpc=-32600),
+    "privacy-refused": ProblemType(
+        "Personal data or a secret may not go there", "rejected", http=403
+    ),
+    "budget-exceeded": ProblemType("A budget is spent", "rejected", http=403),
+    "model-unavailable": ProblemType("The model cannot be reached", None, True, 503, -32603),
+    "model-timeout": ProblemType("The model did not answer in time", None, True, 504, -32603),
+    "model-error": ProblemType(
+        "The model's server failed or answered nonsense", http=502, rpc=-32603
+    ),
     "internal-error": ProblemType("The harness failed", http=500, rpc=-32603),
     "overloaded": ProblemType("The harness is busy", None, True, 503, -32603),
     "ledger-unavailable": ProblemType("The ledger cannot be written", None, True, 503, -32603),

@@ -4,29 +4,36 @@ import asyncio
 import logging
 import signal
 import socket
-from collections.abc import Iterator
-from contextlib import AsyncExitStack, contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 
 import uvicorn
 from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
 
 from dd_harness.agents.events import Agent, AgentFailed
 from dd_harness.background import Background
 from dd_harness.conductor import Conductor
-from dd_harness.errors import HarnessError
+from dd_harness.errors import HarnessError, Refused
+from dd_harness.identity.principal import Principal
 from dd_harness.settings import Settings, build_conductor, build_identity
 from dd_harness.store.lock import note_address
-from dd_harness.transport import a2a, admin, public, reading
-from dd_harness.transport.http import Site
+from dd_harness.transport import a2a, admin, chat, grants, public, reading
+from dd_harness.transport.http import GRANT_PATH, Site, problem_response
 from dd_harness.urls import is_loopback
+from dd_sdk.documents import Json
 
 log = logging.getLogger(__name__)
 
 
 def build_app(site: Site) -> Starlette:
-    app = Starlette(
-        routes=[*a2a.routes(site), *public.routes(site), *reading.routes(site), *admin.routes(site)]
-    )
+    site.conductor.grants.url = (site.settings.grant_url or site.url).rstrip("/") + GRANT_PATH
+    groups = (a2a, grants, chat, public, reading, admin)
+    app = Starlette(routes=[route for group in groups for route in group.routes(site)])
+    for status in (404, 405):
+        app.add_exception_handler(status, _no_such_route)
     app.router.redirect_slashes = False  # a redirect would be built from the request's Host
     return app
 
@@ -60,6 +67,43 @@ async def serve(settings: Settings, host: str, port: int) -> None:
         log.info("serving on %s under %s", local, conductor.snapshot.profile.ref)
         await server.serve([listener])
     log.info("stopped")
+
+
+@asynccontextmanager
+async def serving_grants(conductor: Conductor, settings: Settings) -> AsyncIterator[None]:
+    """For a command that calls agents with no server: take their grants, and only those."""
+    with listen("127.0.0.1", 0) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        app = build_app(
+            Site(conductor, _Nobody(), url, settings.model_copy(update={"grant_url": None}))
+        )
+        server = Server(app)
+        serving = asyncio.create_task(server.serve([listener]))
+        try:
+            yield
+        finally:
+            server.should_exit = True
+            await serving
+
+
+async def _no_such_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    if error.status_code == 404:
+        return problem_response(Refused("not-found", "there is no such route"))
+    response = problem_response(Refused("wrong-method", "this route takes another method"))
+    response.headers.update(error.headers or {})
+    return response
+
+
+class _Nobody:
+    async def authenticate(self, token: str | None) -> Principal:
+        raise Refused("unauthenticated", "this address takes only grants")
+
+    def security_schemes(self) -> Json:
+        return {}
+
+    async def close(self) -> None:
+        """Nothing is open."""
 
 
 class Server(uvicorn.Server):
@@ -127,7 +171,8 @@ def _look_over(conductor: Conductor, background: Background) -> None:
     for warning in conductor.snapshot.warnings():
         log.warning("%s", warning)
     for agent in conductor.snapshot.permitted():
-        background.spawn(_greet(agent))
+        if not getattr(agent.options, "disabled", False):
+            background.spawn(_greet(agent))
 
 
 async def _greet(agent: Agent) -> None:

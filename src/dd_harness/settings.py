@@ -17,6 +17,7 @@ from dd_harness.config import ConfigFile, FilePath, Words, explain
 from dd_harness.errors import ConfigError, HarnessError
 from dd_harness.identity.options import OidcOptions
 from dd_harness.identity.principal import Asserted, Identity, Principal
+from dd_harness.models.targets import Targets
 from dd_harness.policy.profile import Profile
 from dd_harness.provenance import CrateWriter
 from dd_harness.runs.slots import Limits
@@ -27,7 +28,12 @@ from dd_harness.store.keys import Keys
 from dd_harness.store.reading import JsonlReader
 from dd_harness.urls import HttpUrl
 
-_IRREGULAR = {"agents": "DD_AGENTS_CONFIG", "sources": "DD_SOURCES_CONFIG", "runs": "DD_RUNS_DIR"}
+_IRREGULAR = {
+    "models": "DD_MODELS_CONFIG",
+    "agents": "DD_AGENTS_CONFIG",
+    "sources": "DD_SOURCES_CONFIG",
+    "runs": "DD_RUNS_DIR",
+}
 
 
 def variable(key: str) -> str:
@@ -42,6 +48,7 @@ class Settings(Limits, OidcOptions):
     agents: FilePath | None = None
     sources: FilePath | None = None
     runs: FilePath | None = None
+    models: FilePath | None = None
     keys_dir: FilePath | None = None
     principal_id: str | None = Field(None, min_length=1, max_length=256)
     principal_name: str | None = Field(None, max_length=256)
@@ -157,7 +164,9 @@ def load_snapshot(settings: Settings, own: Iterable[Agent] = ()) -> Snapshot:
     for agent in own:
         if agents.setdefault(agent.name, agent) is not agent:
             raise HarnessError(f"two agents are named {agent.name!r}", "rename one")
-    return Snapshot(profile, agents, sources)
+    return Snapshot(
+        profile, agents, sources, Targets.load(settings.models) if settings.models else Targets()
+    )
 
 
 def load_sources(settings: Settings) -> Sources:

@@ -6,6 +6,8 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator
 
+from dd_harness.config import Mistake
+
 
 def is_loopback(host: str) -> bool:
     try:
@@ -28,7 +30,7 @@ def http_url(url: str) -> str:
     if not url.isprintable() or " " in url:
         raise ValueError("a URL holds no white space")
     if parts.username is not None:
-        raise ValueError("a URL may not hold credentials")
+        raise Mistake("the URL holds credentials; take them out")  # a Mistake is not quoted
     return url
 
 

@@ -2,86 +2,15 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import Any, get_args, get_type_hints
 
 from pydantic import BaseModel
 
-from dd_sdk.contract import AGENT_SPEC, GroundingMode, Reference, Status
+from dd_sdk.contract import AGENT_SPEC, GroundingMode
 from dd_sdk.documents import Json
-from dd_sdk.hashing import content_hash
-
-
-@dataclass(frozen=True)
-class Answer:
-    """What an agent returns when a bare payload does not say enough."""
-
-    payload: BaseModel | None = None
-    statement: str | None = None
-    status: Status = "succeeded"
-    degraded: bool = False
-
-
-def abstain(statement: str) -> Answer:
-    """Decline to answer, and say why."""
-    return Answer(statement=statement, status="abstained")
-
-
-class Run:
-    """One call, as the agent sees it. It keeps the account that the harness checks."""
-
-    def __init__(self, invocation_id: str, metadata: Mapping[str, Any]) -> None:
-        self.invocation_id = invocation_id
-        self._metadata = metadata
-        self._evidence: dict[tuple[str, str], Json] = {}
-        self._spans: list[Json] = []
-
-    def cite(
-        self, record: Json, *, source_id: str, snapshot_ref: str, quote: str | None = None
-    ) -> Reference:
-        """Cite a record that the agent read from its own copy of a source."""
-        cited = {"source_id": source_id, "content_hash": content_hash(record)}
-        pinned = {**cited, "snapshot_ref": snapshot_ref}
-        if (snapshot_ref, source_id) not in self._evidence:
-            self._evidence[snapshot_ref, source_id] = {**pinned, "content": record}
-            self._span("retrieval", _now(), pinned)
-        return Reference(**pinned, quote=quote)
-
-    def cite_input(self, quote: str | None = None) -> Reference:
-        """Cite the caller's input."""
-        return Reference(
-            source_id=self._metadata["dd.input_ref"],
-            content_hash=self._metadata["dd.input_hash"],
-            quote=quote,
-        )
-
-    @contextmanager
-    def model_call(self, model: str) -> Iterator[None]:
-        """Declare a model call that the agent makes on its own."""
-        start = _now()
-        try:
-            yield
-        finally:
-            self._span("chat", start, {"gen_ai.request.model": model})
-
-    def _span(self, name: str, start: str, attributes: Json) -> None:
-        self._spans.append({"name": name, "start": start, "end": _now(), "attributes": attributes})
-
-    def _account(self, answer: Answer) -> Json:
-        outcome: Json = {"status": answer.status}
-        if answer.statement:
-            outcome["statement"] = answer.statement
-        if answer.degraded:
-            outcome["degraded"] = True
-        result: Json = {"outcome": outcome}
-        if answer.payload is not None:
-            fields = answer.payload.model_dump(mode="json", by_alias=True)
-            result["payload"] = {"schema_class": type(answer.payload).__name__, **fields}
-            result["evidence"] = list(self._evidence.values())
-        return {"result": result, "spans": self._spans}
+from dd_sdk.run import Answer, Run
 
 
 @dataclass(frozen=True)
@@ -179,7 +108,3 @@ def _schema(model: type[BaseModel], emitted: bool) -> Json:
     schema = model.model_json_schema(mode="serialization" if emitted else "validation")
     schema.setdefault("properties", {})["schema_class"] = {"const": model.__name__}
     return schema
-
-
-def _now() -> str:
-    return datetime.now(UTC).isoformat()

@@ -84,9 +84,20 @@ class SourceCheck(_Open):
     place: str | None = None
 
 
+class Judgement(_Open):
+    """A guard's opinion. The harness has not verified it."""
+
+    kind: Literal["judgement"]
+    guard: str
+    stage: Literal["input", "output"]
+    mode: Literal["enforce", "observe"]
+    status: Literal["passed", "objected", "unavailable"]
+
+
 class Checks(_Open):
     grounding: list[Finding]
     sources: list[SourceCheck]
+    guards: list[Judgement] = []
 
 
 class ActingFor(_Open):
@@ -116,3 +127,7 @@ class Envelope(_Open):
     policy_bundle_ref: str
     policy_digest: str
     telemetry: Telemetry
+    usage: dict[str, Any] | None = None
+    """Tokens and cost of the model calls that went through the grant."""
+    parent_invocation_id: str | None = None
+    children: list[str] = []

@@ -7,7 +7,9 @@ import asyncio
 import logging
 import uuid
 from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
+import aiohttp
 import orjson
 import uvicorn
 from starlette.applications import Starlette
@@ -15,9 +17,11 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from dd_sdk.authoring import Agent, Run
+from dd_sdk.authoring import Agent
 from dd_sdk.contract import RESULT_ARTIFACT
 from dd_sdk.documents import DocumentError, Json, parse
+from dd_sdk.grant import HttpGrant
+from dd_sdk.run import Run
 
 MAX_BODY_BYTES = 16 * 2**20
 
@@ -34,13 +38,31 @@ def asgi_app(agent: Agent) -> Starlette:
     """The agent as an ASGI application, to mount in a server of your own."""
     host = _Host(agent)
     card = Route("/.well-known/agent-card.json", host.card)
-    return Starlette(routes=[card, Route("/a2a", host.rpc, methods=["POST"])])
+    return Starlette(
+        routes=[card, Route("/a2a", host.rpc, methods=["POST"])], lifespan=host.lifespan
+    )
 
 
 class _Host:
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
         self._working: dict[str, tuple[Json, asyncio.Task[Json]]] = {}
+        self._session: aiohttp.ClientSession | None = None
+
+    @asynccontextmanager
+    async def lifespan(self, app: Starlette) -> AsyncIterator[None]:
+        yield
+        if self._session:
+            await self._session.close()
+
+    def _run(self, invocation_id: str, metadata: Json) -> Run:
+        if "dd.grant_url" not in metadata:
+            return Run(invocation_id, metadata)
+        if self._session is None or self._session.closed:
+            pool = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
+            self._session = aiohttp.ClientSession(connector=pool, timeout=aiohttp.ClientTimeout())
+        grant = HttpGrant(self._session, metadata["dd.grant_url"], metadata["dd.grant_token"])
+        return Run(invocation_id, metadata, grant)
 
     async def card(self, request: Request) -> Response:
         base = str(request.url.replace(query="")).removesuffix("/.well-known/agent-card.json")
@@ -75,7 +97,10 @@ class _Host:
         try:
             message = params["message"]
             data = message["parts"][0]["data"]
-            document, run = data["input"], Run(data["invocation_id"], message.get("metadata", {}))
+            document, run = (
+                data["input"],
+                self._run(data["invocation_id"], message.get("metadata", {})),
+            )
         except (LookupError, TypeError):
             return _error(call_id, -32602, "send one data part: {invocation_id, agent_id, input}")
         ids = {"id": str(uuid.uuid4()), "contextId": message.get("contextId") or str(uuid.uuid4())}

@@ -3,13 +3,15 @@
 Messages, parts and artifacts are A2A 1.0 JSON throughout, so values cross the harness unchanged.
 """
 
+import asyncio
 from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 from dd_harness.agents.cards import Card
 from dd_harness.case import Failure
 from dd_sdk.documents import Json
+from dd_sdk.grant import Grant
 
 PAUSED = frozenset({"input-required", "auth-required"})
 TERMINAL = frozenset({"completed", "failed", "rejected", "canceled"})
@@ -62,7 +64,9 @@ class Call:
     """All of the caller's headers; an agent passes on only those that it is allowed."""
     repeatable: bool = False
     """Sending it twice does no harm."""
-    grant: Any = None
+    stopped: asyncio.Future[Failure] = field(default_factory=asyncio.Future)
+    """Done once nobody waits for the answer: the run was cancelled, or its deadline came."""
+    grant: Grant | None = None
     """For an agent in this process, which has no need of HTTP to reach its grant."""
 
 

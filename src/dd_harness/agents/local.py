@@ -32,7 +32,7 @@ class LocalAgent:
 
     async def call(self, call: Call) -> AsyncGenerator[Event, None]:
         data = orjson.loads(orjson.dumps(call.message["parts"][0]["data"]))
-        run = dd_sdk.Run(data["invocation_id"], call.message["metadata"])
+        run = dd_sdk.Run(data["invocation_id"], call.message["metadata"], call.grant)
         task_id = uuid7()
         work = self._working[task_id] = asyncio.create_task(self._agent.respond(data["input"], run))
         try:

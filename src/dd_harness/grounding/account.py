@@ -87,11 +87,15 @@ class Account:
 
     @property
     def retrievals(self) -> list[Span]:
-        return [span for span in self.spans if span.name == "retrieval"]
+        return self._that_count("retrieval")
 
     @property
     def chats(self) -> list[Span]:
-        return [span for span in self.spans if span.name == "chat"]
+        return self._that_count("chat")
+
+    def _that_count(self, name: str) -> list[Span]:
+        trusted = not self.case.terms.witnessed
+        return [span for span in self.spans if span.name == name and (span.witnessed or trusted)]
 
 
 def is_own(source_id: str) -> bool:
@@ -119,7 +123,8 @@ def read_account(
     for path, item in _items(account, ("spans",), data.get("spans")):
         _read_span(account, path, item, witnessed=False)
     for item in witnessed:
-        _read_span(account, ("spans",), item, witnessed=True)
+        if item["name"] in ("retrieval", "chat"):
+            _read_span(account, ("spans",), item, witnessed=True)
     return account
 
 

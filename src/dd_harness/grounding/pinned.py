@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 from dd_harness.grounding.account import Account, Citation, is_own
 from dd_harness.grounding.findings import Finding
@@ -9,8 +10,8 @@ from dd_harness.sources.library import Sources
 from dd_harness.sources.table import Pinned
 from dd_sdk.documents import Json
 
-Copies = Mapping[tuple[str | None, str], Pinned | None]
-"""By snapshot ref and id: the pinned record, or `None`. A ref that is not pinned has no key."""
+Copies = Mapping[tuple[str | None, str], Pinned | Literal["missing", "barred"]]
+"""By snapshot ref and id. A ref that is not pinned has no key; `barred` is for want of a scope."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,11 @@ def cited_records(account: Account) -> list[Citation]:
 
 def look_up(account: Account, sources: Sources) -> Copies:
     return {
-        (cited.snapshot_ref, cited.source_id): source.get(cited.source_id)
+        (cited.snapshot_ref, cited.source_id): (
+            source.get(cited.source_id) or "missing"
+            if account.case.may_read(source.pin.scope)
+            else "barred"
+        )
         for cited in cited_records(account)
         if (source := sources.get(cited.snapshot_ref))
     }
@@ -62,7 +67,10 @@ def _compare(account: Account, cited: Citation, copies: Copies) -> tuple[str, Fi
         warning = account.case.terms.unresolved == "warn"
         return "unresolved", Finding("S3", cited.path, cause, remedy, found, warning)
     pinned = copies[cited.snapshot_ref, cited.source_id]
-    if pinned is None:
+    if pinned == "barred":
+        cause = "the caller lacks the scope that this source requires"
+        return "unresolved", Finding("S3", cited.path, cause, "sign in with that scope", found)
+    if pinned == "missing":
         cause = "the pinned copy holds no record with this id"
         return "missing", Finding("S1", cited.path, cause, "cite a record that exists", found)
     if pinned.content_hash != cited.content_hash:

@@ -1,6 +1,6 @@
 """Steps 4 to 6 for one reply: what may be released, and why."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dd_harness.agents.cards import Card, Spec
@@ -11,6 +11,7 @@ from dd_harness.grounding.account import Account, read_account
 from dd_harness.grounding.findings import Finding
 from dd_harness.grounding.identifiers import find_mentions, identifiers_exist, watched
 from dd_harness.grounding.pinned import SourceCheck, check_sources, look_up
+from dd_harness.grounding.quotes import quotes_occur
 from dd_harness.grounding.rules import lint
 from dd_harness.grounding.text import text_of
 from dd_harness.sources.library import Sources
@@ -50,6 +51,10 @@ def holds_output(case: Case, sources: Sources) -> bool:
     """Whether the agent's text must wait for a check."""
     if not isinstance(case.card, Card) or case.card.spec:
         return True
+    if case.terms.model_call == "required":
+        return True
+    if any(guard.mode == "enforce" for guard in case.guards("output")):
+        return True
     return case.terms.identifiers == "enforce" and bool(watched(case, sources))
 
 
@@ -58,6 +63,7 @@ def judge(case: Case, reply: Reply, sources: Sources) -> Verdict:
         return Verdict(reply.failure, withheld=True)
     spec = case.card.spec if isinstance(case.card, Card) else None
     verdict = _of_contract(case, spec, reply, sources) if spec else _of_plain(case, reply, sources)
+    verdict.findings += _model_was_called(case, reply, verdict)
     verdict.findings.sort(key=lambda finding: finding.warning)
     del verdict.findings[MAX_FINDINGS:]
     if broken := sorted({finding.rule for finding in verdict.findings if not finding.warning}):
@@ -73,14 +79,15 @@ def _of_contract(case: Case, spec: Spec, reply: Reply, sources: Sources) -> Verd
     if isinstance(account, Failure):
         return Verdict(account, withheld=True)
     findings = lint(account)  # step 4
-    checks, unpinned = check_sources(account, look_up(account, sources))  # step 5
+    copies = look_up(account, sources)
+    checks, unpinned = check_sources(account, copies)  # step 5
     misfit = _misfit(account)  # step 6
     return Verdict(
         failure=misfit or _gave_up(account.outcome["status"]),
         outcome=account.outcome,
         payload=account.payload,
         evidence=[item.evidence_item() for item in account.evidence],
-        findings=[*findings, *unpinned],
+        findings=[*findings, *unpinned, *quotes_occur(account, copies)],
         sources=checks,
         claimed=[span.stored() for span in account.spans if not span.witnessed],
         cited={check.cited.source_id for check in checks},
@@ -103,6 +110,21 @@ def _of_plain(case: Case, reply: Reply, sources: Sources) -> Verdict:
         findings=list(identifiers_exist(case, mentions)),
         cited={mention.identifier for mention in mentions if mention.snapshot_ref},
     )
+
+
+def _model_was_called(case: Case, reply: Reply, verdict: Verdict) -> Iterator[Finding]:
+    """M1: an answer keeps to the profile's `model_call`. The grant enforces the rest of it."""
+    if verdict.outcome.get("status") != "succeeded" or verdict.failure:
+        return
+    chats = [span["attributes"] for span in reply.witnessed if span["name"] == "chat"]
+    answered = any("error.type" not in chat for chat in chats)
+    if case.terms.model_call == "required" and not answered:
+        cause = "no model answered through the grant, and the profile requires one"
+        yield Finding("M1", ("spans",), cause, "call a model through the grant, or abstain")
+    if case.terms.model_call == "none" and any(span["name"] == "chat" for span in verdict.claimed):
+        yield Finding("M1", ("spans",), "a model was called", "the profile allows this agent none")
+    if case.terms.model_call == "hybrid" and not answered:
+        verdict.outcome["degraded"] = True
 
 
 def _gave_up(state: str) -> Failure | None:

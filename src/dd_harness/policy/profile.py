@@ -17,6 +17,15 @@ Name = Annotated[str, Field(min_length=1, max_length=256)]
 Seconds = Annotated[float, Field(gt=0, le=366 * 86400)]
 
 
+class Guard(Section):
+    """Another agent, which passes or objects to what goes in or comes out."""
+
+    agent: Name
+    on: Literal["input", "output"]
+    mode: Literal["enforce", "observe"] = "enforce"
+    timeout_s: float = Field(10, gt=0, le=3600)
+
+
 class Terms(Section):
     """What the profile gives one agent. An action class alone is short for this."""
 
@@ -27,6 +36,18 @@ class Terms(Section):
     """What rule S3 does with a snapshot that is not pinned here."""
     identifiers: Literal["enforce", "observe", "off"] = "enforce"
     """What rule T1 does with a plain agent's invented identifier."""
+    witnessed: bool = False
+    """Only what the agent read through its grant counts as retrieved."""
+    models: tuple[Name, ...] = ()
+    """The model targets that its grant may call."""
+    model_call: Literal["none", "optional", "hybrid", "required", "external_optional"] | None = None
+    """The part that models play in its answers. Unset: it follows from `models`."""
+    delegates: tuple[Name, ...] | None = None
+    """The agents to which it may delegate. Unset: any that the profile permits."""
+    guards: tuple[Guard, ...] = Field((), max_length=8)
+    max_reads: int = Field(1000, ge=0, le=100_000)
+    max_model_calls: int = Field(20, ge=0, le=10_000)
+    max_children: int = Field(32, ge=0, le=10_000)
 
 
 def _spelt_out(given: Any) -> Any:
@@ -41,6 +62,7 @@ class Profile(Section):
     roles: dict[Role, tuple[Name, ...]] = Field(default_factory=dict)
     review_expires_s: Seconds = 7 * 86400
     paused_expires_s: Seconds = 86400
+    max_delegation_depth: int = Field(1, ge=0, le=16)
     max_turns: int = Field(50, ge=1, le=1000)
 
     @classmethod

@@ -72,13 +72,16 @@ class Opener:
         if agent is None:
             raise Refused("unknown-agent", f"there is no agent named {request.agent_id[:128]!r}")
         terms, owner = snapshot.profile.agents.get(agent.name), owner_of(self._store.keys, caller)
+        permitted = terms is not None or request.guard_s is not None
         with self._slots.slot(None if parent else owner) as slot:
-            if terms:
+            if permitted:
                 await self._slots.fill(slot, agent.name, agent.options.max_concurrency)
             invocation_id, at = resume.id if resume else uuid7(), now()
-            deadline = asyncio.get_running_loop().time() + agent.options.timeout_s
-            deadline = min(deadline, parent.deadline) if parent else deadline
-            card = await _card(agent, deadline) if terms else _UNASKED
+            timeout_s = request.guard_s or agent.options.timeout_s
+            deadline = asyncio.get_running_loop().time() + timeout_s
+            if parent and not request.guard_s:
+                deadline = min(deadline, parent.deadline)
+            card = await _card(agent, deadline) if permitted else _UNASKED
             if resume:
                 where = place_of(resume)
             else:
@@ -87,14 +90,17 @@ class Opener:
                     where = replace(where, keys=(key, *where.keys))
             said = own_messages(where.earlier, request.message)
             asked = invocation_id, at, agent.name, request.input, caller
+            lineage = (*parent.case.lineage, parent.case.agent_id) if parent else ()
+            standing = where.turn, said, lineage, request.guard_s is not None
             run = Run(
                 request=request,
-                case=Case(*asked, snapshot.profile, card, where.turn, said),
+                case=Case(*asked, snapshot.profile, card, *standing),
                 snapshot=snapshot,
-                sources=snapshot.sources.only(terms.sources if terms else ()),
+                sources=snapshot.sources.only(terms.sources if terms else None),
                 agent=agent,
                 place=where,
                 trace=Trace(parent.trace.traceparent if parent else request.traceparent),
+                timeout_s=timeout_s,
                 deadline=deadline,
                 slot=slot,
                 parent=parent,
@@ -104,8 +110,12 @@ class Opener:
             if self._live.runs.setdefault(run.id, run) is not run:
                 raise Refused("unsupported-operation", "the run is already under way")
             try:
+                if parent:
+                    parent.adopt(run)
                 yield run
             finally:
+                if parent:
+                    parent.live_children.discard(run)
                 del self._live.runs[run.id]
                 run.ended.set()
 

@@ -1,14 +1,17 @@
 """Step 7, and every other entry that a run writes. docs/ledger.md lists the kinds."""
 
+import asyncio
 from contextlib import suppress
 from datetime import timedelta
 
 from dd_harness.agents.cards import Card
 from dd_harness.agents.events import PAUSED
 from dd_harness.agents.output import Output
+from dd_harness.background import Background
 from dd_harness.case import Failure, Referral
 from dd_harness.clock import now, stamp
 from dd_harness.grounding.verdict import Reply, Verdict, holds_output
+from dd_harness.models.usage import usage_of
 from dd_harness.problems import PROBLEMS
 from dd_harness.runs import envelopes
 from dd_harness.runs.placing import turn_key
@@ -26,16 +29,21 @@ class Recorder:
     def __init__(self, store: Store, live: Live) -> None:
         self._store = store
         self._live = live
+        self._noting = Background()
         self._kept: set[str] = set()
 
-    async def intent(self, run: Run) -> None:
+    async def intent(self, run: Run, grant_digest: str | None) -> None:
         facts = {"state": WORKING, "status": None, "expires": None}
-        await self._append(run, "intent", facts, {"run": _opening(run)})
+        await self._append(run, "intent", facts, {"run": _opening(run), "grant": grant_digest})
         self._live.publish(run.place.task_id, run.began(), run)
 
-    async def release(self, run: Run) -> None:
-        await self._append(run, "release", {}, {})
-        run.releasing = True
+    async def note(self, run: Run, kind: str, facts: Json, body: Json) -> None:
+        """An entry in the course of a call. It is written even if its writer is interrupted."""
+        await asyncio.shield(self._noting.spawn(self._append(run, kind, facts, body)))
+
+    def scoped_key(self, run: Run, key: object) -> str:
+        """An idempotency key that has a meaning only within one run."""
+        return self._store.keys.pseudonym("scoped", run.id, str(key))
 
     async def late(self, run: Run, output: Output) -> None:
         await self._store.append(Draft("late", run.id, {}, {"reply": output.stored()}))
@@ -50,7 +58,9 @@ class Recorder:
     async def result(self, run: Run, reply: Reply | None, verdict: Verdict) -> Record:
         """`reply` is `None` where the agent was not called."""
         opening = Record(run.entries).opening if reply else _opening(run)
-        envelope = envelopes.of_verdict(opening, run.case, verdict)
+        envelope = envelopes.of_verdict(
+            opening, run, verdict, usage_of(reply.witnessed) if reply else None
+        )
         spans = [*run.trace.spans, *(reply.witnessed if reply else ()), *verdict.claimed]
         body: Json = {"envelope": envelope, "spans": spans}
         body |= _of_reply(run, reply, verdict) if reply else {"run": opening}
@@ -88,6 +98,8 @@ class Recorder:
     async def _answer(self, run: Run, kind: str, facts: Json, body: Json) -> Record:
         await self._append(run, kind, facts, body)
         record = Record(run.entries)
+        if run.parent and not run.case.is_guard:
+            run.parent.children[run.id] = body["envelope"]
         self._live.publish(run.place.task_id, record, run)
         return record
 
@@ -97,7 +109,8 @@ class Recorder:
         if not run.entries:
             facts = self._first_facts(run) | facts
         draft = Draft(kind, run.id, facts, body)
-        run.entries.append(await self._store.append(draft, expect=len(run.entries)))
+        async with run.writing:
+            run.entries.append(await self._store.append(draft, expect=len(run.entries)))
 
     def _first_facts(self, run: Run) -> Json:
         keys, principal, place = self._store.keys, run.case.principal, run.place
@@ -148,6 +161,10 @@ def _opening(run: Run) -> Json:
         "trace_id": run.trace.trace_id,
         "span_id": run.trace.span_id,
     }
+    if run.parent:
+        opening |= {"parent": run.parent.id, "lineage": list(case.lineage)}
+    if run.trace.parent_span_id:
+        opening["parent_span_id"] = run.trace.parent_span_id
     if place.earlier:
         opening["earlier"] = place.earlier
     if isinstance(case.card, Card):
@@ -174,7 +191,7 @@ def _of_reply(run: Run, reply: Reply, verdict: Verdict) -> Json:
         body["failure"] = vars(reply.failure)
     if reply.children:
         body["children"] = list(reply.children)
-    if run.releasing or not verdict.withheld:
+    if run.shown_content or not verdict.withheld:
         body["released"] = "reply" if plain else "envelope"
     found = (reply.failure and reply.failure.found) or {}
     if plain and found.get("code") in _TYPED_ERRORS:

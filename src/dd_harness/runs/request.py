@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from dd_harness.errors import Refused
-from dd_sdk.documents import DocumentError, Json, check_contract
+from dd_sdk.documents import MAX_DEPTH, DocumentError, Json, check_contract
 from dd_sdk.hashing import content_hash
 
 MAX_KEY_LENGTH = 256
@@ -26,6 +26,8 @@ class Request:
     traceparent: str | None = field(default=None, kw_only=True)
     headers: Mapping[str, str] = field(default_factory=dict, kw_only=True, repr=False)
     """Never stored."""
+    guard_s: float | None = field(default=None, kw_only=True)
+    """Set by the harness alone: this asks a guard, which has so many seconds."""
 
     def check(self) -> None:
         key = self.idempotency_key
@@ -35,7 +37,7 @@ class Request:
         if not isinstance(self.input, dict):
             raise Refused("invalid-params", "input must be an object with a schema_class")
         try:
-            check_contract(self.input)
+            check_contract(self.input, depth=-MAX_DEPTH if self.guard_s else 1)
             check_contract([self.agent_id, key, self.context_id, self.task_id])
         except DocumentError as error:
             raise Refused("invalid-params", f"input: {error}") from None

@@ -21,6 +21,8 @@ from dd_sdk.documents import Json
 MAX_WATCHERS = 64
 """Subscribers to one task."""
 
+_WITH_PARENT = Failure("run-cancelled", "its parent run ended", acted=True)
+
 
 @dataclass(frozen=True)
 class Began:
@@ -60,13 +62,21 @@ class Run:
     agent: Agent
     place: Place
     trace: Trace
+    timeout_s: float
     deadline: float
     slot: Slot
     parent: "Run | None" = None
     entries: list[Entry] = field(default_factory=list)
     shown: Output = field(default_factory=Output)
-    releasing: bool = False
-    """The ledger says that output has begun to reach the caller."""
+    shown_content: bool = False
+    """Some of the agent's output has reached the caller, and the ledger says so."""
+    children: dict[str, Json] = field(default_factory=dict)
+    """The envelopes of the runs that the agent delegated, by id."""
+    live_children: set["Run"] = field(default_factory=set)
+    takes_children: bool = True
+    judgements: list[Json] = field(default_factory=list)
+    writing: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """A run's entries go in order."""
     watchers: list[Watcher] = field(default_factory=list)
     stopped: asyncio.Future[Failure] = field(default_factory=asyncio.Future)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
@@ -81,6 +91,23 @@ class Run:
     def stop(self, why: Failure) -> None:
         if not self.stopped.done():
             self.stopped.set_result(why)
+            self._stop_children()
+
+    async def end_children(self) -> None:
+        """No delegated run outlives the call that made it."""
+        self.takes_children = False
+        self._stop_children()
+        for child in list(self.live_children):
+            await child.ended.wait()
+
+    def adopt(self, child: "Run") -> None:
+        self.live_children.add(child)
+        if self.stopped.done() or not (self.takes_children or child.case.is_guard):
+            child.stop(_WITH_PARENT)
+
+    def _stop_children(self) -> None:
+        for child in self.live_children:
+            child.stop(_WITH_PARENT)
 
 
 class Live:

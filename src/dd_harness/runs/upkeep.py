@@ -109,8 +109,9 @@ class Upkeep:
     def _may_repeat(self, record: Record) -> bool:
         agent = self._snapshot().agents.get(record.facts["agent"])
         # A referral means an approved action, and a release that the caller has seen output.
-        only_intents = all(entry.kind == "intent" for entry in record.entries)
-        repeatable = only_intents and record.version < MAX_ATTEMPTS and "parent" not in record.facts
+        unseen = not record.of_kind("referral") and not record.of_kind("release")
+        tries_left = len(record.of_kind("intent")) < MAX_ATTEMPTS
+        repeatable = unseen and tries_left and "parent" not in record.facts
         return repeatable and agent is not None and agent.options.idempotent
 
     async def _repeat(self, record: Record) -> None:

@@ -68,6 +68,16 @@ class View:
         self.document: Json | None = record.ending.get("envelope")
         """The envelope as JSON. `None` while the run works, and once it is erased."""
 
+    def as_caller(self) -> "View":
+        """The same run, with nothing that only an overseer sees."""
+        return View(self._store, self._record) if self._overseer else self
+
+    @property
+    def acting_for(self) -> Json | None:
+        """Who asked, also while the run works. `None` once it is erased."""
+        stored = self._record.opening.get("principal")
+        return Principal.restored(stored).acting_for() if stored else None
+
     @cached_property
     def envelope(self) -> Envelope:
         return Envelope.model_validate(self.document)

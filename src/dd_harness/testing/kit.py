@@ -11,6 +11,7 @@ from dd_harness.agents.local import LocalAgent
 from dd_harness.agents.registry import AgentOptions
 from dd_harness.conductor import Conductor
 from dd_harness.identity.principal import Principal
+from dd_harness.models.targets import Targets
 from dd_harness.policy.profile import Profile
 from dd_harness.runs.snapshot import Snapshot
 from dd_harness.settings import Settings
@@ -58,7 +59,8 @@ def make_conductor(
         pinned = Sources.load(sources, runs / "cache")
     else:
         pinned = Sources(_pin(ref, given, runs / "cache") for ref, given in (sources or {}).items())
-    snapshot = Snapshot(rules, {agent.name: agent for agent in own}, pinned)
+    models = Targets.load(configured.models) if configured.models else Targets()
+    snapshot = Snapshot(rules, {agent.name: agent for agent in own}, pinned, models)
     store = JsonlStore(runs, configured.keys)
     return Conductor(lambda: snapshot, snapshot, store, configured, TEST_PRINCIPAL)
 

@@ -13,11 +13,13 @@ from starlette.responses import Response, StreamingResponse
 
 from dd_harness.conductor import Conductor
 from dd_harness.errors import Refused
+from dd_harness.grants.grant import Grant
 from dd_harness.identity.principal import Identity, Principal
 from dd_harness.problems import PROBLEMS, problem
 from dd_harness.settings import Settings
 from dd_sdk.documents import DocumentError, NotJson, parse
 
+GRANT_PATH = "/grant"
 BODY_TIMEOUT_S = 30.0
 KEEP_ALIVE_S = 15.0
 RETRY_AFTER_S = 1
@@ -40,6 +42,9 @@ class Site:
     async def caller(self, request: Request) -> Principal:
         principal = await self.identity.authenticate(bearer(request))
         return self.conductor.snapshot.profile.with_roles(principal)
+
+    def grant(self, request: Request) -> Grant:
+        return self.conductor.grants.find(bearer(request))
 
     async def body(self, request: Request) -> Any:
         """The request's JSON. A browser sends this content type only with the server's consent."""

@@ -1,0 +1,49 @@
+"""A grant as `dd_sdk` uses one, for an agent in this process."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import orjson
+
+from dd_harness.errors import Refused
+from dd_harness.grants.grant import Grant
+from dd_harness.runs.request import Request
+from dd_sdk.documents import Json
+from dd_sdk.grant import GrantError
+
+
+class LocalGrant:
+    def __init__(self, grant: Grant) -> None:
+        self._grant = grant
+
+    async def record(self, snapshot_ref: str, source_id: str) -> Json:
+        with _as_the_sdk_says_it():
+            return await self._grant.record(snapshot_ref, source_id)
+
+    async def search(self, snapshot_ref: str, query: str, limit: int) -> list[Json]:
+        with _as_the_sdk_says_it():
+            return await self._grant.search(snapshot_ref, query, limit)
+
+    async def chat(self, body: Json) -> Json:
+        from dd_harness.grants.chat import complete
+
+        with _as_the_sdk_says_it():
+            return await complete(self._grant, body)
+
+    async def delegate(self, agent_id: str, document: Json) -> Json:
+        with _as_the_sdk_says_it():
+            child = await self._grant.delegate(Request(agent_id, _copy(document)))
+        return _copy(child.document)
+
+
+def _copy(document: Json | None) -> Json:
+    copied: Json = orjson.loads(orjson.dumps(document))
+    return copied
+
+
+@contextmanager
+def _as_the_sdk_says_it() -> Iterator[None]:
+    try:
+        yield
+    except Refused as refused:
+        raise GrantError(refused.slug, refused.detail) from None

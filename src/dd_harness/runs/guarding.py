@@ -1,0 +1,96 @@
+"""Guards: other agents' judgements on a run's input or output. Each is a child run."""
+
+import asyncio
+import re
+from dataclasses import replace
+from typing import Literal
+
+import orjson
+
+from dd_harness.agents.cards import Card
+from dd_harness.agents.events import AgentFailed
+from dd_harness.case import Failure
+from dd_harness.errors import Refused
+from dd_harness.grants.grant import Invoke
+from dd_harness.grounding.verdict import Reply, Verdict
+from dd_harness.identity.principal import Principal
+from dd_harness.policy.profile import Guard
+from dd_harness.runs.request import Request
+from dd_harness.runs.run import Run
+from dd_sdk.documents import Json
+
+Stage = Literal["input", "output"]
+
+_GUARDING = Principal("urn:dd-harness:guard", "A guard of the profile", "service")
+_ANSWER = re.compile(r"\W*(pass|object)\b", re.IGNORECASE)
+
+
+async def guard_input(run: Run, invoke: Invoke) -> Failure | None:
+    shown: Json = {"input": run.case.input}
+    if parts := [part for part in run.request.message.get("parts", ()) if "text" not in part]:
+        shown["parts"] = parts
+    return await _ask_all(run, invoke, "input", shown)
+
+
+async def guard_output(run: Run, invoke: Invoke, reply: Reply, verdict: Verdict) -> Verdict:
+    """Guards see all that the caller would, and only what has passed the checks."""
+    if verdict.withheld or not run.case.guards("output"):
+        return verdict
+    shown: Json = {"input": run.case.input, "outcome": verdict.outcome, "payload": verdict.payload}
+    shown["evidence"] = verdict.evidence
+    if isinstance(run.case.card, Card) and run.case.card.spec is None:
+        shown["messages"] = reply.output.history
+    failure = await _ask_all(run, invoke, "output", shown)
+    return replace(verdict, failure=failure, withheld=True) if failure else verdict
+
+
+async def _ask_all(run: Run, invoke: Invoke, stage: Stage, shown: Json) -> Failure | None:
+    guards = run.case.guards(stage)
+    if not guards:
+        return None
+    question = {"schema_class": "GuardQuestion", "stage": stage, "agent_id": run.case.agent_id}
+    with run.trace.step(f"guard {stage}"), run.slot.lent():
+        judged = await asyncio.gather(*(_ask(run, invoke, g, question | shown) for g in guards))
+    run.judgements += judged
+    if run.stopped.done():
+        return replace(run.stopped.result(), acted=stage == "output")
+    for one in judged:
+        if one["mode"] == "enforce" and one["status"] != "passed":
+            did = "objected to" if one["status"] == "objected" else "could not judge"
+            detail = f"the guard {one['guard']!r} {did} the {stage}"
+            return Failure("policy-denied", detail, acted=stage == "output")
+    return None
+
+
+async def _ask(run: Run, invoke: Invoke, guard: Guard, question: Json) -> Json:
+    judgement = {"kind": "judgement", "guard": guard.agent, "stage": guard.on, "mode": guard.mode}
+    # The question holds text that may be withheld, so the guard's run must not be the caller's.
+    principal = replace(_GUARDING, tenant=run.case.principal.tenant)
+    try:
+        request = Request(guard.agent, await _worded(run, guard, question), guard_s=guard.timeout_s)
+        child = await invoke(request, principal, parent=run)
+    except Refused:
+        return {**judgement, "status": "unavailable"}
+    status = _status(child.document or {})
+    return {**judgement, "status": status, "invocation_id": child.id}
+
+
+async def _worded(run: Run, guard: Guard, question: Json) -> Json:
+    """A plain agent is asked in text."""
+    agent = run.snapshot.agents.get(guard.agent)
+    try:
+        async with asyncio.timeout(guard.timeout_s):
+            if agent is None or (await agent.card()).spec:
+                return question
+    except (AgentFailed, TimeoutError):
+        raise Refused("card-unavailable", "the guard has no card") from None
+    return {"schema_class": "Message", "message_text": orjson.dumps(question).decode()}
+
+
+def _status(envelope: Json) -> str:
+    """Anything but a clear verdict is no verdict."""
+    payload = envelope.get("payload") or {}
+    said = _ANSWER.match(str(payload.get("verdict", payload.get("message_text", ""))))
+    if said is None or envelope["outcome"]["status"] != "succeeded":
+        return "unavailable"
+    return "passed" if said[1].lower() == "pass" else "objected"
