@@ -1,0 +1,85 @@
+"""Lets a command act through a running server."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import httpx
+import orjson
+
+from dd_harness.cli.shared import plain
+from dd_harness.errors import ConfigError, HarnessError
+from dd_harness.settings import Settings
+from dd_harness.store.lock import server_address
+from dd_harness.urls import http_url, is_loopback
+
+TIMEOUT = httpx.Timeout(600, connect=10)
+"""Seconds of silence. Erasing many runs takes a while."""
+
+
+class Remote:
+    """A harness at a URL, called with the token in `DD_TOKEN`. A refusal is a `HarnessError`."""
+
+    def __init__(self, url: str) -> None:
+        try:
+            self.url = http_url(url).rstrip("/")
+            self._local = is_loopback(httpx.URL(url).host) or httpx.URL(url).host == "0.0.0.0"
+        except (ValueError, httpx.InvalidURL) as error:
+            raise ConfigError("--url", None, str(error)) from None
+        token = os.environ.get("DD_TOKEN", "").strip()
+        if not (token.isascii() and token.isprintable()):
+            raise ConfigError("DD_TOKEN", None, "is not a token", "give the token alone")
+        self._headers = {"Authorization": f"Bearer {token}"} if token else {}
+
+    @classmethod
+    def writing(cls, url: str | None, settings: Settings) -> "Remote | None":
+        """The server at `--url`, else the one that holds the ledger's lock, else `None`."""
+        url = url or server_address(settings.path("runs"))
+        return cls(url) if url else None
+
+    def get(self, path: str, params: Mapping[str, Any] | None = None) -> Any:
+        """The JSON at a path. Parameters that are `None` are left out."""
+        given = {name: value for name, value in (params or {}).items() if value is not None}
+        return self._json("GET", path, params=given)
+
+    def post(self, path: str, body: Any) -> Any:
+        return self._json("POST", path, json=body)
+
+    @contextmanager
+    def stream(self, method: str, path: str, **request: Any) -> Iterator[httpx.Response]:
+        """A successful response, with its body still unread."""
+        try:
+            with (
+                httpx.Client(timeout=TIMEOUT, trust_env=not self._local) as client,
+                client.stream(method, self.url + path, headers=self._headers, **request) as reply,
+            ):
+                if not reply.is_success:
+                    raise self._refusal(reply)
+                yield reply
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            cause = f"{self.url} gave no whole answer ({plain(error) or type(error).__name__})"
+            raise HarnessError(cause, "check --url, and that the server is up") from None
+
+    def _json(self, method: str, path: str, **request: Any) -> Any:
+        with self.stream(method, path, **request) as reply:
+            try:
+                return orjson.loads(reply.read())
+            except orjson.JSONDecodeError:
+                raise HarnessError(f"{self.url} did not answer in JSON", "check --url") from None
+
+    def _refusal(self, reply: httpx.Response) -> "RemoteRefusal":
+        try:
+            detail = plain(orjson.loads(reply.read())["detail"])
+        except (orjson.JSONDecodeError, KeyError, TypeError):
+            detail = "it does not look like a harness"
+        remedy = "set DD_TOKEN to a valid token" if reply.status_code == 401 else ""
+        refusal = RemoteRefusal(f"{self.url} answered {reply.status_code}: {detail}", remedy)
+        refusal.status = reply.status_code
+        return refusal
+
+
+class RemoteRefusal(HarnessError):
+    """An answer whose HTTP `status` is not a success."""
+
+    status: int
