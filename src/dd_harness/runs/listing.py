@@ -173,7 +173,13 @@ async def page(
 ) -> Json:
     """A `Page`. Runs that begin meanwhile neither shift nor repeat those of later pages."""
     query = query_for(store.keys, viewer, search, tenant)
-    found, following = await page_of_rows(store, viewer, query, search, order)
+    return await page_of(store, viewer, query, search, order)
+
+
+async def page_of(
+    store: Reader, viewer: Principal | None, query: Query, paging: Paging, order: Order
+) -> Json:
+    found, following = await page_of_rows(store, viewer, query, paging, order)
     return {"items": [await summary(store, viewer, row) for row in found], "next": following}
 
 
@@ -210,10 +216,10 @@ async def summary(store: Reader, viewer: Principal | None, row: Row) -> Json:
     await asyncio.sleep(0)  # a page of large runs must not hold up calls
     seen = await find(store, viewer, row.id)
     return _about(seen) | {
-        "state": row.state,
+        "state": row.state,  # as it was beside this status: the run may have moved on since
         "status": row.status,
         "problem": row.problem,
-        "acting_for": seen.document["acting_for"] if seen.document else None,
+        "acting_for": seen.acting_for,
     }
 
 
