@@ -1,39 +1,40 @@
 """The operations of A2A 1.0, as JSON in and JSON out, for every binding and version to share."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, replace
-from datetime import datetime
+from datetime import UTC, datetime
+from typing import Any
 
-from dd_harness.agents.events import TERMINAL, AgentFailed
+from starlette.responses import Response
+
+from dd_harness.agents.events import TERMINAL
 from dd_harness.clock import stamp
 from dd_harness.conductor import Conductor
 from dd_harness.errors import Refused
-from dd_harness.grounding.text import text_of
-from dd_harness.identity.principal import Principal
 from dd_harness.problems import PROBLEMS
 from dd_harness.protocol import shapes
+from dd_harness.protocol.dialects import DIALECTS
+from dd_harness.protocol.operations import OPERATIONS
 from dd_harness.runs.placing import own_task
 from dd_harness.runs.record import WAITING, WORKING, Record
 from dd_harness.runs.request import Request
-from dd_harness.runs.run import Update
+from dd_harness.runs.run import Began, Update, Watcher
 from dd_harness.runs.view import View, context_of, owner_of
 from dd_harness.store.protocol import Query
+from dd_harness.transport import http
+from dd_harness.transport.cards import Cards
+from dd_harness.transport.messages import name_extensions, read_message
+from dd_harness.transport.push.notifier import Inline, Notifier
 from dd_harness.transport.tasks import Narrator, reply_of, task_of
+from dd_harness.transport.visit import Visit
 from dd_sdk.documents import Json
 
 MAX_PAGE = 100
 FIRST_EVENT_S = 0.5
 """How long `returnImmediately` waits to learn whether a plain agent makes a task at all."""
 
-_SEND = {"message": dict, "configuration": dict, "metadata": dict}
-_CONFIGURATION = {
-    "acceptedOutputModes": list,
-    "historyLength": int,
-    "returnImmediately": bool,
-    "taskPushNotificationConfig": dict,
-}
 _LIST = {
     **dict.fromkeys(("contextId", "status", "pageToken", "statusTimestampAfter"), str),
     **{"pageSize": int, "historyLength": int, "includeArtifacts": bool},
@@ -42,52 +43,89 @@ _RELAYED = {kind.rpc: slug for slug, kind in PROBLEMS.items() if -32009 <= kind.
 
 
 @dataclass(frozen=True)
-class Visit:
-    """Who calls, and at which door."""
+class _Sending:
+    request: Request
+    visit: Visit
+    history_length: int | None
+    at_once: bool
+    push: Inline | None
 
-    caller: Principal
-    agent: str | None
-    """The agent that `/agents/{name}/` presents as itself; `None` at `/a2a`."""
-    headers: Mapping[str, str]
-
-    @property
-    def direct(self) -> bool:
-        return self.agent is not None
+    async def saved(self) -> None:
+        if self.push:
+            await self.push.saved()
 
 
 class Service:
     """Operations raise `Refused`, or `Malformed` for their parameters."""
 
-    def __init__(self, conductor: Conductor) -> None:
+    def __init__(self, conductor: Conductor, cards: Cards, push: Notifier) -> None:
         self._conductor = conductor
         self._store = conductor.store
-        self.calls: dict[str, Callable[[Json, Visit], Awaitable[Json]]] = {
+        self._push = push
+        self._calls: dict[str, Callable[[Json, Visit], Awaitable[Json]]] = {
             "SendMessage": self.send,
             "GetTask": self.get,
             "ListTasks": self.list_tasks,
             "CancelTask": self.cancel,
+            "CreateTaskPushNotificationConfig": push.create,
+            "GetTaskPushNotificationConfig": push.get,
+            "ListTaskPushNotificationConfigs": push.list_configs,
+            "DeleteTaskPushNotificationConfig": push.delete,
+            "GetExtendedAgentCard": cards.extended,
         }
-        self.streams: dict[str, Callable[[Json, Visit], AsyncGenerator[Json, None]]] = {
+        self._streams: dict[str, Callable[[Json, Visit], AsyncGenerator[Json, None]]] = {
             "SendStreamingMessage": self.stream,
             "SubscribeToTask": self.subscribe,
         }
 
+    async def answer(
+        self,
+        operation: str,
+        params: Json,
+        visit: Visit,
+        *,
+        wrap: Callable[[Any], Any],
+        on_error: Callable[[Refused], Any],
+    ) -> Response:
+        """Carry out an operation, and say its result in the visitor's dialect."""
+        sends = OPERATIONS[operation].params == "send"
+        if visit.grant and not sends:  # the principal's other tasks are not the agent's to see
+            raise Refused("unsupported-operation", "a grant can only send a message")
+        write, shape = DIALECTS[visit.dialect].translation.write, OPERATIONS[operation].result
+
+        async def said() -> AsyncGenerator[Any, None]:
+            async with aclosing(self._streams[operation](params, visit)) as events:
+                async for event in events:
+                    yield wrap(write(shape, event))
+
+        if operation in self._streams:
+            response = await http.event_stream(said(), on_error)
+        else:
+            result = await self._calls[operation](params, visit)
+            response = http.json_response(wrap(write(shape, result)))
+        if sends:
+            await name_extensions(self._conductor.snapshot, visit, response)
+        return response
+
     async def send(self, params: Json, visit: Visit) -> Json:
-        request, configuration = await self._request(params, visit)
-        history_length = _history_length(configuration)
-        if configuration.get("returnImmediately"):
-            events = self._narrated(request, visit, history_length, FIRST_EVENT_S)
-            async with aclosing(events):
-                return await anext(events)
-        run = await self._conductor.invoke(request, visit.caller)
+        sending = await self._sending(params, visit)
+        if sending.at_once:
+            async with aclosing(self._narrated(sending, FIRST_EVENT_S)) as events:
+                first = await anext(events)
+            await sending.saved()
+            return first
+        run = await self._invoke(
+            sending.request, visit, sending.push.watch if sending.push else None
+        )
+        await sending.saved()
         _relay_typed_error(run, visit)
-        return reply_of(run, visit.direct, history_length)
+        return reply_of(run, visit.direct, sending.history_length)
 
     async def stream(self, params: Json, visit: Visit) -> AsyncGenerator[Json, None]:
-        request, configuration = await self._request(params, visit)
-        events = self._narrated(request, visit, _history_length(configuration), None)
-        async with aclosing(events):
+        sending = await self._sending(params, visit)
+        async with aclosing(self._narrated(sending, None)) as events:
             async for event in events:
+                await sending.saved()
                 yield event
 
     async def get(self, params: Json, visit: Visit) -> Json:
@@ -132,9 +170,11 @@ class Service:
         live, updates = self._conductor.live, asyncio.Queue[Update]()
         with live.watching(task_id, updates.put_nowait):
             record = await self.own_task(task_id, visit)  # again, now that no update can be missed
-            run = live.runs.get(record.id) if record.state == WORKING else None
+            if (run := live.runs.get(record.id)) and len(run.entries) > record.version:
+                record = Record(run.entries)
+            _drop_told(updates, record)
             narrator = Narrator(self._store, visit.direct, eager=True)
-            for event in narrator.tell(run.began() if run else record):
+            for event in narrator.tell(run.began() if run and record.state == WORKING else record):
                 yield event
             while record.state not in TERMINAL:
                 update = await updates.get()
@@ -147,12 +187,18 @@ class Service:
         return await own_task(self._store, self._owner(visit), task_id, visit.agent)
 
     async def _narrated(
-        self, request: Request, visit: Visit, history_length: int | None, patience_s: float | None
+        self, sending: _Sending, patience_s: float | None
     ) -> AsyncGenerator[Json, None]:
         updates = asyncio.Queue[Update | None]()
-        request = replace(request, early=visit.direct)
-        invoked = self._conductor.invoke(request, visit.caller, watch=updates.put_nowait)
-        work = asyncio.create_task(invoked)
+        visit, history_length = sending.visit, sending.history_length
+
+        def watch(update: Update) -> None:
+            if sending.push:
+                sending.push.watch(update)
+            updates.put_nowait(update)
+
+        request = replace(sending.request, early=visit.direct)
+        work = asyncio.create_task(self._invoke(request, visit, watch))
         work.add_done_callback(lambda _: updates.put_nowait(None))
         narrator, told = Narrator(self._store, visit.direct, history_length), False
         try:
@@ -180,64 +226,20 @@ class Service:
         finally:
             work.cancel()  # only the waiting stops; the run goes on
 
-    async def _request(self, params: Json, visit: Visit) -> tuple[Request, Json]:
-        given = shapes.fields(params, "params", _SEND, "message")
-        configuration = shapes.fields(
-            given.get("configuration", {}), "configuration", _CONFIGURATION
-        )
-        message = shapes.message(given["message"], "message")
-        if not message["parts"]:
-            raise shapes.Malformed("message.parts is missing or empty")
-        task_id, context_id = message.pop("taskId", None), message.pop("contextId", None)
-        asked = await self._asked(message, visit)
-        extensions = visit.headers.get("a2a-extensions") or visit.headers.get(
-            "x-a2a-extensions", ""
-        )
-        options = {
-            "acceptedOutputModes": configuration.get("acceptedOutputModes"),
-            "metadata": shapes.without_reserved(given).get("metadata"),
-            "extensions": extensions.replace(",", " ").split(),
-        }
-        metadata = message.get("metadata", {})
-        return Request(
-            asked["agent_id"],
-            asked["input"],
-            asked.get("idempotency_key", metadata.get("dd.idempotency_key")),
-            context_id or None,
-            task_id or None,
-            message=message,
-            options={name: value for name, value in options.items() if value and visit.direct},
-            traceparent=visit.headers.get("traceparent"),
-            headers=visit.headers,
-        ), configuration
+    async def _invoke(self, request: Request, visit: Visit, watch: Watcher | None) -> View:
+        if visit.grant:
+            return await visit.grant.delegate(request, watch)
+        return await self._conductor.invoke(request, visit.caller, watch=watch)
 
-    async def _asked(self, message: Json, visit: Visit) -> Json:
-        """`agent_id` and `input`. A message that is only their wrapping loses its parts."""
-        parts = message["parts"]
-        data = parts[0].get("data") if len(parts) == 1 else None
-        if visit.agent is not None:
-            if isinstance(data, dict) and await self._has_contract(visit.agent):
-                del message["parts"]
-                document = data if "schema_class" in data else data.get("input")
-                return {"agent_id": visit.agent, "input": document}
-            said = {"schema_class": "Message", "message_text": text_of(parts)}
-            return {"agent_id": visit.agent, "input": said}
-        if not isinstance(data, dict) or not isinstance(data.get("agent_id"), str):
-            raise shapes.Malformed('send one data part: {"agent_id": "…", "input": {…}}')
-        if unknown := data.keys() - {"agent_id", "input", "idempotency_key"}:
-            known = "its keys are agent_id, input and idempotency_key"
-            raise shapes.Malformed(f"the data part has the key {min(unknown)[:80]!r}; {known}")
-        del message["parts"]
-        return {"input": None, **data}
-
-    async def _has_contract(self, name: str) -> bool:
-        snapshot = self._conductor.snapshot
-        if name not in snapshot.agents or name not in snapshot.profile.agents:
-            return False
-        try:
-            return (await snapshot.agents[name].card()).spec is not None
-        except AgentFailed:
-            return False
+    async def _sending(self, params: Json, visit: Visit) -> _Sending:
+        request, configuration = await read_message(self._conductor.snapshot, params, visit)
+        history_length, push = _history_length(configuration), None
+        if webhook := configuration.get("taskPushNotificationConfig"):
+            if visit.grant:
+                raise Refused("push-not-supported", "a delegated call has no push notifications")
+            push = await self._push.inline(webhook, request.task_id, visit)
+        at_once = configuration.get("returnImmediately", False) and not visit.grant
+        return _Sending(request, visit, history_length, at_once, push)
 
     def _query(self, given: Json, visit: Visit) -> Query:
         query = Query(owner=self._owner(visit), agent=visit.agent, latest=True)
@@ -248,7 +250,9 @@ class Service:
             query = replace(query, states=[state, WAITING] if state == "auth-required" else [state])
         if after := given.get("statusTimestampAfter"):
             try:
-                query = replace(query, updated_since=stamp(datetime.fromisoformat(after)))
+                moment = datetime.fromisoformat(after)
+                moment = moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+                query = replace(query, updated_since=stamp(moment))
             except (ValueError, OverflowError):
                 raise shapes.Malformed("params.statusTimestampAfter must be RFC 3339") from None
         return query
@@ -260,6 +264,18 @@ class Service:
 
     def _owner(self, visit: Visit) -> str:
         return owner_of(self._store.keys, visit.caller)
+
+
+def _drop_told(updates: asyncio.Queue[Update], told: Record) -> None:
+    """Of the updates that came while the task was read, keep those that the reading lacks."""
+    later = False
+    for update in [updates.get_nowait() for _ in range(updates.qsize())]:
+        record = update.record if isinstance(update, Began) else update
+        if isinstance(record, Record):
+            position = record.opening["turn"], record.version
+            later = later or position > (told.opening["turn"], told.version)
+        if later:
+            updates.put_nowait(update)
 
 
 def _history_length(given: Json) -> int | None:

@@ -67,8 +67,12 @@ class Narrator:
         self._opened = True
         if self._run.output:
             self._shown = self._run.output.copy()
-        shown = self._shown.copy()
-        return [{"task": task_of(self._run, self._direct, self._history_length, shown)}]
+        return [{"task": self.task()}]
+
+    def task(self) -> Json:
+        """The whole task, as far as it has been told."""
+        assert self._run is not None
+        return task_of(self._run, self._direct, self._history_length, self._shown.copy())
 
     def tell(self, update: Update) -> list[Json]:
         if isinstance(update, Record):
@@ -111,6 +115,7 @@ class Narrator:
         for change in changes:
             self._shown.apply(change)
             events.append(self._event(run, change))
+        self._run = run
         last = {**_ids(run), "status": task["status"], "metadata": task["metadata"]}
         return [*events, {"statusUpdate": last}]
 
