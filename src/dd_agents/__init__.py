@@ -1,1 +1,7 @@
-"""The reference agents. They import `dd_sdk` and nothing of the harness."""
+"""The reference agents. They need no model, and import only `dd_sdk`."""
+
+from dd_agents.advisor import careless_advisor, licence_advisor
+from dd_agents.deposits import depositor, withdrawer
+from dd_agents.descriptions import description_checker
+
+__all__ = ["careless_advisor", "depositor", "description_checker", "licence_advisor", "withdrawer"]

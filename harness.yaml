@@ -1,0 +1,10 @@
+# Paths are relative to this file. An environment variable wins over its key here.
+profile: profiles/default.yaml
+agents: agents.yaml
+sources: sources.yaml
+runs: runs
+
+# Nobody signs in, so every call acts for this party. Before the server leaves loopback, replace
+# these two lines with oidc_issuer and oidc_client_id.
+principal_id: urn:example:researcher
+principal_name: Example researcher

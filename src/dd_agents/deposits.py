@@ -1,0 +1,90 @@
+"""The depositor and the withdrawer, which act on a folder of BagIt bags (RFC 8493)."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from dd_sdk import Answer, Grounded, Run, abstain, agent, content_hash
+
+FileName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$")]
+DepositId = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
+
+
+class Deposit(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    title: str = Field(min_length=1, max_length=1000)
+    files: dict[FileName, str] = Field(
+        min_length=1,
+        max_length=100,
+        description="The text of each file, by name.",
+        json_schema_extra={"additionalProperties": False},
+    )
+
+
+class Withdrawal(BaseModel):
+    deposit_id: DepositId
+
+
+class Deposited(Grounded):
+    deposit_id: DepositId
+    sha256: dict[str, str]
+
+
+class Withdrawn(Grounded):
+    deposit_id: DepositId
+
+
+@agent("depositor", grounding_mode="none", action_class="deposit", emits=(Deposited,))
+def depositor(deposit: Deposit, run: Run) -> Answer:
+    """Stores text files as a BagIt bag. The same deposit, sent twice, is stored once."""
+    deposit_id = content_hash(deposit.model_dump())[:16]
+    files = {name: text.encode() for name, text in deposit.files.items()}
+    sums = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
+    about = (
+        f"External-Description: {' '.join(deposit.title.split())}\n"
+        f"Payload-Oxum: {sum(map(len, files.values()))}.{len(files)}\n"
+    )
+    bag = {
+        "bagit.txt": b"BagIt-Version: 1.0\nTag-File-Character-Encoding: UTF-8\n",
+        "bag-info.txt": about.encode(),
+        "manifest-sha256.txt": "".join(f"{s}  data/{name}\n" for name, s in sums.items()).encode(),
+        **{f"data/{name}": data for name, data in files.items()},
+    }
+    _store(_archive() / deposit_id, bag)
+    done = Deposited(deposit_id=deposit_id, sha256=sums, grounded_on=[run.cite_input()])
+    return Answer(done, f"Deposited as {deposit_id}.")
+
+
+@agent("withdrawer", grounding_mode="none", action_class="delete", emits=(Withdrawn,))
+def withdrawer(withdrawal: Withdrawal, run: Run) -> Answer:
+    """Deletes a deposit for good."""
+    try:
+        shutil.rmtree(_archive() / withdrawal.deposit_id)
+    except FileNotFoundError:
+        return abstain(f"There is no deposit {withdrawal.deposit_id}.")
+    return Answer(Withdrawn(deposit_id=withdrawal.deposit_id, grounded_on=[run.cite_input()]))
+
+
+def _archive() -> Path:
+    return Path(os.environ.get("DEPOSITS_DIR") or "deposits")
+
+
+def _store(folder: Path, files: dict[str, bytes]) -> None:
+    """A bag appears whole or not at all."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
+        partial = Path(scratch, "bag")
+        (partial / "data").mkdir(parents=True)
+        for name, data in files.items():
+            (partial / name).write_bytes(data)
+        try:
+            partial.rename(folder)
+        except OSError:
+            if not folder.is_dir():
+                raise

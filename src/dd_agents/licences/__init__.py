@@ -1,0 +1,1 @@
+"""Finds the SPDX licences that free text names."""
