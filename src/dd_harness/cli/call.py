@@ -1,5 +1,183 @@
 """`dd-harness call`."""
 
+import asyncio
+import codecs
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+from urllib.parse import quote
+
 import typer
 
+from dd_harness.agents.events import AgentFailed
+from dd_harness.cli.remote import Remote, RemoteRefusal
+from dd_harness.cli.shared import AsJson, Config, Url, plain, print_json, settings_from
+from dd_harness.errors import HarnessError
+from dd_harness.runs.request import Request
+from dd_harness.settings import Settings, build_conductor, build_identity
+from dd_harness.store.lock import server_address
+from dd_sdk.client import CallError, Client
+from dd_sdk.contract import AGENT_SPEC, Envelope
+from dd_sdk.documents import DocumentError, Json, check_contract, parse
+
+MAX_INPUT_BYTES = 4 * 2**20
+
 app = typer.Typer()
+
+
+@app.command()
+def call(
+    agent: Annotated[str, typer.Argument(help="The agent's name.")],
+    source: Annotated[
+        str | None, typer.Argument(metavar="[INPUT]", help="A JSON object, @FILE, or - for stdin.")
+    ] = None,
+    text: Annotated[
+        str | None, typer.Option(help="Instead of INPUT, for an agent that needs only a text.")
+    ] = None,
+    key: Annotated[
+        str | None, typer.Option("--idempotency-key", help="A repeat gives the same run.")
+    ] = None,
+    url: Url = None,
+    as_json: AsJson = False,
+    config: Config = None,
+) -> None:
+    """Make one governed call, through the running server if there is one. Exits 1 if it fails."""
+    given = _given(source, text)
+    if url:
+        document = _through(url, agent, given, key)
+    else:
+        settings = settings_from(config)
+        if running := server_address(settings.path("runs")):
+            document = _through(running, agent, given, key)
+        else:
+            document = asyncio.run(_here(settings, agent, given, key))
+    envelope = Envelope.model_validate(document)
+    if as_json:
+        print_json(document)
+    else:
+        print(plain("\n".join(_in_full(envelope))))
+    raise typer.Exit(int(envelope.outcome.status == "failed"))
+
+
+def summary(envelope: Envelope) -> Iterator[tuple[str, str]]:
+    """How a run ended and what was checked, as labelled lines."""
+    outcome, problem = envelope.outcome, envelope.problem
+    if problem:
+        yield "failed", f"{problem.slug}: {problem.detail}"
+    else:
+        status = outcome.status if outcome.final else "waiting"
+        yield status, (outcome.statement or "") + " (degraded)" * outcome.degraded
+    for finding in envelope.checks.grounding:
+        yield f"rule {finding.rule}", f"{finding.place}: {finding.cause}"
+    for cited in envelope.checks.sources:
+        if cited.source_id:
+            how = f", retrieval {cited.retrieval}" if cited.retrieval else ""
+            yield cited.status, f"{cited.source_id} in {cited.snapshot_ref}{how}"
+
+
+def _in_full(envelope: Envelope) -> Iterator[str]:
+    for label, text in (*summary(envelope), ("run", envelope.invocation_id)):
+        yield f"{label:10} {text}".replace("\n", "\n" + " " * 11)
+    if envelope.problem and envelope.problem.effect:
+        yield f"{'effect':10} unknown: the agent may have acted"
+    if envelope.payload:
+        shown = {name: item for name, item in envelope.payload.items() if name != "grounded_on"}
+        yield f"\n{json.dumps(shown, indent=2, ensure_ascii=False)}"
+
+
+def _given(source: str | None, text: str | None) -> Json | str:
+    if (source is None) == (text is None):
+        raise HarnessError("give one input", "a JSON object, @FILE, - for stdin, or --text")
+    try:
+        given = text if source is None else parse(_read(source))
+        check_contract(given)
+    except DocumentError as error:
+        raise HarnessError(f"the input: {error}", "give a JSON object, @FILE or --text") from None
+    if not isinstance(given, str if source is None else dict):
+        raise HarnessError("the input is not a JSON object", "for a plain question use --text")
+    assert isinstance(given, dict | str)
+    return given
+
+
+def _read(source: str) -> bytes | str:
+    if source != "-" and not source.startswith("@"):
+        return source
+    try:
+        with (
+            sys.stdin.buffer if source == "-" else Path(source[1:]).expanduser().open("rb") as file
+        ):
+            raw = file.read(MAX_INPUT_BYTES + 1)
+    except OSError as error:
+        raise HarnessError(f"{source} cannot be read ({error.strerror})") from None
+    if len(raw) > MAX_INPUT_BYTES:
+        raise HarnessError(f"the input is over the limit of {MAX_INPUT_BYTES} bytes")
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # PowerShell's `>`
+        with suppress(UnicodeDecodeError):
+            return raw.decode("utf-16")
+    return raw
+
+
+def _from_text(text: str, agent: str, card: Json) -> Json:
+    """The input whose one required field is a string. With no card, the run itself says why."""
+    extensions = card.get("capabilities", {}).get("extensions", ())
+    spec = next((e["params"] for e in extensions if e.get("uri") == AGENT_SPEC), None)
+    if spec is None:
+        return {"schema_class": "Message", "message_text": text}
+    fitting = []
+    for name, schema in spec["accepts"].items():
+        with suppress(AttributeError, LookupError, TypeError, ValueError):
+            (field,) = set(schema.get("required") or schema["properties"]) - {"schema_class"}
+            if schema["properties"][field]["type"] == "string":
+                fitting.append({"schema_class": name, field: text})
+    if len(fitting) != 1:
+        classes = plain(" or ".join(spec["accepts"]))
+        raise HarnessError(f"--text does not fit {agent!r}", f"give it a {classes} as JSON")
+    return fitting[0]
+
+
+def _through(url: str, agent: str, given: Json | str, key: str | None) -> Json:
+    try:
+        with Client(url, os.environ.get("DD_TOKEN")) as client:
+            document = (
+                _from_text(given, agent, _card(url, agent)) if isinstance(given, str) else given
+            )
+            return client.call(agent, document, idempotency_key=key).document
+    except CallError as error:
+        remedy = "set DD_TOKEN to a token that the server accepts" if error.status == 401 else ""
+        raise HarnessError(plain(error), remedy) from None
+
+
+def _card(url: str, agent: str) -> Json:
+    path = f"/agents/{quote(agent, safe='', errors='replace')}/.well-known/agent-card.json"
+    try:
+        card = Remote(url.rstrip("/").removesuffix("/a2a")).get(path)
+    except RemoteRefusal:
+        return {}
+    return card if isinstance(card, dict) else {}
+
+
+async def _here(settings: Settings, agent: str, given: Json | str, key: str | None) -> Json:
+    from dd_harness.server import serving_grants  # the other commands start faster without it
+
+    identity = build_identity(settings)
+    try:
+        caller = await identity.authenticate(os.environ.get("DD_TOKEN", "").strip())
+    except HarnessError as error:
+        raise HarnessError(f"DD_TOKEN is refused: {error}") from None
+    finally:
+        await identity.close()
+    async with build_conductor(settings) as conductor, serving_grants(conductor, settings):
+        if isinstance(given, str):
+            card: Json = {}
+            for permitted in conductor.snapshot.permitted():
+                with suppress(AgentFailed):
+                    card = (await permitted.card()).document if permitted.name == agent else card
+            given = _from_text(given, agent, card)
+        view = await conductor.invoke(Request(agent, given, key), caller)
+    if view.document is None:
+        raise HarnessError(f"the run {view.id} has been erased", "use another --idempotency-key")
+    return view.document

@@ -1,5 +1,175 @@
 """`dd-harness check`."""
 
+import asyncio
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from typing import Annotated, Literal
+
 import typer
 
+from dd_harness import clock
+from dd_harness.agents.events import AgentFailed
+from dd_harness.agents.registry import load_agents
+from dd_harness.agents.remote import RemoteAgent
+from dd_harness.cli.shared import AsJson, Config, plain, print_json, settings_from
+from dd_harness.errors import HarnessError
+from dd_harness.policy.profile import Profile
+from dd_harness.runs.snapshot import Snapshot
+from dd_harness.settings import Settings, build_identity, load_sources
+from dd_harness.sources.library import Sources
+from dd_harness.store.lock import is_locked, server_address
+
+Status = Literal["ok", "warning", "failed", "invalid"]
+"""`invalid` is a mistake in the settings, which would stop `serve`."""
+
+_MARKS = {"ok": "✓", "warning": "!", "failed": "✗", "invalid": "✗"}
+_COLOURS = {"✓": "green", "!": "yellow", "✗": "red"}
+
 app = typer.Typer()
+
+
+@dataclass(frozen=True)
+class Line:
+    subject: str
+    status: Status
+    detail: str
+
+
+class Report(list[Line]):
+    @contextmanager
+    def of(self, subject: str, fault: Status = "invalid") -> Iterator[Callable[[str], None]]:
+        """Gives the way to tick `subject`. An error is noted, and the other checks go on."""
+        try:
+            yield lambda detail: self.append(Line(subject, "ok", detail))
+        except HarnessError as error:
+            self.append(Line(subject, fault, str(error)))
+
+
+@app.command()
+def check(
+    token: Annotated[
+        str | None,
+        typer.Option(
+            help="Say whom this token names, or why it is refused. - reads it from stdin."
+        ),
+    ] = None,
+    as_json: AsJson = False,
+    config: Config = None,
+) -> None:
+    """Check the settings, profile, pins, agents and issuer. A server may be running."""
+    if token == "-":
+        token = sys.stdin.buffer.read(2**20).decode("utf-8-sig", errors="replace")
+    report = Report()
+    asyncio.run(_examine(report, settings_from(config), token))
+    statuses = {line.status for line in report}
+    code = 2 if "invalid" in statuses else int("failed" in statuses)
+    if as_json:
+        print_json({"ok": not code, "checks": [asdict(line) for line in report]})
+    else:
+        width = max(len(line.subject) for line in report)
+        for line in report:
+            print_marked(_MARKS[line.status], f"{line.subject:{width}}  {line.detail}")
+    raise typer.Exit(code)
+
+
+def print_marked(mark: str, text: str) -> None:
+    """A tick, a cross or a warning, in whatever the terminal can show."""
+    encoding = sys.stdout.encoding
+    shown = mark if encoding.lower().startswith("utf") else {"✓": "+", "✗": "x"}.get(mark, mark)
+    text = plain(text).encode(encoding, "backslashreplace").decode(encoding)
+    typer.echo(f"{typer.style(shown, fg=_COLOURS[mark], bold=True)} {text}")
+
+
+async def _examine(report: Report, settings: Settings, token: str | None) -> None:
+    profile: Profile | None = None
+    sources: Sources | None = None
+    agents: list[RemoteAgent] | None = None
+    with report.of("settings") as tick:
+        for required in ("profile", "agents", "sources", "runs"):
+            settings.path(required)
+        tick("every key and variable is valid")
+    if report[0].status != "ok":
+        return
+    with report.of("runs") as tick:
+        tick(_runs(settings))
+    with report.of("profile") as tick:
+        profile = Profile.load(settings.path("profile"))
+        tick(f"{profile.ref} permits {', '.join(profile.agents) or 'no agent'}")
+    with report.of("sources"):
+        sources = load_sources(settings)
+        report.extend(_pins(sources))
+    with report.of("agents"):
+        agents = [RemoteAgent(entry) for entry in load_agents(settings.path("agents"))]
+        report.extend(await asyncio.gather(*(_agent(agent, profile) for agent in agents)))
+    if profile and sources is not None and agents is not None:
+        snapshot = Snapshot(profile, {agent.name: agent for agent in agents}, sources)
+        said = {line.detail for line in report}
+        report.extend(Line("profile", "warning", w) for w in snapshot.warnings() if w not in said)
+    with report.of("identity"):
+        await _identity(report, settings, token)
+
+
+def _runs(settings: Settings) -> str:
+    runs = settings.path("runs")
+    nearest = next(folder for folder in (runs, *runs.parents) if os.path.lexists(folder))
+    if not (os.access(nearest, os.W_OK | os.X_OK) and nearest.is_dir()):
+        raise HarnessError(f"{nearest} is not a folder that can be written", "check DD_RUNS_DIR")
+    if is_locked(runs):
+        return f"{runs} is in use by {server_address(runs) or 'another command'}"
+    return f"{runs} can be written"
+
+
+def _pins(sources: Sources) -> Iterator[Line]:
+    for source in sources:
+        subject = f"source {source.pin.snapshot_refs[0]}"
+        yield Line(subject, "ok", f"matches its pin; records: {source.size:,}")
+        if stale := source.staleness(clock.now()):
+            yield Line(subject, "warning", stale)
+
+
+async def _agent(agent: RemoteAgent, profile: Profile | None) -> Line:
+    subject = f"agent {agent.name}"
+    terms = profile.agents.get(agent.name) if profile else None
+    try:
+        if profile and not terms:
+            return Line(subject, "warning", "not in the profile, so every call to it is refused")
+        if agent.options.disabled:
+            return Line(subject, "warning", "disabled")
+        card = await agent.card()
+    except AgentFailed as failed:
+        cause = (failed.failure.found or {}).get("error", failed)
+        return Line(subject, "failed", f"unavailable at {agent.options.url}: {cause}")
+    finally:
+        await agent.close()
+    spec = card.spec
+    if spec and terms and spec.action_class != terms.action_class:
+        declared = f"it declares the action class {spec.action_class!r}"
+        return Line(subject, "failed", f"{declared}, but the profile has {terms.action_class!r}")
+    kind = f"{spec.action_class}, grounding mode {spec.grounding_mode}" if spec else "a plain agent"
+    return Line(subject, "ok", f"version {card.version or 'unknown'}, {kind}")
+
+
+async def _identity(report: Report, settings: Settings, token: str | None) -> None:
+    from dd_harness.identity.oidc import Oidc  # the other commands start faster without it
+
+    identity = build_identity(settings)
+    if not isinstance(identity, Oidc):
+        report.append(
+            Line("identity", "ok", f"nobody signs in; calls act for {settings.principal_id}")
+        )
+        if token is not None:
+            report.append(Line("token", "failed", "DD_OIDC_ISSUER is not set, so no token is read"))
+        return
+    try:
+        with report.of("issuer", "failed") as tick:
+            tick(await identity.check())
+        if token is not None:
+            with report.of("token", "failed") as tick:
+                who = await identity.authenticate(token.strip().removeprefix("Bearer ").strip())
+                roles = ", ".join(sorted(who.roles)) or "none"
+                tick(f"accepted as {who.id} ({who.name}, {who.kind}); roles in the token: {roles}")
+    finally:
+        await identity.close()

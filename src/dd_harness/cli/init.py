@@ -1,5 +1,76 @@
 """`dd-harness init`."""
 
+import os
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
+from dd_harness.cli.shared import plain
+from dd_harness.errors import HarnessError
+from dd_harness.files import replacing
+
+STARTER_FILES = (
+    "harness.yaml",
+    "profiles/default.yaml",
+    "agents.yaml",
+    "sources.yaml",
+    "data/spdx.jsonl",
+    "data/README.md",
+)
+
 app = typer.Typer()
+
+
+@app.command()
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Made if it is not there.")],
+) -> None:
+    """Write a starter deployment. No file is overwritten."""
+    for name in write_starter(folder):
+        print(plain(f"wrote {folder / name}"))
+    harness, python = program("dd-harness"), program("python")
+    print(
+        f"\nNext:\n  cd {plain(shlex.quote(str(folder)))}\n"
+        "  export DD_CONFIG=$PWD/harness.yaml\n"
+        f"  {python} -m dd_agents &\n"
+        f"  {harness} check\n"
+        f"  {harness} call licence-advisor --text 'cc by 4'\n"
+        f"  {harness} serve\n\n"
+        "Then put your own agents in agents.yaml, and permit them in profiles/default.yaml."
+    )
+
+
+def write_starter(folder: Path) -> list[str]:
+    """Copy the reference deployment: a wheel holds it, and a checkout has it at its root."""
+    package = Path(__file__).parents[1]
+    origin = package / "deployment" if (package / "deployment").is_dir() else package.parents[1]
+    files = {name: (origin / name).read_bytes() for name in STARTER_FILES}
+    if taken := [name for name in files if os.path.lexists(folder / name)]:
+        cause = f"{folder} already has {', '.join(taken)}"
+        raise HarnessError(cause, "nothing was written, so choose another folder")
+    if not os.path.lexists(folder / ".gitignore"):
+        files[".gitignore"] = b"# The ledger, with its signing keys.\n/runs/\n/deposits/\n"
+    try:
+        for name in files:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        for name, content in files.items():
+            with replacing(folder / name, durable=False) as file:
+                file.write(content)
+    except OSError as error:
+        cause = f"{error.filename or folder} cannot be written ({error.strerror})"
+        raise HarnessError(cause, "choose another folder") from None
+    return list(files)
+
+
+def program(name: str) -> str:
+    """How to type one of this installation's programs, which need not be on the PATH."""
+    beside = Path(sys.executable).with_name(name)
+    if shutil.which(name) == str(beside):
+        return name
+    if beside.exists():
+        return shlex.quote(str(beside))
+    return shlex.quote(sys.executable) if name == "python" else name
