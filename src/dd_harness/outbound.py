@@ -3,6 +3,7 @@
 Requests go straight to an httpx transport. A client on top would only add what is unwanted here.
 """
 
+import codecs
 import functools
 import re
 import ssl
@@ -15,6 +16,8 @@ from httpx_aiohttp import AiohttpTransport
 
 NETWORK_ERRORS = (httpx.HTTPError, aiohttp.ClientError, OSError)
 
+CONNECT_TIMEOUT_S = 10.0
+
 _IDLE_S = 1.5
 """Shorter than servers keep an idle connection, so that no request meets a closing one."""
 _LINE_END = re.compile(rb"\r\n|\r|\n")
@@ -23,6 +26,14 @@ _LINE_END = re.compile(rb"\r\n|\r|\n")
 class TooLarge(Exception):
     def __init__(self, cap: int) -> None:
         super().__init__(f"the reply is over the cap of {cap} bytes")
+
+
+class NoCredentials(Exception):
+    """A request was not sent for want of a token. Without `wait_s`, asking again will not help."""
+
+    def __init__(self, cause: str, wait_s: float | None) -> None:
+        super().__init__(cause)
+        self.wait_s = wait_s
 
 
 def pool(tls: ssl.SSLContext | None = None) -> httpx.AsyncBaseTransport:
@@ -44,7 +55,9 @@ async def exchange(
     body: bytes | None = None,
 ) -> AsyncIterator[httpx.Response]:
     """One request, and its response with the body still unread. The caller sets the deadline."""
-    request = httpx.Request(method, url, headers=headers, content=body)
+    sent = httpx.Headers({"Accept-Encoding": "identity", **(headers or {})}, encoding="utf-8")
+    limits = {"timeout": {"connect": CONNECT_TIMEOUT_S}}
+    request = httpx.Request(method, url, headers=sent, content=body, extensions=limits)
     response = await transport.handle_async_request(request)
     try:
         yield response
@@ -54,9 +67,23 @@ async def exchange(
 
 def never_sent(error: BaseException) -> bool:
     """Whether a network error came before the request could have reached its server."""
-    return isinstance(
-        error.__cause__ or error, aiohttp.ClientConnectorError | ConnectionRefusedError
-    )
+    unconnected = aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError
+    return isinstance(error.__cause__ or error, (*unconnected, ConnectionRefusedError))
+
+
+def describe(error: BaseException) -> str:
+    """A network error in plain words, with none of the bytes that the server sent."""
+    cause = error if isinstance(error, aiohttp.ClientError) else error.__cause__ or error
+    if isinstance(cause, aiohttp.ClientConnectorCertificateError):
+        return f"its certificate is not trusted ({cause.certificate_error})"
+    if isinstance(cause, aiohttp.ClientConnectorError):
+        refused = isinstance(cause.os_error, ConnectionRefusedError)
+        return "the connection is refused" if refused else f"no connection ({cause.os_error})"
+    if isinstance(cause, aiohttp.ClientResponseError):
+        return "what it sends is not HTTP"
+    if isinstance(cause, aiohttp.ClientPayloadError | aiohttp.ServerDisconnectedError):
+        return "it closed the connection before its reply ended"
+    return "no answer in time" if isinstance(error, TimeoutError) else str(error)
 
 
 async def read(response: httpx.Response, cap: int) -> bytes:
@@ -72,7 +99,7 @@ async def sse_data(response: httpx.Response, cap: int) -> AsyncGenerator[bytes, 
         *lines, rest = _LINE_END.split(chunk.removeprefix(b"\n") if after_cr else chunk)
         after_cr = chunk.endswith(b"\r")
         for end in lines:
-            line, partial = b"".join((*partial, end)), []
+            line, partial = b"".join((*partial, end)).removeprefix(codecs.BOM_UTF8), []
             if line.startswith(b"data:"):
                 data.append(line[5:].removeprefix(b" "))
             elif not line and data:
@@ -83,6 +110,8 @@ async def sse_data(response: httpx.Response, cap: int) -> AsyncGenerator[bytes, 
 
 
 async def _chunks(response: httpx.Response, cap: int) -> AsyncIterator[bytes]:
+    if response.headers.get("content-encoding", "").lower() not in ("", "identity"):
+        raise httpx.DecodingError("the reply is compressed, which was not asked for")
     size = 0
     assert isinstance(response.stream, httpx.AsyncByteStream)
     async for chunk in response.stream:

@@ -1,0 +1,161 @@
+"""Finds an agent's card and the endpoint that it names, and keeps them fresh."""
+
+import asyncio
+import logging
+import time
+from dataclasses import dataclass
+from urllib.parse import urljoin, urlsplit
+
+import httpx
+
+from dd_harness import outbound
+from dd_harness.agents.cards import BadCard, Card
+from dd_harness.agents.events import AgentFailed
+from dd_harness.agents.link import Link
+from dd_harness.agents.registry import AgentEntry
+from dd_harness.flight import Flight
+from dd_harness.protocol.dialects import DIALECTS, Dialect
+from dd_harness.urls import http_url, origin
+from dd_sdk.documents import DocumentError
+
+CARD_PATHS = ("/.well-known/agent-card.json", "/.well-known/agent.json")
+"""The second is where agents kept their cards before A2A 0.3."""
+CARD_TIMEOUT_S = 5.0
+MAX_CARD_BYTES = 2**20
+
+_REFRESH_AGAIN_S = 5.0
+_ITSELF = frozenset({"localhost", "127.0.0.1", "::1", "0.0.0.0", "::"})
+"""What a server calls itself when nobody has told it its name."""
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    card: Card
+    url: str
+    dialect: Dialect
+    tenant: str | None
+
+
+class _NotServed(Exception):
+    """No card came, which says nothing against the one that is known."""
+
+
+class Discovery:
+    def __init__(self, entry: AgentEntry, link: Link) -> None:
+        self.known: Endpoint | None = None
+        """The last usable card, however old."""
+        self.reachable: bool | None = None
+        """Whether the agent could be used when last asked. `None` before that."""
+        self._entry = entry
+        self._link = link
+        self._published = b""
+        self._fetched = False
+        """The last fetch succeeded, so that a failure is news."""
+        self._refresh_at = self._usable_until = 0.0
+        self._fetching = Flight(self._fetch)
+
+    async def endpoint(self) -> Endpoint:
+        """A card that has aged is fetched again without holding up the call, within its grace."""
+        now = time.monotonic()
+        if self.known is None or now >= self._usable_until:
+            return await self._fetching.result()
+        if now >= self._refresh_at:
+            self._refresh_at = now + min(self._entry.card_refresh_s, _REFRESH_AGAIN_S)
+            self._fetching.start()
+        return self.known
+
+    def lost(self) -> None:
+        """The agent went away. It may come back as another version, so its card is read first."""
+        self.reachable, self._usable_until = False, 0.0
+
+    def close(self) -> None:
+        self._fetching.cancel()
+
+    async def _fetch(self) -> Endpoint:
+        try:
+            published = await self._download()
+            if self.known is None or published != self._published:
+                # Compiling its schemas takes long enough to stall other calls.
+                self.known = await asyncio.to_thread(self._read, published)
+        except _NotServed as error:
+            raise self._failed("the agent cannot be reached", str(error)) from None
+        except (BadCard, DocumentError, outbound.TooLarge, httpx.DecodingError) as error:
+            self.known = None
+            cause = f"the card of {self._entry.url} is unusable: {error}"
+            raise self._failed("the agent's card is unusable", cause) from None
+        if self.reachable is False:
+            log.info("%r is available", self._entry.name)
+        self.reachable, self._published, self._fetched = True, published, True
+        self._refresh_at = time.monotonic() + self._entry.card_refresh_s
+        self._usable_until = self._refresh_at + self._entry.card_grace_s
+        return self.known
+
+    def _failed(self, detail: str, cause: str) -> AgentFailed:
+        if self._fetched:
+            log.warning("the card of %r was not refreshed: %s", self._entry.name, cause)
+        self._fetched = False
+        self.reachable = self.known is not None and time.monotonic() < self._usable_until
+        return AgentFailed("agent-unavailable", detail, found={"error": cause})
+
+    async def _download(self) -> bytes:
+        urls = _card_urls(self._entry.url)
+        headers = {"A2A-Version": "1.0", "Accept": "application/json"}
+        try:
+            async with asyncio.timeout(CARD_TIMEOUT_S):
+                for url in urls:
+                    async with self._link.exchange("GET", url, headers) as reply:
+                        if reply.is_success:
+                            return await outbound.read(reply, MAX_CARD_BYTES)
+                    if reply.status_code != 404:
+                        raise _NotServed(f"{url} answers {self._link.status(reply)}")
+        except outbound.NoCredentials as error:
+            raise _NotServed(error) from None
+        except httpx.DecodingError:
+            raise
+        except outbound.NETWORK_ERRORS as error:
+            raise _NotServed(f"{url} cannot be read: {outbound.describe(error)}") from None
+        raise _NotServed(f"{urls[0]} answers HTTP 404; check url")
+
+    def _read(self, published: bytes) -> Endpoint:
+        card = Card.read(self._link.parse(published))
+        refusal = None
+        for (binding, major), dialect in DIALECTS.items():
+            for offered in card.document.get("supportedInterfaces", ()):
+                version = offered.get("protocolVersion", "1").partition(".")[0]
+                if (offered.get("protocolBinding", "").upper(), version) == (binding, major):
+                    try:
+                        url = self._entry.endpoint or self._permitted(offered.get("url", ""))
+                    except BadCard as error:
+                        refusal = refusal or error
+                    else:
+                        return Endpoint(card, url, dialect, offered.get("tenant"))
+        raise refusal or BadCard("it offers neither JSON-RPC nor HTTP+JSON, in A2A 1.0 or 0.3")
+
+    def _permitted(self, offered: str) -> str:
+        """The URL to call for one that the card offers."""
+        entry = self._entry
+        try:
+            url = str(httpx.URL(http_url(urljoin(entry.url, offered))))
+        except (ValueError, httpx.InvalidURL):
+            raise BadCard("its endpoint is not an HTTP URL; set endpoint in agents.yaml") from None
+        if origin(url) in {origin(str(httpx.URL(u))) for u in (entry.url, *entry.allow_origins)}:
+            return url
+        theirs = urlsplit(url)
+        if theirs.hostname in _ITSELF:
+            # Read as the registered host, so that nothing is sent anywhere new.
+            meant = str(httpx.URL(url).copy_with(host=httpx.URL(entry.url).host))
+            if origin(meant) == origin(entry.url):
+                return meant
+        cause = f"its endpoint {url[:200]!r} is on another origin"
+        raise BadCard(f"{cause}; in agents.yaml, list that in allow_origins or set endpoint")
+
+
+def _card_urls(url: str) -> list[str]:
+    parts = urlsplit(url)
+    if parts.path.endswith(".json"):
+        return [url]
+    base = parts.path.rstrip("/")
+    usual = [parts._replace(path=base + path).geturl() for path in CARD_PATHS]
+    return [*usual, url] if base else usual

@@ -1,0 +1,63 @@
+"""HTTP to one agent: the harness's credentials go out, and none of them comes back in."""
+
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from typing import Any
+
+import httpx
+
+from dd_harness import outbound
+from dd_harness.agents.registry import AgentEntry
+from dd_harness.credentials.headers import Credentials
+from dd_harness.credentials.options import Auth
+from dd_harness.scrub import scrub
+from dd_sdk.documents import DocumentError, parse
+
+
+class Link:
+    def __init__(self, entry: AgentEntry, transport: httpx.AsyncBaseTransport | None) -> None:
+        auth, tls = (Auth(), None) if entry.disabled else (entry.auth, entry.tls)
+        self._transport = transport or outbound.pool(tls.context() if tls else None)
+        self._credentials = Credentials(auth, tls)
+
+    @property
+    def secrets(self) -> tuple[str, ...]:
+        return self._credentials.secrets
+
+    @asynccontextmanager
+    async def exchange(
+        self, method: str, url: str, headers: Mapping[str, str], body: bytes | None = None
+    ) -> AsyncIterator[httpx.Response]:
+        """A request that meets 401 is sent once more if its credentials could be renewed."""
+        for last in (False, True):
+            own = await self._credentials.headers()
+            sent = {**headers, **own}
+            async with outbound.exchange(self._transport, method, url, sent, body) as reply:
+                if reply.status_code != 401 or last or not await self._credentials.renewed(own):
+                    yield reply
+                    return
+
+    def parse(self, raw: bytes) -> Any:
+        """What the agent sent, less any secret. Raises `DocumentError`."""
+        if not self.secrets:
+            return parse(raw)
+        try:
+            return scrub(parse(raw), self.secrets)
+        except DocumentError as error:  # its excerpt may end in the middle of a secret
+            raise DocumentError(error.cause) from None
+
+    def excerpt(self, text: str) -> str:
+        """The beginning of something that the agent sent, less any secret, on one line."""
+        return ascii(scrub(text, self.secrets)[:300])
+
+    def status(self, reply: httpx.Response) -> str:
+        """An unwelcome status for the operator, with what to do about it."""
+        said = f"HTTP {reply.status_code}"
+        if 300 <= reply.status_code < 400:
+            target = self.excerpt(reply.headers.get("location", ""))
+            return f"{said}, to {target}; redirects are not followed, so correct url or endpoint"
+        return f"{said}; check auth in agents.yaml" if reply.status_code in (401, 403) else said
+
+    async def close(self) -> None:
+        await self._credentials.close()
+        await self._transport.aclose()

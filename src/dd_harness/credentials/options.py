@@ -1,0 +1,153 @@
+"""Credentials as a configuration file names them. No error here quotes what may be a secret."""
+
+import codecs
+import os
+import re
+import ssl
+from pathlib import Path
+from typing import Any, Literal, NoReturn, Self
+
+from pydantic import Field, model_validator
+
+from dd_harness.config import FilePath, Mistake, Section, Words
+from dd_harness.urls import SecureUrl
+
+MAX_SECRET_BYTES = 16384
+
+HEADER_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,127}")
+
+
+class _Unquoted(Section):
+    """A section in whose place people paste the secret itself."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_a_mapping(cls, given: Any) -> Any:
+        if not isinstance(given, dict | cls):
+            keys = ", ".join(cls.model_fields)
+            raise Mistake(f"a secret is named here, never written out; the keys are {keys}")
+        return given
+
+
+class Secret(_Unquoted):
+    """Where a secret is kept."""
+
+    env: str | None = None
+    file: FilePath | None = None
+
+    @model_validator(mode="after")
+    def _one_place(self) -> Self:
+        if (self.env is None) == (self.file is None):
+            raise Mistake("a secret needs one place; give either env or file")
+        if self.env is not None and not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,127}", self.env):
+            raise Mistake("env takes the name of a variable, without $ and not its value", "env")
+        return self
+
+    def read(self, *place: str) -> str:
+        """The secret, or a `Mistake` at `place`."""
+        named = f"the variable {self.env}" if self.env else f"the file {self.file}"
+        try:
+            text = os.environ[self.env] if self.env else _text(self.file or Path())
+        except KeyError:
+            raise Mistake(f"{named} is not set; set it to the secret", *place) from None
+        except OSError as error:
+            raise Mistake(f"{named} cannot be read ({error.strerror})", *place) from None
+        if not (secret := text.strip()):
+            raise Mistake(f"{named} is empty; put the secret in it", *place)
+        if len(text) > MAX_SECRET_BYTES or not (secret.isascii() and secret.isprintable()):
+            wanted = f"one line of ASCII, up to {MAX_SECRET_BYTES} characters"
+            raise Mistake(f"{named} does not hold a secret, which is {wanted}", *place)
+        return secret
+
+
+def _text(path: Path) -> str:
+    with path.open("rb") as file:
+        raw = file.read(4 * MAX_SECRET_BYTES)
+    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return raw.decode("utf-16" if wide else "utf-8-sig", "replace")
+
+
+class ApiKey(Secret):
+    header: str = "X-API-Key"
+
+    @model_validator(mode="after")
+    def _header_is_a_name(self) -> Self:
+        if not HEADER_NAME.fullmatch(self.header):
+            raise Mistake("header takes a header's name alone, such as X-API-Key", "header")
+        return self
+
+
+class OAuth(_Unquoted):
+    """The client credentials grant (RFC 6749, section 4.4)."""
+
+    token_url: SecureUrl
+    client_id: str = Field(min_length=1)
+    client_secret: Secret
+    method: Literal["client_secret_basic", "client_secret_post"] = "client_secret_basic"
+    scopes: Words = ()
+    audience: str | None = None
+    resource: str | None = None
+
+
+class Auth(_Unquoted):
+    bearer: Secret | None = None
+    api_key: ApiKey | None = None
+    oauth: OAuth | None = None
+
+    @model_validator(mode="after")
+    def _one_authorization(self) -> Self:
+        keyed = self.api_key and self.api_key.header.lower() == "authorization"
+        if sum(map(bool, (self.bearer, self.oauth, keyed))) > 1:
+            raise Mistake("two credentials both set the Authorization header; keep one")
+        return self
+
+    def check(self, *place: str) -> None:
+        """Raise a `Mistake` below `place` unless every secret can be read now."""
+        for key, secret in (("bearer", self.bearer), ("api_key", self.api_key)):
+            if secret:
+                secret.read(*place, key)
+        if self.oauth:
+            self.oauth.client_secret.read(*place, "oauth", "client_secret")
+
+
+class Tls(Section):
+    ca: FilePath | None = None
+    """Trusted for this server, in place of the system's authorities."""
+    cert: FilePath | None = None
+    key: FilePath | None = None
+    """Unset where `cert` holds the key too."""
+    key_password: Secret | None = None
+
+    @model_validator(mode="after")
+    def _key_has_cert(self) -> Self:
+        if (self.key or self.key_password) and not self.cert:
+            raise Mistake("a key is given without its certificate; add cert")
+        return self
+
+    def context(self, *place: str, system_too: bool = False) -> ssl.SSLContext:
+        """Raises a `Mistake` below `place` for a file that cannot be used."""
+        for key, path in (("ca", self.ca), ("cert", self.cert), ("key", self.key)):
+            if path and not (path.is_file() and os.access(path, os.R_OK)):
+                raise Mistake(f"the file {path} cannot be read; check the path", *place, key)
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        if system_too or not self.ca:
+            context.load_default_certs()
+        if self.ca:
+            try:
+                context.load_verify_locations(self.ca)
+            except OSError:
+                raise Mistake(f"{self.ca} holds no PEM certificate", *place, "ca") from None
+        if self.cert:
+
+            def ask() -> NoReturn:  # OpenSSL would ask at the terminal, and wait
+                raise Mistake("the key is encrypted; add key_password", *place, "key")
+
+            password = self.key_password and self.key_password.read(*place, "key_password")
+            try:
+                context.load_cert_chain(self.cert, self.key, password or ask)
+            except OSError:
+                files = f"{self.cert} and {self.key}" if self.key else self.cert
+                cause = f"no PEM certificate with its own key can be read from {files}"
+                remedy = "check key and key_password"
+                raise Mistake(f"{cause}; {remedy}", *place, "cert") from None
+        return context
