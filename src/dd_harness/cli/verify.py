@@ -1,5 +1,136 @@
 """`dd-harness verify`."""
 
+import codecs
+import os
+import re
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
 import typer
 
+from dd_harness.cli.shared import AsJson, Config, plain, print_json, settings_from
+from dd_harness.errors import ConfigError, HarnessError
+from dd_harness.store import receipts
+from dd_harness.store.audit import Fault, Kept, Report, audit
+from dd_sdk.documents import DocumentError, Json, parse
+from dd_sdk.hashing import content_hash
+
+MAX_FILE_BYTES = 64 * 2**20
+
+_TOKEN = re.compile(r"eyJ[\w-]*\.[\w-]+\.[\w-]+", re.ASCII)
+
 app = typer.Typer()
+
+
+@app.command()
+def verify(
+    receipt: Annotated[
+        list[str] | None, typer.Option(help="A receipt that a caller kept, or its file.")
+    ] = None,
+    checkpoint: Annotated[
+        list[str] | None, typer.Option(help="A checkpoint that an auditor kept, or its file.")
+    ] = None,
+    jwks: Annotated[
+        Path | None, typer.Option(help="Trust these public keys, not those in the ledger.")
+    ] = None,
+    envelope: Annotated[
+        Path | None, typer.Option(help="Check this envelope against --receipt, with no ledger.")
+    ] = None,
+    parts: Annotated[
+        Path | None, typer.Option(help="Likewise, a JSON list of a plain agent's parts.")
+    ] = None,
+    as_json: AsJson = False,
+    config: Config = None,
+) -> None:
+    """Check the whole ledger, or one answer against its receipt. Exit 1 is a finding."""
+    kept = [
+        *(_kept(given, "receipt", receipts.RECEIPT) for given in receipt or ()),
+        *(_kept(given, "checkpoint", receipts.CHECKPOINT) for given in checkpoint or ()),
+    ]
+    trusted = _public_keys(jwks) if jwks else []
+    if answer := {name: path for name, path in (("envelope", envelope), ("parts", parts)) if path}:
+        if len(kept) != 1 or checkpoint or not trusted:
+            raise HarnessError("an answer is checked with one --receipt and --jwks", "give both")
+        result, summary = _check_answer(kept[0], trusted, answer)
+    else:
+        report = audit(settings_from(config).path("runs"), kept, trusted)
+        result, summary = _described(report), _summary(report, len(kept))
+    findings: list[Fault] = result["findings"]
+    if as_json:
+        print_json({"ok": not findings, **result, "findings": [asdict(f) for f in findings]})
+    else:
+        lines = [f"FAILED: {fault}" for fault in findings] or [f"ok: {summary}"]
+        print(plain("\n".join([*lines, *(f"note: {note}" for note in result.get("notes", ()))])))
+    raise typer.Exit(1 if findings else 0)
+
+
+def _described(report: Report) -> Json:
+    chains = {chain: head._asdict() for chain, head in report.chains.items()}
+    return {**vars(report), "chains": chains, "keys": [key["kid"] for key in report.keys]}
+
+
+def _summary(report: Report, kept: int) -> str:
+    runs = f"{report.runs} run{'s' * (report.runs != 1)}"
+    erased = f", {report.erased} erased" if report.erased else ""
+    summary = f"ledger {report.ledger} is intact ({runs}, {report.entries} entries{erased})"
+    return summary + (" and holds what was kept" if kept else "")
+
+
+def _check_answer(kept: Kept, keys: list[Json], answer: dict[str, Path]) -> tuple[Json, str]:
+    hashes = {name: content_hash(_json(path)) for name, path in answer.items()}
+    try:
+        claims = receipts.claims_of(kept.token, kept.typ, keys)
+    except receipts.BadSignature as error:
+        return {"findings": [Fault(str(error), file=kept.name)]}, ""
+    findings = [
+        Fault("this is not what the receipt was given for", file=str(answer[name]))
+        for name, found in hashes.items()
+        if claims.get(f"{name}_hash") != found
+    ]
+    place = f"entry {claims.get('seq')} of ledger {claims.get('ledger')}"
+    summary = f"this is the answer of run {claims.get('run')}, signed as {place}"
+    return {"receipt": claims, "findings": findings}, summary
+
+
+def _kept(given: str, what: str, typ: str) -> Kept:
+    """A file may hold the token bare, or in the JSON that it came in."""
+    if _TOKEN.fullmatch(given.strip()) and not os.path.isfile(given):  # noqa: PTH113 (too long)
+        return Kept(f"the {what}", typ, given.strip())
+    text = _text(Path(given))
+    labelled = re.search(rf'"(?:dd\.)?{what}"\s*:\s*"([^"]+)"', text)
+    found = _TOKEN.search(labelled[1] if labelled else "".join(text.split()))
+    if found is None:
+        raise ConfigError(given, None, f"holds no {what}", "give a token that begins with eyJ")
+    return Kept(given, typ, found[0])
+
+
+def _public_keys(path: Path) -> list[Json]:
+    document = _json(path)
+    keys = document.get("keys", [document]) if isinstance(document, dict) else None
+    if not (
+        keys and isinstance(keys, list) and all(isinstance(k, dict) and "x" in k for k in keys)
+    ):
+        raise ConfigError(path, None, "holds no public keys", "save /.well-known/jwks.json")
+    return keys
+
+
+def _json(path: Path) -> Any:
+    try:
+        return parse(_text(path))
+    except DocumentError as error:
+        raise ConfigError(path, None, str(error)) from None
+
+
+def _text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_FILE_BYTES + 1)
+        if len(raw) > MAX_FILE_BYTES:
+            raise ConfigError(path, None, f"is over the limit of {MAX_FILE_BYTES} bytes")
+        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return raw.decode("utf-16" if wide else "utf-8-sig")
+    except OSError as error:
+        raise ConfigError(str(path)[:200], None, f"cannot be read ({error.strerror})") from None
+    except UnicodeDecodeError:
+        raise ConfigError(path, None, "is not text", "save it as UTF-8") from None

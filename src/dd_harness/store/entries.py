@@ -2,6 +2,8 @@
 
 import hashlib
 import os
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,10 +24,22 @@ _HASH, _HEADER, _SALT, _BODY, _END = (
     b"}\n",
 )
 _HEADER_AT = len(_HASH) + 64 + len(_HEADER)
+_SALT_END = len(_SALT) + 32
+_HEADER_END = re.compile(rb',"seq":\d{1,16},"v":(\d{1,4})}')
+"""Finds the header's end without the bytes after it, which an erasure may have half blanked."""
+_FIELDS = ("chain", "seq", "prev", "at", "kind", "run", "facts")
 
 
 class Damaged(HarnessError):
     """A line that is not the entry it claims to be."""
+
+
+class BodyDamaged(Damaged):
+    """A line whose header holds, and whose body is neither whole nor wholly blank."""
+
+    def __init__(self, entry: "Entry") -> None:
+        super().__init__("the body does not match its digest")
+        self.entry = entry
 
 
 class NewerFormat(HarnessError):
@@ -66,6 +80,11 @@ class Entry:
     def head(self) -> Head:
         return Head(self.seq, self.hash)
 
+    def erases(self, chain: str) -> list[int]:
+        """The entries of a chain whose bodies this one removes."""
+        named: list[int] = self.facts["erases"].get(chain, []) if self.kind == "erasure" else []
+        return named
+
 
 def seal(draft: Draft, chain: str, after: Head, at: str) -> tuple[Entry, bytes]:
     """Give a draft the place after a head: the entry, and its line."""
@@ -80,6 +99,8 @@ def seal(draft: Draft, chain: str, after: Head, at: str) -> tuple[Entry, bytes]:
         "facts": draft.facts,
     }
     header = canonical({"v": FORMAT, **fields, "body_digest": _sha256(salt + body)})
+    if len(_HEADER_END.findall(header)) != 1:
+        raise ValueError("facts may not hold an object that ends as a header does")
     digest = _sha256(header)
     line = b"".join((_HASH, digest.encode(), _HEADER, header, _SALT, salt, _BODY, body, _END))
     return Entry(**fields, hash=digest, body=draft.body), line
@@ -87,29 +108,45 @@ def seal(draft: Draft, chain: str, after: Head, at: str) -> tuple[Entry, bytes]:
 
 def unseal(line: bytes) -> Entry:
     """Read a line, checking every byte of it against its hashes."""
-    framed = line.startswith(_HASH) and line[_HEADER_AT - len(_HEADER) : _HEADER_AT] == _HEADER
-    if not framed or not line.endswith(_END):
+    fields, body_digest, tail = _split(line)
+    if not tail.strip(b" "):
+        return Entry(**fields, body=None)
+    salt, body = tail[len(_SALT) : _SALT_END], tail[_SALT_END + len(_BODY) :]
+    framed = tail.startswith(_SALT) and tail.startswith(_BODY, _SALT_END)
+    if framed and _sha256(salt + body) == body_digest:
+        with suppress(orjson.JSONDecodeError):
+            if isinstance(value := orjson.loads(body), dict):
+                return Entry(**fields, body=value)
+    raise BodyDamaged(Entry(**fields, body=None))
+
+
+def blanked(line: bytes) -> bytes:
+    """The line with spaces for its salt and body, or for what a crash left of them."""
+    size = len(_split(line)[2])
+    return line[: -len(_END) - size] + b" " * size + _END
+
+
+def _split(line: bytes) -> tuple[Json, str, bytes]:
+    """An entry's checked fields, the digest of its body, and the bytes after its header."""
+    framed = line.startswith(_HASH) and line.startswith(_HEADER, _HEADER_AT - len(_HEADER))
+    end = _HEADER_END.search(line, _HEADER_AT)
+    if not (framed and end and line.endswith(_END)):
         raise Damaged("the line is not a whole entry")
-    header, has_body, rest = line[_HEADER_AT : -len(_END)].partition(_SALT)
-    if not has_body:
-        header = header.rstrip(b" ")
+    header = line[_HEADER_AT : end.end()]
     digest = _sha256(header)
     if digest.encode() != line[len(_HASH) : len(_HASH) + 64]:
         raise Damaged("the header does not match its hash")
+    if (version := int(end[1])) != FORMAT:
+        cause = f"the ledger has entries in format {version}, and this release reads {FORMAT}"
+        raise NewerFormat(cause, "upgrade dd-harness")
     try:
-        fields = orjson.loads(header)
-        if (version := fields.pop("v")) != FORMAT:
-            cause = f"the ledger has entries in format {version}, and this release reads {FORMAT}"
-            raise NewerFormat(cause, "upgrade dd-harness")
-        body_digest = fields.pop("body_digest")
-        if not has_body:
-            return Entry(**fields, hash=digest, body=None)
-        salt, body = rest[:32], rest[32 + len(_BODY) :]
-        if rest[32 : 32 + len(_BODY)] != _BODY or _sha256(salt + body) != body_digest:
-            raise Damaged("the body does not match its digest")
-        return Entry(**fields, hash=digest, body=orjson.loads(body))
-    except (orjson.JSONDecodeError, AttributeError, KeyError, TypeError):
-        raise Damaged("the line lacks the fields of an entry") from None
+        given = orjson.loads(header)
+        fields = {name: given[name] for name in _FIELDS}
+        if not isinstance(fields["facts"], dict):
+            raise TypeError
+        return fields | {"hash": digest}, given["body_digest"], line[end.end() : -len(_END)]
+    except (orjson.JSONDecodeError, KeyError, TypeError):
+        raise Damaged("the header lacks the fields of an entry") from None
 
 
 def check_link(entry: Entry, chain: str, after: Head) -> None:

@@ -9,7 +9,7 @@ from dd_harness.store.entries import Entry, Head
 from dd_harness.store.protocol import Query, Row
 from dd_harness.store.segments import START, Location
 
-VERSION = 1
+VERSION = 2
 """Raise it whenever the tables change: an index of another version is rebuilt."""
 
 _TABLES = f"""
@@ -33,7 +33,7 @@ CREATE TABLE counters (name TEXT PRIMARY KEY, value INTEGER) WITHOUT ROWID;
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
-_MERGED = Row._fields[Row._fields.index("tenant") :]
+MERGED = Row._fields[Row._fields.index("tenant") : Row._fields.index("erased")]
 _CONDITIONS = {
     "tag": "position IN (SELECT position FROM tags WHERE tag = ?)",
     "since": "started >= ?",
@@ -49,20 +49,24 @@ _ORDERS = {
 
 
 class Index:
-    def __init__(self, connection: sqlite3.Connection) -> None:
+    def __init__(self, connection: sqlite3.Connection, setup: str = "") -> None:
         self._db = connection
-        version = self._one("PRAGMA user_version")
-        if version == 0:
-            self._db.executescript(_TABLES)
-        elif version != VERSION:
+        try:
+            if setup:
+                self._db.executescript(setup)
+            version = self._one("PRAGMA user_version")
+            if version == 0:
+                self._db.executescript(_TABLES)
+            elif version != VERSION:
+                raise sqlite3.DatabaseError(f"the index has version {version}")
+        except sqlite3.Error:
             self._db.close()
-            raise sqlite3.DatabaseError(f"the index has version {version}")
+            raise
 
     @classmethod
     def to_write(cls, path: Path) -> "Index":
         connection = sqlite3.connect(path, check_same_thread=False)
-        connection.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
-        return cls(connection)
+        return cls(connection, "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
 
     @classmethod
     def to_read(cls, path: Path) -> "Index":
@@ -86,37 +90,49 @@ class Index:
         ).fetchone()
         return (Head(*found[:2]), Location(*found[2:])) if found else (Head(), START)
 
-    def add(self, placed: Iterable[tuple[Entry, Location]]) -> None:
-        """Index entries, all or none."""
+    def add(self, placed: Iterable[tuple[Entry, Location]], *, save: bool = True) -> None:
+        """Index entries, all or none. Unsaved, they are known here alone, until `forget`."""
         entry = None
-        with self._db:
+        try:
             for entry, location in placed:
                 self._add(entry, location)
             if entry:
                 self._db.execute(
                     "REPLACE INTO head (rowid, seq, hash) VALUES (1, ?, ?)", entry.head
                 )
+            if save:
+                self._db.commit()
+        except BaseException:
+            self.forget()
+            raise
+
+    def forget(self) -> None:
+        self._db.rollback()
 
     def _add(self, entry: Entry, location: Location) -> None:
         execute, facts = self._db.execute, entry.facts
         values = (entry.seq, entry.run, entry.kind, *location)
         execute("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?)", values)
         for key in facts.get("keys", ()):
-            execute("INSERT INTO keys VALUES (?, ?)", (key, entry.seq))
+            execute("INSERT OR IGNORE INTO keys VALUES (?, ?)", (key, entry.seq))
         for name, amount in facts.get("counts", {}).items():
             add = "ON CONFLICT DO UPDATE SET value = value + excluded.value"
             execute(f"INSERT INTO counters VALUES (?, ?) {add}", (name, amount))
         if entry.run is not None:
             self._merge(entry)
+        elif entry.kind == "erasure":
+            for run in facts["runs"]:
+                execute("UPDATE runs SET erased = 1 WHERE id = ?", (run,))
 
     def _merge(self, entry: Entry) -> None:
         execute, facts = self._db.execute, entry.facts
-        row = {name: facts[name] for name in _MERGED if name in facts}
+        row = {name: facts[name] for name in MERGED if name in facts}
         row["version"] = facts["version"]
         if "state" in facts:
             row["updated"] = entry.at
         if facts["version"] == 1:
-            row |= {"position": entry.seq, "id": entry.run, "started": entry.at, "latest": True}
+            row |= {"position": entry.seq, "id": entry.run, "started": entry.at}
+            row |= {"latest": True, "erased": False}
             marks = ", ".join("?" * len(row))
             execute(f"INSERT INTO runs ({', '.join(row)}) VALUES ({marks})", (*row.values(),))
         else:
@@ -128,8 +144,22 @@ class Index:
             insert = "INSERT OR IGNORE INTO tags SELECT ?, position FROM runs WHERE id = ?"
             execute(insert, (tag, entry.run))
 
-    def version(self, run: str) -> int:
-        return self._one("SELECT version FROM runs WHERE id = ?", run) or 0
+    def standing(self, run: str) -> tuple[int, bool]:
+        """A run's version, and whether it is erased."""
+        row = self._db.execute("SELECT version, erased FROM runs WHERE id = ?", (run,)).fetchone()
+        return (row[0], bool(row[1])) if row else (0, False)
+
+    def positions(self, runs: Iterable[str], key_prefixes: Iterable[str]) -> list[int]:
+        """The `seq` of each entry that belongs to one of the runs or holds such a key."""
+        found: set[tuple[int]] = set()
+        for run in runs:
+            found.update(self._db.execute("SELECT seq FROM entries WHERE run = ?", (run,)))
+        for prefix in key_prefixes:
+            between = prefix, prefix + chr(0x10FFFF)
+            found.update(
+                self._db.execute("SELECT seq FROM keys WHERE key BETWEEN ? AND ?", between)
+            )
+        return sorted(seq for (seq,) in found)
 
     def counter(self, name: str) -> int:
         return self._one("SELECT value FROM counters WHERE name = ?", name) or 0
@@ -146,6 +176,10 @@ class Index:
     def of_kind(self, kind: str, after: int, limit: int) -> list[Location]:
         where = "run IS NULL AND kind = ? AND seq > ? ORDER BY seq LIMIT ?"
         return self._locations(where, kind, after, limit)
+
+    def last_of_kind(self, kind: str) -> Location | None:
+        where = "run IS NULL AND kind = ? ORDER BY seq DESC LIMIT 1"
+        return next(iter(self._locations(where, kind)), None)
 
     def runs(self, query: Query, limit: int, after: Row | None, order: str) -> list[Row]:
         where, values = _where(query)
@@ -167,6 +201,14 @@ class Index:
     def _one(self, select: str, *values: object) -> int | None:
         row = self._db.execute(select, values).fetchone()
         return int(row[0]) if row else None
+
+
+def is_damage(error: BaseException) -> bool:
+    """Whether an error says that the index is wrong, not that its disk is full or busy."""
+    if isinstance(error, sqlite3.OperationalError):
+        code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR)
+        return code in (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_IOERR_SHORT_READ)
+    return isinstance(error, sqlite3.DatabaseError)
 
 
 def _where(query: Query) -> tuple[str, list[Any]]:

@@ -2,62 +2,44 @@
 
 import asyncio
 import logging
+import os
 import sqlite3
-from collections import Counter
-from collections.abc import Mapping
-from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+import tempfile
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
+from contextlib import asynccontextmanager
+from typing import Any, NamedTuple, TypeVar
 
-from dd_harness.clock import stamp, uuid7
-from dd_harness.errors import ConfigError, Refused
-from dd_harness.files import replacing
+from dd_harness.background import Background
+from dd_harness.errors import Refused
 from dd_harness.store import receipts
-from dd_harness.store.entries import Damaged, Draft, Entry, Head, seal
-from dd_harness.store.index import Index
-from dd_harness.store.lock import take_lock
+from dd_harness.store.batch import Batch
+from dd_harness.store.entries import Damaged, Draft, Entry
+from dd_harness.store.index import Index, is_damage
 from dd_harness.store.protocol import Conflict
-from dd_harness.store.reading import CHAIN, INDEX_FILE, JsonlReader
-from dd_harness.store.segments import SEGMENT_BYTES, Location
+from dd_harness.store.reading import CHAIN
+from dd_harness.store.recovery import LockedLedger
+from dd_sdk.documents import Json
 
 CHECKPOINT_EVERY_S = 1.0
+REBUILD_WAIT_S = 5.0
+"""How long a read waits for the index to be rebuilt before it is refused."""
+PROBE_EVERY_S = 0.5
+PROBE_BYTES = 64 * 2**10
+
+T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(slots=True)
-class _Waiting:
+class _Waiting(NamedTuple):
     draft: Draft
     expect: int | None
-    reserve: Mapping[str, int]
+    reserve: Mapping[str, int] | None
     done: asyncio.Future[Entry]
 
 
-@dataclass
-class _Batch:
-    """Entries that share one sync, and what they claim before the index knows of them."""
-
-    head: Head
-    segment: int
-    offset: int
-    data: bytearray = field(default_factory=bytearray)
-    placed: list[tuple[Entry, Location]] = field(default_factory=list)
-    versions: dict[str, int] = field(default_factory=dict)
-    keys: set[str] = field(default_factory=set)
-    counts: Counter[str] = field(default_factory=Counter)
-
-    def add(self, draft: Draft) -> Entry:
-        entry, line = seal(draft, CHAIN, self.head, stamp())
-        self.placed.append((entry, Location(self.segment, self.offset + len(self.data), len(line))))
-        self.data += line
-        self.head = entry.head
-        if draft.run is not None:
-            self.versions[draft.run] = draft.facts["version"]
-        self.keys.update(draft.facts.get("keys", ()))
-        self.counts.update(draft.facts.get("counts"))
-        return entry
-
-
-class JsonlStore(JsonlReader):
+class JsonlStore(LockedLedger):
     """Checks and indexes on the event loop, where each takes microseconds; syncs in a thread.
 
     One batch is in flight at a time, so the index and the batch together are the whole truth.
@@ -65,59 +47,179 @@ class JsonlStore(JsonlReader):
 
     def _open(self) -> None:
         self._waiting: list[_Waiting] = []
+        self._turn = asyncio.Lock()
+        self._background = Background()
         self._committing: asyncio.Task[None] | None = None
         self._checkpointing: asyncio.Task[None] | None = None
+        self._mending: asyncio.Task[None] | None = None
         self._closing = asyncio.Event()
-        self._unsure = False
-        with ExitStack() as on_failure:
-            try:
-                self.directory.mkdir(parents=True, exist_ok=True)
-                self._lock = on_failure.enter_context(take_lock(self.directory))
-                on_failure.callback(self._segments.close)
-                self._open_index()
-                on_failure.callback(self._index.close)
-                self._check_against_checkpoint()
-                self._set_aside_torn_line()
-                self._introduce()
-            except (OSError, sqlite3.OperationalError) as error:
-                cause = f"the ledger cannot be written ({error})"
-                raise ConfigError(self.directory, None, cause, "check rights and space") from None
-            on_failure.pop_all()
+        self._failed = False
+        """A write failed, and none has succeeded since."""
+        self._damage: BaseException | None = None
+        """Why the index may not be used until it is rebuilt."""
+        self._next_probe = 0.0
+        super()._open()
 
     async def append(
         self, draft: Draft, *, expect: int | None = None, reserve: Mapping[str, int] | None = None
     ) -> Entry:
-        if self._closing.is_set():
-            raise Refused("ledger-unavailable", "the ledger is closed")
-        waiting = _Waiting(draft, expect, reserve or {}, asyncio.Future())
+        self._check_open()
+        waiting = _Waiting(draft, expect, reserve, asyncio.Future())
         self._waiting.append(waiting)
         if self._committing is None or self._committing.done():
-            self._committing = asyncio.create_task(self._commit_all())
+            self._committing = self._background.spawn(self._commit_all())
         return await waiting.done
+
+    async def erase(
+        self, runs: Sequence[str], key_prefixes: Sequence[str], facts: Json, body: Json
+    ) -> Entry:
+        async def work() -> Entry:
+            async with self._writing():
+                erases = {CHAIN: self._index.positions(runs, key_prefixes)}
+                named = {**facts, "runs": list(runs), "erases": erases}
+                entry = await self._write_one(Draft("erasure", None, named, body))
+                # Blanked on the loop, so that no read meets half a line.
+                await asyncio.to_thread(self._segments.sync, self._finish_erasure())
+                return entry
+
+        return await self._to_its_end(work())
+
+    async def rotate_key(self, facts: Json, body: Json) -> Entry:
+        async def work() -> Entry:
+            async with self._writing():
+                jwk = await asyncio.to_thread(self.keys.make_successor)
+                vouched = {"jwk": jwk, "vouch": receipts.succession(self.keys, self.ledger_id, jwk)}
+                entry = await self._write_one(Draft("key", None, facts | vouched, body))
+                self.keys.settle_succession([jwk])
+                return entry
+
+        return await self._to_its_end(work())
+
+    async def checkpoint(self) -> str:
+        return self._sign_checkpoint()
+
+    async def writable(self) -> bool:
+        if self._closing.is_set():
+            return False
+        if self._failed and not self._turn.locked() and time.monotonic() >= self._next_probe:
+            self._next_probe = time.monotonic() + PROBE_EVERY_S
+            await asyncio.wait([self._background.spawn(self._probe())], timeout=PROBE_EVERY_S)
+        return not (self._failed or self._damage)
 
     async def close(self) -> None:
         if self._closing.is_set():
             return
         self._closing.set()
-        for task in (self._committing, self._checkpointing):
-            if task and not task.done():
-                await task
-        self._write_checkpoint()
+        while self._background:
+            await self._background.wait(None)
+        self._write_checkpoint(self._head, self._sign_checkpoint())
         self._segments.close()
         self._index.close()
         self._lock.close()
 
+    def _check_open(self) -> None:
+        if self._closing.is_set():
+            raise Refused("ledger-unavailable", "the ledger is closed")
+
+    async def _to_its_end(self, work: Coroutine[Any, Any, T]) -> T:
+        """A caller that gives up must not end the turn while a thread still writes."""
+        if self._closing.is_set():
+            work.close()
+        self._check_open()
+        return await asyncio.shield(self._background.spawn(work))
+
+    async def _ask(self, question: Callable[[Index], T]) -> T:
+        self._check_open()
+        if self._damage is None:
+            try:
+                return question(self._index)
+            except sqlite3.DatabaseError as error:
+                if not is_damage(error):
+                    raise
+                self._damage = error
+        if self._mending is None or self._mending.done():
+            self._mending = self._background.spawn(self._mend())
+        await asyncio.wait([self._mending], timeout=REBUILD_WAIT_S)
+        if self._damage:
+            raise Refused("ledger-unavailable", "the index is being rebuilt; try again later")
+        return question(self._index)
+
+    async def _mend(self) -> None:
+        async with self._writing():
+            pass
+
+    async def _probe(self) -> None:
+        """Write as far into a nameless file as the next batch would into its segment."""
+
+        def write(offset: int) -> None:
+            with tempfile.TemporaryFile(dir=self.directory) as file:
+                file.seek(offset)
+                file.write(os.urandom(PROBE_BYTES))
+                file.flush()
+                os.fsync(file.fileno())
+
+        async with self._writing():
+            await asyncio.to_thread(write, Batch(CHAIN, self._index).offset)
+            self._failed = False
+
+    @asynccontextmanager
+    async def _writing(self) -> AsyncIterator[None]:
+        """The turn to write, with whatever an earlier failure left undone put right."""
+        async with self._turn:
+            try:
+                if self._damage:
+                    await self._rebuild(self._damage)
+                if self._failed:
+                    await self._recover()
+                yield
+            except (OSError, sqlite3.Error, Damaged) as error:
+                self._note_failure(error)
+                detail = "the ledger cannot be written, so no work is taken; try again later"
+                raise Refused("ledger-unavailable", detail) from None
+            finally:
+                if self._checkpointing is None or self._checkpointing.done():
+                    self._checkpointing = self._background.spawn(self._checkpoint_soon())
+
+    def _note_failure(self, error: BaseException) -> None:
+        if not self._failed:
+            log.error("the ledger cannot be written: %s", error)
+        self._failed = True
+        if is_damage(error):
+            self._damage = error
+
+    async def _rebuild(self, why: BaseException) -> None:
+        self._damage = why
+        await asyncio.to_thread(self._rebuild_index, why)
+        self._damage = None
+
+    async def _recover(self) -> None:
+        """Ask the files where the chain ends, and finish what was begun."""
+        try:
+            self._catch_up()
+        except sqlite3.OperationalError:
+            self._catch_up(save=False)  # on a full disk, what was answered can still be read
+            raise
+        self._head = self._index.head()[0]
+        self._set_aside_torn_line()
+        self.keys.settle_succession(self._public_keys())
+        await asyncio.to_thread(self._segments.sync, self._finish_erasure())
+
     async def _commit_all(self) -> None:
         while self._waiting:
             waiting, self._waiting = self._waiting, []
-            outcomes: list[Entry | Exception]
+            outcomes: Sequence[Entry | Exception]
             try:
-                outcomes = await self._commit(waiting)
-            except (OSError, sqlite3.Error, Damaged) as error:
-                log.error("the ledger cannot be written: %s", error)
-                self._unsure = True
-                detail = "the ledger cannot be written, so no work is taken; try again later"
-                outcomes = [Refused("ledger-unavailable", detail) for _ in waiting]
+                async with self._writing():
+                    try:
+                        batch, outcomes = self._batch_of(waiting)
+                    except sqlite3.DatabaseError as error:
+                        if not is_damage(error):
+                            raise
+                        await self._rebuild(error)
+                        batch, outcomes = self._batch_of(waiting)
+                    await self._write(batch)
+            except Exception as error:
+                outcomes = [error] * len(waiting)
             for one, outcome in zip(waiting, outcomes, strict=True):
                 if one.done.cancelled():
                     continue
@@ -125,123 +227,43 @@ class JsonlStore(JsonlReader):
                     one.done.set_result(outcome)
                 else:
                     one.done.set_exception(outcome)
-        if self._checkpointing is None or self._checkpointing.done():
-            self._checkpointing = asyncio.create_task(self._checkpoint_soon())
 
-    async def _commit(self, waiting: list[_Waiting]) -> list[Entry | Exception]:
-        if self._unsure:  # a write failed, so ask the files where the chain ends
-            self._catch_up()
-            self._set_aside_torn_line()
-            self._unsure = False
-        batch = self._new_batch()
+    def _batch_of(self, waiting: list[_Waiting]) -> tuple[Batch, list[Entry | Exception]]:
+        batch = Batch(CHAIN, self._index)
         outcomes: list[Entry | Exception] = []
         for one in waiting:
             try:
-                outcomes.append(batch.add(self._admitted(one, batch)))
+                outcomes.append(batch.add(one.draft, one.expect, one.reserve))
             except (Conflict, TypeError, ValueError) as error:
                 outcomes.append(error)
-        if batch.placed:
-            data = bytes(batch.data)
-            await asyncio.to_thread(self._segments.write, batch.segment, batch.offset, data)
-            self._head = batch.head
-            try:
-                self._index.add(batch.placed)
-            except sqlite3.Error as error:  # the entries are durable, so they stand
-                log.error("the index cannot be written: %s", error)
-                self._unsure = True
-        return outcomes
+        return batch, outcomes
 
-    def _new_batch(self) -> _Batch:
-        head, last = self._index.head()
-        if last.end >= SEGMENT_BYTES:
-            return _Batch(head, head.seq + 1, 0)
-        return _Batch(head, last.segment, last.end)
+    async def _write_one(self, draft: Draft) -> Entry:
+        batch = Batch(CHAIN, self._index)
+        entry = batch.add(draft)
+        await self._write(batch)
+        if self._damage:
+            await self._rebuild(self._damage)
+        return entry
 
-    def _admitted(self, one: _Waiting, batch: _Batch) -> Draft:
-        draft = one.draft
-        for key in draft.facts.get("keys", ()):
-            if key in batch.keys or self._index.holder(key):
-                raise Conflict("key", key)
-        for name, limit in one.reserve.items():
-            wanted = draft.facts.get("counts", {}).get(name, 0)
-            if self._index.counter(name) + batch.counts[name] + wanted > limit:
-                raise Conflict("counter", name)
-        if draft.run is None:
-            return draft
-        version = batch.versions.get(draft.run) or self._index.version(draft.run)
-        if one.expect not in (None, version):
-            raise Conflict("version", draft.run)
-        return replace(draft, facts={**draft.facts, "version": version + 1})
-
-    def _open_index(self) -> None:
-        path = self.directory / INDEX_FILE
-        try:
-            self._index = Index.to_write(path)
-            if self._describes_the_files(self._index):
-                self._catch_up()
-                return
-            self._index.close()
-            log.warning("the index does not match the ledger, and is rebuilt")
-        except sqlite3.DatabaseError as error:
-            log.warning("the index is unusable (%s), and is rebuilt", error)
-        for stale in self.directory.glob(f"{INDEX_FILE}*"):
-            stale.unlink()
-        self._index = Index.to_write(path)
-        self._catch_up()
-
-    def _check_against_checkpoint(self) -> None:
-        """Refuse a ledger that has lost entries: writing on would hide the loss."""
-        path = self.directory / receipts.CHECKPOINT_FILE
-        if not path.exists():
+    async def _write(self, batch: Batch) -> None:
+        if not batch.placed:
             return
-        remedy = "restore the ledger from a backup, or move this file away to accept the loss"
+        data = bytes(batch.data)
+        await asyncio.to_thread(self._segments.write, batch.segment, batch.offset, data)
+        self._head, self._failed = batch.head, False
         try:
-            token = path.read_text(errors="replace")
-            claims = receipts.claims_of(token, receipts.CHECKPOINT, self._public_keys())
-        except receipts.BadSignature as error:
-            raise ConfigError(path, None, f"does not fit the ledger: {error}", remedy) from None
-        signed = Head(**claims["chains"][CHAIN])
-        location = self._index.at(signed.seq)
-        if location is None or self._read(location).head != signed:
-            cause = f"names entry {signed.seq}, which the ledger no longer holds"
-            raise ConfigError(path, None, cause, remedy)
-
-    def _set_aside_torn_line(self) -> None:
-        if self._torn:
-            target = self.directory / "torn" / f"{uuid7()}.torn"
-            self._segments.set_aside(self._torn, target)
-            log.warning("a torn last line, never answered, was set aside in %s", target)
-            self._torn = None
-
-    def _introduce(self) -> None:
-        """Begin the chain if it is new, and publish the signing key if it is."""
-        batch = self._new_batch()
-        self.keys.create_missing(new_ledger=batch.head.seq == 0)
-        if batch.head.seq == 0:
-            batch.add(Draft("chain", None, {"ledger": uuid7()}, {}))
-        if self.keys.public_jwk not in self._public_keys():
-            batch.add(Draft("key", None, {"jwk": self.keys.public_jwk}, {}))
-        if batch.placed:
-            self._segments.write(batch.segment, batch.offset, bytes(batch.data))
             self._index.add(batch.placed)
-        self._head, self._signed = batch.head, Head()
-        self._read_ledger_id()
-        self._write_checkpoint()
+        except sqlite3.Error as error:  # the entries are durable, so they stand
+            self._note_failure(error)
+            try:
+                self._index.add(batch.placed, save=False)
+            except sqlite3.Error:
+                self._damage = error
 
     async def _checkpoint_soon(self) -> None:
         while self._signed != self._head and not self._closing.is_set():
             try:
                 await asyncio.wait_for(self._closing.wait(), CHECKPOINT_EVERY_S)
             except TimeoutError:
-                await asyncio.to_thread(self._write_checkpoint)
-
-    def _write_checkpoint(self) -> None:
-        head = self._head
-        token = receipts.checkpoint(self.keys, self.ledger_id, {CHAIN: head}, stamp())
-        try:
-            with replacing(self.directory / receipts.CHECKPOINT_FILE) as file:
-                file.write(f"{token}\n".encode())
-        except OSError as error:
-            log.error("the checkpoint cannot be written: %s", error)
-        else:
-            self._signed = head
+                await asyncio.to_thread(self._write_checkpoint, self._head, self._sign_checkpoint())

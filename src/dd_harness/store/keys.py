@@ -4,20 +4,28 @@ import base64
 import hashlib
 import hmac
 import os
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import orjson
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from dd_harness.errors import ConfigError
-from dd_harness.files import replacing
+from dd_harness.files import replacing, sync_directory
 from dd_sdk.documents import Json
 from dd_sdk.hashing import canonical
 
 SIGNING_FILE = "signing.pem"
+SUCCESSOR_FILE = "signing.next.pem"
 PSEUDONYM_FILE = "pseudonym.key"
+
+
+class _Pair(NamedTuple):
+    private: Ed25519PrivateKey
+    jwk: Json
 
 
 class Keys:
@@ -28,17 +36,32 @@ class Keys:
 
     def create_missing(self, *, new_ledger: bool) -> None:
         """A new pseudonym key would part people from their runs, so only a new ledger gets one."""
-        self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if new_ledger and not (self.directory / PSEUDONYM_FILE).exists():
-            self._write(PSEUDONYM_FILE, os.urandom(32).hex().encode())
+        if new_ledger:
+            self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+            sync_directory(self.directory.parent)
+            if not (self.directory / PSEUDONYM_FILE).exists():
+                self._write(PSEUDONYM_FILE, os.urandom(32).hex().encode())
         self.pseudonym("readable")
         if not (self.directory / SIGNING_FILE).exists():
-            pem = Ed25519PrivateKey.generate().private_bytes(
-                serialization.Encoding.PEM,
-                serialization.PrivateFormat.PKCS8,
-                serialization.NoEncryption(),
-            )
-            self._write(SIGNING_FILE, pem)
+            self._generate(SIGNING_FILE)
+
+    def make_successor(self) -> Json:
+        """Store the next signing key, and give its public half. It signs nothing yet."""
+        self._generate(SUCCESSOR_FILE)
+        return self._load(SUCCESSOR_FILE).jwk
+
+    def settle_succession(self, published: Sequence[Json]) -> None:
+        """A successor that the ledger has published replaces the key. Any other is dropped."""
+        path = self.directory / SUCCESSOR_FILE
+        if not path.exists():
+            return
+        successor = self._load(SUCCESSOR_FILE)
+        if successor.jwk in published:
+            path.replace(self.directory / SIGNING_FILE)
+            self._pair = successor
+        else:
+            path.unlink()
+        sync_directory(self.directory)
 
     def pseudonym(self, *parts: str) -> str:
         """A stable name for the parts that says nothing about them without the key."""
@@ -46,27 +69,23 @@ class Keys:
 
     def sign(self, claims: Json, typ: str) -> str:
         """A compact JWS. Ed25519 is deterministic: the same claims give the same token."""
-        header = {"alg": "EdDSA", "kid": self.public_jwk["kid"], "typ": typ}
+        private, jwk = self._pair
+        header = {"alg": "EdDSA", "kid": jwk["kid"], "typ": typ}
         signed = f"{_base64(orjson.dumps(header))}.{_base64(orjson.dumps(claims))}"
-        return f"{signed}.{_base64(self.private_key.sign(signed.encode()))}"
+        return f"{signed}.{_base64(private.sign(signed.encode()))}"
 
-    @cached_property
+    @property
     def public_jwk(self) -> Json:
         """The public key, with its RFC 7638 thumbprint as `kid`."""
-        point = _base64(self.private_key.public_key().public_bytes_raw())
-        key = {"kty": "OKP", "crv": "Ed25519", "x": point}
-        kid = _base64(hashlib.sha256(canonical(key)).digest())
-        return {**key, "kid": kid, "alg": "EdDSA", "use": "sig"}
+        return self._pair.jwk
+
+    @property
+    def private_key(self) -> Ed25519PrivateKey:
+        return self._pair.private
 
     @cached_property
-    def private_key(self) -> Ed25519PrivateKey:
-        try:
-            key = serialization.load_pem_private_key(self._read(SIGNING_FILE), password=None)
-        except (ValueError, TypeError):
-            key = None
-        if not isinstance(key, Ed25519PrivateKey):
-            raise self._unusable(SIGNING_FILE, "is not an unencrypted Ed25519 key in PEM")
-        return key
+    def _pair(self) -> _Pair:
+        return self._load(SIGNING_FILE)
 
     @cached_property
     def _pseudonym_key(self) -> bytes:
@@ -74,6 +93,26 @@ class Keys:
         if len(key) < 32:
             raise self._unusable(PSEUDONYM_FILE, "is too short to be the key")
         return key
+
+    def _generate(self, name: str) -> None:
+        pem = Ed25519PrivateKey.generate().private_bytes(
+            serialization.Encoding.PEM,
+            serialization.PrivateFormat.PKCS8,
+            serialization.NoEncryption(),
+        )
+        self._write(name, pem)
+
+    def _load(self, name: str) -> _Pair:
+        try:
+            private = serialization.load_pem_private_key(self._read(name), password=None)
+        except (ValueError, TypeError):
+            private = None
+        if not isinstance(private, Ed25519PrivateKey):
+            raise self._unusable(name, "is not an unencrypted Ed25519 key in PEM")
+        point = _base64(private.public_key().public_bytes_raw())
+        key = {"kty": "OKP", "crv": "Ed25519", "x": point}
+        kid = _base64(hashlib.sha256(canonical(key)).digest())
+        return _Pair(private, {**key, "kid": kid, "alg": "EdDSA", "use": "sig"})
 
     def _read(self, name: str) -> bytes:
         try:

@@ -48,6 +48,7 @@ class Row(NamedTuple):
     status: str | None
     problem: str | None
     expires: str | None
+    erased: bool = False
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ class Query:
     until: str | None = None
     updated_since: str | None = None
     expired_by: str | None = None
+    erased: bool | None = None
 
 
 class Reader(Protocol):
@@ -117,3 +119,20 @@ class Store(Reader, Protocol):
         `expect` is the number of entries that the draft's run must have so far. `reserve` gives,
         for counters in the draft's `counts`, the limit that each may not pass.
         """
+
+    async def erase(
+        self, runs: Sequence[str], key_prefixes: Sequence[str], facts: Json, body: Json
+    ) -> Entry:
+        """Record an erasure, then remove the bodies of the runs' entries and of the keys' holders.
+
+        An entry that one of the runs gets later is stored with an empty body.
+        """
+
+    async def rotate_key(self, facts: Json, body: Json) -> Entry:
+        """Publish a new signing key, vouched for by the old one, and sign with it from now on."""
+
+    async def checkpoint(self) -> str:
+        """A signed statement of every chain's head, as it is now."""
+
+    async def writable(self) -> bool:
+        """Whether an append is likely to succeed. After a failure, asking tries to recover."""

@@ -1,7 +1,8 @@
 """One chain's lines on disk, in files named for the first entry that each holds."""
 
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +10,8 @@ from dd_harness.files import replacing, sync_directory
 
 SEGMENT_BYTES = 64 * 2**20
 """A file takes no new batch once it is this large."""
+
+SEGMENT_NAME = re.compile(r"[0-9]{12}\.jsonl")
 
 _sync = getattr(os, "fdatasync", os.fsync)
 
@@ -34,10 +37,13 @@ class Segments:
     def path(self, segment: int) -> Path:
         return self.directory / f"{segment:012d}.jsonl"
 
+    def numbers(self) -> list[int]:
+        files = (path for path in self.directory.glob("*.jsonl") if path.is_file())
+        return sorted(int(path.stem) for path in files if SEGMENT_NAME.fullmatch(path.name))
+
     def lines(self, after: Location = START) -> Iterator[tuple[Location, bytes]]:
         """Every line after a location. The last may be torn."""
-        numbers = (path.stem for path in self.directory.glob("*.jsonl"))
-        for segment in sorted(int(n) for n in numbers if n.isascii() and n.isdigit()):
+        for segment in self.numbers():
             if segment < after.segment:
                 continue
             offset = after.end if segment == after.segment else 0
@@ -45,6 +51,8 @@ class Segments:
                 file.seek(offset)
                 for line in file:
                     yield Location(segment, offset, len(line)), line
+                    if not line.endswith(b"\n"):
+                        break  # a writer may add the rest, which is no line of its own
                     offset += len(line)
 
     def read(self, location: Location) -> bytes:
@@ -67,12 +75,24 @@ class Segments:
             os.truncate(self.path(segment), offset)
             raise
 
+    def overwrite(self, location: Location, line: bytes) -> None:
+        """Replace a line with one as long. It is durable after `sync`."""
+        with self.path(location.segment).open("r+b") as file:
+            file.seek(location.offset)
+            file.write(line)
+
+    def sync(self, segments: Iterable[int]) -> None:
+        for segment in segments:
+            with self.path(segment).open("r+b") as file:
+                _sync(file.fileno())
+
     def set_aside(self, torn: Location, target: Path) -> None:
         """Move a torn last line out of the chain."""
         target.parent.mkdir(exist_ok=True)
         with replacing(target, mode=0o640) as file:
             file.write(self.read(torn))
         os.truncate(self.path(torn.segment), torn.offset)
+        self.sync([torn.segment])
 
     def close(self) -> None:
         if self._open:
