@@ -1,0 +1,1 @@
+"""Model targets, which agents call through their grants."""
