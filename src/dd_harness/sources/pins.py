@@ -3,12 +3,18 @@
 import re
 from datetime import date
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from dd_harness.config import FilePath, Mistake, Section
+from dd_harness.config import ConfigFile, FilePath, Mistake, Section
+from dd_harness.errors import ConfigError
 from dd_harness.urls import SecureUrl
+
+Format = Literal["jsonl", "json", "csv", "tsv", "xlsx", "yaml", "xml", "markdown", "text"]
+
+POSITION = "#"
+"""In `id_from`, the record's position in the file."""
 
 
 def is_url(given: object) -> bool:
@@ -30,6 +36,35 @@ def _pattern(given: str) -> str:
     return given
 
 
+def _encoding(given: str) -> str:
+    try:
+        "a".encode(given)
+    except (LookupError, ValueError):
+        raise ValueError("give an encoding such as utf-8, cp1250 or shift_jis") from None
+    return given
+
+
+def _delimiter(given: str) -> str:
+    given = "\t" if given in ("tab", r"\t") else given
+    if len(given) != 1 or given in '"\r\n':
+        raise ValueError("give one character, or the word tab")
+    return given
+
+
+class Reading(Section):
+    """What an import was told about its file. `source update` reads the next version alike."""
+
+    format: Format | None = None
+    encoding: Annotated[str, AfterValidator(_encoding)] | None = None
+    member: str | None = None
+    key: str | None = None
+    sheet: str | None = None
+    delimiter: Annotated[str, AfterValidator(_delimiter)] | None = None
+    header_row: int | None = Field(None, ge=1)
+    keep_case: bool = False
+    id_from: tuple[str, ...] = ()
+
+
 class Pin(Section):
     snapshot_refs: tuple[Annotated[str, Field(min_length=1, max_length=256)], ...] = Field(
         min_length=1
@@ -45,6 +80,7 @@ class Pin(Section):
     max_age_days: int | None = Field(None, ge=0)
     scope: str | None = Field(None, pattern=r"^\S+$")
     """The scope that a caller must have for a run to use this source."""
+    read_as: Reading = Reading()
 
     def file(self, cache: Path) -> Path:
         """Where the pinned bytes are on this machine."""
@@ -85,3 +121,12 @@ class SourcesFile(Section):
                     raise Mistake(cause, "sources", position, "snapshot_refs")
                 seen.add(ref)
         return self
+
+
+def pin_named(path: Path, ref: str) -> Pin:
+    pins = {r: pin for pin in ConfigFile(path).read(SourcesFile).sources for r in pin.snapshot_refs}
+    if ref not in pins:
+        raise ConfigError(
+            path, None, f"{ref!r} is not pinned", f"it has {', '.join(pins) or 'none'}"
+        )
+    return pins[ref]
