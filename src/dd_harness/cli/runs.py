@@ -1,5 +1,274 @@
 """`dd-harness runs`."""
 
-import typer
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated, BinaryIO, TypeVar
+from urllib.parse import quote
 
+import orjson
+import typer
+from pydantic import BaseModel, ValidationError
+
+from dd_harness.cli import ledger
+from dd_harness.cli.remote import Remote, RemoteRefusal
+from dd_harness.cli.shared import AsJson, Config, Url, plain, print_json, print_table, settings_from
+from dd_harness.clock import now, stamp
+from dd_harness.errors import ConfigError, HarnessError
+from dd_harness.files import replacing
+from dd_harness.runs import erasure, listing
+from dd_harness.runs import export as exporting
+from dd_harness.runs.view import OVERSEERS
+from dd_harness.store.protocol import Reader, Store
+from dd_sdk.documents import Json
+
+Agent = Annotated[str | None, typer.Option(help="Runs of this agent.")]
+Who = Annotated[str | None, typer.Option(help="Runs for the principal with this id.")]
+Status = Annotated[
+    str | None, typer.Option(help="succeeded, abstained, referred, suspended or failed.")
+]
+State = Annotated[str | None, typer.Option(help="The task's state, or `waiting` for a steward.")]
+Since = Annotated[str | None, typer.Option(help="Begun at or after this date or time (UTC).")]
+Until = Annotated[str | None, typer.Option(help="Begun before this date or time (UTC).")]
+Source = Annotated[str | None, typer.Option(help="Runs that cite the record with this id.")]
+Conversation = Annotated[str | None, typer.Option(help="Runs with this A2A contextId.")]
+Tenant = Annotated[str, typer.Option(help="The tenant of --principal, where there is no server.")]
+
+Model = TypeVar("Model", bound=BaseModel)
+
+_UNITS = {"s": "seconds", "h": "hours", "d": "days", "w": "weeks"}
+
+commands = typer.Typer(help="List, read, export and erase runs.", no_args_is_help=True)
 app = typer.Typer()
+app.add_typer(commands, name="runs")
+
+
+@commands.command("list")
+def list_runs(
+    agent: Agent = None,
+    principal: Who = None,
+    status: Status = None,
+    state: State = None,
+    since: Since = None,
+    until: Until = None,
+    source: Source = None,
+    conversation: Conversation = None,
+    tenant: Tenant = "",
+    limit: Annotated[int, typer.Option(help=f"Runs to show, up to {listing.MAX_PAGE}.")] = 50,
+    cursor: Annotated[str | None, typer.Option(help="Go on where a list ended.")] = None,
+    url: Url = None,
+    as_json: AsJson = False,
+    config: Config = None,
+) -> None:
+    """List runs, newest first."""
+    search = _from_options(listing.Search, locals())
+    if url:
+        page = Remote(url).get("/runs", search.model_dump())
+    else:
+        settings = settings_from(config)
+        page = ledger.reading(settings, lambda s: listing.page(s, None, search, tenant=tenant))
+    if as_json:
+        print_json(page)
+    elif page["items"]:
+        headings = ("RUN", "STARTED (UTC)", "AGENT", "OUTCOME", "FOR")
+        print_table(headings, map(_row, page["items"]))
+        if page["next"]:
+            print(f"there are more: add --cursor {plain(page['next'])}", file=sys.stderr)
+    else:
+        print("no runs match", file=sys.stderr)
+
+
+@commands.command()
+def show(
+    invocation_id: str, url: Url = None, as_json: AsJson = False, config: Config = None
+) -> None:
+    """Show one run, with what was withheld from its caller if you may see that."""
+
+    async def read(store: Reader) -> Json:
+        seen = await listing.find(store, None, invocation_id)
+        try:
+            _ = seen.receipt
+        except ConfigError:  # an auditor's copy has no key to sign one with
+            seen.receipt = None
+        return listing.detail(seen) | {"withheld": seen.withheld}
+
+    if url:
+        server, path = Remote(url), f"/runs/{quote(invocation_id, safe='', errors='replace')}"
+        run = server.get(path) | {"withheld": None}
+        try:
+            run["withheld"] = server.get(f"{path}/withheld")
+        except RemoteRefusal as refusal:
+            if refusal.status != 403:
+                raise
+    else:
+        run = ledger.reading(settings_from(config), read)
+    if as_json:
+        print_json(run)
+        return
+    for label, value in _particulars(run):
+        if value:
+            text = value if isinstance(value, str) else _indented(value)
+            print(f"{label:<10}" + plain(text).replace("\n", "\n" + " " * 10))
+
+
+@commands.command()
+def export(
+    out: Annotated[Path | None, typer.Option(help="A file. Default: standard output.")] = None,
+    format: Annotated[
+        str | None, typer.Option(help="jsonl or csv. Default: as --out ends, or jsonl.")
+    ] = None,
+    agent: Agent = None,
+    principal: Who = None,
+    status: Status = None,
+    state: State = None,
+    since: Since = None,
+    until: Until = None,
+    source: Source = None,
+    conversation: Conversation = None,
+    tenant: Tenant = "",
+    url: Url = None,
+    config: Config = None,
+) -> None:
+    """Write runs out, oldest first. The ledger records who did."""
+    format = format or ("csv" if out and out.suffix.lower() == ".csv" else "jsonl")
+    wanted, settings = _from_options(exporting.Export, locals()), settings_from(config)
+    server = _server(Remote.writing(url, settings), tenant)
+
+    async def write(store: Store) -> None:
+        who = ledger.operator(settings, tenant)
+        who = replace(who, roles=OVERSEERS)
+        async for line in await exporting.export(store, wanted, who, every_tenant=not tenant):
+            file.write(line)
+
+    with _output(out) as file:
+        if server:
+            with server.stream("POST", "/exports", json=wanted.model_dump()) as reply:
+                file.writelines(reply.iter_bytes())
+        else:
+            ledger.writing(settings, write)
+
+
+@commands.command()
+def erase(
+    reason: Annotated[str, typer.Option(help="Why. It is kept for ever, so name no one.")],
+    run: Annotated[str | None, typer.Argument(help="The invocation id of a run.")] = None,
+    principal: Who = None,
+    before: Until = None,
+    older_than: Annotated[str | None, typer.Option(help="An age: 12h, 90d or 52w.")] = None,
+    tenant: Tenant = "",
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    url: Url = None,
+    as_json: AsJson = False,
+    config: Config = None,
+) -> None:
+    """Remove runs' content for good. Exit 1 says that some could not go yet."""
+    if older_than is not None:
+        if before is not None:
+            raise HarnessError("--before and --older-than are both given", "give one")
+        before = _ago(older_than)
+    wanted, settings = _from_options(erasure.Erasure, locals()), settings_from(config)
+
+    async def work(store: Store) -> Json:
+        who, runs = ledger.operator(settings, tenant), settings.path("runs")
+        return (await erasure.erase(store, runs, wanted, who, every_tenant=not tenant)).model_dump()
+
+    if server := _server(Remote.writing(url, settings), tenant):
+        done = server.post("/admin/erase", wanted.model_dump())
+    else:
+        done = ledger.writing(settings, work)
+    if as_json:
+        print_json(done)
+    else:
+        verb = "would erase" if dry_run else "erased"
+        lines = [f"{verb} {run}" for run in done["runs"]]
+        lines += [f"spared {one['invocation_id']}: {one['why']}" for one in done["spared_runs"]]
+        total = f"{verb} {done['erased']} run{'s' * (done['erased'] != 1)}"
+        print(
+            plain("\n".join([*lines, total + f", spared {done['spared']}" * bool(done["spared"])]))
+        )
+    raise typer.Exit(1 if done["spared"] else 0)
+
+
+def _from_options(model: type[Model], options: Json) -> Model:
+    """The model of those of a command's options that are named like its fields."""
+    try:
+        return model.model_validate({name: options[name] for name in model.model_fields})
+    except ValidationError as error:
+        first = error.errors()[0]
+        option = "".join(f"--{name}: " for name in first["loc"][:1]).replace("--run:", "RUN:")
+        raise HarnessError(option + first["msg"].removeprefix("Value error, ")) from None
+
+
+def _server(server: Remote | None, tenant: str) -> Remote | None:
+    if server and tenant:
+        raise HarnessError("a server acts in the tenant of DD_TOKEN", "leave out --tenant")
+    return server
+
+
+def _ago(age: str) -> str:
+    if found := re.fullmatch(r"([0-9]{1,9}) ?([shdw])", age.strip()):
+        with suppress(OverflowError):
+            return stamp(now() - timedelta(**{_UNITS[found[2]]: int(found[1])}))
+    raise ConfigError("--older-than", None, f"{age[:40]!r} is no age", "give 12h, 90d or 52w")
+
+
+@contextmanager
+def _output(path: Path | None) -> Iterator[BinaryIO]:
+    if path is None:
+        yield sys.stdout.buffer
+        return
+    try:
+        with replacing(path, mode=0o600) as file:
+            yield file
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", "it names no file")
+        raise ConfigError(path, None, f"cannot be written ({cause})") from None
+
+
+def _row(run: Json) -> tuple[object, ...]:
+    who = "(erased)" if run["erased"] else (run["acting_for"] or {}).get("name")
+    outcome = run["problem"] or run["status"] or run["state"]
+    return (
+        run["invocation_id"],
+        run["started"][:19].replace("T", " "),
+        run["agent_id"],
+        outcome,
+        who,
+    )
+
+
+def _particulars(run: Json) -> Iterator[tuple[str, object]]:
+    envelope, withheld = run["envelope"] or {}, run["withheld"] or {}
+    outcome, who = envelope.get("outcome", {}), envelope.get("acting_for")
+    checks = envelope.get("checks", {})
+    yield "run", run["invocation_id"] + " (erased)" * run["erased"]
+    yield "agent", f"{run['agent_id']} {envelope.get('agent_version') or ''}".strip()
+    yield "for", who and f"{who['name']} ({who['principal_id']}, {who['assurance']})"
+    yield "profile", envelope.get("policy_bundle_ref")
+    yield "started", run["started"]
+    yield "state", run["state"]
+    yield "task", run["task_id"] != run["invocation_id"] and run["task_id"]
+    yield "parent", run["parent"]
+    yield "outcome", ": ".join(filter(None, (outcome.get("status"), outcome.get("statement"))))
+    yield "problem", envelope.get("problem", {}).get("type")
+    yield "input", (run["request"] or {}).get("input")
+    yield "payload", envelope.get("payload")
+    for check in withheld.get("sources") or checks.get("sources", ()):
+        cited = check.get("source_id") or check.get("place")
+        yield "source", " ".join(filter(None, (cited, check["status"], check.get("retrieval"))))
+    for finding in withheld.get("findings") or checks.get("grounding", ()):
+        said = "; ".join(filter(None, map(finding.get, ("cause", "remedy"))))
+        yield "finding", f"{finding['rule']} at {finding.get('place') or '/'}: {said}"
+    yield "found", withheld.get("found")
+    yield "withheld", withheld.get("reply")
+    yield "late", withheld.get("late")
+    yield "receipt", run["receipt"]
+
+
+def _indented(value: object) -> str:
+    short = orjson.dumps(value)
+    return (short if len(short) <= 90 else orjson.dumps(value, option=orjson.OPT_INDENT_2)).decode()

@@ -3,13 +3,13 @@
 import sqlite3
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from dd_harness.store.entries import Entry, Head
+from dd_harness.store.planning import matching
 from dd_harness.store.protocol import Query, Row
 from dd_harness.store.segments import START, Location
 
-VERSION = 2
+VERSION = 3
 """Raise it whenever the tables change: an index of another version is rebuilt."""
 
 _TABLES = f"""
@@ -18,9 +18,14 @@ CREATE TABLE head (seq INTEGER, hash TEXT);
 CREATE TABLE entries (seq INTEGER PRIMARY KEY, run TEXT, kind TEXT, segment, offset, length);
 CREATE INDEX entries_by_run ON entries (run) WHERE run IS NOT NULL;
 CREATE INDEX entries_by_kind ON entries (kind) WHERE run IS NULL;
-CREATE TABLE runs (position INTEGER PRIMARY KEY, {", ".join(Row._fields[1:])});
+CREATE TABLE runs (
+    position INTEGER PRIMARY KEY, {", ".join(Row._fields[1:])}, last_in_conversation, in_order
+);
 CREATE UNIQUE INDEX runs_by_id ON runs (id);
 CREATE INDEX runs_by_owner ON runs (owner);
+CREATE INDEX runs_by_tenant ON runs (tenant);
+CREATE INDEX runs_by_status ON runs (status) WHERE status IS NOT NULL;
+CREATE INDEX runs_by_start ON runs (in_order, started);
 CREATE INDEX runs_by_agent ON runs (agent);
 CREATE INDEX runs_by_task ON runs (task);
 CREATE INDEX runs_by_context ON runs (context);
@@ -34,13 +39,9 @@ PRAGMA user_version = {VERSION};
 COMMIT;
 """
 MERGED = Row._fields[Row._fields.index("tenant") : Row._fields.index("erased")]
-_CONDITIONS = {
-    "tag": "position IN (SELECT position FROM tags WHERE tag = ?)",
-    "since": "started >= ?",
-    "until": "started < ?",
-    "updated_since": "updated >= ?",
-    "expired_by": "expires <= ?",
-}
+_ROW = ", ".join(Row._fields)
+_SUPERSEDE = """UPDATE runs SET last_in_conversation = 0 WHERE position = (
+    SELECT position FROM runs WHERE context = ? AND +owner = ? ORDER BY position DESC LIMIT 1)"""
 _ORDERS = {
     "newest": ("position DESC", "position < ?"),
     "oldest": ("position", "position > ?"),
@@ -132,7 +133,10 @@ class Index:
             row["updated"] = entry.at
         if facts["version"] == 1:
             row |= {"position": entry.seq, "id": entry.run, "started": entry.at}
-            row |= {"latest": True, "erased": False}
+            row |= {"latest": True, "erased": False, "last_in_conversation": True}
+            newest = execute("SELECT max(started) FROM runs WHERE in_order = 1").fetchone()[0]
+            row["in_order"] = entry.at >= (newest or "")
+            execute(_SUPERSEDE, (facts.get("context"), facts.get("owner")))
             marks = ", ".join("?" * len(row))
             execute(f"INSERT INTO runs ({', '.join(row)}) VALUES ({marks})", (*row.values(),))
         else:
@@ -182,17 +186,17 @@ class Index:
         return next(iter(self._locations(where, kind)), None)
 
     def runs(self, query: Query, limit: int, after: Row | None, order: str) -> list[Row]:
-        where, values = _where(query)
+        where, values = matching(self._db, query)
         ordering, beyond = _ORDERS[order]
         if after:
             where += f" AND {beyond}"
             values += [after.updated, after.position] if order == "updated" else [after.position]
-        select = f"SELECT * FROM runs WHERE {where} ORDER BY {ordering} LIMIT ?"
+        select = f"SELECT {_ROW} {where} ORDER BY {ordering} LIMIT ?"
         return [Row(*row) for row in self._db.execute(select, (*values, limit))]
 
     def count(self, query: Query) -> int:
-        where, values = _where(query)
-        return self._one(f"SELECT count(*) FROM runs WHERE {where}", *values) or 0
+        where, values = matching(self._db, query)
+        return self._one(f"SELECT count(*) {where}", *values) or 0
 
     def _locations(self, where: str, *values: object) -> list[Location]:
         select = f"SELECT segment, offset, length FROM entries WHERE {where}"
@@ -209,19 +213,3 @@ def is_damage(error: BaseException) -> bool:
         code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR)
         return code in (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_IOERR_SHORT_READ)
     return isinstance(error, sqlite3.DatabaseError)
-
-
-def _where(query: Query) -> tuple[str, list[Any]]:
-    given = {name: value for name, value in vars(query).items() if value is not None}
-    # With no statistics SQLite may pick a broad index over a narrow one; `+` rules an index out.
-    narrow = given.keys() & {"id", "task", "context", "parent", "tag", "expired_by"}
-    conditions, values = ["TRUE"], []
-    for name, value in given.items():
-        broad = "+" if narrow and name not in narrow else ""
-        if name == "states":
-            conditions.append(f"{broad}state IN ({', '.join('?' * len(value))})")
-            values.extend(value)
-        else:
-            conditions.append(_CONDITIONS.get(name, f"{broad}{name} = ?"))
-            values.append(value)
-    return " AND ".join(conditions), values

@@ -71,6 +71,8 @@ class Query:
     updated_since: str | None = None
     expired_by: str | None = None
     erased: bool | None = None
+    last_in_conversation: bool | None = None
+    """The newest run of its owner in its context."""
 
 
 class Reader(Protocol):
