@@ -6,7 +6,7 @@ from collections import Counter
 from contextlib import contextmanager
 from urllib.parse import quote
 
-from joserfc import jwt
+from joserfc import jws, jwt
 from joserfc.jwk import ECKey
 from starlette.applications import Starlette
 from starlette.responses import JSONResponse, Response
@@ -44,7 +44,8 @@ class Issuer:
         usual = {"iss": self.url, "sub": sub, "aud": CLIENT_ID, "iat": now, "exp": now + 3600}
         alg = {"EC": "ES256", "RSA": "RS256", "OKP": "Ed25519", "oct": "HS256"}[key.key_type]
         header = _given({"alg": alg, "kid": key.kid} | (header or {}))
-        return jwt.encode(header, _given(usual | claims), key, algorithms=[header["alg"]])
+        lenient = jws.JWSRegistry(algorithms=[header["alg"]], strict_check_header=False)
+        return jwt.encode(header, _given(usual | claims), key, registry=lenient)
 
     def headers(self, sub, **claims):
         return {"Authorization": f"Bearer {self.token(sub, **claims)}"}
@@ -88,8 +89,8 @@ def _given(values):
 
 
 @contextmanager
-def issuer(path=""):
-    """A running `Issuer`, whose URL ends in `path`."""
+def issuer(path="", **config):
+    """A running `Issuer`, whose URL ends in `path`. `config` is uvicorn's."""
     double = Issuer(path)
-    with serving(double.app):
+    with serving(double.app, **config):
         yield double

@@ -1,5 +1,6 @@
 """What a signed token says: whether it is meant for this harness, and whom it names."""
 
+import re
 from typing import Any
 from urllib.parse import quote
 
@@ -16,6 +17,7 @@ MAX_NAME_LENGTH = 256
 """For a subject, a tenant and a name."""
 
 _CLOCK_FAULTS = {"iat": "was issued in the future", "nbf": "is not valid yet"}
+_BLANKS = re.compile(r"[\s\x00-\x1f\x7f-\x9f]+")
 _CLIENT_CLAIMS = ("client_id", "azp", "appid", "cid", "clientId")
 
 
@@ -34,11 +36,11 @@ def principal_of(header: Json, claims: Json, options: OidcOptions, now: float) -
     _check_purpose(header, claims, options)
     subject = _required(claims, options.oidc_subject_claim, "subject")
     tenant_claim, roles_claim = options.oidc_tenant_claim, options.oidc_roles_claim
-    client = _client(claims) if _is_service(claims) else None
+    service = _is_service(claims)
     return Principal(
         id=f"{(options.oidc_issuer or '').rstrip('/')}/{quote(subject, safe='')}",
-        name=(client or _name(claims) or subject)[:MAX_NAME_LENGTH],
-        kind="service" if _is_service(claims) else "person",
+        name=((_client(claims) if service else _name(claims)) or subject)[:MAX_NAME_LENGTH],
+        kind="service" if service else "person",
         assurance="authenticated",
         tenant=_required(claims, tenant_claim, "tenant") if tenant_claim else "",
         roles=_roles(_at(claims, roles_claim)) if roles_claim else frozenset(),
@@ -115,7 +117,7 @@ def _name(claims: Json) -> str:
 
 
 def _text(value: Any) -> str:
-    return " ".join(value.split()) if isinstance(value, str) else ""
+    return _BLANKS.sub(" ", value).strip() if isinstance(value, str) else ""
 
 
 def _required(claims: Json, path: str, purpose: str) -> str:

@@ -10,11 +10,12 @@ from typing import NamedTuple
 from joserfc import jwk, jws
 from joserfc.errors import JoseError
 
+from dd_harness.errors import Refused
 from dd_harness.identity.claims import LEEWAY_S, check_issuer, principal_of, unauthenticated
 from dd_harness.identity.issuer import Issuer
 from dd_harness.identity.options import OidcOptions
 from dd_harness.identity.principal import Principal
-from dd_sdk.documents import Json, parse
+from dd_sdk.documents import DocumentError, Json, parse
 
 ALGORITHMS = (
     *("RS256", "RS384", "RS512", "PS256", "PS384", "PS512"),
@@ -86,16 +87,25 @@ class Oidc:
     async def _verify(self, raw: bytes) -> _Verified:
         signed, claims = _opened(raw)
         check_issuer(claims, self._options)  # first, so that a stranger's token causes no fetch
-        keys, kid = await self._issuer.keys(), signed.headers().get("kid")
-        if not _signed_by(signed, keys):
-            # Some issuers rotate a key and keep its id, or give none.
-            keys = await self._issuer.newest_keys()
-            if not _named(keys, kid):
-                raise unauthenticated("the token's key (kid) is not among the issuer's keys")
-            if not _signed_by(signed, keys):
-                raise unauthenticated("the token's signature does not verify")
+        keys = await self._keys_behind(signed)
         principal = principal_of(signed.headers(), claims, self._options, self._clock())
         return _Verified(principal, claims["exp"] + LEEWAY_S, keys)
+
+    async def _keys_behind(self, signed: jws.CompactSignature) -> tuple[jwk.Key, ...]:
+        """The issuer's keys, if one of them made this signature."""
+        keys, kid = await self._issuer.keys(), signed.headers().get("kid")
+        if _signed_by(signed, keys):
+            return keys
+        try:  # even for a known kid: some issuers rotate a key and keep its id, or give none
+            keys = await self._issuer.newest_keys()
+        except Refused:
+            if not _named(keys, kid):
+                raise
+        if not _named(keys, kid):
+            raise unauthenticated("the token's key (kid) is not among the issuer's keys")
+        if not _signed_by(signed, keys):
+            raise unauthenticated("the token's signature does not verify")
+        return keys
 
 
 def _opened(raw: bytes) -> tuple[jws.CompactSignature, Json]:
@@ -104,6 +114,8 @@ def _opened(raw: bytes) -> tuple[jws.CompactSignature, Json]:
         signed = jws.extract_compact(raw, registry=_REGISTRY)
         _REGISTRY.check_header(signed.headers())
         claims = parse(signed.payload)
+    except DocumentError as error:
+        raise unauthenticated(f"the token's claims cannot be read: {error.cause}") from None
     except (JoseError, ValueError, TypeError, AttributeError, RecursionError):
         claims = None
     if not isinstance(claims, dict):
