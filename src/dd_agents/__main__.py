@@ -35,7 +35,7 @@ def main() -> None:
     parser.add_argument(
         "--model",
         metavar="TARGET",
-        help=f"a model of the harness's, for the advisor's explanation (default: ${MODEL_VARIABLE})",
+        help=f"a model target that writes the advisor's explanation (default: ${MODEL_VARIABLE})",
     )
     given = parser.parse_args()
     if given.model:

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from pydantic import BaseModel, Field
 
-from dd_agents.licences.matching import Mention, mentions, resembling, successors
+from dd_agents.licences.matching import Mention, mentions
+from dd_agents.licences.names import resembling, successors
 from dd_agents.licences.table import SNAPSHOT_REF, records
 from dd_sdk import Answer, GrantError, Grounded, Reference, Run, abstain, agent
 

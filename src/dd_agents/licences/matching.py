@@ -1,16 +1,13 @@
 """Which licences a text names. A doubt is reported with its candidates, and never settled."""
 
-import difflib
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache
+from itertools import pairwise
 
+from dd_agents.licences.names import current, ids_like, known_names
 from dd_agents.licences.table import records
 from dd_agents.licences.words import BREAK, LATER, Word, key, words
-
-Key = tuple[str, ...]
 
 _CC_TERMS = ("by", "nc", "nd", "sa")
 _CC_PORTS = {
@@ -24,26 +21,12 @@ _UNMISTAKABLE = re.compile(
     r"|Apache-|MIT-"
 )
 """Other ids are also words or products (Fair, JSON, Python 2), and need "licence" beside them."""
-_ALSO_CALLED = {
-    "Boost": "BSL-1.0",
-    "Boost 1.0": "BSL-1.0",
-    "BSD 2": "BSD-2-Clause",
-    "BSD 3": "BSD-3-Clause",
-    "BSD 4": "BSD-4-Clause",
-    "OGL 1": "OGL-UK-1.0",
-    "OGL 3": "OGL-UK-3.0",
-    "Licence Ouverte 2.0": "etalab-2.0",
-    "Open Font License 1.1": "OFL-1.1",
-}
-_FAMILIES = {
-    "BSD": r"BSD-[234]-Clause|0BSD",
-    "GNU": r"[AL]?GPL-[23].*",
-    "OGL": r"OGL-.*",
-    "Open Government Licence": r"OGL-.*",
-    "public domain": r"CC0-1\.0|CC-PDM-1\.0|PDDL-1\.0|Unlicense",
-    "BSL": r"BU?SL-.*",
-}
-_DENIALS = ("not", "not under", "no longer", "instead of", "rather than", "isn t", "isn t under")
+_VAGUE = "does not say which version or variant"
+_UNLISTED = "is not a version or variant on the SPDX list"
+_DENIALS = (
+    *(f"{no}{verb}" for no in ("not", "cannot", "t") for verb in (" under", " use", " want")),
+    *("not", "isn t", "non", "no longer", "instead of", "rather than"),
+)
 
 
 @dataclass(frozen=True)
@@ -76,58 +59,6 @@ def mentions(text: str) -> list[Mention]:
     return list(distinct.values())
 
 
-def resembling(text: str) -> list[str]:
-    """Ids that a short text may be a misspelling of."""
-    names = {" ".join(name): ids for name, ids in (_index().families | _index().exact).items()}
-    close = difflib.get_close_matches(" ".join(key(text))[:100], names, n=3, cutoff=0.8)
-    return list(dict.fromkeys(spdx_id for name in close for spdx_id in _current(names[name])))
-
-
-def successors(spdx_id: str) -> list[str]:
-    """The current ids that take the place of a deprecated GNU one."""
-    endings = ("-or-later",) if spdx_id.endswith("+") else ("-only", "-or-later")
-    return [new for ending in endings if (new := spdx_id.rstrip("+") + ending) in records()]
-
-
-_VAGUE = "does not say which version or variant"
-_UNLISTED = "is not a version or variant on the SPDX list"
-
-
-class _Index:
-    def __init__(self) -> None:
-        self.exact: dict[Key, set[str]] = defaultdict(set)
-        self.families: dict[Key, set[str]] = defaultdict(set)
-        for spdx_id, record in records().items():
-            for name in (words(spdx_id), words(record["name"])):
-                texts = tuple(word.text for word in name)
-                self.exact[texts].add(spdx_id)
-                versions = [at for at, word in enumerate(name) if at and word.is_version]
-                if versions and re.search(r"-\d+\.\d", spdx_id):
-                    self.families[texts[: versions[-1]]].add(spdx_id)
-        for spdx_id in records():  # a GNU version with no "or later" is that version only
-            if f"{spdx_id}-only" in records():
-                self.exact[key(spdx_id)].add(f"{spdx_id}-only")
-        for other, spdx_id in _ALSO_CALLED.items():
-            self.exact[key(other)] = {spdx_id}
-        for other, pattern in _FAMILIES.items():
-            self.families[key(other)] = set(_ids(pattern))
-        self.longest = max(map(len, self.exact))
-        self.firsts = {name[0] for name in (*self.exact, *self.families)}
-
-
-_index = cache(_Index)
-
-
-def _ids(pattern: str) -> tuple[str, ...]:
-    return _current(spdx_id for spdx_id in records() if re.fullmatch(pattern, spdx_id))
-
-
-def _current(ids: Iterable[str]) -> tuple[str, ...]:
-    """Newest first, and without deprecated ids unless there are no others."""
-    ordered = sorted(ids, reverse=True)
-    return tuple([i for i in ordered if not records()[i]["deprecated_id"]] or ordered)
-
-
 class _Reading:
     def __init__(self, text: str) -> None:
         self.text = text
@@ -139,12 +70,12 @@ class _Reading:
         inside = {at for start, match in matches.items() for at in range(start, match.end)}
         stray = {text for at, text in enumerate(self.texts) if at not in inside} & {*_CC_TERMS[1:]}
         meant = {start for start, match in matches.items() if self._is_licence(start, match)}
-        for start, match in matches.items():
-            listed = any(self._joined(match.end, other) for other in meant) or any(
-                self._joined(matches[other].end, start) for other in meant
-            )
-            if (start in meant or listed) and not self._follows(start, _DENIALS):
-                yield self._mention(start, match, stray)
+        for first, second in pairwise(matches):
+            if self._joined(matches[first].end, second) and meant & {first, second}:
+                meant |= {first, second}
+        for start in sorted(meant):
+            if not self._follows(start, _DENIALS):
+                yield self._mention(start, matches[start], stray)
 
     def _matches(self) -> Iterator[tuple[int, _Match]]:
         at = 0
@@ -156,13 +87,13 @@ class _Reading:
 
     def _listed(self, at: int) -> _Match | None:
         """The longest id, name or family that begins here."""
-        index = _index()
+        index = known_names()
         if self.texts[at] not in index.firsts:
             return None
         for end in range(min(at + index.longest, len(self.words)), at, -1):
             name = self.texts[at:end]
             exact, family = index.exact.get(name), index.families.get(name)
-            if ids := _current(exact or family or ()):
+            if ids := current(exact or family or ()):
                 if self._version_at(end):
                     return _Match(end + 1, ids, _UNLISTED)
                 written = self._written(at, end).casefold()
@@ -178,7 +109,7 @@ class _Reading:
         version = None
         if named and self._version_at(end) and self._text(end) != "0":
             version, end = self.texts[end], end + 1
-        terms = set()
+        terms: set[str] = set()
         while self._text(end) in _CC_TERMS or (terms and self._text(end) == "international"):
             terms.add(self.texts[end])
             end += 1
@@ -187,14 +118,14 @@ class _Reading:
         if not named and not (self.texts[at] == "by" and self._is_by(at, terms, version)):
             return None
         if not terms:
-            every = _ids(r"CC0-1\.0|CC-BY(-[A-Z]+)*-4\.0")
+            every = ids_like(r"CC0-1\.0|CC-BY(-[A-Z]+)*-4\.0")
             if self._text(end) in ("0", "pdm", "pddc", "public"):
                 return None
             return _Match(end, every, _VAGUE)
         stem = "-".join(["CC", *(term.upper() for term in _CC_TERMS if term in terms)])
-        family = _ids(rf"{stem}-[\d.]+")
+        family = ids_like(rf"{stem}-[\d.]+")
         if "by" not in terms:
-            family = _ids(rf"CC-BY{stem[2:]}-[\d.]+") + family
+            family = ids_like(rf"CC-BY{stem[2:]}-[\d.]+") + family
         if version is None:
             return _Match(end, family, _VAGUE if family else _UNLISTED)
         port, end = self._port(end) if version != "4" else ("", end)
@@ -224,6 +155,8 @@ class _Reading:
         )
         if self.texts[start : match.end] in (("cc",), ("gnu",)) and match.ids:
             return not rest or self.words[start].cued or len(written) > 3
+        if match.ids == ("Fair",) and written != "Fair" and rest:
+            return self._follows(start, ("under",)) and written != "FAIR"  # the data principles
         if written == "MIT" and not self.words[start].cued:  # also a university
             titled = (
                 self._gap(match.end) == " " and self._written(match.end, match.end + 1).istitle()
@@ -253,11 +186,15 @@ class _Reading:
         ):
             stem = re.split(r"-\d", first)[0]
             text = self._written(start, end + (1 if self._version_at(end) else 2))
-            return Mention(text, _ids(rf"{stem}-\d.*"), "names more than one version")
+            return Mention(text, ids_like(rf"{stem}-\d.*"), "names more than one version")
         if first.startswith("CC") and (added := stray - {*key(first)}):
             terms = "-".join(term.upper() for term in _CC_TERMS if term in added | {*key(first)})
-            others = _ids(f"CC-{terms}-{re.sub('^[A-Z-]+', '', first)}")
+            others = ids_like(f"CC-{terms}-{re.sub('^[A-Z-]+', '', first)}")
             return Mention(mention.text, (first, *others), "comes with terms that it does not have")
+        if after in stray and not first.startswith("CC"):
+            return replace(mention, doubt="comes with terms that it does not have")
+        if after == LATER:
+            return replace(mention, note="SPDX writes the later versions as a + after the id.")
         if after == "with" and {"exception", "clause"} & {*self.texts[end : end + 6]}:
             return replace(mention, note="The exception or clause added to it was not looked up.")
         if first.endswith("-only") and "only" not in self.texts[start:end]:
@@ -279,7 +216,7 @@ class _Reading:
     def _joined(self, end: int, start: int) -> bool:
         between, separators = self.texts[end:start], (",",) if "://" in self.text else (",", "/")
         listed = not between and self._gap(start).strip() in separators
-        return end <= start and (listed or between in (("or",), ("and",), ("and", "or")))
+        return listed or between in (("or",), ("and",), ("and", "or"))
 
     def _follows(self, at: int, phrases: Iterable[str]) -> bool:
         before = " ".join(("", *self.texts[max(at - 3, 0) : at]))
@@ -302,12 +239,13 @@ class _Reading:
 
 
 def _version_last(found: list[Word]) -> list[Word]:
-    """ "Version 3 or later of the GPL" as "GPL 3 or later"."""
-    for at in range(1, len(found) - 1):
-        if found[at].text == "of" and found[at + 1].text.endswith(("gpl", "gfdl", "apache")):
-            first = at - 2 if at > 1 and found[at - 1].text in (LATER, "only") else at - 1
-            if found[first].is_version:
-                return _version_last(
-                    [*found[:first], found[at + 1], *found[first:at], *found[at + 2 :]]
-                )
-    return found
+    """Reads "version 3 or later of the GPL" as "GPL 3 or later"."""
+    result: list[Word] = []
+    for word in found:
+        back = 3 if len(result) > 2 and result[-2].text in (LATER, "only") else 2
+        named = word.text.endswith(("gpl", "gfdl", "apache")) and len(result) >= back
+        if named and result[-1].text == "of" and result[-back].is_version:
+            result[-back:] = [word, *result[-back:-1]]
+        else:
+            result.append(word)
+    return result

@@ -9,7 +9,7 @@ BREAK = "."
 """Stands between words that cannot belong to one name."""
 LATER = "+"
 
-_WORD = re.compile(r"\d-\d(?![\w.-])|\d+(?:\.\d+|,\d(?!\d))*|[^\W\d_]+|\+")
+_WORD = re.compile(r"\d[-_]\d(?![\w.-])|\d+(?:\.\d+|,\d(?!\d))*|[^\W\d_]+|\+")
 _LICENCE = re.compile(r"licen[cs](e|es|ed|ing)|lizenz|licen[cz]i?a")
 _VERSION_MARKS = frozenset({"v", "ver", "version"})
 
@@ -25,18 +25,20 @@ _SPELLINGS = {
     "cc pdm": "cc publicdomain mark, cc public domain mark, public domain mark",
     "by": "attribution, namensnennung",
     "nc": "non commercial, noncommercial, no commercial, not commercial, not for commercial, "
-    "nicht kommerziell",
+    "commercial use prohibited, commercial use not allowed, nicht kommerziell",
     "nd": "no derivatives, noderivatives, no derivs, noderivs, no derivative, no derivative works, "
-    "non derivative, noderivative, noderivativeworks, keine bearbeitung, keine bearbeitungen",
+    "non derivative, noderivative, noderivativeworks, keine bearbeitung, keine bearbeitungen, "
+    "no modifications, no adaptations",
     "sa": "share alike, sharealike, weitergabe unter gleichen bedingungen",
     "gpl": "general public, gnu public, gnu gpl, gnu gpl gpl",
-    "lgpl": "lesser gpl, library gpl, gnu lgpl, gnu lesser public",
-    "agpl": "affero gpl, affero, gnu agpl",
+    "lgpl": "lesser gpl, library gpl, l gpl, gnu lgpl, gnu lesser public",
+    "agpl": "affero gpl, gpl affero, affero, gnu agpl",
     "gfdl": "gnu free documentation, gnu fdl, fdl, gnu gfdl",
     LATER: "or later, or any later, or at your option any later, or newer, or higher, or above, "
-    "or greater, and later, and above, and up, onwards, of +",
+    "or greater, or subsequent, or any subsequent, or any newer, and later, "
+    "and above, and up, onwards, of +",
     "": "as published by free software foundation, as published by free software foundation either",
-    "apache": "apache org, apache software",
+    "apache": "apache org, apache software, asl",
     "odbl": "open database, open data commons odbl, odc odbl",
     "odc by": "open data commons by, opendatacommons org by",
     "pddl": "odc pddl",
@@ -100,7 +102,7 @@ def _without_filler(text: str) -> Iterator[Word]:
             if held:
                 yield held
             if word[0].isdigit():
-                word = re.sub(r"(\.0)+$", "", re.sub("[,-]", ".", word))
+                word = re.sub(r"(\.0)+$", "", re.sub("[,_-]", ".", word))
             elif text[end : end + 1].isdigit():
                 word = word.removesuffix("v")  # GPLv3
             held, cued = Word(word, match.start(), end, cued), False
