@@ -31,6 +31,7 @@ def shared_file(name):
 
 def environment(**variables):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("DD_")}
+    inherited.pop("PYTHONDONTWRITEBYTECODE", None)  # many short processes share compiled modules
     return inherited | {k: str(v) for k, v in variables.items()}
 
 
@@ -119,7 +120,7 @@ class Deployment:
             assert self.process.poll() is None, self.log
             return re.search(r"serving on (http://\S+:\d+)", self.log)
 
-        self.url = eventually(serving, timeout=90)[1]
+        self.url = eventually(serving, timeout=90)[1].replace("0.0.0.0", "127.0.0.1")
         httpx.get(f"{self.url}/healthz", timeout=60).raise_for_status()
         return self
 
