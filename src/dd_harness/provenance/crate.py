@@ -5,14 +5,13 @@ Nothing in it may depend on the clock, the signing key, the settings or a later 
 """
 
 import hashlib
-import io
 import re
-import zipfile
 from urllib.parse import quote
 
 import orjson
 
 from dd_harness.errors import Refused
+from dd_harness.provenance.packing import pack
 from dd_harness.runs.view import View
 from dd_sdk.documents import Json
 from dd_sdk.hashing import canonical
@@ -35,7 +34,12 @@ _AGENTS = {"person": "Person", "accountable_role": "Organization", "service": "S
 _WEB_ID = re.compile(r"https?://[a-z0-9.-]+(:\d+)?(/(?!\.)([\w.~@+=-]|%[0-9A-F]{2})+)+", re.ASCII)
 
 
-def files(seen: View) -> dict[str, bytes]:
+def zipped(seen: View) -> bytes:
+    """The crate as one zip. Raises `Refused` for a run that has none."""
+    return pack(_files(seen))
+
+
+def _files(seen: View) -> dict[str, bytes]:
     """The crate's files by name. It is the caller's view, whoever asks."""
     seen = seen.as_caller()
     if seen.erased:
@@ -49,17 +53,6 @@ def files(seen: View) -> dict[str, bytes]:
     data["trace.json"] = _json({"trace_id": seen.trace_id, "spans": seen.spans})
     described = {"@context": _CONTEXT, "@graph": _graph(seen, seen.document, data)}
     return {METADATA: orjson.dumps(described, option=orjson.OPT_INDENT_2), **data}
-
-
-def zipped(seen: View) -> bytes:
-    """Uncompressed and dated 1980, since zlib's output differs between its builds."""
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        for name, content in files(seen).items():
-            member = zipfile.ZipInfo(name)
-            member.create_system, member.external_attr = 3, 0o100644 << 16  # a plain Unix file
-            archive.writestr(member, content)
-    return buffer.getvalue()
 
 
 def _graph(seen: View, envelope: Json, data: dict[str, bytes]) -> list[Json]:
@@ -107,7 +100,7 @@ def _graph(seen: View, envelope: Json, data: dict[str, bytes]) -> list[Json]:
 def _action(seen: View, envelope: Json) -> Json:
     outcome, problem = envelope["outcome"], envelope.get("problem")
     status = "Failed" if problem else "Completed" if outcome["final"] else "Potential"
-    action = {
+    action: Json = {
         "@id": f"urn:uuid:{seen.id}",
         "@type": "CreateAction",
         "name": f"Call to {seen.agent_id}",

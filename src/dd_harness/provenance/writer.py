@@ -11,7 +11,6 @@ from urllib.parse import quote
 
 from dd_harness.background import Background
 from dd_harness.errors import HarnessError
-from dd_harness.files import replacing
 from dd_harness.provenance.crate import zipped
 from dd_harness.runs.record import Record
 from dd_harness.runs.run import Update
@@ -23,6 +22,8 @@ GATHER_S = 0.05
 """Lets the reply leave first, and crates share one trip to a thread."""
 CLOSING_GRACE_S = 10.0
 
+_HELD_WHOLE = 64
+"""Beyond these a run is queued by its id, and read from the ledger when its turn comes."""
 _BATCH_BYTES = 2**19
 _BUILT_PER_TURN = 16
 """As many as a busy turn of the event loop may end, so that the queue keeps up."""
@@ -40,16 +41,13 @@ def crate_path(runs_dir: Path, invocation_id: str) -> Path:
 
 
 class CrateWriter:
-    """Queues ids, not content, and builds each crate from the ledger as it then stands.
-
-    The ledger can give any crate again, so one that cannot be stored is logged and let go.
-    """
+    """The ledger can give any crate again, so one that cannot be stored is logged and let go."""
 
     def __init__(self, store: Reader, runs_dir: Path, max_queued: int = MAX_QUEUED) -> None:
         self._store = store
         self._runs_dir = runs_dir
         self._max_queued = max_queued
-        self._queue: deque[str] = deque()
+        self._queue: deque[Record | str] = deque()
         self._skipped = 0
         self._writing: asyncio.Task[None] | None = None
         self._background = Background()
@@ -60,7 +58,7 @@ class CrateWriter:
         if len(self._queue) >= self._max_queued:
             self._skipped += 1
             return
-        self._queue.append(update.id)
+        self._queue.append(update if len(self._queue) < _HELD_WHOLE else update.id)
         if self._writing is None or self._writing.done():
             self._writing = self._background.spawn(self._write_all())
 
@@ -82,8 +80,9 @@ class CrateWriter:
         built: dict[str, tuple[Path, bytes]] = {}
         size = 0
         while self._queue and size < _BATCH_BYTES:
-            record = await Record.load(self._store, self._queue.popleft())
-            if record and not record.erased:
+            queued = self._queue.popleft()
+            record = await Record.load(self._store, queued) if isinstance(queued, str) else queued
+            if record and not await self._is_erased(record.id):
                 content = zipped(View(self._store, record))
                 built[record.id] = crate_path(self._runs_dir, record.id), content
                 size += len(content)
@@ -97,14 +96,21 @@ class CrateWriter:
         finally:
             # An erasure that came too early to find the crate shows here.
             for invocation_id, (path, _) in built.items():
-                if await self._store.count(Query(id=invocation_id, erased=True)):
+                if await self._is_erased(invocation_id):
                     path.unlink(missing_ok=True)
+
+    async def _is_erased(self, invocation_id: str) -> bool:
+        return await self._store.count(Query(id=invocation_id, erased=True)) > 0
 
 
 def _store_all(crates: Iterable[tuple[Path, bytes]]) -> None:
+    """In place: an erasure would not find a temporary file that a crash had left."""
     folder = None
     for path, content in crates:
         if path.parent != folder:
             (folder := path.parent).mkdir(parents=True, exist_ok=True)
-        with replacing(path, durable=False) as file:
-            file.write(content)
+        try:
+            path.write_bytes(content)
+        except OSError:
+            path.unlink(missing_ok=True)
+            raise

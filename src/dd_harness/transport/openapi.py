@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from importlib.metadata import version
 from itertools import groupby
+from typing import Any
 
 from pydantic import BaseModel, Field
 from pydantic.json_schema import JsonSchemaMode, models_json_schema
@@ -13,7 +14,7 @@ from dd_harness.transport.operations import Operation, operations
 from dd_sdk.contract import Problem
 from dd_sdk.documents import Json
 
-Schemas = Mapping[tuple[type[BaseModel], JsonSchemaMode], Json]
+Schemas = Mapping[tuple[Any, JsonSchemaMode], Json]
 
 
 class Refusal(Problem):
