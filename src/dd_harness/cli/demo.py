@@ -95,11 +95,16 @@ def demo(
 
     It works in a temporary folder and reads no DD_ setting. It exits 1 if a result is off.
     """
+    port = (8100 if serve else 0) if port is None else port
+    if port:  # say at once that it is taken
+        from dd_harness.server import listen
+
+        listen("127.0.0.1", port).close()
     with ExitStack() as stack:
         folder = keep or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="dd-demo-")))
         write_starter(folder := folder.absolute())
         stage = stack.enter_context(Stage(folder))
-        url = _set_up(stage, (8100 if serve else 0) if port is None else port)
+        url = _set_up(stage, port)
         with Client(url) as client:
             held = [_play(client, scene) for scene in _scenes(folder / "deposits")]
         if not all([*held, _verify(stage)]):
