@@ -26,7 +26,7 @@ def presented(name: str, theirs: Json, base: str, addresses: Iterable[str]) -> J
 
     `base` takes the place of any link in its text to the hosts of `addresses` or of its interfaces.
     """
-    card = {"name": theirs.get("name") or name} | _with_defaults(theirs, _REQUIRED)
+    card: Json = {"name": theirs.get("name") or name} | _with_defaults(theirs, _REQUIRED)
     card["skills"] = [
         _with_defaults(skill, _REQUIRED_OF_SKILL)
         | {key: skill[key] for key in ("examples", "inputModes", "outputModes") if key in skill}

@@ -90,7 +90,7 @@ class Narrator:
         if isinstance(update, Status) and not own:
             update = Status(update.state)
         events = self.opening()
-        if events and update == Status(self._shown.state, task_id=getattr(update, "task_id", None)):
+        if events and isinstance(update, Status) and _tells_nothing(update, self._shown):
             return events
         self._shown.apply(update)
         return [*events, self._event(self._run, update)]
@@ -126,6 +126,10 @@ class Narrator:
             return {"statusUpdate": {**update, "status": status}}
         flags = {"append": change.append, "lastChunk": change.last}
         return {"artifactUpdate": {**update, "artifact": change.artifact, **flags}}
+
+
+def _tells_nothing(status: Status, shown: Output) -> bool:
+    return status.state == shown.state and not (status.message or status.metadata)
 
 
 def _ids(run: View) -> Json:

@@ -17,7 +17,7 @@ from dd_sdk.documents import Json
 
 MAX_EXTENSIONS = 32
 
-_VERSION = re.compile(r"(1|1\.0|0\.3)(\.\d+)?")
+_VERSION = re.compile(r"1|(1\.0|0\.3)(\.\d+)?")
 
 
 @dataclass(frozen=True)

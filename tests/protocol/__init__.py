@@ -1,0 +1,1 @@
+"""A2A as callers meet it, through one served harness."""
