@@ -1,0 +1,1 @@
+"""The privacy gate: personal data and secrets in what leaves, and in what is stored."""
