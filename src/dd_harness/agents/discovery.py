@@ -83,7 +83,7 @@ class Discovery:
             raise self._failed("the agent cannot be reached", str(error)) from None
         except (BadCard, DocumentError, outbound.TooLarge, httpx.DecodingError) as error:
             self.known = None
-            cause = f"the card of {self._entry.url} is unusable: {error}"
+            cause = f"the card of {_shown(self._entry.url)} is unusable: {error}"
             raise self._failed("the agent's card is unusable", cause) from None
         if self.reachable is False:
             log.info("%r is available", self._entry.name)
@@ -109,14 +109,14 @@ class Discovery:
                         if reply.is_success:
                             return await outbound.read(reply, MAX_CARD_BYTES)
                     if reply.status_code != 404:
-                        raise _NotServed(f"{url} answers {self._link.status(reply)}")
+                        raise _NotServed(f"{_shown(url)} answers {self._link.status(reply)}")
         except outbound.NoCredentials as error:
             raise _NotServed(error) from None
         except httpx.DecodingError:
             raise
         except outbound.NETWORK_ERRORS as error:
-            raise _NotServed(f"{url} cannot be read: {outbound.describe(error)}") from None
-        raise _NotServed(f"{urls[0]} answers HTTP 404; check url")
+            raise _NotServed(f"{_shown(url)} cannot be read: {outbound.describe(error)}") from None
+        raise _NotServed(f"{_shown(urls[0])} answers HTTP 404; check url")
 
     def _read(self, published: bytes) -> Endpoint:
         card = Card.read(self._link.parse(published))
@@ -148,7 +148,7 @@ class Discovery:
             meant = str(httpx.URL(url).copy_with(host=httpx.URL(entry.url).host))
             if origin(meant) == origin(entry.url):
                 return meant
-        cause = f"its endpoint {url[:200]!r} is on another origin"
+        cause = f"its endpoint {_shown(url)[:200]!r} is on another origin"
         raise BadCard(f"{cause}; in agents.yaml, list that in allow_origins or set endpoint")
 
 
@@ -159,3 +159,8 @@ def _card_urls(url: str) -> list[str]:
     base = parts.path.rstrip("/")
     usual = [parts._replace(path=base + path).geturl() for path in CARD_PATHS]
     return [*usual, url] if base else usual
+
+
+def _shown(url: str) -> str:
+    """Some hosts take their key in the query."""
+    return url.partition("?")[0]

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Self
 
+import httpx
 from pydantic import AfterValidator, Field, model_validator
 
 from dd_harness.agents.breaker import BreakerOptions
@@ -29,7 +30,16 @@ def _agent_name(name: str) -> str:
     return name
 
 
+def _sendable(url: str) -> str:
+    try:
+        httpx.URL(url)
+    except httpx.InvalidURL:
+        raise ValueError("give a URL such as http://127.0.0.1:8101") from None
+    return url
+
+
 AgentName = Annotated[str, AfterValidator(_agent_name)]
+AgentUrl = Annotated[HttpUrl, AfterValidator(_sendable)]
 
 
 class AgentOptions(Section):
@@ -45,12 +55,12 @@ class AgentOptions(Section):
 
 class AgentEntry(AgentOptions):
     name: AgentName
-    url: HttpUrl
+    url: AgentUrl
     """The agent's base URL, or its card's whole URL."""
     disabled: bool = False
-    endpoint: HttpUrl | None = None
+    endpoint: AgentUrl | None = None
     """Where to call the agent, whatever address its card gives."""
-    allow_origins: tuple[HttpUrl, ...] = ()
+    allow_origins: tuple[AgentUrl, ...] = ()
     """Other origins on which the agent's card may place its endpoint."""
     max_reply_bytes: int = Field(16 * 2**20, ge=1024, le=2**28)
     card_refresh_s: float = Field(60, gt=0, le=86400)

@@ -4,6 +4,7 @@ import codecs
 import os
 import re
 import ssl
+import stat
 from pathlib import Path
 from typing import Any, Literal, NoReturn, Self
 
@@ -47,6 +48,8 @@ class Secret(_Unquoted):
         """The secret, or a `Mistake` at `place`."""
         named = f"the variable {self.env}" if self.env else f"the file {self.file}"
         try:
+            if self.file and not stat.S_ISREG(self.file.stat().st_mode):  # a pipe reads only once
+                raise Mistake(f"{named} is not a regular file", *place)
             text = os.environ[self.env] if self.env else _text(self.file or Path())
         except KeyError:
             raise Mistake(f"{named} is not set; set it to the secret", *place) from None
@@ -93,6 +96,15 @@ class Auth(_Unquoted):
     bearer: Secret | None = None
     api_key: ApiKey | None = None
     oauth: OAuth | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _none_is_blank(cls, given: Any) -> Any:
+        """Elsewhere an empty key is left out; here that would send no credentials, silently."""
+        for key in cls.model_fields:
+            if isinstance(given, dict) and given.get(key, True) is None:
+                raise Mistake(f"{key} is empty; say where its secret is, or take it out", key)
+        return given
 
     @model_validator(mode="after")
     def _one_authorization(self) -> Self:
