@@ -108,6 +108,12 @@ def test_check_finds_an_agent_that_is_down_or_of_another_class(cli, starter, age
     assert "'deposit' requires approval, but no agent has that action class" in done.out
 
 
+def test_check_reads_the_model_targets_too(cli, starter, monkeypatch):
+    monkeypatch.setenv("DD_MODELS_CONFIG", str(starter / "absent.yaml"))
+    done = cli("check")
+    assert (done.code, "absent.yaml" in crosses(done)[0]) == (2, True)
+
+
 def test_check_without_settings_says_what_to_set(cli):
     done = cli("check")
     assert (done.code, "--config" in crosses(done)[0]) == (2, True)

@@ -17,8 +17,7 @@ from dd_harness.agents.remote import RemoteAgent
 from dd_harness.cli.shared import AsJson, Config, plain, print_json, settings_from
 from dd_harness.errors import HarnessError
 from dd_harness.policy.profile import Profile
-from dd_harness.runs.snapshot import Snapshot
-from dd_harness.settings import Settings, build_identity, load_sources
+from dd_harness.settings import Settings, build_identity, load_snapshot, load_sources
 from dd_harness.sources.library import Sources
 from dd_harness.store.lock import is_locked, server_address
 
@@ -85,8 +84,6 @@ def print_marked(mark: str, text: str) -> None:
 
 async def _examine(report: Report, settings: Settings, token: str | None) -> None:
     profile: Profile | None = None
-    sources: Sources | None = None
-    agents: list[RemoteAgent] | None = None
     with report.of("settings") as tick:
         for required in ("profile", "agents", "sources", "runs"):
             settings.path(required)
@@ -99,15 +96,16 @@ async def _examine(report: Report, settings: Settings, token: str | None) -> Non
         profile = Profile.load(settings.path("profile"))
         tick(f"{profile.ref} permits {', '.join(profile.agents) or 'no agent'}")
     with report.of("sources"):
-        sources = load_sources(settings)
-        report.extend(_pins(sources))
+        report.extend(_pins(load_sources(settings)))
     with report.of("agents"):
         agents = [RemoteAgent(entry) for entry in load_agents(settings.path("agents"))]
         report.extend(await asyncio.gather(*(_agent(agent, profile) for agent in agents)))
-    if profile and sources is not None and agents is not None:
-        snapshot = Snapshot(profile, {agent.name: agent for agent in agents}, sources)
-        said = {line.detail for line in report}
-        report.extend(Line("profile", "warning", w) for w in snapshot.warnings() if w not in said)
+    if all(line.status != "invalid" for line in report):
+        with report.of("deployment") as tick:  # the rest of what `serve` loads, as it loads it
+            snapshot = load_snapshot(settings)
+            tick("the files load together")
+            report.extend(Line("deployment", "warning", w) for w in snapshot.warnings())
+            await snapshot.close()
     with report.of("identity"):
         await _identity(report, settings, token)
 
@@ -134,7 +132,7 @@ async def _agent(agent: RemoteAgent, profile: Profile | None) -> Line:
     subject = f"agent {agent.name}"
     terms = profile.agents.get(agent.name) if profile else None
     try:
-        if profile and not terms:
+        if profile and not terms and agent.name not in _guards(profile):
             return Line(subject, "warning", "not in the profile, so every call to it is refused")
         if agent.options.disabled:
             return Line(subject, "warning", "disabled")
@@ -150,6 +148,10 @@ async def _agent(agent: RemoteAgent, profile: Profile | None) -> Line:
         return Line(subject, "failed", f"{declared}, but the profile has {terms.action_class!r}")
     kind = f"{spec.action_class}, grounding mode {spec.grounding_mode}" if spec else "a plain agent"
     return Line(subject, "ok", f"version {card.version or 'unknown'}, {kind}")
+
+
+def _guards(profile: Profile) -> set[str]:
+    return {guard.agent for terms in profile.agents.values() for guard in terms.guards}
 
 
 async def _identity(report: Report, settings: Settings, token: str | None) -> None:
