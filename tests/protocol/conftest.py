@@ -57,7 +57,9 @@ class World:
                 **self.issuer.settings,
             )
         )
-        self.http = stack.enter_context(httpx.Client(timeout=60))
+        self.http = stack.enter_context(
+            httpx.Client(timeout=60, limits=httpx.Limits(keepalive_expiry=1))
+        )
 
 
 class Caller:

@@ -19,11 +19,12 @@ from protocol.conftest import EXTENSION
 
 CARD = "/.well-known/agent-card.json"
 CURRENT = {"A2A-Version": "1.0"}
+HTTP = httpx.Client(timeout=60, headers={"Connection": "close"})
 PUBLIC = "https://gw.example/x"
 
 
 def verify(card, url):
-    keys = jwt.PyJWKSet.from_dict(httpx.get(f"{url}/.well-known/jwks.json").json())
+    keys = jwt.PyJWKSet.from_dict(HTTP.get(f"{url}/.well-known/jwks.json").json())
     verifier = create_signature_verifier(lambda kid, jku: keys[kid], ["EdDSA"])
     verifier(parse_agent_card(copy.deepcopy(card)))
 
@@ -39,16 +40,16 @@ def proxied(world, tmp_path_factory):
 @pytest.mark.parametrize("door", ["", "/agents/inner"])
 @pytest.mark.parametrize("version", [{}, CURRENT])
 def test_every_url_comes_from_the_public_url_alone(proxied, door, version):
-    httpx.get(f"{proxied.url}/agents/inner{CARD}", timeout=60)
+    HTTP.get(f"{proxied.url}/agents/inner{CARD}")
     lies = {"Host": "evil.example", "X-Forwarded-Host": "evil.example"}
-    reply = httpx.get(proxied.url + door + CARD, headers=version | lies, timeout=60)
+    reply = HTTP.get(proxied.url + door + CARD, headers=version | lies)
     assert {i["url"] for i in reply.json()["supportedInterfaces"]} == {f"{PUBLIC}{door}/a2a"}
     assert all(url.startswith(PUBLIC + door) for url in re.findall(r"\w+://[^\s\"]+", reply.text))
     assert not re.search(r'127\.0\.0\.1|/inner/a(?!2a)|evil|"theirs"', reply.text)
 
 
 def test_push_is_neither_advertised_nor_accepted_without_hosts(proxied, world):
-    assert httpx.get(proxied.url + CARD).json()["capabilities"]["pushNotifications"] is False
+    assert HTTP.get(proxied.url + CARD).json()["capabilities"]["pushNotifications"] is False
     config = {"taskId": "t", "id": "c", "url": f"{world.webhook.url}/off"}
     inline = {"message": message("hi"), "configuration": {"taskPushNotificationConfig": config}}
     for method, params in [
@@ -62,8 +63,8 @@ def test_push_is_neither_advertised_nor_accepted_without_hosts(proxied, world):
 @pytest.mark.parametrize("agent", [None, "inner", "exact3"])
 def test_both_versions_can_read_a_card_and_learn_how_to_sign_in(caller, agent):
     url = caller.base(agent) + CARD
-    current = ParseDict(httpx.get(url, headers=CURRENT).json(), AgentCard())  # no unknown field
-    both = httpx.get(url).json()
+    current = ParseDict(HTTP.get(url, headers=CURRENT).json(), AgentCard())  # no unknown field
+    both = HTTP.get(url).json()
     old = legacy.AgentCard.model_validate(both)
     discovery = f"{caller.world.issuer.url}/.well-known/openid-configuration"
     assert old.url == f"{caller.base(agent)}/a2a"
@@ -80,16 +81,28 @@ def test_both_versions_can_read_a_card_and_learn_how_to_sign_in(caller, agent):
 @pytest.mark.parametrize("agent", [None, "inner", "extended"])
 @pytest.mark.parametrize("version", [{}, CURRENT])
 def test_a_card_bears_our_signature_alone(caller, agent, version):
-    card = httpx.get(caller.base(agent) + CARD, headers=version).json()
+    card = HTTP.get(caller.base(agent) + CARD, headers=version).json()
     assert len(card["signatures"]) == 1
     verify(card, caller.base(None))
     with pytest.raises(InvalidSignaturesError):
         verify(card | {"name": "another"}, caller.base(None))
 
 
+def test_a_card_is_signed_again_when_the_key_rotates(caller):
+    url = caller.base("sdk1") + CARD
+    before = HTTP.get(url)
+    admin = caller.world.issuer.headers("operator", roles=["admin"])
+    rotate = f"{caller.base(None)}/admin/rotate-key"
+    HTTP.post(rotate, json={"reason": "a drill"}, headers=admin).raise_for_status()
+    after = HTTP.get(url, headers={"If-None-Match": before.headers["etag"]})
+    assert after.json()["signatures"] != before.json()["signatures"]
+    for reply in (before, after):
+        verify(reply.json(), caller.base(None))
+
+
 def test_a_card_can_be_cached_and_revalidated(caller):
     url = caller.base("sdk0") + CARD
-    first = httpx.get(url)
+    first = HTTP.get(url)
     etag, modified = first.headers["etag"], first.headers["last-modified"]
     assert first.headers["cache-control"] == "public, max-age=60"
     assert first.headers["vary"] == "A2A-Version"
@@ -101,20 +114,20 @@ def test_a_card_can_be_cached_and_revalidated(caller):
         ({"If-Modified-Since": "rubbish"}, 200),
         ({"If-None-Match": etag, **CURRENT}, 200),
     ]:
-        reply = caller.world.http.get(url, headers=headers)
+        reply = HTTP.get(url, headers=headers)
         assert (reply.status_code, "etag" in reply.headers) == (status, True), headers
 
 
 def test_an_agent_that_is_not_permitted_has_no_card_and_no_skill(caller):
-    hidden, unknown = (httpx.get(caller.base(name) + CARD) for name in ("forbidden", "nobody"))
+    hidden, unknown = (HTTP.get(caller.base(name) + CARD) for name in ("forbidden", "nobody"))
     assert hidden.status_code == unknown.status_code == 404
     assert hidden.text.replace("forbidden", "nobody") == unknown.text
-    skills = {skill["id"] for skill in httpx.get(caller.base(None) + CARD).json()["skills"]}
+    skills = {skill["id"] for skill in HTTP.get(caller.base(None) + CARD).json()["skills"]}
     assert {"sdk0", "down"} <= skills and "forbidden" not in skills
 
 
 def test_the_card_of_an_agent_that_is_down_is_unavailable(caller):
-    reply = httpx.get(caller.base("down") + CARD, timeout=60)
+    reply = HTTP.get(caller.base("down") + CARD)
     assert (reply.status_code, reply.headers["retry-after"]) == (503, "1")
     assert "127.0.0.1" not in reply.text
 
@@ -129,13 +142,13 @@ async def test_the_extended_card_is_the_agent_s_rewritten(caller, dialect):
 
 def test_the_extended_card_is_signed_and_needs_a_token_and_an_agent_with_one(caller):
     verify(caller.rpc("GetExtendedAgentCard", {}, "inner")["result"], caller.base(None))
-    assert httpx.get(f"{caller.base('inner')}/a2a/extendedAgentCard").status_code == 401
+    assert HTTP.get(f"{caller.base('inner')}/a2a/extendedAgentCard").status_code == 401
     for agent in (None, "sdk0"):
         assert caller.rpc("GetExtendedAgentCard", {}, agent)["error"]["code"] == -32004
 
 
 def test_a_required_extension_must_be_asked_for(caller):
-    card = httpx.get(caller.base("extended") + CARD).json()
+    card = HTTP.get(caller.base("extended") + CARD).json()
     assert card["capabilities"]["extensions"] == [{"uri": EXTENSION, "required": True}]
     error = caller.rpc("SendMessage", {"message": message("hi")}, "extended")["error"]
     assert error["code"] == -32008 and EXTENSION in error["message"]

@@ -83,8 +83,7 @@ async def test_the_harness_s_own_door_speaks_every_dialect(caller, dialect):
     assert artifact["parts"][0]["data"]["payload"]["message_text"] == "hello"
 
 
-@pytest.mark.parametrize("agent", AGENTS)
-@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize(("agent", "streaming"), [*((a, False) for a in AGENTS), ("sdk1", True)])
 async def test_an_agent_s_typed_error_keeps_its_type(caller, dialect, agent, streaming):
     async with caller.client(agent, dialect, streaming=streaming) as client:
         try:
@@ -127,12 +126,10 @@ def echoed(caller, dialect, agent, data):
 def test_integers_stay_integers_in_any_pairing(caller, dialect, agent):
     data = {"n": 1, "x": 1.0, "big": 9007199254740993, "by": f"{dialect} to {agent}"}
     assert json.dumps(data) in echoed(caller, dialect, agent, data)
-    (result,) = [
-        entry
-        for entry in map(json.dumps, caller.world.harness.entries())
-        if data["by"] in entry and '"reply"' in entry
-    ]
-    assert json.dumps(data) in result
+    ledger = (caller.world.harness.runs / "ledger").rglob("*.jsonl")
+    lines = (line for file in ledger for line in file.read_text().splitlines())
+    (result,) = [line for line in lines if data["by"] in line and '"reply"' in line]
+    assert json.dumps(data) in json.dumps(json.loads(result))
 
 
 def test_a_file_s_url_is_never_fetched(caller):

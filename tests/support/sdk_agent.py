@@ -1,6 +1,7 @@
 """A plain agent built from the stock A2A SDK, and the SDK's client in each dialect."""
 
 import asyncio
+import ssl
 import uuid
 from contextlib import asynccontextmanager, contextmanager
 
@@ -20,6 +21,7 @@ from starlette.routing import Mount
 from support.doubles import serving
 
 DIALECTS = [("JSONRPC", "1.0"), ("HTTP+JSON", "1.0"), ("JSONRPC", "0.3"), ("HTTP+JSON", "0.3")]
+_TLS = ssl.create_default_context()  # slow to make, so made once
 
 
 class SdkAgent(AgentExecutor):
@@ -118,7 +120,7 @@ class SdkAgent(AgentExecutor):
 @asynccontextmanager
 async def sdk_client(url, dialect=DIALECTS[0], *, streaming=False, headers=None):
     """The SDK's client for the agent at `url`, held to one of the interfaces on its card."""
-    async with httpx.AsyncClient(headers=headers, timeout=60, verify=False) as http:
+    async with httpx.AsyncClient(headers=headers, timeout=60, verify=_TLS) as http:
         card = await A2ACardResolver(http, url).get_agent_card()
         (chosen,) = [
             offered

@@ -1,7 +1,6 @@
 """A2A over HTTP+JSON: 1.0 under a door's own path, and 0.3 under `v1/` there."""
 
-from collections.abc import Awaitable, Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -13,7 +12,7 @@ from dd_harness.protocol.operations import OPERATIONS, error_type
 from dd_harness.protocol.shapes import Malformed, camel
 from dd_harness.transport import http
 from dd_harness.transport.service import Service
-from dd_harness.transport.visit import Visit, check_version, error_info, refusal_of
+from dd_harness.transport.visit import Visitor, check_version, error_info, refusal_of
 from dd_sdk.documents import Json
 
 VERBS = ["GET", "POST", "PUT", "PATCH", "DELETE"]
@@ -31,22 +30,20 @@ _STATUS_NAMES = {
 _PRECONDITIONS = frozenset({-32003, -32004, -32007, -32008, -32009})
 
 
+@dataclass(frozen=True)
 class HttpJson:
-    def __init__(
-        self, site: http.Site, service: Service, visitor: Callable[[Request], Awaitable[Visit]]
-    ) -> None:
-        self._site = site
-        self._service = service
-        self._visitor = visitor
+    site: http.Site
+    service: Service
+    visitor: Visitor
 
     async def answer(self, request: Request) -> Response:
         path = "/" + request.path_params["path"]
         major = "0" if path.startswith("/v1/") else "1"
         try:
-            visit = replace(await self._visitor(request), dialect=("HTTP+JSON", major))
+            visit = replace(await self.visitor(request), dialect=("HTTP+JSON", major))
             check_version(request)
             operation, params = await self._asked(request, major, path)
-            return await self._service.answer(
+            return await self.service.answer(
                 operation,
                 params,
                 visit,
@@ -66,7 +63,7 @@ class HttpJson:
             raise Refused("unknown-method", f"A2A has no {request.method} {path[:80]!r}")
         operation, in_path = found
         said = OPERATIONS[operation]
-        given = await self._site.body(request) if said.has_body else _query(request)
+        given = await self.site.body(request) if said.has_body else _query(request)
         if not isinstance(given, dict):
             raise Malformed("the body must be an object")
         given = {camel(name): value for name, value in given.items()}

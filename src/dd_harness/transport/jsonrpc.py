@@ -1,7 +1,6 @@
 """A2A over JSON-RPC, 1.0 and 0.3. Data stays JSON from the socket to the ledger and back."""
 
-from collections.abc import Awaitable, Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from starlette.requests import Request
@@ -13,7 +12,7 @@ from dd_harness.protocol.dialects import RPC
 from dd_harness.protocol.operations import OPERATIONS
 from dd_harness.transport import http
 from dd_harness.transport.service import Service
-from dd_harness.transport.visit import Visit, check_version, error_info, refusal_of
+from dd_harness.transport.visit import Visit, Visitor, check_version, error_info, refusal_of
 from dd_sdk.documents import Json
 
 _METHODS = {
@@ -25,19 +24,17 @@ _METHODS = {
 _SAID_IN_HTTP = frozenset({403, 408, 413, 429, 503})
 
 
+@dataclass(frozen=True)
 class JsonRpc:
-    def __init__(
-        self, site: http.Site, service: Service, visitor: Callable[[Request], Awaitable[Visit]]
-    ) -> None:
-        self._site = site
-        self._service = service
-        self._visitor = visitor
+    site: http.Site
+    service: Service
+    visitor: Visitor
 
     async def answer(self, request: Request) -> Response:
         call_id = None
         try:
-            visit = await self._visitor(request)
-            call = await self._site.body(request)
+            visit = await self.visitor(request)
+            call = await self.site.body(request)
             call_id = _id(call)
             check_version(request)
             return await self._dispatch(call_id, call, visit)
@@ -58,7 +55,7 @@ class JsonRpc:
         major, operation = _METHODS[method]
         if major != visit.dialect[1]:
             visit = replace(visit, dialect=("JSONRPC", major))
-        return await self._service.answer(
+        return await self.service.answer(
             operation,
             RPC[major].translation.read(OPERATIONS[operation].params, params or {}),
             visit,

@@ -90,7 +90,7 @@ class Narrator:
         if isinstance(update, Status) and not own:
             update = Status(update.state)
         events = self.opening()
-        if events and isinstance(update, Status) and _tells_nothing(update, self._shown):
+        if isinstance(update, Status) and _tells_nothing(update, self._shown):
             return events
         self._shown.apply(update)
         return [*events, self._event(self._run, update)]
@@ -129,7 +129,7 @@ class Narrator:
 
 
 def _tells_nothing(status: Status, shown: Output) -> bool:
-    return status.state == shown.state and not (status.message or status.metadata)
+    return status.state == shown.state and not (status.message or status.metadata or shown.message)
 
 
 def _ids(run: View) -> Json:

@@ -1,7 +1,7 @@
 """What both bindings make of a request before its operation, and of an error after it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
 from starlette.requests import Request
@@ -45,6 +45,10 @@ class Visit:
         if len(uris) > MAX_EXTENSIONS or not said.isascii():
             raise Malformed(f"A2A-Extensions must hold at most {MAX_EXTENSIONS} URIs, in ASCII")
         return uris
+
+
+Visitor = Callable[[Request], Awaitable[Visit]]
+"""Names the caller of a request, or refuses it."""
 
 
 def asked_version(request: Request) -> str:
