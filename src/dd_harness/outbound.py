@@ -5,7 +5,6 @@ Requests go straight to an httpx transport. A client on top would only add what 
 
 import codecs
 import functools
-import re
 import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import asynccontextmanager
@@ -20,7 +19,8 @@ CONNECT_TIMEOUT_S = 10.0
 
 _IDLE_S = 1.5
 """Shorter than servers keep an idle connection, so that no request meets a closing one."""
-_LINE_END = re.compile(rb"\r\n|\r|\n")
+_parsed = functools.lru_cache(maxsize=512)(httpx.URL)
+"""Parsing a URL is a tenth of what a whole call to an agent costs."""
 
 
 class TooLarge(Exception):
@@ -57,8 +57,9 @@ async def exchange(
     """One request, and its response with the body still unread. The caller sets the deadline."""
     sent = httpx.Headers({"Accept-Encoding": "identity", **(headers or {})}, encoding="utf-8")
     limits = {"timeout": {"connect": CONNECT_TIMEOUT_S}}
-    request = httpx.Request(method, url, headers=sent, content=body, extensions=limits)
+    request = httpx.Request(method, _parsed(url), headers=sent, content=body, extensions=limits)
     response = await transport.handle_async_request(request)
+    response.headers.encoding = "latin-1"  # or httpx decodes every header to guess
     try:
         yield response
     finally:
@@ -96,7 +97,8 @@ async def sse_data(response: httpx.Response, cap: int) -> AsyncGenerator[bytes, 
     data: list[bytes] = []
     after_cr = False
     async for chunk in _chunks(response, cap):
-        *lines, rest = _LINE_END.split(chunk.removeprefix(b"\n") if after_cr else chunk)
+        # The space keeps a last, empty piece after a line's end, which `splitlines` would drop.
+        *lines, rest = ((chunk.removeprefix(b"\n") if after_cr else chunk) + b" ").splitlines()
         after_cr = chunk.endswith(b"\r")
         for end in lines:
             line, partial = b"".join((*partial, end)).removeprefix(codecs.BOM_UTF8), []
@@ -106,7 +108,7 @@ async def sse_data(response: httpx.Response, cap: int) -> AsyncGenerator[bytes, 
                 event, data = b"\n".join(data), []
                 if event:
                     yield event
-        partial.append(rest)
+        partial.append(rest[:-1])
 
 
 async def _chunks(response: httpx.Response, cap: int) -> AsyncIterator[bytes]:
