@@ -36,8 +36,9 @@ def records(count):
     """About 200 bytes each, with words as unevenly frequent as a language's."""
     chance, words = random.Random(1), [word(rank) for rank in range(VOCABULARY)]
     weights = list(accumulate(1 / rank for rank in range(1, VOCABULARY + 1)))
+    pool = chance.choices(words, cum_weights=weights, k=500_000)
     for number in range(count):
-        drawn = chance.choices(words, cum_weights=weights, k=18)
+        drawn = pool[(first := chance.randrange(len(pool) - 18)) : first + 18]
         texts = {"title": " ".join(drawn[:4]), "description": " ".join(drawn[4:])}
         yield {"id": record_id(number), **texts, "year": str(1990 + number % 35)}
 
@@ -73,10 +74,11 @@ def cost(process, wall):
 
 
 def measure_import(folder, suffix, count):
-    (folder / "profile.yaml").write_text("{profile_id: benchmark, version: 1}")
-    (folder / "harness.yaml").write_text(
-        "{profile: profile.yaml, sources: sources.yaml, runs: runs, principal_id: benchmark}"
-    )
+    (folder / "profile.yaml").write_text("{profile_id: benchmark, version: 1, agents: {}}")
+    (folder / "agents.yaml").write_text("agents: []")
+    files = {name: f"{name}.yaml" for name in ("profile", "agents", "sources")}
+    settings = files | {"runs": "runs", "principal_id": "benchmark"}
+    (folder / "harness.yaml").write_text(json.dumps(settings))
     write(given := folder / f"given.{suffix}", count)
     began = time.perf_counter()
     arguments = [*COMMAND, "source", "add", given, "--ref", "big", "--json"]
@@ -92,8 +94,11 @@ def measure_start(folder, count):
     began = time.perf_counter()
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     server = start([*COMMAND, "serve", "--port", "0"], folder, **pipes)
-    if not any("serving on" in line for line in server.stdout):
-        sys.exit("the server did not start")
+    log = ""
+    while "serving on" not in log:
+        if not (line := server.stdout.readline()):
+            sys.exit(f"the server did not start:\n{log}")
+        log += line
     wall = time.perf_counter() - began
     server.terminate()
     print(f"start-up {count}: {cost(server, wall)}")

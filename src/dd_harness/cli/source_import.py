@@ -51,6 +51,7 @@ Key = Annotated[str | None, _reading("The key or XML element of the records, suc
 Sheet = Annotated[str | None, _reading("The sheet of a workbook.")]
 Delimiter = Annotated[str | None, _reading("One character, or the word tab.")]
 HeaderRow = Annotated[int | None, _reading("The row that names the columns.")]
+LastRow = Annotated[int | None, _reading("The last row that is a record.")]
 KeepCase = Annotated[bool | None, _reading("Keep capitals in column names.", "--keep-case")]
 IdFrom = Annotated[
     list[str] | None, _reading("Make ids of this field, or of the position (#). Repeatable.")
@@ -76,6 +77,7 @@ def add(
     sheet: Sheet = None,
     delimiter: Delimiter = None,
     header_row: HeaderRow = None,
+    last_row: LastRow = None,
     keep_case: KeepCase = None,
     id_from: IdFrom = None,
     as_json: AsJson = False,
@@ -105,6 +107,7 @@ def update(
     sheet: Sheet = None,
     delimiter: Delimiter = None,
     header_row: HeaderRow = None,
+    last_row: LastRow = None,
     keep_case: KeepCase = None,
     id_from: IdFrom = None,
     as_json: AsJson = False,
@@ -116,6 +119,7 @@ def update(
     if ref in before.snapshot_refs:
         raise HarnessError(f"{ref!r} is the old version, which never changes", "give a new --ref")
     kept = before.model_dump(exclude={"path", "url", "sha256", "origin", "date"}, exclude_none=True)
+    kept["read_as"].pop("last_row", None)  # it would silently cut a table that has grown
     _import(settings, file, _keys(ref, context.params, kept), as_json)
     if not as_json:
         print(plain(f"See what changed: dd-harness source diff {shlex.join([old, ref])}"))

@@ -75,10 +75,11 @@ class SavedFile:
             if head.startswith(mark):
                 return encoding
         even, odd = head[::2].count(0), head[1::2].count(0)
-        if max(even, odd) > max(len(head) // 16, 4 * min(even, odd)):
+        if max(even, odd) > max(1, len(head) // 16, 4 * min(even, odd)):
             return "utf-16-be" if even > odd else "utf-16-le"
         if even or odd:
-            raise self.error(None, "is not text", "save it as CSV, xlsx, JSON, YAML or XML")
+            line = head.count(b"\n", 0, head.index(0)) + 1
+            raise self.error(line, "holds a NUL byte, so it is not text", "save it as UTF-8 text")
         return self._utf8_or_windows()
 
     def _utf8_or_windows(self) -> str:

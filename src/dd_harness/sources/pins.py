@@ -61,6 +61,7 @@ class Reading(Section):
     sheet: str | None = None
     delimiter: Annotated[str, AfterValidator(_delimiter)] | None = None
     header_row: int | None = Field(None, ge=1)
+    last_row: int | None = Field(None, ge=1)
     keep_case: bool = False
     id_from: tuple[str, ...] = ()
 

@@ -79,7 +79,9 @@ class Staging:
             case "markdown" | "text":
                 return chunks(file, part.name, id_field, markdown=part.format == "markdown")
         columns = [name for name in how.id_from or [id_field] if name != POSITION]
-        layout = Layout(columns, how.delimiter, how.sheet, how.header_row, how.keep_case)
+        layout = Layout(
+            columns, how.delimiter, how.sheet, how.header_row, how.last_row, how.keep_case
+        )
         return (Found(*row) for row in read_table(file, layout))
 
     def _keep(self, parts: list[Part], index: int, found: Found) -> None:

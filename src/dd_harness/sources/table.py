@@ -215,7 +215,8 @@ def _records(pin: Pin, path: Path) -> Iterator[tuple[int, str, bytes]]:
                 raise ConfigError(path, number, str(error), remedy) from None
             if (source_id := id_of(record, pin.id_field)) is None:
                 cause = f"the record has no {pin.id_field!r} that is text or a whole number"
-                raise ConfigError(path, number, cause, "check id_field")
+                fields = f" against {list(record)[:10]!s:.200}" if isinstance(record, dict) else ""
+                raise ConfigError(path, number, cause, f"check id_field{fields}")
             yield number, source_id, canonical(record)
     if digest.hexdigest() != pin.sha256:
         raise ConfigError(path, None, "changed while it was read", "try again")

@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import islice, takewhile
 from typing import TextIO
 
 from dd_harness.errors import ConfigError
@@ -23,6 +23,8 @@ HEADER_WITHIN = 100
 
 _DELIMITERS = ",;\t|"
 _DECLARED = re.compile(r'"?sep=(.)"?\n', re.IGNORECASE)
+_TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt|totaal|totale|合計|合计):?", re.IGNORECASE)
+_AMOUNT = re.compile(r"[\W\d]+")
 
 Row = tuple[int, list[str]]
 """A row's number, or in a text file the line on which it begins, and its cells."""
@@ -38,6 +40,7 @@ class Layout:
     delimiter: str | None = None
     sheet: str | None = None
     header_row: int | None = None
+    last_row: int | None = None
     keep_case: bool = False
 
 
@@ -55,7 +58,8 @@ def read_table(file: SavedFile, layout: Layout) -> Iterator[tuple[int, dict[str,
             readings = {each: partial(_delimited, file, each) for each in delimiters}
         chosen, header = _choose(file, readings, layout, is_workbook)
         rows = stack.enter_context(closing(readings[chosen]()))
-        yield from _named(file, _tidy(rows), header, layout, ragged=is_workbook)
+        body = _body(file, _tidy(rows), header, layout.last_row)
+        yield from _named(file, body, header, layout, ragged=is_workbook)
 
 
 def loosely(name: str) -> str:
@@ -75,8 +79,8 @@ def _choose(
         if likely is None:
             with closing(readings[widest]()) as rows:
                 next(_tidy(rows), None)  # a mistake in the first row says more
-            row = f"row {layout.header_row}" if layout.header_row else "rows"
-            raise file.error(None, f"has no {row}")
+            lacking = f"row {layout.header_row}" if layout.header_row else "rows"
+            raise file.error(None, f"has no {lacking}")
         present = {loosely(cell) for cell in likely[1]}
         wanted = " or ".join(repr(c) for c in layout.columns if loosely(c) not in present)
         columns = ", ".join(repr(cell[:40]) for cell in likely[1][:30] if cell)
@@ -144,14 +148,32 @@ def _tidy_cell(cell: str) -> str:
     return unicodedata.normalize("NFC", cell.strip().strip("\ufeff\u200b").strip())
 
 
+def _body(file: SavedFile, rows: Iterable[Row], header: Row, last_row: int | None) -> Iterator[Row]:
+    """The rows under the header, without its repeats in joined files and a closing total."""
+    below = (row for row in rows if row[0] > header[0] and row[1] != header[1])
+    if last_row is not None:
+        yield from takewhile(lambda row: row[0] <= last_row, below)
+        return
+    if (last := next(below, None)) is None:
+        return
+    for row in below:
+        yield last
+        last = row
+    label, *others = filter(None, last[1])
+    if _TOTAL.fullmatch(label) and _width(header[1]) > 1 and all(map(_AMOUNT.fullmatch, others)):
+        file.notes.append(f"row {last[0]} was left out as a total; --last-row {last[0]} keeps it")
+        return
+    if not others and _width(header[1]) > 2 and not label.startswith("#"):
+        file.notes.append(f"row {last[0]} has one cell; if it is a footnote, give --last-row")
+    yield last
+
+
 def _named(
     file: SavedFile, rows: Iterable[Row], header: Row, layout: Layout, *, ragged: bool
 ) -> Iterator[tuple[int, dict[str, str]]]:
     names = _names(file, header, layout)
     width, unnamed = len(names), [n for n, cell in zip(names, header[1], strict=False) if not cell]
     for number, cells in rows:
-        if number <= header[0] or cells == header[1]:  # joined files repeat their header
-            continue
         if len(cells) != width:
             if any(cells[width:]):
                 cause = f"the row has {_width(cells)} cells and the header {width}"
@@ -160,7 +182,7 @@ def _named(
                 if cells[0].startswith("#"):
                     continue
                 cause = f"{cells[0][:40]!r} is one cell under a header of {width}"
-                raise file.error(number, cause, "remove it if it is a note, or add its other cells")
+                raise file.error(number, cause, "add its other cells, or give --last-row")
             cells = cells[:width] + [""] * (width - len(cells))
         row = dict(zip(names, cells, strict=True))
         for name in unnamed:

@@ -39,8 +39,8 @@ def yaml_records(file: SavedFile, id_field: str, key: str | None) -> Iterator[Fo
             continue
         for name in keys:
             document = document[name]
-        for name, item in _items(document):
-            yield Found(composer.lines.get(id(item), line), item, name)
+        for item_key, item in _items(document):
+            yield Found(composer.lines.get(id(item), line), item, item_key)
 
 
 def _items(holder: Any) -> Iterator[tuple[str | None, Any]]:
@@ -59,7 +59,9 @@ class _Composer:
 
     def documents(self) -> list[tuple[int, Any]]:
         try:
-            starts = (event for event in self._events if isinstance(event, yaml.NodeEvent))
+            starts: Iterator[Any] = (
+                event for event in self._events if isinstance(event, yaml.NodeEvent)
+            )
             documents = [(start.start_mark.line + 1, self._node(start, 0)) for start in starts]
         except yaml.YAMLError as error:
             mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
