@@ -15,8 +15,9 @@ from contextlib import contextmanager
 import httpx
 import pytest
 import trustme
+from a2a.client import A2ACardResolver, ClientConfig, ClientFactory
 from support.processes import ROOT, Deployment, eventually, free_port
-from support.sdk_agent import DIALECTS, SdkAgent, message, sdk_client, send
+from support.sdk_agent import SdkAgent, message, send
 from support.wire_agent import WireAgent, task
 
 PAGE = (ROOT / "docs" / "existing-agents.md").read_text()
@@ -103,11 +104,14 @@ async def test_the_pages_nginx_passes_cards_calls_streams_and_large_messages(tmp
         Deployment(tmp_path, {"helpdesk": agent.url}, harness_url=public) as harness,
         nginx(tmp_path, port, harness.url) as trust,
     ):
-        for dialect in DIALECTS:
-            async with sdk_client(base, dialect) as client:
-                (reply,) = await send(client, "hello")
-            assert reply["task"]["artifacts"][0]["parts"] == [{"text": "hello"}]
         async with httpx.AsyncClient(verify=trust, timeout=60) as http:
+            found = await A2ACardResolver(http, base).get_agent_card()
+            for binding in ("JSONRPC", "HTTP+JSON"):
+                config = ClientConfig(
+                    streaming=False, httpx_client=http, supported_protocol_bindings=[binding]
+                )
+                (reply,) = await send(ClientFactory(config).create(found), "hello")
+                assert reply["task"]["artifacts"][0]["parts"] == [{"text": "hello"}]
             card = (await http.get(f"{base}/.well-known/agent-card.json")).json()
             assert {offered["url"] for offered in card["supportedInterfaces"]} == {f"{base}/a2a"}
 
