@@ -59,9 +59,9 @@ def find_keys(text: str, field: str) -> Iterator[Span]:
     """`field` is the name under which the text stands in a JSON object."""
     if _PASSWORD_FIELD.search(field) and not text.endswith(" removed]"):
         yield 0, len(text)
-    elif _KEY_FIELD.search(field) and (whole := _FIELD_VALUE.fullmatch(text)):
-        if not _WORDS.fullmatch(whole[1]):
-            yield whole.span(1)
+    whole = _KEY_FIELD.search(field) and _FIELD_VALUE.fullmatch(text)
+    if whole and not _WORDS.fullmatch(whole[1]):
+        yield whole.span(1)
     if len(text) < 12:
         return
     yield from (found.span() for found in _PRIVATE_KEY.finditer(text))

@@ -8,7 +8,7 @@ from phonenumbers import NumberParseException, PhoneNumber, PhoneNumberFormat
 
 from dd_harness.privacy.keys import Span
 
-MAX_LOOK_UPS = 20_000
+MAX_LOOK_UPS = 5000
 """For one document, as each is slow. After them, whatever has the shape counts as a number."""
 TRUNK_REGIONS = ("GB", "DE", "FR", "NL", "IT", "CH", "BE", "SE", "IE", "AU", "JP", "IN", "ZA")
 """Whose national numbers, which begin with 0, are known by their grouping alone."""
@@ -18,12 +18,14 @@ _CANDIDATE = re.compile(
     r"(?:\(?\+{1,3} ?|\()?\d(?:(?:\) ?\(?|\)-| ?\(| [/-] |[ ./-])?\d){6,24}",
     re.ASCII,
 )
+_AFTER_A_FIGURE = re.compile(r" (?=\(\d|\d{3}[.-]\d{3}[.-]|0[1-9]\d)")
 _GROUP = re.compile(r"\d+", re.ASCII)
 _GOES_ON = re.compile(r"[A-Za-wyzX\d]|x(?!\d)|:\d\d", re.ASCII)
 _LABEL = (
     r"(?:(?<![a-z])(?:t[eé]l[eé]?(?:ph|f)[oó]+n\w{0,7}|t[eé]l|tlf|fax|(?:cell)?phones?|mobile?"
     r"|m[oó]vil|handy|cell|whatsapp|sms|hotline|landline|dial|(?:call|ring)(?:ed)?"
-    r"|(?:reach|text|contact) (?:me|us|her|him|them))(?![a-z]| removed\])|電話|电话|手机|전화|тел\b)"
+    r"|(?:reach|text|contact) (?:me|us|her|him|them))(?![a-z]| removed\])"
+    r"|電話|电话|手机|전화|тел\b)"
 )
 _LABELLED = re.compile(rf"{_LABEL}[^\d\n]{{0,24}}$", re.IGNORECASE)
 _FIELD = re.compile(rf"{_LABEL}|(?-i:Phone|Fax|Mobile)|(?:phone|mobile|fax)n", re.IGNORECASE)
@@ -44,7 +46,7 @@ class Phones:
 
     def __init__(self, regions: tuple[str, ...]) -> None:
         self._regions = regions
-        self._known: dict[tuple[str, str | None], PhoneNumber | None] = {}
+        self._known: dict[str, bool] = {}
 
     def find(self, text: str, field: str) -> Iterator[Span]:
         position = 0
@@ -54,8 +56,9 @@ class Phones:
             end = self._end(text, found, labelled or (start < 12 and bool(_FIELD.search(field))))
             if end:
                 # A bracket that does not close within the number belongs to the sentence.
-                yield start + (text[start] == "(" and ")" not in text[start:end]), end
-            position = end or found.end()
+                yield start + (text.count("(", start, end) > text.count(")", start, end)), end
+            later = _AFTER_A_FIGURE.search(text, start, found.end())
+            position = end or (later.end() if later else found.end())
 
     def _end(self, text: str, found: re.Match[str], labelled: bool) -> int | None:
         """Where the longest phone number ends that begins the match. Other figures may follow."""
@@ -81,44 +84,41 @@ class Phones:
             written = written.lstrip("(")
         if _OTHER_NUMBER.fullmatch(written) and not (labelled and _WITH_A_DOT.fullmatch(written)):
             return False
-        groups = _GROUP.findall(written)
-        digits = "".join(groups)
         if labelled:
-            return len(digits) <= 15
-        if len(self._known) >= MAX_LOOK_UPS:
-            return True
-        if "+" in written:
-            number = self._parsed("+" + written.rpartition("+")[2], None)
-            # A number in groups needs only a possible length: new ranges open every month.
-            check = phonenumbers.is_possible_number if groups[2:] else phonenumbers.is_valid_number
-            return bool(number and check(number))
-        if _NORTH_AMERICAN.fullmatch(written):
-            return self._valid(digits, "US") is not None
-        if digits.startswith("00") and groups[1:]:
-            return self._valid("+" + digits[2:], None) is not None
-        if any(self._valid(digits, region, as_dialled=True) for region in self._regions):
-            return True
-        if not (digits[0] == "0" and groups[1:] and 9 <= len(digits) <= 12):
-            return False
-        numbers = (self._valid(digits, region) for region in TRUNK_REGIONS)
-        return any(number and _national(number)[0] == groups[0] for number in numbers)
-
-    def _valid(
-        self, digits: str, region: str | None, as_dialled: bool = False
-    ) -> PhoneNumber | None:
-        number = self._parsed(digits, region)
-        if not (number and phonenumbers.is_valid_number(number)):
-            return None
-        return None if as_dialled and "".join(_national(number)) != digits else number
-
-    def _parsed(self, written: str, region: str | None) -> PhoneNumber | None:
-        if (written, region) not in self._known:
-            try:
-                self._known[written, region] = phonenumbers.parse(written, region)
-            except NumberParseException:
-                self._known[written, region] = None
-        return self._known[written, region]
+            return sum(map(str.isdigit, written)) <= 15
+        if written not in self._known and len(self._known) < MAX_LOOK_UPS:
+            self._known[written] = _in_a_plan(written, self._regions)
+        return self._known.get(written, True)
 
 
-def _national(number: PhoneNumber) -> list[str]:
-    return _GROUP.findall(phonenumbers.format_number(number, PhoneNumberFormat.NATIONAL))
+def _in_a_plan(written: str, regions: tuple[str, ...]) -> bool:
+    groups = _GROUP.findall(written)
+    digits = "".join(groups)
+    if "+" in written:
+        # A number in groups needs only a possible length: new ranges open every month.
+        return bool(_number("+" + written.rpartition("+")[2], None, valid=len(groups) < 3))
+    if _NORTH_AMERICAN.fullmatch(written) and _number(digits, "US"):
+        return True
+    if digits.startswith("00") and groups[1:]:
+        return bool(_number("+" + digits[2:], None))
+    if any("".join(_national(digits, region)) == digits for region in regions):
+        return True
+    if not (digits[0] == "0" and groups[1:] and 9 <= len(digits) <= 12):
+        return False
+    return any(_national(digits, region)[:1] == groups[:1] for region in TRUNK_REGIONS)
+
+
+def _number(written: str, region: str | None, valid: bool = True) -> PhoneNumber | None:
+    try:
+        number = phonenumbers.parse(written, region)
+    except NumberParseException:
+        return None
+    check = phonenumbers.is_valid_number if valid else phonenumbers.is_possible_number
+    return number if check(number) else None
+
+
+def _national(digits: str, region: str) -> list[str]:
+    """The groups in which the region writes the number; none if it has no such number."""
+    number = _number(digits, region)
+    written = phonenumbers.format_number(number, PhoneNumberFormat.NATIONAL) if number else ""
+    return _GROUP.findall(written)
