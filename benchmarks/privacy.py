@@ -3,8 +3,8 @@
     python benchmarks/privacy.py [--errors] [--speed] [--data FOLDER]
 
 A value counts as caught only if all of it is removed, as its own kind. The detectors are developed
-against tests/test_privacy_gate.py, not against these sets. `--data` adds each line of a folder's
-files as a negative.
+against tests/test_privacy_gate.py, not against these sets; docs/privacy.md states the exception.
+`--data` adds each line of a folder's files as a negative.
 """
 
 import argparse

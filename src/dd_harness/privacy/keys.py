@@ -38,7 +38,7 @@ _IN_URL = re.compile(r"://[^\s:/@\[]{0,128}+:([^\s/@\[]{1,256}+)@")
 _KEY = (
     r"(?:api|access|secret|private|account|subscription|auth|app)[ _-]?key|secret"
     r"|(?<!page)(?<!page_)(?<!next)(?<!next_)(?<!resumption)(?<!continuation)token"
-    r"|authorization|bearer"
+    r"|x-[a-z]{2,20}-key|authorization|bearer"
 )
 _PASSWORD = r"pass(?:word|wd|phrase|wort)"
 _OPAQUE = r"[\w+/~.-]{15,}[\w+/~-]={0,2}"
@@ -46,7 +46,7 @@ _SCHEME = r"(?:(?:bearer|basic|token) )?"
 _LABELLED = re.compile(
     rf"(?:{_KEY})(?: is\b)?[\s\"'`\\:=>*]{{1,8}}{_SCHEME}({_OPAQUE})"
     rf"|{_PASSWORD}(?: is:? |[\"'\\*]{{0,2}} ?[:=])[ \"'`\\*]{{0,4}}"
-    r"([^\s\"'`\\&<\[{$*][^\s\"'`\\&<]{4,}[^\s\"'`\\&<.,;)])",
+    r"([^\s\"'`\\&<\[{$*](?:[^\s\"'`\\&<]|&(?!\w{1,40}=)){4,}[^\s\"'`\\&<.,;)])",
     re.ASCII | re.IGNORECASE,
 )
 _KEY_FIELD = re.compile(rf"(?:{_KEY})s?$", re.IGNORECASE)

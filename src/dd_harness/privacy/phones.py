@@ -23,7 +23,7 @@ _GROUP = re.compile(r"\d+", re.ASCII)
 _GOES_ON = re.compile(r"[A-Za-wyzX\d]|x(?!\d)|:\d\d", re.ASCII)
 _LABEL = (
     r"(?:(?<![a-z])(?:t[eé]l[eé]?(?:ph|f)[oó]+n\w{0,7}|t[eé]l|tlf|fax|(?:cell)?phones?|mobile?"
-    r"|m[oó]vil|handy|cell|whatsapp|sms|hotline|landline|dial|(?:call|ring)(?:ed)?"
+    r"|m[oó]vil|handy|cell(?=:|$)|whatsapp|sms|hotline|landline|dial|(?:call|ring)(?:ed)?"
     r"|(?:reach|text|contact) (?:me|us|her|him|them))(?![a-z]| removed\])"
     r"|電話|电话|手机|전화|тел\b)"
 )
