@@ -48,7 +48,9 @@ async def stream(grant: Grant, body: Json) -> AsyncGenerator[Json, None]:
     work = asyncio.create_task(
         grant.serve(_chat(grant, {**body, "stream": True}, chunks.put_nowait))
     )
-    work.add_done_callback(lambda _: work.cancelled() or chunks.put_nowait(work.exception()))
+    work.add_done_callback(
+        lambda _: chunks.put_nowait(None if work.cancelled() else work.exception())
+    )
     try:
         while (chunk := await chunks.get()) is not None:
             if isinstance(chunk, BaseException):

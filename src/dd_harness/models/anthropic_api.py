@@ -59,7 +59,8 @@ def _turns(messages: list[Json]) -> list[Json]:
 
 def _blocks(content: str | list[Json]) -> list[Json]:
     blocks: list[Json] = []
-    for part in [{"text": content}] if isinstance(content, str) else content:
+    parts: list[Json] = [{"text": content}] if isinstance(content, str) else content
+    for part in parts:
         if part.get("text"):  # an empty text block is an error there
             blocks.append({"type": "text", "text": part["text"]})
         elif inline := DATA_URL.match(url := part.get("image_url", {}).get("url", "")):

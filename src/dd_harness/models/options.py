@@ -1,10 +1,10 @@
 """`models.yaml`. docs/models.md has each key."""
 
 import re
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from dd_harness.config import Mistake, Section, Words
 from dd_harness.credentials.options import ApiKey, Auth, Secret, Tls
@@ -25,8 +25,16 @@ _TAKES_NO = {
 }
 
 
+def _target_name(name: str) -> str:
+    if name == DEFAULT:
+        raise ValueError("that stands for an agent's first target, so rename it")
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._:/-]{0,127}", name):
+        raise ValueError("use up to 128 of A-Z a-z 0-9 . _ : / -")
+    return name
+
+
 class TargetEntry(Section):
-    name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._:/-]{0,127}$")
+    name: Annotated[str, AfterValidator(_target_name)]
     transport: Literal["openai", "anthropic", "python"]
     boundary: Literal["local", "external"]
     """No address tells this: a server on loopback may pass its prompts on."""
@@ -51,8 +59,6 @@ class TargetEntry(Section):
 
     @model_validator(mode="after")
     def _fits_its_transport(self) -> Self:
-        if self.name == DEFAULT:
-            raise Mistake(f"{DEFAULT!r} stands for an agent's first target; rename it", "name")
         for key in _NEEDS[self.transport]:
             if getattr(self, key) is None:
                 raise Mistake(f"{self.name!r} has no {key}, which {self.transport} needs; add it")
@@ -80,7 +86,7 @@ class TargetEntry(Section):
     def credentials(self) -> Auth:
         if self.key and self.transport == "anthropic":
             return Auth(api_key=ApiKey(env=self.key.env, file=self.key.file, header="x-api-key"))
-        return self.auth or Auth(bearer=self.key)
+        return Auth(bearer=self.key) if self.key else self.auth or Auth()
 
 
 class ModelsFile(Section):

@@ -121,7 +121,7 @@ class Reply:
 
     def _sift(self, channel: str | int, text: str) -> str:
         """A secret may be split over pieces, so what could begin one waits for the next piece."""
-        text = scrub(self._held.pop(channel, "") + text, self.secrets)
+        text = str(scrub(self._held.pop(channel, "") + text, self.secrets))
         cut = min((_could_begin(secret, text) for secret in self.secrets), default=len(text))
         self._held[channel] = text[cut:]
         return text[:cut]
