@@ -70,4 +70,5 @@ async def test_an_input_guard_fails_closed_unless_it_only_observes(tmp_path, mod
             assert all("Ignore your" in call.message["parts"][0]["text"] for call in guard.calls)
     goes_on = status == "passed" or mode == "observe"
     assert [judgement.status for judgement in run.envelope.checks.guards] == [status]
-    assert (run.state, len(agent.calls)) == (("completed", 1) if goes_on else ("rejected", 0))
+    stopped = "rejected" if status == "objected" else "failed"
+    assert (run.state, len(agent.calls)) == (("completed", 1) if goes_on else (stopped, 0))

@@ -1,11 +1,13 @@
 """The values that the pure steps judge. The ledger keeps them all, so a run can be judged again."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 
 from dd_harness.agents.cards import Card
 from dd_harness.identity.principal import Principal
+from dd_harness.policy.options import Rule
 from dd_harness.policy.profile import Guard, Profile, Terms
 from dd_sdk.documents import Json
 from dd_sdk.hashing import content_hash
@@ -21,6 +23,8 @@ class Failure:
     """The agent may have acted."""
     found: Json | None = None
     """What the agent said, or where it is, for stewards only."""
+    instead: str | None = None
+    """The way forward, where a denial leaves one."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,29 @@ class Referral:
 
     reason: str
     expires: datetime
+    stage: str
+    grounds: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Standing:
+    """What the ledger and the privacy gate said of a call when it began."""
+
+    circuit_open_until: str | None = None
+    approved: tuple[str, ...] = ()
+    """The stages that a decision lets pass."""
+    exceptions: Mapping[str, str] = field(default_factory=dict)
+    """The id of an exception, by the id of its rule."""
+    refusal: Failure | None = None
+
+    def stored(self) -> Json:
+        fields = {**vars(self), "refusal": vars(self.refusal) if self.refusal else None}
+        return {name: value for name, value in fields.items() if value}
+
+    @classmethod
+    def restored(cls, stored: Json) -> "Standing":
+        refusal = Failure(**stored["refusal"]) if "refusal" in stored else None
+        return replace(cls(**stored), approved=tuple(stored.get("approved", ())), refusal=refusal)
 
 
 @dataclass(frozen=True)
@@ -47,6 +74,24 @@ class Case:
     lineage: tuple[str, ...] = ()
     """The agents of the runs above this one, the topmost first."""
     is_guard: bool = False
+    """The harness itself asks, of a guard or of the assessor."""
+    standing: Standing = Standing()
+
+    @property
+    def is_plain(self) -> bool:
+        return isinstance(self.card, Card) and self.card.spec is None
+
+    @property
+    def rules_on_results(self) -> bool:
+        """Whether the profile has anything to say of this run's result."""
+        if self.is_guard:
+            return False
+        return self.terms.review_results or self.terms.review_referrals or any(self.result_rules())
+
+    def result_rules(self) -> Iterator[Rule]:
+        for rule in self.profile.rules:
+            if rule.on == "result" and (rule.agents is None or self.agent_id in rule.agents):
+                yield rule
 
     @property
     def terms(self) -> Terms:

@@ -2,26 +2,33 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Self
 
 from dd_harness.background import Background
 from dd_harness.case import Failure, Referral
 from dd_harness.errors import HarnessError, Refused
-from dd_harness.grounding.verdict import Verdict, judge
+from dd_harness.grounding.verdict import Reply, Verdict, judge
 from dd_harness.identity.principal import Principal
-from dd_harness.policy.admission import admit, check_input, refer
+from dd_harness.review.approvals import unspent_decision
+from dd_harness.review.assessor import assess, decision_of
+from dd_harness.review.desk import Desk
+from dd_harness.review.exceptions import Exceptions
 from dd_harness.runs.calling import LATE_ANSWER_S, Caller
+from dd_harness.runs.gatekeeping import Gatekeeper
 from dd_harness.runs.guarding import guard_output
 from dd_harness.runs.opening import Opener
 from dd_harness.runs.record import Record
 from dd_harness.runs.recorder import Recorder
 from dd_harness.runs.request import Request
 from dd_harness.runs.run import Live, Run, Watcher
+from dd_harness.runs.screening import screen_failure, screen_reply
 from dd_harness.runs.slots import Limits, Slots
 from dd_harness.runs.snapshot import Snapshot
 from dd_harness.runs.upkeep import Upkeep
 from dd_harness.runs.view import View, view
 from dd_harness.store.protocol import Conflict, Store
+from dd_sdk.documents import Json
 
 
 class Conductor:
@@ -41,15 +48,20 @@ class Conductor:
         self.slots = Slots(limits)
         self.closers: list[Callable[[], Awaitable[None]]] = []
         """Awaited on closing, after the last run and before the ledger."""
+        self.project_summary: Callable[[Principal, str], Awaitable[Json]] | None = None
+        """Raises `Refused` for a project that the principal may not read."""
         self._load = load
         self._reloading = asyncio.Lock()
         self._retiring = Background()
         self._principal = principal
-        self._opener = Opener(store, self.live, self.slots)
+        self.exceptions = Exceptions(store)
+        self._opener = Opener(store, self.live, self.slots, self.exceptions)
+        self._gate = Gatekeeper(self.exceptions)
         self._recorder = Recorder(store, self.live)
         self._caller = Caller(self._recorder, self.live, store.keys, self.invoke)
         self.grants = self._caller.grants
         self.upkeep = Upkeep(store, self.live, self._recorder, lambda: self.snapshot, self.resume)
+        self.desk = Desk(store, lambda: self.snapshot.profile, self.upkeep.go_on)
         self._running = Background()
         self._closing = False
 
@@ -67,32 +79,47 @@ class Conductor:
         means that no run was made. A caller that stops waiting does not stop the run.
         """
         request.check()
-        caller = self._acting(caller)
+        caller = self._acting(caller, request)
+        if request.project is not None:
+            request = await self._with_project(request, caller, request.project)
         work = self._running.spawn(self._once(request, caller, watch, parent))
         return View(self.store, await asyncio.shield(work))
 
     async def _steps(self, run: Run) -> Record:
-        case, record = run.case, self._recorder
-        with run.trace.step("admit"):
-            stop = admit(case) or check_input(case) or refer(case)  # steps 1 and 2
-        if isinstance(stop, Referral):
-            return await record.referral(run, stop)
-        if stop:
-            return await record.result(run, None, Verdict(stop))
-        reply = await self._caller.call(run)  # step 3: the intent is on disk first
+        stop = await self._gate.request(run)  # steps 1 and 2: the profile, the input
+        reply = stop or run.held or await self._caller.call(run)  # step 3: the intent goes first
+        if not isinstance(reply, Reply):
+            return await self._end(run, reply, None, Verdict())
         with run.trace.step("check"):
-            verdict = judge(case, reply, run.sources)  # steps 4 to 6: lint, sources, schema
+            verdict = judge(run.case, reply, run.sources)  # steps 4 to 6: lint, sources, schema
         verdict = await guard_output(run, self.invoke, reply, verdict)
-        return await record.result(run, reply, verdict)  # step 7: durable, then answered
+        stop = await self._gate.result(run, verdict)
+        return await self._end(run, stop, reply, verdict)  # step 7: durable, then answered
+
+    async def _end(
+        self, run: Run, stop: Failure | Referral | None, reply: Reply | None, verdict: Verdict
+    ) -> Record:
+        policy, record = run.case.profile.privacy.stored, self._recorder
+        if isinstance(stop, Failure):
+            stop = screen_failure(policy, stop)
+            verdict = verdict.withholding(stop) if reply else Verdict(stop)
+        if reply:
+            screening = policy, reply, verdict, run.case.is_plain, run.redactions
+            reply, verdict = await screen_reply(*screening)
+        if not isinstance(stop, Referral) or verdict.withheld:
+            return await record.result(run, reply, verdict)
+        held = verdict.answer if reply else None
+        assessment = await assess(run, self.invoke, stop, held)
+        waiting = await record.referral(
+            run, stop, reply, verdict, {"held": held, "assessment": assessment}
+        )
+        if decision := decision_of(assessment):
+            return await self.desk.record(waiting, decision)
+        return record.announce(run, waiting)
 
     async def resume(self, record: Record) -> Record:
-        """Take a waiting or interrupted run through the steps again, as they now stand."""
-        opening = record.opening
-        trace = f"00-{opening['trace_id']}-{opening['span_id']}-01"
-        request = Request(**{**opening["request"], "traceparent": trace})
-        caller = Principal.restored(opening["principal"])
-        work = self._running.spawn(self._attempt(request, caller, None, None, record))
-        return await asyncio.shield(work)
+        """Take an approved or interrupted run through the steps again, as they now stand."""
+        return await asyncio.shield(self._running.spawn(self._resumed(record, None)))
 
     async def read(self, invocation_id: str, caller: Principal | None = None) -> View | None:
         """A stored run, if it is the caller's to see."""
@@ -138,11 +165,18 @@ class Conductor:
         await self.snapshot.close()
         await self.store.close()
 
-    def _acting(self, caller: Principal | None) -> Principal:
-        caller = caller or self._principal
+    def _acting(self, caller: Principal | None, request: Request | None = None) -> Principal:
+        caller, profile = caller or self._principal, self.snapshot.profile
         if caller is None:
             raise HarnessError("the call acts for nobody", "pass a caller, or set DD_PRINCIPAL_ID")
-        return self.snapshot.profile.with_roles(caller)
+        named = request.message.get("metadata", {}).get("dd.on_behalf_of") if request else None
+        return profile.with_roles(caller) if named is None else profile.end_user(caller, named)
+
+    async def _with_project(self, request: Request, caller: Principal, project: str) -> Request:
+        if self.project_summary is None:
+            raise Refused("not-found", "this harness keeps no projects")
+        summary = await self.project_summary(caller, project)
+        return replace(request, options={**request.options, "project": summary})
 
     async def _once(
         self, request: Request, caller: Principal, watch: Watcher | None, parent: Run | None
@@ -152,11 +186,27 @@ class Conductor:
             if earlier := await self._opener.repeated(request, caller, watch):
                 return earlier
             try:
-                return await self._attempt(request, caller, watch, parent, None)
+                record = await self._attempt(request, caller, watch, parent, None)
+                return await self._if_assessed(record, watch)
             except Conflict as conflict:
                 if conflict.what != "key":
                     break
         raise Refused("overloaded", "the run was overtaken by another; try again")
+
+    async def _resumed(self, record: Record, watch: Watcher | None) -> Record:
+        opening = record.opening
+        trace = f"00-{opening['trace_id']}-{opening['span_id']}-01"
+        request = Request(**{**opening["request"], "traceparent": trace})
+        caller = self._acting(Principal.restored(opening["principal"]))
+        return await self._if_assessed(
+            await self._attempt(request, caller, watch, None, record), watch
+        )
+
+    async def _if_assessed(self, record: Record, watch: Watcher | None) -> Record:
+        """A referral that the assessor has settled goes on while its caller still waits."""
+        if unspent_decision(record) is None:
+            return record
+        return await self.upkeep.act_on(record, lambda: self._resumed(record, watch))
 
     async def _attempt(
         self,

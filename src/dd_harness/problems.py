@@ -13,20 +13,39 @@ class ProblemType:
     retryable: bool = False
     http: int = 400
     rpc: int = -32602
+    terminal_basis: str | None = None
+    """Why nothing follows, for a run that the harness stopped and that names no way forward."""
 
+
+_NO_WAY = "no_safe_continuation"
 
 PROBLEMS: dict[str, ProblemType] = {
-    "agent-not-permitted": ProblemType("The profile does not permit this agent", "rejected"),
-    "action-class-mismatch": ProblemType("The agent declares another action class", "rejected"),
-    "policy-denied": ProblemType("The profile denies this call", "rejected"),
-    "review-expired": ProblemType("No steward decided in time", "rejected"),
+    "agent-not-permitted": ProblemType(
+        "The profile does not permit this agent", "rejected", terminal_basis=_NO_WAY
+    ),
+    "action-class-mismatch": ProblemType(
+        "The agent declares another action class", "rejected", terminal_basis=_NO_WAY
+    ),
+    "policy-denied": ProblemType(
+        "The profile denies this call", "rejected", terminal_basis=_NO_WAY
+    ),
+    "review-expired": ProblemType(
+        "No steward decided in time", "rejected", terminal_basis="review_expired"
+    ),
     "input-not-accepted": ProblemType("The agent does not accept this input", "rejected"),
     "agent-unavailable": ProblemType("The agent is unavailable", "failed", retryable=True),
-    "agent-timeout": ProblemType("The agent did not answer in time", "failed", retryable=True),
+    "agent-timeout": ProblemType(
+        "The agent did not answer in time", "failed", retryable=True, terminal_basis="deadline"
+    ),
     "agent-error": ProblemType("The agent failed or answered nonsense", "failed"),
     "grounding-violation": ProblemType("The answer does not rest on what it cites", "failed"),
-    "run-interrupted": ProblemType("The harness stopped during the call", "failed", retryable=True),
-    "run-cancelled": ProblemType("The run was cancelled", "canceled"),
+    "run-interrupted": ProblemType(
+        "The harness stopped during the call",
+        "failed",
+        retryable=True,
+        terminal_basis="interrupted",
+    ),
+    "run-cancelled": ProblemType("The run was cancelled", "canceled", terminal_basis="cancelled"),
     "not-json": ProblemType("The body is not JSON", rpc=-32700),
     "invalid-request": ProblemType("The request is malformed", rpc=-32600),
     "invalid-params": ProblemType("A parameter is wrong"),
@@ -49,11 +68,22 @@ PROBLEMS: dict[str, ProblemType] = {
     "request-timeout": ProblemType("The request came too slowly", None, True, 408, -32600),
     "too-large": ProblemType("The request is too large", http=413, rpc=-32600),
     "too-many-requests": ProblemType("The caller has too many calls open", None, True, 429, -32603),
+    "own-work": ProblemType("A second person must decide", http=403, rpc=-32600),
+    "review-closed": ProblemType("The matter is no longer open", http=409),
+    "review-claimed": ProblemType("Another steward has claimed the review", http=409),
+    "review-rejected": ProblemType(
+        "A review rejected it", "rejected", terminal_basis="review_rejected"
+    ),
+    "circuit-open": ProblemType(
+        "The caller has been denied too often", "rejected", terminal_basis="denial_circuit"
+    ),
     "grant-spent": ProblemType("The grant has reached a limit", http=429, rpc=-32600),
     "privacy-refused": ProblemType(
-        "Personal data or a secret may not go there", "rejected", http=403
+        "Personal data or a secret may not go there", "rejected", http=403, terminal_basis=_NO_WAY
     ),
-    "budget-exceeded": ProblemType("A budget is spent", "rejected", http=403),
+    "budget-exceeded": ProblemType(
+        "A budget is spent", "rejected", http=403, terminal_basis="budget_spent"
+    ),
     "model-unavailable": ProblemType("The model cannot be reached", None, True, 503, -32603),
     "model-timeout": ProblemType("The model did not answer in time", None, True, 504, -32603),
     "model-error": ProblemType(

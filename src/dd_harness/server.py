@@ -20,7 +20,18 @@ from dd_harness.errors import HarnessError, Refused
 from dd_harness.identity.principal import Principal
 from dd_harness.settings import Settings, build_conductor, build_identity
 from dd_harness.store.lock import note_address
-from dd_harness.transport import a2a, admin, chat, grants, public, reading
+from dd_harness.transport import (
+    a2a,
+    admin,
+    catalogue,
+    chat,
+    grants,
+    projects,
+    public,
+    reading,
+    reviews,
+    whoami,
+)
 from dd_harness.transport.http import GRANT_PATH, Site, problem_response
 from dd_harness.urls import is_loopback
 from dd_sdk.documents import Json
@@ -30,7 +41,7 @@ log = logging.getLogger(__name__)
 
 def build_app(site: Site) -> Starlette:
     site.conductor.grants.url = (site.settings.grant_url or site.url).rstrip("/") + GRANT_PATH
-    groups = (a2a, grants, chat, public, reading, admin)
+    groups = (a2a, catalogue, grants, chat, public, reading, admin, projects, reviews, whoami)
     app = Starlette(routes=[route for group in groups for route in group.routes(site)])
     for status in (404, 405):
         app.add_exception_handler(status, _no_such_route)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, ValidationError
+from pydantic import Field, SecretStr, ValidationError
 
 import dd_sdk
 from dd_harness.agents.events import Agent
@@ -19,6 +19,7 @@ from dd_harness.identity.options import OidcOptions
 from dd_harness.identity.principal import Asserted, Identity, Principal
 from dd_harness.models.targets import Targets
 from dd_harness.policy.profile import Profile
+from dd_harness.projects.library import Projects
 from dd_harness.provenance import CrateWriter
 from dd_harness.runs.slots import Limits
 from dd_harness.runs.snapshot import Snapshot
@@ -26,7 +27,7 @@ from dd_harness.sources.library import Sources
 from dd_harness.store.jsonl import JsonlStore
 from dd_harness.store.keys import Keys
 from dd_harness.store.reading import JsonlReader
-from dd_harness.urls import HttpUrl
+from dd_harness.urls import HttpUrl, SecureUrl
 
 _IRREGULAR = {
     "models": "DD_MODELS_CONFIG",
@@ -58,6 +59,13 @@ class Settings(Limits, OidcOptions):
     write_crate: bool = True
     push_hosts: Words = ()
     """The hosts, each with or without a port, to which push notifications may go."""
+    legacy_cards: bool = True
+    """A card asked for with no A2A-Version also has the fields that 0.3 clients need."""
+    review_webhook: SecureUrl | None = None
+    """Is told of each new referral, and of each that is about to expire."""
+    metrics_token: SecretStr | None = None
+    projects_dir: FilePath | None = None
+    repositories_dir: FilePath | None = None
     max_body_bytes: int = Field(4 * 2**20, ge=1024, le=2**28)
     shutdown_grace_s: float = Field(25, ge=0)
 
@@ -91,8 +99,11 @@ class Settings(Limits, OidcOptions):
         settings._check_identity()
         return settings
 
-    def path(self, key: Literal["profile", "agents", "sources", "runs"]) -> Path:
-        """One of the four paths, for work that cannot do without it."""
+    def path(
+        self,
+        key: Literal["profile", "agents", "sources", "runs", "projects_dir", "repositories_dir"],
+    ) -> Path:
+        """One of the paths, for work that cannot do without it."""
         found: Path | None = getattr(self, key)
         if found is None:
             remedy = f"set it, or pass --config with a harness.yaml that has the key {key}"
@@ -136,6 +147,8 @@ def build_conductor(settings: Settings, agents: Iterable[dd_sdk.Agent | Agent] =
     conductor = Conductor(
         lambda: load_snapshot(settings, own), snapshot, store, settings, settings.principal
     )
+    if settings.projects_dir:
+        conductor.project_summary = open_projects(settings).summary_for
     if settings.write_crate:
         crates = CrateWriter(store, runs)
         conductor.live.listeners.append(crates.hear)
@@ -176,6 +189,10 @@ def load_sources(settings: Settings) -> Sources:
     except OSError as error:
         cause = f"cannot be written ({error.strerror})"
         raise ConfigError(cache, None, cause, "check DD_RUNS_DIR") from None
+
+
+def open_projects(settings: Settings) -> Projects:
+    return Projects(settings.path("projects_dir"))
 
 
 def open_reader(settings: Settings) -> JsonlReader:

@@ -58,6 +58,8 @@ class Problem(_Open):
     detail: str
     retryable: bool
     effect: Literal["unknown"] | None = None
+    instead: str | None = None
+    terminal_basis: str | None = None
 
     @property
     def slug(self) -> str:
@@ -98,6 +100,7 @@ class Checks(_Open):
     grounding: list[Finding]
     sources: list[SourceCheck]
     guards: list[Judgement] = []
+    rules: list[dict[str, Any]] = []
 
 
 class ActingFor(_Open):
@@ -105,6 +108,8 @@ class ActingFor(_Open):
     name: str
     principal_kind: Literal["person", "accountable_role", "service"]
     assurance: Literal["asserted", "authenticated"]
+    via: "ActingFor | None" = None
+    """The app that named this principal."""
 
 
 class Telemetry(_Open):
@@ -131,3 +136,5 @@ class Envelope(_Open):
     """Tokens and cost of the model calls that went through the grant."""
     parent_invocation_id: str | None = None
     children: list[str] = []
+    reviews: list[dict[str, Any]] = []
+    redactions: dict[str, dict[str, int]] = {}

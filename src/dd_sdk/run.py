@@ -78,6 +78,11 @@ class Run:
         """False only where the harness is not being served, or something else calls the agent."""
         return self._grant is not None
 
+    @property
+    def project(self) -> Json | None:
+        """The summary of the project that the caller named, if it named one."""
+        return self._metadata.get("dd.project")
+
     async def read(self, snapshot_ref: str, source_id: str) -> Item:
         """Read a pinned record through the harness, which so witnesses it."""
         record = await self._granted().record(snapshot_ref, source_id)

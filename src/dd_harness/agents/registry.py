@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 import httpx
 from pydantic import AfterValidator, Field, model_validator
@@ -51,6 +51,8 @@ class AgentOptions(Section):
     """Give a plain agent a grant. A contract agent always has one."""
     pseudonym: bool = False
     """Tell the agent a stable pseudonym of the caller."""
+    boundary: Literal["local", "external"] = "local"
+    """What leaves for an external agent passes the profile's privacy gate."""
 
 
 class AgentEntry(AgentOptions):

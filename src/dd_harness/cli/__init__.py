@@ -10,6 +10,9 @@ from dd_harness.cli import (
     crate,
     demo,
     init,
+    login,
+    project,
+    review,
     runs,
     serve,
     shared,
@@ -26,7 +29,21 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.callback()(shared.leading_options)
-for commands in (serve, demo, init, check, call, runs, verify, crate, source, store):
+for commands in (
+    serve,
+    demo,
+    init,
+    check,
+    call,
+    runs,
+    verify,
+    crate,
+    source,
+    store,
+    project,
+    review,
+    login,
+):
     app.add_typer(commands.app)
 
 

@@ -1,7 +1,7 @@
 """Steps 4 to 6 for one reply: what may be released, and why."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from dd_harness.agents.cards import Card, Spec
 from dd_harness.agents.events import PAUSED
@@ -46,14 +46,23 @@ class Verdict:
     withheld: bool = False
     """The agent said something that the caller may not see."""
 
+    @property
+    def answer(self) -> Json:
+        payload = {} if self.payload is None else {"payload": self.payload}
+        return {"outcome": self.outcome, **payload, "evidence": self.evidence}
+
+    def withholding(self, failure: Failure | None) -> "Verdict":
+        return replace(self, failure=failure, withheld=True) if failure else self
+
 
 def holds_output(case: Case, sources: Sources) -> bool:
     """Whether the agent's text must wait for a check."""
     if not isinstance(case.card, Card) or case.card.spec:
         return True
-    if case.terms.model_call == "required":
+    terms = case.terms
+    if terms.model_call == "required" or terms.review_results or case.profile.privacy.stored:
         return True
-    if any(guard.mode == "enforce" for guard in case.guards("output")):
+    if "enforce" in {g.mode for g in case.guards("output")} | {r.mode for r in case.result_rules()}:
         return True
     return case.terms.identifiers == "enforce" and bool(watched(case, sources))
 

@@ -17,18 +17,28 @@ class Principal:
     tenant: str = ""
     roles: frozenset[str] = frozenset()
     scopes: frozenset[str] = frozenset()
+    via: "Principal | None" = None
+    """The app that named this principal as its end user."""
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        """What owns runs and spends budgets. A user whom an app names is that app's own."""
+        return (self.tenant, self.via.id, self.id) if self.via else (self.tenant, self.id)
 
     def acting_for(self) -> Json:
         """How an envelope names this principal."""
         named = {"principal_id": self.id, "name": self.name}
-        return {**named, "principal_kind": self.kind, "assurance": self.assurance}
+        app = {"via": self.via.acting_for()} if self.via else {}
+        return {**named, "principal_kind": self.kind, "assurance": self.assurance, **app}
 
     def stored(self) -> Json:
-        return {**vars(self), "roles": sorted(self.roles), "scopes": sorted(self.scopes)}
+        sets = {"roles": sorted(self.roles), "scopes": sorted(self.scopes)}
+        return {**vars(self), **sets, "via": self.via.stored() if self.via else None}
 
     @classmethod
     def restored(cls, stored: Json) -> "Principal":
         sets: Json = {name: frozenset(stored[name]) for name in ("roles", "scopes")}
+        sets["via"] = cls.restored(stored["via"]) if stored.get("via") else None
         return cls(**stored | sets)
 
 

@@ -1,19 +1,55 @@
-"""Steps 1 and 2: whether a call may go to its agent."""
+"""Steps 1 and 2: whether a call may go to its agent, and whether its result may be released."""
 
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
 from dd_harness.agents.cards import MESSAGE_SCHEMAS, Card
 from dd_harness.case import Case, Failure, Referral
+from dd_harness.policy.options import Stage
+from dd_harness.policy.rules import Ruling, apply_rules
+from dd_sdk.documents import Json
 
 
-def admit(case: Case) -> Failure | None:
-    """Step 1: apply the profile."""
+@dataclass(frozen=True)
+class Admission:
+    stop: Failure | Referral | None
+    ruling: Ruling = field(default_factory=Ruling)
+
+
+def admit_request(case: Case) -> Admission:
+    """The input is checked before the rules, so that no rule or steward meets a malformed one."""
+    if failure := _permitted(case) or case.standing.refusal or _check_input(case):
+        return Admission(failure)
+    ruling, action = apply_rules(case, "request"), case.terms.action_class
+    grounds = {}
+    if action in case.profile.actions_requiring_approval:
+        grounds[f"action:{action}"] = f"The action class {action!r} needs a steward's approval."
+    return Admission(ruling.denial or _refer(case, "request", ruling, grounds), ruling)
+
+
+def admit_result(case: Case, answer: Json) -> Admission:
+    ruling, grounds = apply_rules(case, "result", answer), {}
+    if ruling.denial:
+        return Admission(replace(ruling.denial, acted=True), ruling)
+    if case.terms.review_results:
+        grounds["results"] = "A steward reviews this agent's results."
+    elif case.terms.review_referrals and answer["outcome"]["status"] == "referred":
+        grounds["referrals"] = "The agent referred the matter to a steward."
+    return Admission(_refer(case, "result", ruling, grounds), ruling)
+
+
+def _permitted(case: Case) -> Failure | None:
     profile, name = case.profile, case.agent_id
+    if until := case.standing.circuit_open_until:
+        detail = f"calls to {name!r} were denied too often, and are stopped until {until}"
+        return Failure("circuit-open", f"{detail} or until a steward resets the circuit")
+    if not profile.effective.holds(case.at):
+        return Failure("policy-denied", f"{profile.ref} is not in effect at this time")
     if name not in profile.agents and not case.is_guard:
         return Failure("agent-not-permitted", f"{profile.ref} does not list the agent {name!r}")
     if case.turn > profile.max_turns:
         limit = f"{profile.ref} allows {profile.max_turns} turns in one task"
-        return Failure("policy-denied", f"{limit}; begin a new task")
+        return Failure("policy-denied", limit, instead="begin a new task")
     if cause := _bad_lineage(case):
         return Failure("policy-denied", cause)
     if isinstance(case.card, Failure):
@@ -25,8 +61,8 @@ def admit(case: Case) -> Failure | None:
     return None
 
 
-def check_input(case: Case) -> Failure | None:
-    """Step 2: the input is of a class that the agent accepts, and fits that class's schema."""
+def _check_input(case: Case) -> Failure | None:
+    """The input is of a class that the agent accepts, and fits that class's schema."""
     spec = case.card.spec if isinstance(case.card, Card) else None
     accepts = spec.accepts if spec else MESSAGE_SCHEMAS
     schema = accepts.of(case.input)
@@ -40,15 +76,18 @@ def check_input(case: Case) -> Failure | None:
     return None
 
 
-def refer(case: Case) -> Referral | Failure | None:
-    """The end of step 1. It follows step 2, so that no steward is asked about malformed input."""
-    action = case.terms.action_class
-    if action not in case.profile.actions_requiring_approval:
+def _refer(
+    case: Case, stage: Stage, ruling: Ruling, grounds: dict[str, str]
+) -> Referral | Failure | None:
+    if ruling.referral:
+        grounds = {f"rule:{ruling.referral.id}": ruling.referral.reason, **grounds}
+    if not grounds or stage in case.standing.approved:
         return None
-    if case.lineage:
-        return Failure("policy-denied", f"{action!r} needs approval, so it cannot be delegated")
+    reason, acted = " ".join(grounds.values()), stage == "result"
+    if case.lineage or case.is_guard:
+        return Failure("policy-denied", f"{reason} So it cannot be delegated.", acted)
     expires = case.at + timedelta(seconds=case.profile.review_expires_s)
-    return Referral(f"The action class {action!r} needs a steward's approval.", expires)
+    return Referral(reason, expires, stage, tuple(grounds))
 
 
 def _bad_lineage(case: Case) -> str | None:

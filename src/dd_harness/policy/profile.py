@@ -3,18 +3,19 @@
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
-from dd_harness.config import ConfigFile, Section
+from dd_harness.config import ConfigFile, Mistake, Section
+from dd_harness.errors import Refused
 from dd_harness.identity.principal import Principal
+from dd_harness.policy.options import Assessor, Budget, DenialCircuit, Name, Rule, Seconds, Window
+from dd_harness.privacy.rules import Privacy
 from dd_sdk.documents import Json
 from dd_sdk.hashing import content_hash
 
 Role = Literal["auditor", "steward", "publisher", "admin"]
-Name = Annotated[str, Field(min_length=1, max_length=256)]
-Seconds = Annotated[float, Field(gt=0, le=366 * 86400)]
 
 
 class Guard(Section):
@@ -45,6 +46,10 @@ class Terms(Section):
     delegates: tuple[Name, ...] | None = None
     """The agents to which it may delegate. Unset: any that the profile permits."""
     guards: tuple[Guard, ...] = Field((), max_length=8)
+    review_results: bool = False
+    """Hold every result for a steward."""
+    review_referrals: bool = False
+    """Hold a result for a steward where the agent itself refers the matter."""
     max_reads: int = Field(1000, ge=0, le=100_000)
     max_model_calls: int = Field(20, ge=0, le=10_000)
     max_children: int = Field(32, ge=0, le=10_000)
@@ -60,10 +65,29 @@ class Profile(Section):
     agents: dict[Name, Annotated[Terms, BeforeValidator(_spelt_out)]] = Field(default_factory=dict)
     actions_requiring_approval: tuple[Name, ...] = ()
     roles: dict[Role, tuple[Name, ...]] = Field(default_factory=dict)
+    apps: tuple[Name, ...] = ()
+    """Principals that may name an end user in `dd.on_behalf_of`."""
+    effective: Window = Window()
+    rules: tuple[Rule, ...] = Field((), max_length=500)
+    budgets: tuple[Budget, ...] = Field((), max_length=50)
+    denial_circuit: DenialCircuit = DenialCircuit()
+    privacy: Privacy = Privacy()
+    assessor: Assessor | None = None
     review_expires_s: Seconds = 7 * 86400
+    approval_expires_s: Seconds = 3600
     paused_expires_s: Seconds = 86400
     max_delegation_depth: int = Field(1, ge=0, le=16)
     max_turns: int = Field(50, ge=1, le=1000)
+
+    @model_validator(mode="after")
+    def _rule_ids_differ(self) -> Self:
+        ids = [rule.id for rule in self.rules]
+        for position, name in enumerate(ids):
+            if name in ids[:position]:
+                raise Mistake(
+                    f"two rules have the id {name!r}; rename one", "rules", position, "id"
+                )
+        return self
 
     @classmethod
     def load(cls, path: Path) -> "Profile":
@@ -85,12 +109,35 @@ class Profile(Section):
     def with_roles(self, principal: Principal) -> Principal:
         """The principal, with the roles that this profile gives it."""
         given = {role for role, holders in self.roles.items() if principal.id in holders}
-        return replace(principal, roles=principal.roles | given) if given else principal
+        if not given or principal.via:
+            return principal
+        return replace(principal, roles=principal.roles | given)
+
+    def end_user(self, app: Principal, named: object) -> Principal:
+        """The user whom an app names: an id, or `{"id": …, "name": …}`. They have no roles."""
+        signed_in = app.via or app
+        if signed_in.id not in self.apps:
+            raise Refused("forbidden", f"{self.ref} does not let this caller act for others")
+        given = named if isinstance(named, dict) else {"id": named}
+        user, name = given.get("id"), given.get("name") or given.get("id")
+        if (
+            not (isinstance(user, str) and isinstance(name, str) and user.strip())
+            or max(len(user), len(name)) > 256
+        ):
+            raise Refused("invalid-params", "dd.on_behalf_of must be an id of 1 to 256 characters")
+        if app.via and app.id != user:
+            raise Refused("invalid-params", "the header and the message name different users")
+        return Principal(user, name, tenant=app.tenant, scopes=app.scopes, via=signed_in)
 
     def warnings(self) -> list[str]:
         """What is allowed, but is more likely a slip."""
         classes = {terms.action_class for terms in self.agents.values()}
+        parts: list[Rule | Budget] = [*self.rules, *self.budgets]
+        named = {name for part in parts for name in part.agents or ()}
         return [
+            f"a rule or budget names {name!r}, which the profile does not permit"
+            for name in sorted(named - self.agents.keys())
+        ] + [
             f"{action!r} requires approval, but no agent has that action class"
             for action in self.actions_requiring_approval
             if action not in classes

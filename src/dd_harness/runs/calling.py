@@ -36,13 +36,14 @@ class Caller:
         self._invoke = invoke
         self._abandoned = Background()
 
-    async def call(self, run: Run) -> Reply:
+    async def call(self, run: Run) -> Reply | Failure:
+        """A `Failure` means that the agent was not called."""
         grant = self.grants.issue(run) if _has_contract(run) or run.agent.options.grant else None
         try:
-            await self._recorder.intent(run, grant.digest if grant else None)
-            objection = await guard_input(run, self._invoke)
+            spent = await self._recorder.intent(run, grant.digest if grant else None)
+            objection = spent or await guard_input(run, self._invoke)
             if objection or run.stopped.done():
-                return Reply(Output(), objection or replace(run.stopped.result(), acted=False))
+                return objection or replace(run.stopped.result(), acted=False)
             with run.trace.step("call"):
                 output, failure = await self._exchange(run, grant)
         finally:
@@ -90,19 +91,20 @@ class Caller:
             message["parts"] = [{"text": case.input["message_text"]}]
         if grant and self.grants.url:
             metadata |= {"dd.grant_url": self.grants.url, "dd.grant_token": grant.token}
+        if "project" in request.options:
+            metadata["dd.project"] = request.options["project"]
         if run.agent.options.pseudonym:
-            who = case.agent_id, case.principal.tenant, case.principal.id
+            who = case.agent_id, *case.principal.key
             metadata["dd.caller"] = self._keys.pseudonym("caller", *who)
         if metadata:
             message["metadata"] = message.get("metadata", {}) | metadata
-        approved = case.terms.action_class in case.profile.actions_requiring_approval
         return Call(
             message | run.place.upstream,
             run.deadline,
             run.trace.traceparent,
             request.options,
             request.headers,
-            repeatable=run.agent.options.idempotent and not approved,
+            repeatable=run.agent.options.idempotent and not case.standing.approved,
             stopped=run.stopped,
             grant=LocalGrant(grant) if grant else None,
         )

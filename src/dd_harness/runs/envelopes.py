@@ -1,47 +1,68 @@
 """Step 6: the envelope. Everything in it but the agent's checked answer is the harness's word."""
 
+from collections.abc import Sequence
+
 from dd_harness.agents.cards import Card
 from dd_harness.case import Case, Failure, Referral
 from dd_harness.grounding.findings import public_place
-from dd_harness.grounding.verdict import Verdict
+from dd_harness.grounding.verdict import Reply, Verdict
 from dd_harness.identity.principal import Principal
-from dd_harness.problems import problem
+from dd_harness.models.usage import usage_of
+from dd_harness.problems import PROBLEMS, problem
+from dd_harness.review.approvals import reviews_of
+from dd_harness.runs.record import Record
 from dd_harness.runs.run import Run
+from dd_harness.store.entries import Entry
 from dd_sdk.contract import Envelope
 from dd_sdk.documents import Json
 
 
-def of_verdict(opening: Json, run: Run, verdict: Verdict, usage: Json | None) -> Json:
-    checks = _checks(run.case, verdict)
-    more: Json = {"usage": usage} if usage else {}
-    if run.judgements:
-        checks["guards"] = run.judgements
-    if run.children:
-        more["children"] = list(run.children)
+def of_verdict(opening: Json, run: Run, reply: Reply | None, verdict: Verdict) -> Json:
     if verdict.failure:
-        remark = None if verdict.withheld else verdict.outcome.get("statement")
-        return _envelope(opening, _failed(verdict.failure, remark) | more, checks)
-    answer: Json = {"outcome": {**verdict.outcome, "final": True}}
-    if verdict.payload is not None:
-        answer["payload"] = verdict.payload
-    return _envelope(opening, {**answer, "evidence": verdict.evidence, **more}, checks)
+        answer = _failed(
+            verdict.failure, None if verdict.withheld else verdict.outcome.get("statement")
+        )
+    else:
+        answer = {**verdict.answer, "outcome": {**verdict.outcome, "final": True}}
+        decided = [review for review in reviews_of(run.entries) if review["stage"] == "result"]
+        if decided and verdict.outcome["status"] == "referred":
+            answer["outcome"]["statement"] = decided[-1]["reason"]
+    return _of_run(opening, run, reply, answer, _checks(run.case, verdict))
 
 
-def of_failure(opening: Json, failure: Failure) -> Json:
-    return _envelope(opening, _failed(failure, None), None)
-
-
-def of_referral(opening: Json, referral: Referral) -> Json:
+def of_referral(opening: Json, run: Run, reply: Reply | None, referral: Referral) -> Json:
     outcome = {"status": "referred", "final": False, "statement": referral.reason}
-    return _envelope(opening, {"outcome": outcome}, None)
+    return _of_run(opening, run, reply, {"outcome": outcome}, {"grounding": [], "sources": []})
+
+
+def of_failure(record: Record, failure: Failure) -> Json:
+    """For a run that is not under way. What its last referral had established still stands."""
+    referred = [e.body["envelope"] for e in record.of_kind("referral") if e.body]
+    before = referred[-1] if referred else {"checks": {"grounding": [], "sources": []}}
+    kept = {name: before[name] for name in ("usage", "children", "redactions") if name in before}
+    return _envelope(
+        record.opening, _failed(failure, None) | kept, before["checks"], record.entries
+    )
+
+
+def _of_run(opening: Json, run: Run, reply: Reply | None, answer: Json, checks: Json) -> Json:
+    judged = {"guards": run.judgements, "rules": run.rulings}
+    more = {
+        "usage": usage_of(reply.witnessed) if reply else None,
+        "children": list(reply.children) if reply else None,
+        "redactions": {where: dict(counts) for where, counts in run.redactions.items() if counts},
+    }
+    return _envelope(opening, answer | _given(more), checks | _given(judged), run.entries)
 
 
 def _failed(failure: Failure, remark: str | None) -> Json:
     outcome = {"status": "failed", "final": True, "statement": remark or failure.detail}
-    return {
-        "outcome": outcome,
-        "problem": problem(failure.slug, failure.detail, acted=failure.acted),
-    }
+    why = problem(failure.slug, failure.detail, acted=failure.acted)
+    if failure.instead:
+        why["instead"] = failure.instead
+    elif basis := PROBLEMS[failure.slug].terminal_basis:
+        why["terminal_basis"] = basis
+    return {"outcome": outcome, "problem": why}
 
 
 def _checks(case: Case, verdict: Verdict) -> Json:
@@ -59,20 +80,23 @@ def _checks(case: Case, verdict: Verdict) -> Json:
     }
 
 
-def _envelope(opening: Json, answer: Json, checks: Json | None) -> Json:
+def _envelope(opening: Json, answer: Json, checks: Json, entries: Sequence[Entry]) -> Json:
     envelope = {
         "invocation_id": opening["invocation_id"],
         "agent_id": opening["request"]["agent_id"],
         "agent_version": opening.get("agent_version"),
         "grounding_mode": opening.get("grounding_mode"),
         **answer,
-        "checks": checks or {"grounding": [], "sources": []},
+        "checks": checks,
         "acting_for": Principal.restored(opening["principal"]).acting_for(),
         "policy_bundle_ref": opening["policy_bundle_ref"],
         "policy_digest": opening["policy_digest"],
         "telemetry": {"trace_id": opening["trace_id"]},
+        **_given({"parent_invocation_id": opening.get("parent"), "reviews": reviews_of(entries)}),
     }
-    if "parent" in opening:
-        envelope["parent_invocation_id"] = opening["parent"]
     Envelope.model_validate(envelope)
     return envelope
+
+
+def _given(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value}

@@ -7,7 +7,6 @@ from typing import Literal
 
 import orjson
 
-from dd_harness.agents.cards import Card
 from dd_harness.agents.events import AgentFailed
 from dd_harness.case import Failure
 from dd_harness.errors import Refused
@@ -36,12 +35,10 @@ async def guard_output(run: Run, invoke: Invoke, reply: Reply, verdict: Verdict)
     """Guards see all that the caller would, and only what has passed the checks."""
     if verdict.withheld or not run.case.guards("output"):
         return verdict
-    shown: Json = {"input": run.case.input, "outcome": verdict.outcome, "payload": verdict.payload}
-    shown["evidence"] = verdict.evidence
-    if isinstance(run.case.card, Card) and run.case.card.spec is None:
+    shown = {"input": run.case.input, **verdict.answer}
+    if run.case.is_plain:
         shown["messages"] = reply.output.history
-    failure = await _ask_all(run, invoke, "output", shown)
-    return replace(verdict, failure=failure, withheld=True) if failure else verdict
+    return verdict.withholding(await _ask_all(run, invoke, "output", shown))
 
 
 async def _ask_all(run: Run, invoke: Invoke, stage: Stage, shown: Json) -> Failure | None:
@@ -58,33 +55,37 @@ async def _ask_all(run: Run, invoke: Invoke, stage: Stage, shown: Json) -> Failu
         if one["mode"] == "enforce" and one["status"] != "passed":
             did = "objected to" if one["status"] == "objected" else "could not judge"
             detail = f"the guard {one['guard']!r} {did} the {stage}"
-            return Failure("policy-denied", detail, acted=stage == "output")
+            slug = "policy-denied" if one["status"] == "objected" else "agent-unavailable"
+            return Failure(slug, detail, acted=stage == "output")
     return None
 
 
 async def _ask(run: Run, invoke: Invoke, guard: Guard, question: Json) -> Json:
     judgement = {"kind": "judgement", "guard": guard.agent, "stage": guard.on, "mode": guard.mode}
-    # The question holds text that may be withheld, so the guard's run must not be the caller's.
+    envelope = await consult(run, invoke, guard.agent, guard.timeout_s, question)
+    return {
+        **judgement,
+        "status": _status(envelope),
+        "invocation_id": envelope.get("invocation_id"),
+    }
+
+
+async def consult(run: Run, invoke: Invoke, name: str, timeout_s: float, question: Json) -> Json:
+    """Ask an agent for its judgement: the envelope, or nothing if no run could be made."""
+    # The question holds text that may be withheld, so the judge's run must not be the caller's.
     principal = replace(_GUARDING, tenant=run.case.principal.tenant)
     try:
-        request = Request(guard.agent, await _worded(run, guard, question), guard_s=guard.timeout_s)
-        child = await invoke(request, principal, parent=run)
-    except Refused:
-        return {**judgement, "status": "unavailable"}
-    status = _status(child.document or {})
-    return {**judgement, "status": status, "invocation_id": child.id}
-
-
-async def _worded(run: Run, guard: Guard, question: Json) -> Json:
-    """A plain agent is asked in text."""
-    agent = run.snapshot.agents.get(guard.agent)
+        async with asyncio.timeout(timeout_s):
+            contract = (await run.snapshot.agents[name].card()).spec
+    except (KeyError, AgentFailed, TimeoutError):
+        return {}
+    if not contract:
+        question = {"schema_class": "Message", "message_text": orjson.dumps(question).decode()}
     try:
-        async with asyncio.timeout(guard.timeout_s):
-            if agent is None or (await agent.card()).spec:
-                return question
-    except (AgentFailed, TimeoutError):
-        raise Refused("card-unavailable", "the guard has no card") from None
-    return {"schema_class": "Message", "message_text": orjson.dumps(question).decode()}
+        child = await invoke(Request(name, question, guard_s=timeout_s), principal, parent=run)
+    except Refused:
+        return {}
+    return child.document or {}
 
 
 def _status(envelope: Json) -> str:

@@ -1,22 +1,29 @@
 """Begins a run: fixes its id, time, configuration and place, and finds it a slot."""
 
 import asyncio
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
 from dd_harness.agents.cards import Card
 from dd_harness.agents.events import Agent, AgentFailed
-from dd_harness.case import Case, Failure
+from dd_harness.case import Case, Failure, Standing
 from dd_harness.clock import now, uuid7
 from dd_harness.errors import Refused
 from dd_harness.identity.principal import Principal
+from dd_harness.policy.circuit import Circuits
+from dd_harness.policy.profile import Profile
+from dd_harness.review.approvals import approved_stages, binding, last_referral
+from dd_harness.review.exceptions import Exceptions
 from dd_harness.runs.placing import place, place_of
 from dd_harness.runs.record import WORKING, Record
 from dd_harness.runs.request import Request
-from dd_harness.runs.run import Live, Run, Watcher
+from dd_harness.runs.run import Live, Place, Run, Watcher
+from dd_harness.runs.screening import screen_request
 from dd_harness.runs.slots import Slots
 from dd_harness.runs.snapshot import Snapshot
+from dd_harness.runs.stored import reply_in
 from dd_harness.runs.trace import Trace
 from dd_harness.runs.view import owner_of
 from dd_harness.store.protocol import Store
@@ -27,7 +34,8 @@ _ORPHAN_WAIT_S = 10
 
 
 class Opener:
-    def __init__(self, store: Store, live: Live, slots: Slots) -> None:
+    def __init__(self, store: Store, live: Live, slots: Slots, exceptions: Exceptions) -> None:
+        self._exceptions = exceptions
         self._store = store
         self._live = live
         self._slots = slots
@@ -40,8 +48,9 @@ class Opener:
         holder = await self._store.holder(key) if key else None
         if holder is None:
             return None
-        first = Request(**holder.body["run"]["request"]) if holder.body else None
-        if first is None or first.digest() != request.digest():
+        first = holder.body["run"] if holder.body else None
+        digest = first and (first.get("request_digest") or Request(**first["request"]).digest())
+        if digest != request.digest():
             detail = "this idempotency key was used for another request; use a new key"
             raise Refused("idempotency-conflict", detail)
         for _ in range(_ORPHAN_WAIT_S * 10):
@@ -71,30 +80,44 @@ class Opener:
         agent = snapshot.agents.get(request.agent_id)
         if agent is None:
             raise Refused("unknown-agent", f"there is no agent named {request.agent_id[:128]!r}")
-        terms, owner = snapshot.profile.agents.get(agent.name), owner_of(self._store.keys, caller)
-        permitted = terms is not None or request.guard_s is not None
+        profile, owner = snapshot.profile, owner_of(self._store.keys, caller)
+        terms, is_guard = profile.agents.get(agent.name), request.guard_s is not None
+        standing = Standing() if is_guard else await self._standing(profile, caller, agent, resume)
+        callable_now = (terms is not None or is_guard) and not standing.circuit_open_until
         with self._slots.slot(None if parent else owner) as slot:
-            if permitted:
+            if callable_now:
                 await self._slots.fill(slot, agent.name, agent.options.max_concurrency)
             invocation_id, at = resume.id if resume else uuid7(), now()
             timeout_s = request.guard_s or agent.options.timeout_s
             deadline = asyncio.get_running_loop().time() + timeout_s
-            if parent and not request.guard_s:
+            if parent and not is_guard:
                 deadline = min(deadline, parent.deadline)
-            card = await _card(agent, deadline) if permitted else _UNASKED
-            if resume:
-                where = place_of(resume)
-            else:
-                where = await place(self._store, request, owner, invocation_id)
-                if key := self._idempotency_key(request, caller):
-                    where = replace(where, keys=(key, *where.keys))
-            said = own_messages(where.earlier, request.message)
-            asked = invocation_id, at, agent.name, request.input, caller
-            lineage = (*parent.case.lineage, parent.case.agent_id) if parent else ()
-            standing = where.turn, said, lineage, request.guard_s is not None
+            card = await _card(agent, deadline) if callable_now else _UNASKED
+            where = (
+                place_of(resume) if resume else await self._place(request, caller, invocation_id)
+            )
+            external = agent.options.boundary == "external"
+            screened = await screen_request(profile.privacy, request, external)
+            case = Case(
+                invocation_id=invocation_id,
+                at=at,
+                agent_id=agent.name,
+                input=screened.sent.input,
+                principal=caller,
+                profile=profile,
+                card=card,
+                turn=where.turn,
+                said=own_messages(where.earlier, request.message),
+                lineage=(*parent.case.lineage, parent.case.agent_id) if parent else (),
+                is_guard=is_guard,
+                standing=replace(standing, refusal=screened.refusal)
+                if screened.refusal
+                else standing,
+            )
             run = Run(
-                request=request,
-                case=Case(*asked, snapshot.profile, card, *standing),
+                request=screened.sent,
+                kept=screened.kept,
+                case=case,
                 snapshot=snapshot,
                 sources=snapshot.sources.only(terms.sources if terms else None),
                 agent=agent,
@@ -104,9 +127,12 @@ class Opener:
                 deadline=deadline,
                 slot=slot,
                 parent=parent,
-                entries=list(resume.entries) if resume else [],
                 watchers=[watch] if watch else [],
+                asked_digest=None if screened.kept is request else request.digest(),
+                redactions=screened.redactions,
             )
+            if resume:
+                await self._take_up(run, resume)
             if self._live.runs.setdefault(run.id, run) is not run:
                 raise Refused("unsupported-operation", "the run is already under way")
             try:
@@ -118,6 +144,37 @@ class Opener:
                     parent.live_children.discard(run)
                 del self._live.runs[run.id]
                 run.ended.set()
+
+    async def _standing(
+        self, profile: Profile, caller: Principal, agent: Agent, resume: Record | None
+    ) -> Standing:
+        until, owner = None, owner_of(self._store.keys, caller)
+        if profile.denial_circuit.enabled and not resume:
+            until = await Circuits(self._store).open_until(owner, agent.name)
+        exceptions = await self._exceptions.standing(profile, caller, agent.name)
+        before = Standing.restored(resume.opening.get("standing", {})) if resume else Standing()
+        for rule, name in before.exceptions.items():
+            if resume and await self._exceptions.spent_by(name, resume.id):
+                exceptions[rule] = name
+        return Standing(until, (), exceptions)
+
+    async def _place(self, request: Request, caller: Principal, invocation_id: str) -> Place:
+        owner = owner_of(self._store.keys, caller)
+        where = await place(self._store, request, owner, invocation_id)
+        key = self._idempotency_key(request, caller)
+        return replace(where, keys=(key, *where.keys)) if key else where
+
+    async def _take_up(self, run: Run, record: Record) -> None:
+        """Give a new attempt what the run already has: its entries, approval and held answer."""
+        run.entries = list(record.entries)
+        approved = approved_stages(record, binding(run.case, run.kept))
+        run.case = replace(run.case, standing=replace(run.case.standing, approved=approved))
+        referral = last_referral(record)
+        if referral and referral.body:
+            redacted = referral.body["envelope"].get("redactions", {})
+            run.redactions = {where: Counter(counts) for where, counts in redacted.items()}
+            if "reply" in referral.body:
+                run.held = await reply_in(self._store, referral.body)
 
     def _idempotency_key(self, request: Request, caller: Principal) -> str | None:
         if request.idempotency_key is None:

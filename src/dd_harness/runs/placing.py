@@ -20,8 +20,8 @@ def turn_key(invocation_id: str) -> str:
 
 async def own_task(store: Reader, owner: str, task_id: str, agent: str | None = None) -> Record:
     """The newest run of a task. Someone else's task does not exist."""
-    record = await Record.newest(store, Query(task=task_id, owner=owner, agent=agent))
-    if record is None or record.erased:
+    record = await Record.newest(store, Query(task=task_id, agent=agent))
+    if record is None or record.erased or not record.belongs_to(owner):
         raise Refused("task-not-found", "there is no task with this id")
     return record
 
@@ -65,6 +65,8 @@ async def _next_turn(
     store: Reader, request: Request, owner: str, task_id: str, upstream: Json
 ) -> Place:
     last = await own_task(store, owner, task_id, request.agent_id)
+    if last.facts["owner"] != owner:
+        raise Refused("invalid-params", "name the task's user in dd.on_behalf_of")
     seen = View(store, last)
     if request.context_id not in (None, seen.context_id):
         raise Refused("invalid-params", "the contextId is not that of the task")

@@ -61,5 +61,9 @@ class Record:
     def ending(self) -> Json:
         return (self.answer.body or {}) if self.answer else {}
 
+    def belongs_to(self, owner: str) -> bool:
+        """An app, which could name any of its users, reads their runs without naming them."""
+        return owner in (self.facts["owner"], self.facts.get("app"))
+
     def of_kind(self, kind: str) -> list[Entry]:
         return [entry for entry in self.entries if entry.kind == kind]

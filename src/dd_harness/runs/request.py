@@ -18,6 +18,8 @@ class Request:
     context_id: str | None = None
     task_id: str | None = None
     """A paused task that this request answers."""
+    project: str | None = field(default=None, kw_only=True)
+    """A project of the caller's. The agent gets its summary, and the project lists the run."""
     message: Json = field(default_factory=dict, kw_only=True)
     """The caller's A2A message. It has `parts` only where it speaks to a plain agent as itself."""
     options: Json = field(default_factory=dict, kw_only=True)
@@ -34,17 +36,20 @@ class Request:
         if key is not None and not (isinstance(key, str) and 0 < len(key) <= MAX_KEY_LENGTH):
             detail = f"idempotency_key must be text of 1 to {MAX_KEY_LENGTH} characters"
             raise Refused("invalid-params", detail)
+        if not isinstance(self.project, str | None):
+            raise Refused("invalid-params", "project must be the id of a project")
         if not isinstance(self.input, dict):
             raise Refused("invalid-params", "input must be an object with a schema_class")
         try:
             check_contract(self.input, depth=-MAX_DEPTH if self.guard_s else 1)
-            check_contract([self.agent_id, key, self.context_id, self.task_id])
+            check_contract([self.agent_id, key, self.context_id, self.task_id, self.project])
         except DocumentError as error:
             raise Refused("invalid-params", f"input: {error}") from None
 
     def digest(self) -> str:
         """What makes two requests the same. A retry may have a new message id and trace."""
-        return content_hash([self.agent_id, self.input, self.message.get("parts"), self.task_id])
+        asked = self.agent_id, self.input, self.message.get("parts"), self.task_id, self.project
+        return content_hash(asked)
 
     def stored(self) -> Json:
         kept = {name: value for name, value in vars(self).items() if value and name != "headers"}

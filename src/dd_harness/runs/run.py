@@ -1,6 +1,7 @@
 """A run that is under way in this process."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from dd_harness.agents.events import Agent, Chunk, Status
 from dd_harness.agents.output import Output
 from dd_harness.case import Case, Failure
 from dd_harness.errors import Refused
+from dd_harness.grounding.verdict import Reply
 from dd_harness.runs.record import Record
 from dd_harness.runs.request import Request
 from dd_harness.runs.slots import Slot
@@ -55,6 +57,9 @@ class Place:
 @dataclass(eq=False)
 class Run:
     request: Request
+    """As the agent may have it."""
+    kept: Request
+    """As the ledger may have it."""
     case: Case
     snapshot: Snapshot
     sources: Sources
@@ -73,6 +78,14 @@ class Run:
     children: dict[str, Json] = field(default_factory=dict)
     """The envelopes of the runs that the agent delegated, by id."""
     live_children: set["Run"] = field(default_factory=set)
+    asked_digest: str | None = None
+    """Of the request as it came, where the ledger keeps less."""
+    redactions: dict[str, Counter[str]] = field(default_factory=dict)
+    rulings: list[Json] = field(default_factory=list)
+    opening: Json | None = None
+    """Once this attempt has written it."""
+    held: Reply | None = None
+    """An answer that waited for a steward. The agent is not asked again."""
     takes_children: bool = True
     judgements: list[Json] = field(default_factory=list)
     writing: asyncio.Lock = field(default_factory=asyncio.Lock)

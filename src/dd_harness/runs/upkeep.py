@@ -10,6 +10,7 @@ from dd_harness.background import Background
 from dd_harness.case import Failure
 from dd_harness.clock import stamp
 from dd_harness.errors import HarnessError, Refused
+from dd_harness.review.approvals import unspent_decision
 from dd_harness.runs.calling import cancel_upstream
 from dd_harness.runs.placing import own_task, paused_task
 from dd_harness.runs.record import WAITING, WORKING, Record
@@ -34,7 +35,7 @@ class Upkeep:
         live: Live,
         recorder: Recorder,
         snapshot: Callable[[], Snapshot],
-        resume: Callable[[Record], Awaitable[object]],
+        resume: Callable[[Record], Awaitable[Record]],
     ) -> None:
         self._store = store
         self._live = live
@@ -55,7 +56,7 @@ class Upkeep:
         """End a task in whatever state it is. Cancelling twice is cancelling once."""
         while True:
             record = await own_task(self._store, owner, task_id, agent)
-            called = record.state == WORKING
+            called = bool(record.of_kind("intent"))
             why = Failure("run-cancelled", "the caller cancelled the task", acted=called)
             with suppress(Conflict):  # it moved on meanwhile, so look again
                 if run := self._live.runs.get(record.id):
@@ -69,6 +70,39 @@ class Upkeep:
                     return record
                 else:
                     raise Refused("task-not-cancelable", f"the task is already {record.state}")
+
+    async def go_on(self, record: Record) -> None:
+        """Act on a steward's decision. If the harness stops first, the next sweep does."""
+        if self._is_busy(record.id):
+            return
+        if self._overruled(record):
+            with suppress(Conflict):
+                await self.act_on(record, lambda: self._resume(record))
+        else:
+            self._take_up(record)
+
+    async def act_on(self, record: Record, resume: Callable[[], Awaitable[Record]]) -> Record:
+        """End a decided run, or resume it."""
+        self._resuming.add(record.id)
+        try:
+            if why := self._overruled(record):
+                return await self._recorder.settle(record, why, self._snapshot().profile)
+            return await resume()
+        finally:
+            self._resuming.discard(record.id)
+
+    def _overruled(self, record: Record) -> Failure | None:
+        decision = unspent_decision(record)
+        if decision is None or decision.body is None:
+            return None
+        acted = decision.body["stage"] == "result"
+        if decision.body["decision"] == "reject":
+            return Failure("review-rejected", decision.body["reason"], acted)
+        if decision.facts["use_by"] <= stamp():
+            return Failure("review-expired", "the approval expired before it could be used", acted)
+        if record.facts["agent"] not in self._snapshot().agents:
+            return Failure("agent-not-permitted", "the agent is no longer registered", acted)
+        return None
 
     async def _keep_sweeping(self) -> None:
         while True:
@@ -95,13 +129,15 @@ class Upkeep:
             return
         with suppress(Conflict, Refused):  # the next sweep sees what is left
             if record.state == WAITING:
-                why = Failure("review-expired", "no steward decided before the review expired")
+                detail = "no steward decided before the review expired"
+                why = Failure("review-expired", detail, acted="reply" in record.ending)
                 await self._recorder.settle(record, why)
             elif record.state in PAUSED:
                 await self._close(record, "the task expired while it waited for an answer")
+            elif unspent_decision(record):
+                await self.go_on(record)
             elif self._may_repeat(record):
-                self._resuming.add(record.id)
-                self._background.spawn(self._repeat(record))
+                self._take_up(record)
             else:
                 detail = "the harness stopped before it had recorded an answer"
                 await self._recorder.settle(record, Failure("run-interrupted", detail, acted=True))
@@ -114,11 +150,13 @@ class Upkeep:
         repeatable = unseen and tries_left and "parent" not in record.facts
         return repeatable and agent is not None and agent.options.idempotent
 
-    async def _repeat(self, record: Record) -> None:
-        try:
-            await self._resume(record)
-        finally:
-            self._resuming.discard(record.id)
+    def _take_up(self, record: Record) -> None:
+        self._resuming.add(record.id)
+        self._background.spawn(self._again(record))
+
+    async def _again(self, record: Record) -> None:
+        with suppress(Conflict):  # it was cancelled meanwhile
+            await self.act_on(record, lambda: self._resume(record))
 
     async def _close(self, record: Record, detail: str) -> Record:
         closed = await self._recorder.close(record, detail)

@@ -17,7 +17,7 @@ OVERSEERS = frozenset({"auditor", "steward"})
 
 
 def owner_of(keys: Keys, principal: Principal) -> str:
-    return keys.pseudonym("owner", principal.tenant, principal.id)
+    return keys.pseudonym("owner", *principal.key)
 
 
 def tenant_of(keys: Keys, principal: Principal) -> str:
@@ -33,6 +33,11 @@ def citing(keys: Keys, source_id: str) -> str:
     return keys.pseudonym("cited", source_id)
 
 
+def in_project(keys: Keys, project: str) -> str:
+    """The tag of the runs that name a project."""
+    return keys.pseudonym("project", project)
+
+
 def visible_to(keys: Keys, principal: Principal) -> Query:
     """The runs of which `view` gives this principal anything."""
     if principal.roles & OVERSEERS:
@@ -44,7 +49,7 @@ def view(store: Reader, record: Record, principal: Principal) -> "View | None":
     """`None` where the run is not theirs to see."""
     if principal.roles & OVERSEERS and record.facts["tenant"] == tenant_of(store.keys, principal):
         return View(store, record, overseer=True)
-    if record.facts["owner"] == owner_of(store.keys, principal):
+    if record.belongs_to(owner_of(store.keys, principal)):
         return View(store, record)
     return None
 
@@ -164,4 +169,9 @@ class View:
         ending = self._record.ending
         late = [entry.body["reply"] for entry in self._record.of_kind("late") if entry.body]
         reply = None if ending.get("released") else ending.get("reply")
+        if reply is None and not ending.get("released"):  # a held result that was never approved
+            held = [
+                e.body for e in self._record.of_kind("referral") if e.body and "reply" in e.body
+            ]
+            reply = held[-1]["reply"] if held else None
         return {"reply": reply, **ending.get("withheld", {}), "late": late}

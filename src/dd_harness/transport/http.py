@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import unquote
 
 import orjson
 from starlette.requests import ClientDisconnect, Request
@@ -41,7 +42,10 @@ class Site:
 
     async def caller(self, request: Request) -> Principal:
         principal = await self.identity.authenticate(bearer(request))
-        return self.conductor.snapshot.profile.with_roles(principal)
+        profile = self.conductor.snapshot.profile
+        if (named := request.headers.get("dd-on-behalf-of")) is not None:
+            return profile.end_user(principal, unquote(named))
+        return profile.with_roles(principal)
 
     def grant(self, request: Request) -> Grant:
         return self.conductor.grants.find(bearer(request))

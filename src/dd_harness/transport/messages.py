@@ -49,6 +49,7 @@ async def read_message(snapshot: Snapshot, params: Json, visit: Visit) -> tuple[
         asked.get("idempotency_key", message.get("metadata", {}).get("dd.idempotency_key")),
         context_id or None,
         task_id or None,
+        project=asked.get("project", message.get("metadata", {}).get("dd.project")),
         message=message,
         options={name: value for name, value in options.items() if value},
         traceparent=visit.headers.get("traceparent"),
@@ -71,8 +72,8 @@ def _addressed(message: Json) -> Json:
     data = _only_data(message)
     if data is None or not isinstance(data.get("agent_id"), str):
         raise shapes.Malformed('send one data part: {"agent_id": "…", "input": {…}}')
-    if unknown := data.keys() - {"agent_id", "input", "idempotency_key"}:
-        known = "its keys are agent_id, input and idempotency_key"
+    if unknown := data.keys() - {"agent_id", "input", "idempotency_key", "project"}:
+        known = "its keys are agent_id, input, idempotency_key and project"
         raise shapes.Malformed(f"the data part has the key {min(unknown)[:80]!r}; {known}")
     del message["parts"]
     return data

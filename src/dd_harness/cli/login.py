@@ -1,0 +1,5 @@
+"""`dd-harness login`."""
+
+import typer
+
+app = typer.Typer()

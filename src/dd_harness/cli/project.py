@@ -1,0 +1,5 @@
+"""`dd-harness project`."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""`dd-harness review`."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,110 @@
+"""The parts of a profile by which a steward controls who may do what."""
+
+from datetime import UTC, datetime
+from decimal import Decimal
+from functools import cached_property
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from dd_harness.config import Mistake, Section
+from dd_harness.policy import expressions
+from dd_sdk.hashing import content_hash
+
+Name = Annotated[str, Field(min_length=1, max_length=256)]
+Sentence = Annotated[str, Field(min_length=1, max_length=2000)]
+Seconds = Annotated[float, Field(gt=0, le=366 * 86400)]
+Moment = Annotated[datetime, AfterValidator(lambda t: t if t.tzinfo else t.replace(tzinfo=UTC))]
+Stage = Literal["request", "result"]
+
+_FACTS = ("principal", "agent", "action_class", "input", "now")
+FACTS = {"request": _FACTS, "result": (*_FACTS, "outcome", "payload", "evidence")}
+
+
+class Window(Section):
+    """Outside it the profile permits nothing. A date alone is its first instant in UTC."""
+
+    since: Moment | None = None
+    until: Moment | None = None
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if self.since and self.until and self.since >= self.until:
+            raise Mistake("the window ends before it begins", "until")
+        return self
+
+    def holds(self, at: datetime) -> bool:
+        return (self.since or at) <= at and (self.until is None or at < self.until)
+
+
+class Ceiling(Section):
+    """The most that an exception to a rule may be."""
+
+    max_days: int = Field(ge=1, le=366)
+    max_uses: int = Field(ge=1, le=1_000_000)
+
+
+class Rule(Section):
+    id: Name
+    on: Stage = "request"
+    agents: tuple[Name, ...] | None = None
+    """Unset: every agent."""
+    when: str
+    then: Literal["allow", "deny", "refer"]
+    reason: Sentence
+    instead: Sentence | None = None
+    """What a denied caller can do."""
+    mode: Literal["enforce", "observe"] = "enforce"
+    exceptions: Ceiling | None = None
+    """Unset: the rule admits no exception."""
+
+    @model_validator(mode="after")
+    def _compiles(self) -> Self:
+        try:
+            expressions.check(self.when, FACTS[self.on])
+        except ValueError as error:
+            raise Mistake(f"the condition of {self.id!r} is wrong: {error}", "when") from None
+        if self.exceptions and self.then == "allow":
+            raise Mistake("a rule that allows needs no exceptions", "exceptions")
+        return self
+
+    @cached_property
+    def digest(self) -> str:
+        """An exception is to a rule as it was worded, and lapses when the rule changes."""
+        return content_hash(self.model_dump(mode="json", include={"id", "on", "when", "then"}))
+
+
+class Budget(Section):
+    per: Literal["principal", "agent", "tenant"]
+    window: Literal["minute", "hour", "day", "month"]
+    """Of the calendar, in UTC."""
+    agents: tuple[Name, ...] | None = None
+    """Counts only runs of these agents, and runs below them. Unset: every run."""
+    calls: int | None = Field(None, ge=0, le=10**15)
+    tokens: int | None = Field(None, ge=0, le=10**15)
+    money: dict[
+        Annotated[str, Field(pattern=r"^[A-Z]{3}$")],
+        Annotated[Decimal, Field(ge=0, le=10**9, decimal_places=9)],
+    ] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _limits_something(self) -> Self:
+        if self.calls is None and self.tokens is None and not self.money:
+            raise Mistake("the budget limits nothing; give calls, tokens or money")
+        return self
+
+
+class DenialCircuit(Section):
+    enabled: bool = True
+    in_a_row: int = Field(3, ge=1, le=200)
+    denials: int = Field(10, ge=1, le=200)
+    of_last: int = Field(50, ge=1, le=200)
+    cool_down_s: Seconds = 900
+
+
+class Assessor(Section):
+    """An agent that may settle referrals in a steward's place."""
+
+    agent: Name
+    action_classes: tuple[Name, ...] = Field(min_length=1)
+    timeout_s: float = Field(30, gt=0, le=3600)

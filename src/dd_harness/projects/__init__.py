@@ -1,0 +1,1 @@
+"""A research project's way to deposit, as an append-only log of events."""

@@ -1,0 +1,1 @@
+"""A second person: reviews of what was referred, and exceptions to rules."""

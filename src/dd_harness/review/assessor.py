@@ -1,0 +1,44 @@
+"""The one exception to a human reviewer: an agent that the profile names may settle a referral."""
+
+from dd_harness.case import Referral
+from dd_harness.grants.grant import Invoke
+from dd_harness.runs.guarding import consult
+from dd_harness.runs.run import Run
+from dd_sdk.documents import Json
+from dd_sdk.hashing import content_hash
+
+_PARTS = ("verdict", "findings", "risk", "rationale")
+
+
+async def assess(run: Run, invoke: Invoke, referral: Referral, held: Json | None) -> Json | None:
+    """The assessment, for stewards. It is asked only of a referral, so it overturns no denial."""
+    case, assessor = run.case, run.case.profile.assessor
+    named = assessor and case.terms.action_class in assessor.action_classes
+    if not assessor or not named or assessor.agent == case.agent_id:
+        return None
+    question = {"schema_class": "AssessmentQuestion", "stage": referral.stage}
+    question |= {"agent_id": case.agent_id, "action_class": case.terms.action_class}
+    asked: Json = {**question, "grounds": referral.reason, "input": case.input, **(held or {})}
+    with run.slot.lent():
+        envelope = await consult(run, invoke, assessor.agent, assessor.timeout_s, asked)
+    about = {"assessor": assessor.agent, "invocation_id": envelope.get("invocation_id")}
+    payload = envelope.get("payload") or {}
+    answered = envelope.get("outcome", {}).get("status") == "succeeded"
+    if not answered or any(part not in payload for part in _PARTS):
+        return {**about, "verdict": "unavailable"}
+    said = {part: payload[part] for part in _PARTS}
+    return {
+        **about,
+        **said,
+        "asked_digest": content_hash(asked),
+        "assessment_digest": content_hash(said),
+    }
+
+
+def decision_of(assessment: Json | None) -> Json | None:
+    """The caller is told the harness's words, never the assessor's."""
+    if assessment is None or assessment["verdict"] not in ("approve", "reject"):
+        return None
+    kept = {key: assessment[key] for key in ("assessor", "asked_digest", "assessment_digest")}
+    reason = f"Settled by the assessor {assessment['assessor']!r}."
+    return {"decision": assessment["verdict"], "reason": reason, **kept, "second_person": "none"}
