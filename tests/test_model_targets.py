@@ -1,5 +1,6 @@
 """`models.yaml`, Python callables as models, and contract agents that call them."""
 
+import asyncio
 import json
 import re
 from decimal import Decimal
@@ -9,7 +10,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import BaseModel
-from support.accounts import QUESTION, ask
+from support.accounts import QUESTION, ask, say
 from support.processes import ROOT, free_port
 
 import dd_sdk
@@ -29,6 +30,7 @@ LOCAL["url"] = "http://127.0.0.1:1/v1"
 PRICE = {"input_per_million": "0.1", "output_per_million": "0.2", "currency": "EUR", "version": "a"}
 FUNCTIONS = """
 import asyncio
+from json import dumps as whole
 
 def plain(request):
     return request["messages"][0]["content"]
@@ -36,6 +38,9 @@ def plain(request):
 async def counted(request):
     usage = {"prompt_tokens": 3, "completion_tokens": 4}
     return {"choices": [{"message": {"content": "counted"}}], "usage": usage}
+
+def echo(request):
+    return request["messages"][-1]["content"]
 
 def pieces(request):
     yield from ("a", "b")
@@ -198,10 +203,10 @@ def asker(mode="input_only", name="agent"):
     return agent
 
 
-def conducting(folder, target, *agents, **more):
+def conducting(folder, target, *agents, policy=None, **more):
     terms = {agent.name: {"action_class": "advise", "models": ["model"]} for agent in agents}
     models = write(folder, target, system="Be kind.")
-    profile = {**PERMISSIVE, "agents": terms}
+    profile = {**PERMISSIVE, "agents": terms, **(policy or {})}
     return make_conductor(folder / "runs", *agents, profile=profile, models=models, **more)
 
 
@@ -260,3 +265,105 @@ async def test_a_model_explains_the_licence_and_never_decides_it(tmp_path, monke
     else:
         assert explanation is None
         assert helped["outcome"] == alone["outcome"] | {"degraded": True}
+
+
+@pytest.mark.parametrize(
+    ("boundary", "action", "said", "counts"),
+    [
+        ("external", "redact", "to [email removed]", {"external": {"email": 1}}),
+        ("external", "refuse", "privacy-refused: no external model may be sent these: email", {}),
+        ("local", "refuse", "to ada@example.org", {}),
+    ],
+)
+async def test_the_privacy_gate_stands_before_an_external_model(
+    tmp_path, boundary, action, said, counts
+):
+    target = function("echo", boundary=boundary)
+    policy = {"privacy": {"external": {"email": action}}}
+    request = Request("agent", {**QUESTION, "text": "to ada@example.org"})
+    async with conducting(tmp_path, target, asker(), policy=policy) as conductor:
+        envelope = (await conductor.invoke(request)).document
+    assert (envelope["payload"]["said"], envelope.get("redactions", {})) == (said, counts)
+
+
+def budget(**limit):
+    return {"budgets": [{"per": "principal", "window": "month", **limit}]}
+
+
+async def said_under(folder, policy, target, calls=1):
+    async with conducting(folder, target, asker(), policy=policy) as conductor:
+        runs = await asyncio.gather(*(conductor.invoke(ask()) for _ in range(calls)))
+    return [run.document["payload"]["said"].partition(":")[0] for run in runs]
+
+
+def ceiling(folder, target):
+    (loaded,) = Targets.load(write(folder, target, system="Be kind."))
+    body = {"messages": [{"role": "user", "content": QUESTION["text"]}]}
+    return loaded.estimate(loaded.request(body))
+
+
+@pytest.mark.parametrize("measure", ["tokens", "money"])
+async def test_a_budget_is_charged_what_was_used_across_restarts(tmp_path, measure):
+    target = function("counted", price=PRICE)
+    most = ceiling(tmp_path, target)
+    room_after_one_call = {
+        "tokens": most.input_tokens + most.output_tokens + 7,
+        "money": {"EUR": most.cost.amount + Decimal("0.0000011"), "USD": 0},
+    }
+    policy = budget(**{measure: room_after_one_call[measure]})
+    said = [await said_under(tmp_path, policy, target) for _ in range(3)]
+    assert said == [["counted"], ["counted"], ["budget-exceeded"]]
+
+
+async def test_uncounted_calls_at_once_keep_their_ceilings_and_stay_within_a_budget(tmp_path):
+    most = ceiling(tmp_path, function("plain"))
+    policy = budget(tokens=3 * (most.input_tokens + most.output_tokens) + 1)
+    said = await said_under(tmp_path, policy, function("plain"), calls=8)
+    assert sorted(said) == ["Be kind."] * 3 + ["budget-exceeded"] * 5
+
+
+async def test_a_call_that_is_turned_away_costs_nothing(tmp_path):
+    down = LOCAL | {"name": "model", "url": f"http://127.0.0.1:{free_port()}/v1", "retries": 0}
+    for _ in range(2):
+        assert await said_under(tmp_path, budget(tokens=6000), down) == ["model-unavailable"]
+
+
+@pytest.mark.parametrize("price", [None, PRICE])
+async def test_a_budget_of_money_refuses_a_target_with_no_price_in_it(tmp_path, price):
+    target = function("counted", price=price)
+    assert await said_under(tmp_path, budget(money={"USD": 9}), target) == ["budget-exceeded"]
+
+
+async def test_a_child_spends_from_its_parent_agents_budget(tmp_path):
+    agents = asker("delegation"), asker(name="child")
+    policy = budget(per="agent", agents=["agent"], tokens=6000)
+    async with conducting(tmp_path, function("plain"), *agents, policy=policy) as conductor:
+        parent = (await conductor.invoke(ask())).document
+        child = (await Record.load(conductor.store, *parent["children"])).ending["envelope"]
+        alone = (await conductor.invoke(ask("child"))).document
+    said = [run["payload"]["said"].partition(":")[0] for run in (parent, child, alone)]
+    assert said == ["Be kind.", "budget-exceeded", "Be kind."]
+
+
+async def test_the_gate_covers_all_that_the_agent_wrote_and_not_the_constraints(tmp_path):
+    mail, seen = "ada@example.org", []
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    messages = [{"role": "system", "content": mail}, {"role": "user", "content": [image]}]
+    tools = [{"type": "function", "function": {"name": "look", "description": mail}}]
+
+    async def script(call):
+        body = {"messages": messages, "tools": tools, "stop": mail, "seed": 4111111111111111}
+        seen.append((await call.grant.chat(body))["choices"][0]["message"]["content"])
+        return "done"
+
+    target = function("whole", boundary="external", system="Write to desk@example.org.")
+    agent, policy = ScriptedAgent("agent", script, grant=True), {"privacy": {"external": "redact"}}
+    async with conducting(tmp_path, target, agent, policy=policy) as conductor:
+        envelope = (await conductor.invoke(say("hi"))).document
+    sent = json.loads(*seen)
+    assert [message["content"] for message in sent["messages"]] == [
+        "Be kind.\n\nWrite to desk@example.org.\n\n[email removed]",
+        [{"type": "text", "text": "[binary removed]"}],
+    ]
+    assert mail not in seen[0] and sent["seed"] == 4111111111111111
+    assert envelope["redactions"] == {"external": {"email": 3, "binary": 1}}

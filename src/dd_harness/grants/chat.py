@@ -1,17 +1,20 @@
 """A model call through a grant: allowed, recorded before it leaves, and witnessed as it ends."""
 
 import asyncio
+from collections import Counter
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from dd_harness.clock import stamp
+from dd_harness.clock import now, stamp
 from dd_harness.errors import Refused
 from dd_harness.grants.grant import Grant
 from dd_harness.models.options import DEFAULT
 from dd_harness.models.reply import Emit, Reply
-from dd_harness.models.request import ChatRequest
+from dd_harness.models.request import DATA_URL, ChatRequest
 from dd_harness.models.targets import Target, model_call_of, reachable
-from dd_harness.models.usage import AT_MOST, COUNTED, Usage
+from dd_harness.models.usage import AT_MOST, COUNTED, Tokens, Usage
+from dd_harness.policy import budgets
+from dd_harness.privacy.gate import screen
 from dd_harness.scrub import scrub
 from dd_sdk.documents import Json
 from dd_sdk.hashing import content_hash
@@ -25,6 +28,7 @@ class _Call:
     request: ChatRequest
     start: str
     attributes: Json
+    charge: budgets.Charge
 
 
 def targets_of(grant: Grant) -> list[Target]:
@@ -79,7 +83,7 @@ async def _chat(grant: Grant, body: Json, emit: Emit | None) -> Reply:
         error = ended.slug if isinstance(ended, Refused) else "cancelled"
         raise
     finally:
-        _after(grant, call, reply, error)
+        await _after(grant, call, reply, error)
     return reply
 
 
@@ -100,6 +104,8 @@ def _target(grant: Grant, name: object) -> Target:
 
 async def _before(grant: Grant, target: Target, request: ChatRequest, start: str) -> _Call:
     """The last step before a call leaves. It may change the request, or refuse it."""
+    if target.external and grant.run.case.profile.privacy.external:
+        request = await _screened(grant, target, request)
     attributes = {
         "gen_ai.operation.name": "chat",
         "gen_ai.provider.name": target.entry.transport,
@@ -112,19 +118,42 @@ async def _before(grant: Grant, target: Target, request: ChatRequest, start: str
     }
     estimate = target.estimate(request)
     body = {"attributes": attributes | estimate.attributes(*AT_MOST)}
-    await grant.recorder.note(grant.run, "grant", {"use": "chat", "target": target.name}, body)
-    return _Call(target, request, start, attributes)
+    charge = budgets.for_model(grant.recorder.keys, grant.run.case, now(), estimate)
+    facts = {"use": "chat", "target": target.name}
+    await grant.recorder.note(grant.run, "grant", facts, body, charge)
+    return _Call(target, request, start, attributes, charge)
 
 
-def _after(grant: Grant, call: _Call, reply: Reply, error: str | None) -> None:
+async def _screened(grant: Grant, target: Target, request: ChatRequest) -> ChatRequest:
+    """The privacy gate, on what the agent wrote. The deployment's own text and a seed stay."""
+    texts = {k: v for k, v in request.params.items() if not isinstance(v, int | float)}
+    written = [request.system.removeprefix(target.constraints), request.messages, texts]
+    screened = await asyncio.to_thread(screen, grant.run.case.profile.privacy.external, written)
+    if screened.refused:
+        kinds = ", ".join(screened.refused)
+        raise Refused("privacy-refused", f"no external model may be sent these: {kinds}")
+    grant.run.redactions.setdefault("external", Counter()).update(screened.counts)
+    system, messages, texts = screened.value
+    for message in messages:
+        for part in message["content"] if isinstance(message["content"], list) else ():
+            if "image_url" in part and not DATA_URL.match(part["image_url"]["url"]):
+                part.update(type="text", text=part.pop("image_url")["url"])  # its marker
+    system, params = target.constraints + system, request.params | texts
+    return replace(request, system=system, messages=messages, params=params)
+
+
+async def _after(grant: Grant, call: _Call, reply: Reply, error: str | None) -> None:
     """Runs once for each call that `_before` let through, however it ended."""
     attributes = call.attributes | {"dd.model.attempts": reply.attempts}
     counted, worked = call.target.usage(reply.tokens), reply.attempts - reply.turned_away
     attributes |= counted.attributes(*COUNTED)
+    used = counted
     if not worked:
         attributes["dd.model.turned_away"] = True
+        used = call.target.usage(Tokens(0, 0))
     elif worked > 1 or not _is_whole(counted, reply):
-        attributes |= call.target.estimate(call.request, worked).attributes(*AT_MOST)
+        used = call.target.estimate(call.request, worked)
+        attributes |= used.attributes(*AT_MOST)
     if reply.tokens.cached:
         attributes["gen_ai.usage.cache_read.input_tokens"] = reply.tokens.cached
     if reply.begun:
@@ -135,6 +164,9 @@ def _after(grant: Grant, call: _Call, reply: Reply, error: str | None) -> None:
     if error:
         attributes["error.type"] = error
     grant.witness("chat", call.start, attributes)
+    if call.charge.counts:
+        settled = call.charge.settled(used)
+        await grant.recorder.note(grant.run, "grant", {"use": "settled"}, {}, settled)
 
 
 def _is_whole(counted: Usage, reply: Reply) -> bool:
