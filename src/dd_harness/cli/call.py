@@ -18,7 +18,8 @@ from dd_harness.cli.remote import Remote, RemoteRefusal
 from dd_harness.cli.shared import AsJson, Config, Url, plain, print_json, settings_from
 from dd_harness.errors import HarnessError
 from dd_harness.runs.request import Request
-from dd_harness.settings import Settings, build_conductor, build_identity
+from dd_harness.runs.screening import screen_request
+from dd_harness.settings import Settings, build_conductor, build_identity, load_snapshot
 from dd_harness.store.lock import server_address
 from dd_sdk.client import CallError, Client
 from dd_sdk.contract import AGENT_SPEC, Envelope
@@ -41,12 +42,24 @@ def call(
     key: Annotated[
         str | None, typer.Option("--idempotency-key", help="A repeat gives the same run.")
     ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show what the privacy gate would send and store.")
+    ] = False,
     url: Url = None,
     as_json: AsJson = False,
     config: Config = None,
 ) -> None:
     """Make one governed call, through the running server if there is one. Exits 1 if it fails."""
     given = _given(source, text)
+    if dry_run:
+        if url:
+            raise HarnessError("--dry-run works on local settings only", "leave out --url")
+        preview = asyncio.run(_preview(settings_from(config), agent, given))
+        if as_json:
+            print_json(preview)
+        else:
+            print(plain("\n".join(_previewed(preview))))
+        raise typer.Exit(int(preview["refused"] is not None))
     if url:
         document = _through(url, agent, given, key)
     else:
@@ -87,6 +100,43 @@ def _in_full(envelope: Envelope) -> Iterator[str]:
     if envelope.payload:
         shown = {name: item for name, item in envelope.payload.items() if name != "grounded_on"}
         yield f"\n{json.dumps(shown, indent=2, ensure_ascii=False)}"
+
+
+async def _preview(settings: Settings, name: str, given: Json | str) -> Json:
+    """The privacy gate alone. No run is made, and only --text needs the agent's card."""
+    snapshot = load_snapshot(settings)
+    try:
+        agent = next((agent for agent in snapshot.permitted() if agent.name == name), None)
+        if agent is None:
+            raise HarnessError(f"the profile permits no agent named {name!r}")
+        if isinstance(given, str):
+            given = _from_text(given, name, (await agent.card()).document)
+    except AgentFailed as failed:
+        raise HarnessError(f"--text needs the card: {failed}", "give the input as JSON") from None
+    finally:
+        await snapshot.close()
+    boundary, request = agent.options.boundary, Request(name, given)
+    request.check()
+    screened = await screen_request(snapshot.profile.privacy, request, boundary == "external")
+    return {
+        "agent_id": name,
+        "boundary": boundary,
+        "refused": screened.refusal.detail if screened.refusal else None,
+        "sent": None if screened.refusal else screened.sent.input,
+        "stored": screened.kept.input,
+        "redactions": {where: dict(found) for where, found in screened.redactions.items() if found},
+    }
+
+
+def _previewed(preview: Json) -> Iterator[str]:
+    yield f"{'dry run':10} {preview['agent_id']} ({preview['boundary']}) was not called"
+    if preview["refused"]:
+        yield f"{'refused':10} {preview['refused']}"
+    for where, found in preview["redactions"].items():
+        yield f"{'found':10} {where}: {', '.join(f'{n} {kind}' for kind, n in found.items())}"
+    for what in ("sent", "stored"):
+        if preview[what] is not None:
+            yield f"{what:10} {json.dumps(preview[what], ensure_ascii=False)}"
 
 
 def _given(source: str | None, text: str | None) -> Json | str:
