@@ -97,11 +97,11 @@ class _Audit:
         chains = sorted({CHAIN, *signed}, key=lambda chain: (chain != CHAIN, chain))
         for chain in chains:
             self._walk(chain)
-        if not self._broken:
-            self._check_blanks()
         for one, heads in named.items():
             if heads:
                 self._check_statement(one, heads)
+        if not any(fault.seq for fault in report.findings):  # or the erasure may be what is lost
+            self._check_blanks()
         report.findings.sort(key=lambda fault: (fault.seq is None, fault.seq))
         self._check_for_strays(chains)
         unsigned = sum(report.chains[chain].seq - at.seq for chain, at in signed.items())

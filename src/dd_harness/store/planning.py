@@ -50,7 +50,8 @@ def _sample(db: sqlite3.Connection, name: str, value: object) -> int:
 
 
 def _source(given: dict[str, Any], lead: str | None) -> tuple[str, list[Any]]:
-    conditions, values = ["TRUE"], []
+    conditions = ["TRUE"]
+    values: list[Any] = []
     for name, value in given.items():
         if name == "states":
             condition = f"state IN ({', '.join('?' * len(value))})"

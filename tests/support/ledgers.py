@@ -1,0 +1,58 @@
+"""Small ledgers, and the command run in this process, where a test needs it many times."""
+
+import json
+import sys
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
+
+import pytest
+
+from dd_harness.cli import main
+from dd_harness.store.entries import Draft
+from dd_harness.store.jsonl import JsonlStore
+from dd_harness.store.keys import Keys
+
+
+def store_on(runs):
+    return JsonlStore(runs, Keys(runs / "keys"))
+
+
+@asynccontextmanager
+async def closing(store):
+    try:
+        yield store
+    finally:
+        await store.close()
+
+
+def draft(run, text="words", **facts):
+    return Draft("result", run, {"state": "completed", "task": run, **facts}, {"text": text})
+
+
+def segment_files(runs):
+    return sorted((runs / "ledger" / "main").glob("*.jsonl"))
+
+
+def stored(runs):
+    """Every line of the ledger, parsed."""
+    return [json.loads(line) for f in segment_files(runs) for line in f.read_bytes().splitlines()]
+
+
+def files_holding(runs, text):
+    return [p for p in runs.rglob("*") if p.is_file() and text.encode() in p.read_bytes()]
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """`cli(runs_dir, *arguments)` gives the `code`, `out` and `err` of `dd-harness`."""
+
+    def run(runs, *arguments):
+        monkeypatch.setenv("DD_RUNS_DIR", str(runs or ""))
+        monkeypatch.setattr(sys, "argv", ["dd-harness", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as exit:
+            main()
+        out, err = capsys.readouterr()
+        return SimpleNamespace(code=exit.value.code, out=out, err=err)
+
+    return run
