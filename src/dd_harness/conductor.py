@@ -72,6 +72,7 @@ class Conductor:
         *,
         watch: Watcher | None = None,
         parent: Run | None = None,
+        snapshot: Snapshot | None = None,
     ) -> View:
         """Govern one call, and give the caller's view of it once it is on disk.
 
@@ -79,10 +80,11 @@ class Conductor:
         means that no run was made. A caller that stops waiting does not stop the run.
         """
         request.check()
-        caller = self._acting(caller, request)
+        snapshot = parent.snapshot if parent else snapshot
+        caller = self._acting(caller, request, snapshot)
         if request.project is not None:
             request = await self._with_project(request, caller, request.project)
-        work = self._running.spawn(self._once(request, caller, watch, parent))
+        work = self._running.spawn(self._once(request, caller, watch, parent, snapshot))
         return View(self.store, await asyncio.shield(work))
 
     async def _steps(self, run: Run) -> Record:
@@ -108,6 +110,9 @@ class Conductor:
             reply, verdict = await screen_reply(*screening)
         if not isinstance(stop, Referral) or verdict.withheld:
             return await record.result(run, reply, verdict)
+        if run.case.principal.evaluation:  # nobody can be asked, so being referred is the result
+            outcome = {"status": "referred", "statement": stop.reason}
+            return await record.result(run, None, Verdict(outcome=outcome))
         held = verdict.answer if reply else None
         assessment = await assess(run, self.invoke, stop, held)
         waiting = await record.referral(
@@ -129,7 +134,11 @@ class Conductor:
     async def reload(self) -> None:
         """Read the files again and swap all of them in, or raise and keep the old set."""
         async with self._reloading:
-            old, self.snapshot = self.snapshot, await asyncio.to_thread(self._load)
+            self.swap(await asyncio.to_thread(self._load))
+
+    def swap(self, snapshot: Snapshot) -> None:
+        """Runs under way keep the snapshot that they began with."""
+        old, self.snapshot = self.snapshot, snapshot
         self._retiring.spawn(self._retire(old))
 
     async def _retire(self, old: Snapshot) -> None:
@@ -165,8 +174,13 @@ class Conductor:
         await self.snapshot.close()
         await self.store.close()
 
-    def _acting(self, caller: Principal | None, request: Request | None = None) -> Principal:
-        caller, profile = caller or self._principal, self.snapshot.profile
+    def _acting(
+        self,
+        caller: Principal | None,
+        request: Request | None = None,
+        snapshot: Snapshot | None = None,
+    ) -> Principal:
+        caller, profile = caller or self._principal, (snapshot or self.snapshot).profile
         if caller is None:
             raise HarnessError("the call acts for nobody", "pass a caller, or set DD_PRINCIPAL_ID")
         named = request.message.get("metadata", {}).get("dd.on_behalf_of") if request else None
@@ -179,14 +193,19 @@ class Conductor:
         return replace(request, options={**request.options, "project": summary})
 
     async def _once(
-        self, request: Request, caller: Principal, watch: Watcher | None, parent: Run | None
+        self,
+        request: Request,
+        caller: Principal,
+        watch: Watcher | None,
+        parent: Run | None,
+        snapshot: Snapshot | None,
     ) -> Record:
         """Another run may take this one's key, turn or context first. Looking again then tells."""
         for _ in range(3):
             if earlier := await self._opener.repeated(request, caller, watch):
                 return earlier
             try:
-                record = await self._attempt(request, caller, watch, parent, None)
+                record = await self._attempt(request, caller, watch, parent, None, snapshot)
                 return await self._if_assessed(record, watch)
             except Conflict as conflict:
                 if conflict.what != "key":
@@ -215,10 +234,11 @@ class Conductor:
         watch: Watcher | None,
         parent: Run | None,
         resume: Record | None,
+        snapshot: Snapshot | None = None,
     ) -> Record:
         if self._closing and parent is None:
             raise Refused("overloaded", "the harness is shutting down")
-        snapshot = parent.snapshot if parent else self.snapshot
+        snapshot = snapshot or self.snapshot
         async with self._opener.begin(
             snapshot, request, caller, watch=watch, parent=parent, resume=resume
         ) as run:

@@ -131,6 +131,7 @@ class Envelope(_Open):
     acting_for: ActingFor
     policy_bundle_ref: str
     policy_digest: str
+    release: str | None = None
     telemetry: Telemetry
     usage: dict[str, Any] | None = None
     """Tokens and cost of the model calls that went through the grant."""

@@ -6,12 +6,16 @@ import typer
 
 from dd_harness.cli import (
     call,
+    characterize,
     check,
     crate,
     demo,
+    evaluate,
+    feedback,
     init,
     login,
     project,
+    release,
     review,
     runs,
     serve,
@@ -19,6 +23,7 @@ from dd_harness.cli import (
     source,
     store,
     verify,
+    workflow,
 )
 from dd_harness.errors import HarnessError
 
@@ -43,6 +48,11 @@ for commands in (
     project,
     review,
     login,
+    evaluate,
+    characterize,
+    release,
+    feedback,
+    workflow,
 ):
     app.add_typer(commands.app)
 

@@ -19,11 +19,17 @@ class Principal:
     scopes: frozenset[str] = frozenset()
     via: "Principal | None" = None
     """The app that named this principal as its end user."""
+    evaluation: str | None = None
+    """The evaluation in which this principal is only played."""
+
+    @property
+    def realm(self) -> tuple[str, ...]:
+        return (self.tenant, "", self.evaluation) if self.evaluation else (self.tenant,)
 
     @property
     def key(self) -> tuple[str, ...]:
         """What owns runs and spends budgets. A user whom an app names is that app's own."""
-        return (self.tenant, self.via.id, self.id) if self.via else (self.tenant, self.id)
+        return (*self.realm, self.via.id, self.id) if self.via else (*self.realm, self.id)
 
     def acting_for(self) -> Json:
         """How an envelope names this principal."""

@@ -91,6 +91,7 @@ def _envelope(opening: Json, answer: Json, checks: Json, entries: Sequence[Entry
         "acting_for": Principal.restored(opening["principal"]).acting_for(),
         "policy_bundle_ref": opening["policy_bundle_ref"],
         "policy_digest": opening["policy_digest"],
+        **_given({"release": opening.get("release")}),
         "telemetry": {"trace_id": opening["trace_id"]},
         **_given({"parent_invocation_id": opening.get("parent"), "reviews": reviews_of(entries)}),
     }

@@ -73,7 +73,8 @@ async def _ask(run: Run, invoke: Invoke, guard: Guard, question: Json) -> Json:
 async def consult(run: Run, invoke: Invoke, name: str, timeout_s: float, question: Json) -> Json:
     """Ask an agent for its judgement: the envelope, or nothing if no run could be made."""
     # The question holds text that may be withheld, so the judge's run must not be the caller's.
-    principal = replace(_GUARDING, tenant=run.case.principal.tenant)
+    asker = run.case.principal
+    principal = replace(_GUARDING, tenant=asker.tenant, evaluation=asker.evaluation)
     try:
         async with asyncio.timeout(timeout_s):
             contract = (await run.snapshot.agents[name].card()).spec

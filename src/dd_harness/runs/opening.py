@@ -21,7 +21,7 @@ from dd_harness.runs.record import WORKING, Record
 from dd_harness.runs.request import Request
 from dd_harness.runs.run import Live, Place, Run, Watcher
 from dd_harness.runs.screening import screen_request
-from dd_harness.runs.slots import Slots
+from dd_harness.runs.slots import Limits, Slots
 from dd_harness.runs.snapshot import Snapshot
 from dd_harness.runs.stored import reply_in
 from dd_harness.runs.trace import Trace
@@ -39,6 +39,7 @@ class Opener:
         self._store = store
         self._live = live
         self._slots = slots
+        self._trial_slots = Slots(Limits())
 
     async def repeated(
         self, request: Request, caller: Principal, watch: Watcher | None
@@ -49,8 +50,8 @@ class Opener:
         if holder is None:
             return None
         first = holder.body["run"] if holder.body else None
-        digest = first and (first.get("request_digest") or Request(**first["request"]).digest())
-        if digest != request.digest():
+        keyed = first and (first.get("request_digest") or self._keyed(Request(**first["request"])))
+        if keyed != self._keyed(request):
             detail = "this idempotency key was used for another request; use a new key"
             raise Refused("idempotency-conflict", detail)
         for _ in range(_ORPHAN_WAIT_S * 10):
@@ -84,9 +85,10 @@ class Opener:
         terms, is_guard = profile.agents.get(agent.name), request.guard_s is not None
         standing = Standing() if is_guard else await self._standing(profile, caller, agent, resume)
         callable_now = (terms is not None or is_guard) and not standing.circuit_open_until
-        with self._slots.slot(None if parent else owner) as slot:
+        slots = self._trial_slots if caller.evaluation else self._slots
+        with slots.slot(None if parent else owner) as slot:
             if callable_now:
-                await self._slots.fill(slot, agent.name, agent.options.max_concurrency)
+                await slots.fill(slot, agent.name, agent.options.max_concurrency)
             invocation_id, at = resume.id if resume else uuid7(), now()
             timeout_s = request.guard_s or agent.options.timeout_s
             deadline = asyncio.get_running_loop().time() + timeout_s
@@ -98,6 +100,7 @@ class Opener:
             )
             external = agent.options.boundary == "external"
             screened = await screen_request(profile.privacy, request, external)
+            refusal = snapshot.objection(agent.name, card) or screened.refusal
             case = Case(
                 invocation_id=invocation_id,
                 at=at,
@@ -110,9 +113,7 @@ class Opener:
                 said=own_messages(where.earlier, request.message),
                 lineage=(*parent.case.lineage, parent.case.agent_id) if parent else (),
                 is_guard=is_guard,
-                standing=replace(standing, refusal=screened.refusal)
-                if screened.refusal
-                else standing,
+                standing=replace(standing, refusal=refusal) if refusal else standing,
             )
             run = Run(
                 request=screened.sent,
@@ -128,7 +129,7 @@ class Opener:
                 slot=slot,
                 parent=parent,
                 watchers=[watch] if watch else [],
-                asked_digest=None if screened.kept is request else request.digest(),
+                asked_digest=None if screened.kept is request else self._keyed(request),
                 redactions=screened.redactions,
             )
             if resume:
@@ -175,6 +176,10 @@ class Opener:
             run.redactions = {where: Counter(counts) for where, counts in redacted.items()}
             if "reply" in referral.body:
                 run.held = await reply_in(self._store, referral.body)
+
+    def _keyed(self, request: Request) -> str:
+        """A plain hash would let a reader of the ledger test guesses at what was redacted."""
+        return self._store.keys.pseudonym("request", request.digest())
 
     def _idempotency_key(self, request: Request, caller: Principal) -> str | None:
         if request.idempotency_key is None:

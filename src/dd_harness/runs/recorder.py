@@ -43,7 +43,8 @@ class Recorder:
 
     async def intent(self, run: Run, grant_digest: str | None) -> Failure | None:
         """Take the call from the budgets, or say which is spent."""
-        charge = budgets.for_call(self._store.keys, run.case)
+        trial = run.case.principal.evaluation
+        charge = budgets.Charge() if trial else budgets.for_call(self.keys, run.case)
         facts = {"state": WORKING, "status": None, "expires": None, **charge.facts}
         try:
             await self._append(run, "intent", facts, {"grant": grant_digest}, charge.limits)
@@ -112,7 +113,7 @@ class Recorder:
         if run.parent and not run.case.is_guard:
             run.parent.children[run.id] = envelope
         record = Record(run.entries)
-        if not run.case.is_guard:
+        if not run.case.is_guard and not run.case.principal.evaluation:
             await self._count_denial(record, run.case.profile)
         return self.announce(run, record)
 
@@ -165,6 +166,7 @@ class Recorder:
             "tenant": tenant_of(keys, principal),
             "owner": owner_of(keys, principal),
             "app": owner_of(keys, principal.via) if principal.via else None,
+            "evaluation": principal.evaluation,
             "agent": run.case.agent_id,
             "task": place.task_id,
             "context": context_of(keys, place.context_id),

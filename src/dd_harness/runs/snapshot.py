@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from dd_harness.agents.cards import Card
 from dd_harness.agents.events import Agent
+from dd_harness.case import Failure
 from dd_harness.models.targets import Targets
 from dd_harness.policy.profile import Profile
 from dd_harness.sources.library import Sources
@@ -15,9 +17,15 @@ class Snapshot:
     agents: Mapping[str, Agent]
     sources: Sources
     models: Targets = field(default_factory=Targets)
+    release: str | None = None
+    """The id of the release that this is, if it is one."""
 
     def permitted(self) -> list[Agent]:
         return [agent for name, agent in self.agents.items() if name in self.profile.agents]
+
+    def objection(self, agent: str, card: Card | Failure) -> Failure | None:
+        """Why this configuration may not be used for a call, whatever its profile says."""
+        return None
 
     async def close(self, keeping: "Snapshot | None" = None) -> None:
         """Close what this snapshot does not share with the one that follows it."""

@@ -32,6 +32,7 @@ def opening_of(run: Run) -> Json:
     }
     optional = {
         "parent": run.parent.id if run.parent else None,
+        "release": run.snapshot.release,
         "lineage": list(case.lineage),
         "parent_span_id": run.trace.parent_span_id,
         "earlier": place.earlier,

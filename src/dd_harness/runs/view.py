@@ -21,7 +21,8 @@ def owner_of(keys: Keys, principal: Principal) -> str:
 
 
 def tenant_of(keys: Keys, principal: Principal) -> str:
-    return keys.pseudonym("tenant", principal.tenant)
+    """An evaluation is a tenant of its own, so that nobody's lists or queues hold its runs."""
+    return keys.pseudonym("tenant", *principal.realm)
 
 
 def context_of(keys: Keys, context_id: str) -> str:

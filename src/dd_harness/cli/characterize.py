@@ -1,0 +1,5 @@
+"""`dd-harness characterize`."""
+
+import typer
+
+app = typer.Typer()

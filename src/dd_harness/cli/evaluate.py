@@ -1,0 +1,5 @@
+"""`dd-harness evaluate`."""
+
+import typer
+
+app = typer.Typer()

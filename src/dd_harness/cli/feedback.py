@@ -1,0 +1,5 @@
+"""`dd-harness feedback`."""
+
+import typer
+
+app = typer.Typer()

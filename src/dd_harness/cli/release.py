@@ -1,0 +1,5 @@
+"""`dd-harness release`."""
+
+import typer
+
+app = typer.Typer()

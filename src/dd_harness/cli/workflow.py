@@ -1,0 +1,5 @@
+"""`dd-harness workflow`."""
+
+import typer
+
+app = typer.Typer()
