@@ -1,5 +1,302 @@
 """`dd-harness review`."""
 
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import quote
+
 import typer
 
+from dd_harness.cli import stewarding
+from dd_harness.cli.shared import AsJson, Config, Url, plain, print_json, print_table, settings_from
+from dd_harness.errors import HarnessError
+from dd_sdk.documents import Json
+
+Run = Annotated[str, typer.Argument(metavar="RUN", help="The run's invocation id.")]
+Which = Annotated[str, typer.Argument(metavar="ID", help="The exception's id.")]
+Reason = Annotated[str, typer.Option(help="Why. It is recorded.")]
+Limit = Annotated[int, typer.Option(help="How many to show, up to 200.")]
+Cursor = Annotated[str | None, typer.Option(help="Go on where a list ended.")]
+
+_CHANGES = {"request_digest": "request", "agent_version": "agent", "policy_digest": "profile"}
+
+commands = typer.Typer(help="Decide what waits for a steward.", no_args_is_help=True)
+exceptions = typer.Typer(help="Propose and decide exceptions to rules.", no_args_is_help=True)
+commands.add_typer(exceptions, name="exception")
 app = typer.Typer()
+app.add_typer(commands, name="review")
+
+
+@commands.command("list")
+def list_reviews(
+    state: Annotated[str, typer.Option(help="waiting, closed or all.")] = "waiting",
+    agent: Annotated[str | None, typer.Option(help="Calls to this agent.")] = None,
+    principal: Annotated[str | None, typer.Option(help="Asked by this principal.")] = None,
+    since: Annotated[str | None, typer.Option(help="At or after this date or time.")] = None,
+    until: Annotated[str | None, typer.Option(help="Before this date or time (UTC).")] = None,
+    limit: Limit = 50,
+    cursor: Cursor = None,
+    url: Url = None,
+    as_json: AsJson = False,
+    config: Config = None,
+) -> None:
+    """List reviews: by default those that wait, oldest first."""
+    search = {"state": state, "agent": agent, "principal": principal, "since": since}
+    paging = {"until": until, "limit": limit, "cursor": cursor}
+    page = _ask(url, config, "GET", "/reviews", search | paging)
+    headings = ("RUN", "AGENT", "FOR", "STAGE", "REVIEW", "EXPIRES (UTC)", "NOTE")
+    _print_page(page, as_json, "no reviews match", headings, _review_row)
+
+
+@commands.command()
+def show(run: Run, url: Url = None, as_json: AsJson = False, config: Config = None) -> None:
+    """Show what is asked, by whom, and why it waits."""
+    review = _ask(url, config, "GET", _path("reviews", run), {})
+    _print(review, as_json, _review_lines(review))
+
+
+@commands.command()
+def claim(run: Run, url: Url = None, as_json: AsJson = False, config: Config = None) -> None:
+    """Keep other stewards off a review for 30 minutes."""
+    review = _ask(url, config, "POST", _path("reviews", run) + "/claim", {})
+    _print(review, as_json, [("claimed", run)])
+
+
+@commands.command()
+def release(run: Run, url: Url = None, as_json: AsJson = False, config: Config = None) -> None:
+    """Give up your claim on a review."""
+    review = _ask(url, config, "POST", _path("reviews", run) + "/release", {})
+    _print(review, as_json, [("released", run)])
+
+
+def _deciding_review(decision: str) -> Callable[..., None]:
+    def decide(
+        run: Run,
+        reason: Reason,
+        asked_at: Annotated[
+            str | None, typer.Option(help="From `show`: refuse if it was referred again since.")
+        ] = None,
+        url: Url = None,
+        as_json: AsJson = False,
+        config: Config = None,
+    ) -> None:
+        body = {"decision": decision, "reason": reason, "asked_at": asked_at}
+        review = _ask(url, config, "POST", _path("reviews", run), body)
+        done = "approved" if decision == "approve" else "rejected"
+        sure = review["decisions"][-1]["second_person"]
+        _print(review, as_json, [(done, run), ("second", f"person {sure}"), ("run", _fate(review))])
+        went_wrong = review["problem"] or review["state"] == "waiting"
+        raise typer.Exit(int(decision == "approve" and bool(went_wrong)))
+
+    return decide
+
+
+commands.command("approve", help="Let a run go on. Exits 1 if it then fails or waits again.")(
+    _deciding_review("approve")
+)
+commands.command("reject", help="End a run. The requester is told the reason.")(
+    _deciding_review("reject")
+)
+
+
+@commands.command()
+def circuits(url: Url = None, as_json: AsJson = False, config: Config = None) -> None:
+    """List the callers whom the denial circuit has stopped."""
+    _print_page(
+        _ask(url, config, "GET", "/circuits", {}),
+        as_json,
+        "no circuit is open",
+        ("RUN", "AGENT", "FOR", "UNTIL (UTC)"),
+        lambda one: (one["id"], one["agent_id"], _who(one["acting_for"]), _when(one["open_until"])),
+    )
+
+
+@commands.command()
+def reset(
+    run: Run, reason: Reason, url: Url = None, as_json: AsJson = False, config: Config = None
+) -> None:
+    """Close the denial circuit of a run's principal and agent."""
+    done = _ask(url, config, "POST", _path("circuits", run) + "/reset", {"reason": reason})
+    _print(done, as_json, [("reset", f"{done['agent_id']} for {_who(done['acting_for'])}")])
+
+
+@exceptions.command()
+def propose(
+    rule: Annotated[str, typer.Argument(help="The rule's id.")],
+    principal: Annotated[str, typer.Option(help="The id of the one principal whom it is for.")],
+    days: Annotated[float, typer.Option(help="How long it lasts, from now.")],
+    uses: Annotated[int, typer.Option(help="How many runs may use it.")],
+    reason: Reason,
+    evidence: Annotated[list[str], typer.Option(help="A link or a reference. Repeat for more.")],
+    agent: Annotated[str | None, typer.Option(help="Only for calls to this agent.")] = None,
+    url: Url = None,
+    as_json: AsJson = False,
+    config: Config = None,
+) -> None:
+    """Propose an exception to a rule, for another steward to approve."""
+    if not days < float("inf"):
+        raise HarnessError(f"--days is {days}", "give a number of days, such as 14")
+    bounds = {"rule": rule, "principal": principal, "agent": agent, "days": days, "uses": uses}
+    one = _ask(
+        url, config, "POST", "/exceptions", bounds | {"reason": reason, "evidence": evidence}
+    )
+    _print(one, as_json, _exception_lines(one))
+
+
+@exceptions.command("list")
+def list_exceptions(
+    state: Annotated[str | None, typer.Option(help="Such as proposed or approved.")] = None,
+    limit: Limit = 50,
+    cursor: Cursor = None,
+    url: Url = None,
+    as_json: AsJson = False,
+    config: Config = None,
+) -> None:
+    """List exceptions, oldest first."""
+    search = {"state": state, "limit": limit, "cursor": cursor}
+    page = _ask(url, config, "GET", "/exceptions", search)
+    headings = ("ID", "RULE", "FOR", "STATE", "USED", "EXPIRES (UTC)")
+    _print_page(page, as_json, "no exceptions match", headings, _exception_row)
+
+
+@exceptions.command("show")
+def show_exception(
+    which: Which, url: Url = None, as_json: AsJson = False, config: Config = None
+) -> None:
+    """Show an exception, with its evidence and decisions."""
+    one = _ask(url, config, "GET", _path("exceptions", which), {})
+    _print(one, as_json, _exception_lines(one))
+
+
+def _deciding_exception(decision: str) -> Callable[..., None]:
+    def decide(
+        which: Which,
+        reason: Reason,
+        url: Url = None,
+        as_json: AsJson = False,
+        config: Config = None,
+    ) -> None:
+        body = {"decision": decision, "reason": reason}
+        one = _ask(url, config, "POST", _path("exceptions", which), body)
+        _print(one, as_json, _exception_lines(one))
+
+    return decide
+
+
+for _decision, _help in {
+    "approve": "Put another steward's proposal into effect.",
+    "reject": "Turn down another steward's proposal.",
+    "revoke": "End an exception, or withdraw a proposal.",
+}.items():
+    exceptions.command(_decision, help=_help)(_deciding_exception(_decision))
+
+
+def _ask(url: str | None, config: Path | None, method: str, path: str, given: Json) -> Any:
+    return stewarding.ask(url, settings_from(config), method, path, given)
+
+
+def _path(collection: str, name: str) -> str:
+    if not name.strip(". "):
+        raise HarnessError(f"{name!r} is no id", "copy one from the list")
+    return f"/{collection}/{quote(name.strip(), safe='', errors='replace')}"
+
+
+def _print(whole: Json, as_json: bool, lines: Iterable[tuple[str, object]]) -> None:
+    if as_json:
+        print_json(whole)
+        return
+    for label, value in lines:
+        if value:
+            text = (
+                value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
+            )
+            print(f"{label:<11}" + plain(text).replace("\n", "\n" + " " * 11))
+
+
+def _print_page(
+    page: Json,
+    as_json: bool,
+    empty: str,
+    headings: Sequence[str],
+    row: Callable[[Json], Sequence[object]],
+) -> None:
+    if as_json:
+        print_json(page)
+    elif page["items"]:
+        print_table(headings, map(row, page["items"]))
+        if page.get("next"):
+            print(f"there are more: add --cursor {plain(page['next'])}", file=sys.stderr)
+    else:
+        print(empty, file=sys.stderr)
+
+
+def _review_row(review: Json) -> Sequence[object]:
+    name = review["acting_for"]["name"] if review["acting_for"] else "(erased)"
+    note = review["why_not"] or _news(review) or review["reason"]
+    return (
+        *(review["invocation_id"], review["agent_id"], name, review["stage"], review["review"]),
+        _when(review["expires_at"]),
+        note if review["review"] == "waiting" else f"the run is {_fate(review)}",
+    )
+
+
+def _review_lines(review: Json) -> Iterator[tuple[str, object]]:
+    waits = review["review"] == "waiting"
+    yield "run", f"{review['invocation_id']} ({_fate(review)})"
+    yield "agent", f"{review['agent_id']} {(review['binds'] or {}).get('agent_version') or ''}"
+    yield "for", _who(review["acting_for"])
+    yield "project", review["project"]
+    yield "review", review["review"] + f" until {_when(review['expires_at'])} UTC" * waits
+    yield "referred", review["reason"] and f"its {review['stage']}: {review['reason']}"
+    yield "asked at", review["asked_at"]
+    yield "note", waits and _news(review)
+    yield "claimed", review["claimed_by"] and _who(review["claimed_by"])
+    for name in ("input", "parts", "held", "assessment"):
+        yield name, review[name]
+    yield from _decision_lines(review["decisions"])
+    yield "not yours", waits and review["why_not"]
+
+
+def _news(review: Json) -> str | None:
+    if review["profile_changed"]:
+        return "the profile has changed since this was referred, so it may be referred again"
+    changed = " and the ".join(_CHANGES[name] for name in review["changed"])
+    return f"referred again: the {changed} changed" if changed else None
+
+
+def _fate(review: Json) -> str:
+    if review["state"] == "waiting" and review["changed"]:
+        return f"waiting, {_news(review)}"
+    return str(review["state"]) + (f": {review['problem']}" if review["problem"] else "")
+
+
+def _exception_row(one: Json) -> Sequence[object]:
+    used = f"{one['used']} of {one['uses']}"
+    return one["id"], one["rule"], one["principal"], one["state"], used, _when(one["expires_at"])
+
+
+def _exception_lines(one: Json) -> Iterator[tuple[str, object]]:
+    labels = ("exception", "rule", "for", "state", "used", "expires")
+    yield from zip(labels, _exception_row(one), strict=True)
+    yield "agent", one["agent"]
+    yield "proposed", f"by {_who(one['proposed_by'])}: {one['reason']}"
+    yield "evidence", "\n".join(one["evidence"])
+    yield from _decision_lines(one["decisions"])
+
+
+def _decision_lines(decisions: Sequence[Json]) -> Iterator[tuple[str, object]]:
+    for one in decisions:
+        yield one["decision"], (f"by {_who(one['by'])}: " if "by" in one else "") + one["reason"]
+
+
+def _who(party: Json | None) -> str:
+    if party is None:
+        return "(erased)"
+    via = f" through {_who(party['via'])}" if party.get("via") else ""
+    return f"{party['name']} ({party['principal_id']}, {party['assurance']}){via}"
+
+
+def _when(stamp: str) -> str:
+    return stamp[:16].replace("T", " ")

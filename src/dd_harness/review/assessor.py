@@ -1,10 +1,12 @@
 """The one exception to a human reviewer: an agent that the profile names may settle a referral."""
 
+from contextlib import suppress
+
 from dd_harness.case import Referral
 from dd_harness.grants.grant import Invoke
 from dd_harness.runs.guarding import consult
 from dd_harness.runs.run import Run
-from dd_sdk.documents import Json
+from dd_sdk.documents import DocumentError, Json, check_contract, parse
 from dd_sdk.hashing import content_hash
 
 _PARTS = ("verdict", "findings", "risk", "rationale")
@@ -22,17 +24,25 @@ async def assess(run: Run, invoke: Invoke, referral: Referral, held: Json | None
     with run.slot.lent():
         envelope = await consult(run, invoke, assessor.agent, assessor.timeout_s, asked)
     about = {"assessor": assessor.agent, "invocation_id": envelope.get("invocation_id")}
-    payload = envelope.get("payload") or {}
+    about["asked_digest"] = content_hash(asked)
+    payload = _spelt_out(envelope.get("payload") or {})
     answered = envelope.get("outcome", {}).get("status") == "succeeded"
     if not answered or any(part not in payload for part in _PARTS):
         return {**about, "verdict": "unavailable"}
     said = {part: payload[part] for part in _PARTS}
-    return {
-        **about,
-        **said,
-        "asked_digest": content_hash(asked),
-        "assessment_digest": content_hash(said),
-    }
+    return {**about, **said, "assessment_digest": content_hash(said)}
+
+
+def _spelt_out(payload: Json) -> Json:
+    """A plain agent gives its assessment as a JSON object: in a data part, or as all its text."""
+    if payload.get("schema_class") != "Message":
+        return payload
+    with suppress(DocumentError):
+        data = [part["data"] for part in payload.get("parts", ()) if "data" in part]
+        said = data[0] if len(data) == 1 else parse(payload.get("message_text", ""))
+        check_contract(said)
+        return said if isinstance(said, dict) else {}
+    return {}
 
 
 def decision_of(assessment: Json | None) -> Json | None:

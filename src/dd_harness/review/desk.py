@@ -1,23 +1,45 @@
-"""Where stewards claim and decide what was referred."""
+"""Where stewards find, claim and decide what was referred."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import replace
 from datetime import timedelta
-from typing import Literal
+from typing import Literal, get_args
+
+from pydantic import Field
 
 from dd_harness.clock import now, stamp
 from dd_harness.errors import Refused
 from dd_harness.identity.principal import Principal
 from dd_harness.policy.profile import Profile
-from dd_harness.review.approvals import last_referral, reviews_of
-from dd_harness.review.second_person import second_person
+from dd_harness.review.approvals import last_referral
+from dd_harness.review.second_person import Assurance, second_person
+from dd_harness.review.summaries import claim_on, particulars_of, summary_of
+from dd_harness.runs import listing
 from dd_harness.runs.record import WAITING, WORKING, Record
-from dd_harness.runs.view import OVERSEERS, view
+from dd_harness.runs.recorder import REFERRED
+from dd_harness.runs.view import View, view
 from dd_harness.store.entries import Draft
 from dd_harness.store.protocol import Conflict, Store
 from dd_sdk.documents import Json
 
 CLAIM_S = 1800
 Decision = Literal["approve", "reject"]
+
+_CLOSED = [state for state in get_args(listing.State) if state != WAITING]
+
+
+class ReviewSearch(listing.Paging):
+    """Which reviews, and which page of them."""
+
+    state: Literal["waiting", "closed", "all"] = Field(
+        "waiting", description="`closed`: decided, expired or cancelled."
+    )
+    agent: listing.Name | None = Field(None, description="The agent's id.")
+    principal: listing.Name | None = Field(None, description="The id of whoever asked.")
+    since: listing.Moment | None = Field(None, description="Runs begun at or after this.")
+    until: listing.Moment | None = Field(None, description="Runs begun before this.")
 
 
 class Desk:
@@ -31,6 +53,23 @@ class Desk:
         self._profile = profile
         self._go_on = go_on
 
+    async def page(self, viewer: Principal, search: ReviewSearch) -> Json:
+        """A `ReviewPage`. The queue comes oldest first, and any other list newest first."""
+        filters = listing.Filters(**search.model_dump(exclude={"state", "limit", "cursor"}))
+        query = listing.query_for(self._store.keys, viewer, filters)
+        queue = search.state == "waiting"
+        if query.states is None and search.state != "all":
+            query = replace(query, states=[WAITING] if queue else _CLOSED)
+        query = query if queue else replace(query, tag=REFERRED)
+        rows, following = await listing.page_of_rows(
+            self._store, viewer, query, search, "oldest" if queue else "newest"
+        )
+        items = []
+        for row in rows:
+            await asyncio.sleep(0)  # a page of large runs must not hold up calls
+            items.append(self._summary(await self.referred(row.id, viewer), viewer))
+        return {"items": items, "next": following}
+
     async def referred(self, invocation_id: str, viewer: Principal) -> Record:
         """A run that was referred, if the viewer may see it."""
         record = await Record.load(self._store, invocation_id) if invocation_id.isascii() else None
@@ -39,88 +78,98 @@ class Desk:
         return record
 
     def describe(self, record: Record, viewer: Principal) -> Json:
-        """What is asked, by whom and why, and whether this viewer may decide it."""
-        referral, opening = last_referral(record), record.opening
-        asked = (referral.body if referral else None) or {}
-        seen, claim = view(self._store, record, viewer), _claim(record)
-        try:
-            self._check(record, viewer)
-            barred = None
-        except Refused as refused:
-            barred = refused.detail
-        review = asked.get("review", {})
-        described = {
-            "invocation_id": record.id,
-            "agent_id": record.facts["agent"],
-            "state": record.state,
-            **review,
-            "asked_at": referral.at if referral else None,
-            "acting_for": seen.acting_for if seen else None,
-            "input": opening.get("request", {}).get("input"),
-            "parts": opening.get("request", {}).get("message", {}).get("parts"),
-            "profile_changed": opening.get("policy_digest") != self._profile().digest,
-            "claimed_by": claim["by"] if claim else None,
-            "decisions": reviews_of(record.entries),
-            "why_not": barred,
-        }
-        if viewer.roles & OVERSEERS:
-            described |= {"held": asked.get("held"), "assessment": asked.get("assessment")}
-        return described
+        """A `Review`: what is asked, by whom and why, and whether this viewer may decide it."""
+        return self._summary(record, viewer) | particulars_of(record, self._seen(record, viewer))
 
     async def claim(self, invocation_id: str, steward: Principal, release: bool = False) -> Record:
         """Keep other stewards off a review for a while, or let go of it."""
-        record = await self.referred(invocation_id, steward)
-        self._check(record, steward)
-        until = now() + timedelta(seconds=0 if release else CLAIM_S)
-        return await self._add(
-            record, "claim", {}, {"by": steward.acting_for(), "until": stamp(until)}
-        )
+
+        async def write(record: Record, _: Assurance) -> Record:
+            if release and not claim_on(record):
+                return record
+            until = stamp(now() + timedelta(seconds=0 if release else CLAIM_S))
+            body = {"by": steward.acting_for(), "until": until}
+            return await self._add(record, "claim", {}, body)
+
+        return await self._act(invocation_id, steward, write)
 
     async def decide(
-        self, invocation_id: str, steward: Principal, decision: Decision, reason: str
+        self,
+        invocation_id: str,
+        steward: Principal,
+        decision: Decision,
+        reason: str,
+        asked_at: str | None = None,
     ) -> Record:
-        """Of two decisions at once one stands. The run then goes on by itself."""
+        """Of two decisions at once one stands. The run then goes on by itself.
+
+        `asked_at` names the referral that the steward read, since a run may wait more than once.
+        """
         if not reason.strip():
             raise Refused("invalid-params", "a decision needs a reason")
-        record = await self.referred(invocation_id, steward)
-        by = {"by": steward.acting_for(), "second_person": self._check(record, steward)}
-        decided = await self.record(record, {"decision": decision, "reason": reason, **by})
-        await self._go_on(decided)
-        return decided
+        said = {"decision": decision, "reason": reason, "by": steward.acting_for()}
+
+        async def write(record: Record, assurance: Assurance) -> Record:
+            if asked_at not in (None, record.of_kind("referral")[-1].at):
+                raise Refused("review-closed", "the run has been referred again; look at it again")
+            return await self._decide(record, {**said, "second_person": assurance})
+
+        decided = await self._act(invocation_id, steward, write)
+        with suppress(Refused):  # the decision stands, and the next sweep acts on it
+            await self._go_on(decided)
+        return await self.referred(invocation_id, steward)
 
     async def record(self, record: Record, decision: Json) -> Record:
+        """The assessor's decision. It gives way to whoever has touched the review first."""
+        try:
+            return await self._decide(record, decision)
+        except Conflict:
+            return record
+
+    async def _decide(self, record: Record, decision: Json) -> Record:
         review = record.ending["review"]
-        expires = stamp(now() + timedelta(seconds=self._profile().approval_expires_s))
+        use_by = stamp(now() + timedelta(seconds=self._profile().approval_expires_s))
         body = {"stage": review["stage"], "binds": review["binds"], **decision, "at": stamp()}
         facts = {"state": WORKING, "status": None, "expires": None}
-        facts |= {"decision": decision["decision"], "use_by": expires}
+        facts |= {"decision": decision["decision"], "use_by": use_by}
         return await self._add(record, "decision", facts, body)
 
-    def _check(self, record: Record, steward: Principal) -> str:
-        if "steward" not in steward.roles:
-            raise Refused("forbidden", "this needs the role steward")
+    async def _act(
+        self,
+        invocation_id: str,
+        steward: Principal,
+        write: Callable[[Record, Assurance], Awaitable[Record]],
+    ) -> Record:
+        """The loser of a race is told what it lost to. It never acts on a later referral."""
+        record = await self.referred(invocation_id, steward)
+        with suppress(Conflict):
+            return await write(record, self._check(record, steward))
+        self._check(await self.referred(invocation_id, steward), steward)
+        raise Refused("review-closed", "the review has just changed; look at it again")
+
+    def _check(self, record: Record, steward: Principal) -> Assurance:
         if record.state != WAITING or record.facts["expires"] <= stamp():
             raise Refused("review-closed", "the review has been decided, cancelled or has expired")
-        assurance = second_person(
-            steward, "steward", Principal.restored(record.opening["principal"])
-        )
-        if (claim := _claim(record)) and claim["by"]["principal_id"] != steward.id:
+        asker = Principal.restored(record.opening["principal"])
+        assurance = second_person(steward, "steward", asker)
+        if (claim := claim_on(record)) and claim["by"]["principal_id"] != steward.id:
             held = f"{claim['by']['name']} has claimed this review until {claim['until']}"
             raise Refused("review-claimed", held)
         return assurance
 
-    async def _add(self, record: Record, kind: str, facts: Json, body: Json) -> Record:
+    def _summary(self, record: Record, viewer: Principal) -> Json:
         try:
-            entry = await self._store.append(
-                Draft(kind, record.id, facts, body), expect=record.version
-            )
-        except Conflict:
-            raise Refused("review-closed", "someone else has just acted on this review") from None
+            self._check(record, viewer)
+            why_not = None
+        except Refused as refused:
+            why_not = refused.detail
+        return summary_of(record, self._seen(record, viewer), self._profile().digest, why_not)
+
+    def _seen(self, record: Record, viewer: Principal) -> View:
+        seen = view(self._store, record, viewer)
+        assert seen, "`referred` gives only what the viewer may see"
+        return seen
+
+    async def _add(self, record: Record, kind: str, facts: Json, body: Json) -> Record:
+        entry = await self._store.append(Draft(kind, record.id, facts, body), expect=record.version)
         return Record([*record.entries, entry])
-
-
-def _claim(record: Record) -> Json | None:
-    last = record.entries[-1]
-    return (
-        last.body if last.kind == "claim" and last.body and last.body["until"] > stamp() else None
-    )

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 
 from dd_harness.agents.events import PAUSED
@@ -44,10 +44,13 @@ class Upkeep:
         self._resume = resume
         self._resuming: set[str] = set()
         self._background = Background()
+        self.chores: list[Callable[[], Coroutine[None, None, None]]] = []
+        """Each runs from `start` to `close`."""
 
     async def start(self) -> None:
         await self._sweep()
-        self._background.spawn(self._keep_sweeping())
+        for chore in (self._keep_sweeping, *self.chores):
+            self._background.spawn(chore())
 
     async def close(self) -> None:
         await self._background.close()
@@ -102,6 +105,9 @@ class Upkeep:
             return Failure("review-expired", "the approval expired before it could be used", acted)
         if record.facts["agent"] not in self._snapshot().agents:
             return Failure("agent-not-permitted", "the agent is no longer registered", acted)
+        app, profile = record.opening["principal"].get("via"), self._snapshot().profile
+        if app and app["id"] not in profile.apps:
+            return Failure("policy-denied", f"{profile.ref} no longer lists the app", acted)
         return None
 
     async def _keep_sweeping(self) -> None:

@@ -1,0 +1,84 @@
+"""Takes a steward's command to the stewards' routes: a server's, or this process's own."""
+
+import asyncio
+import os
+from typing import Any
+
+import httpx
+
+from dd_harness.cli.remote import Remote, RemoteRefusal
+from dd_harness.cli.shared import plain
+from dd_harness.errors import HarnessError
+from dd_harness.settings import Settings, build_conductor, build_identity
+from dd_harness.store.reading import LEDGER_DIR
+from dd_sdk.documents import Json
+
+_POLL_S = 0.05
+
+
+def ask(url: str | None, settings: Settings, method: str, path: str, given: Json) -> Any:
+    """`given` is the query of a GET or the body of a POST. What is `None` is left out."""
+    given = {name: value for name, value in given.items() if value is not None}
+    if not all(_is_text(str(value)) for value in given.values()):
+        raise HarnessError("an option is not valid UTF-8", "check the terminal's encoding")
+    server = Remote.writing(url, settings)
+    if server is None:
+        return asyncio.run(_here(settings, method, path, given))
+    try:
+        return server.get(path, given) if method == "GET" else server.post(path, given)
+    except RemoteRefusal as refusal:
+        if refusal.status != 403 or url or settings.principal is None:
+            raise
+        why = "a server without sign-in acts for its own principal, so stop it to act as another"
+        raise HarnessError(str(refusal), why) from None
+
+
+async def _here(settings: Settings, method: str, path: str, given: Json) -> Any:
+    """Holds the ledger's lock. A decided review is followed until its run ends or waits again."""
+    from starlette.applications import Starlette  # the other commands start faster without these
+
+    from dd_harness.server import serving_grants
+    from dd_harness.transport import http, reviews
+
+    if not (settings.path("runs") / LEDGER_DIR).is_dir():
+        raise HarnessError(f"there is no ledger in {settings.path('runs')}", "check DD_RUNS_DIR")
+    settings = settings.model_copy(update={"review_webhook": None})  # there is no page to link to
+    token = os.environ.get("DD_TOKEN", "").strip()
+    identity, conductor = build_identity(settings), build_conductor(settings)
+    app = Starlette(routes=reviews.routes(http.Site(conductor, identity, "", settings)))
+    client = httpx.AsyncClient(
+        transport=httpx.ASGITransport(app),
+        base_url="http://localhost",
+        headers={"Authorization": b"Bearer " + os.fsencode(token)},
+    )
+    try:
+        if method == "GET":
+            return _answer(await client.get(path, params=given))
+        if not (path.startswith("/reviews/") and "decision" in given):
+            return _answer(await client.post(path, json=given))
+        async with serving_grants(conductor, settings):
+            try:
+                await conductor.upkeep.start()
+                review = _answer(await client.post(path, json=given))
+                while review["state"] == "working":
+                    await asyncio.sleep(_POLL_S)
+                    review = _answer(await client.get(path))
+                return review
+            finally:  # runs that upkeep took up still need their grants
+                await conductor.upkeep.close()
+                await conductor.drain(settings.shutdown_grace_s)
+    finally:
+        await conductor.close()
+        await identity.close()
+
+
+def _answer(reply: httpx.Response) -> Any:
+    if reply.is_success:
+        return reply.json()
+    is_problem = "json" in reply.headers.get("content-type", "")
+    cause = plain(reply.json()["detail"]) if is_problem else "there is nothing with this id"
+    raise HarnessError(cause, "set DD_TOKEN to a valid token" if reply.status_code == 401 else "")
+
+
+def _is_text(value: str) -> bool:
+    return value.encode(errors="replace").decode() == value
