@@ -209,7 +209,9 @@ async def test_an_idempotency_key_gives_one_run_to_its_principal(tmp_path):
         assert (await conductor.invoke(same, OTHER)).id != runs[0].id
         with pytest.raises(Refused) as refused:
             await conductor.invoke(say("twice", idempotency_key="k"))
-    assert refused.value.slug == "idempotency-conflict"
+        with pytest.raises(Refused) as elsewhere:
+            await conductor.invoke(say("once", idempotency_key="k", context_id="another"))
+    assert refused.value.slug == elsewhere.value.slug == "idempotency-conflict"
 
 
 async def test_a_caller_that_stops_waiting_does_not_stop_the_run(tmp_path):

@@ -50,6 +50,11 @@ async def lead(question: Question, run: dd_sdk.Run) -> Answer:
     return Answer(grounded_on=[run.cite_input(), child.reference])
 
 
+@dd_sdk.agent("echo", grounding_mode="input_only")
+def echo(question: Question, run: dd_sdk.Run) -> Answer:
+    return Answer(grounded_on=[run.cite_input(question.text)])
+
+
 prober_tokens = []
 GET_TASK = {"jsonrpc": "2.0", "id": 1, "method": "ListTasks", "params": {}}
 
@@ -60,11 +65,12 @@ def harness(tmp_path_factory):
         "reader": {"action_class": "advise", "witnessed": True},
         "prober": {"action_class": "advise", "sources": [REF, "staff:1"], "max_reads": 4},
         "lead": "advise",
+        "echo": "advise",
     }
     with ExitStack() as stack:
         urls = {
             agent.name: stack.enter_context(serving(lambda _, a=agent: dd_sdk.asgi_app(a)))
-            for agent in (reader, prober, lead)
+            for agent in (reader, prober, lead, echo)
         }
         folder = tmp_path_factory.mktemp("grants")
         yield stack.enter_context(
@@ -135,8 +141,9 @@ def test_parent_and_child_name_each_other_and_share_principal_and_trace(harness)
 
 
 def test_another_harness_can_be_an_agent(harness, tmp_path):
-    inner = {"reader": f"{harness.url}/agents/reader"}
+    inner = {name: f"{harness.url}/agents/{name}" for name in ("reader", "echo")}
     with Deployment(tmp_path, inner, sources=SOURCES) as outer:
+        assert outer.envelope("echo", QUESTION)["outcome"]["status"] == "succeeded"
         envelope = outer.envelope("reader", {**QUESTION, "text": "isc"})
     assert envelope["evidence"] == [evidence(ISC)]
     assert [(c["status"], c["retrieval"]) for c in envelope["checks"]["sources"]] == [

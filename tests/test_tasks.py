@@ -29,7 +29,7 @@ from support.doubles import serving
 from support.issuer import issuer
 from support.processes import Deployment, eventually
 
-from dd_harness.agents.events import Status
+from dd_harness.agents.events import AgentFailed, Chunk, Status
 from dd_harness.testing import PERMISSIVE, ScriptedAgent, make_conductor
 
 REAL, INVENTED = "r3d100010468", "r3d999999999"
@@ -54,6 +54,9 @@ class Puppet(AgentExecutor):
         if verb in ("ask", "auth"):
             pause = task.requires_input if verb == "ask" else task.requires_auth
             await pause(task.new_agent_message([Part(text="Which one?")]))
+            return
+        if verb == "reject":
+            await task.reject()
             return
         await task.start_work(task.new_agent_message([Part(text="Thinking")]))
         if verb in ("gate", "stubborn"):
@@ -368,6 +371,71 @@ def test_observing_records_the_finding_and_withholds_nothing(world):
     assert (state(task), "".join(texts(task))) == ("COMPLETED", INVENTED)
     (finding,) = world.read(f"/runs/{task['id']}")["envelope"]["checks"]["grounding"]
     assert (finding["severity"], finding["found"]) == ("warning", {"source_id": INVENTED})
+
+
+def artifact(name, text):
+    return Chunk({"artifactId": name, "parts": [{"text": text}]})
+
+
+def working(text):
+    return Status("working", {**message(text), "role": "ROLE_AGENT"})
+
+
+async def test_an_identifier_split_over_status_messages_is_caught_and_the_question_dropped(
+    tmp_path,
+):
+    agent = ScriptedAgent(
+        "agent", [working(INVENTED[:6]), working(INVENTED[6:]), Status("input-required")]
+    )
+    async with make_conductor(tmp_path, agent, sources=SOURCES) as conductor:
+        assert (await conductor.invoke(say("hi"))).envelope.problem.slug == "grounding-violation"
+    assert agent.cancelled == ["agent-1"]
+
+
+async def test_an_envelope_holds_what_was_said_in_its_own_turn(tmp_path):
+    first = [artifact("a", "one"), Status("input-required")]
+    agent = ScriptedAgent("agent", first, [working("two"), Status("completed")])
+    shown = []
+    async with make_conductor(tmp_path, agent) as conductor:
+        asked = await conductor.invoke(say("hi"))
+        answered = await conductor.invoke(say("go", task_id=asked.task_id), watch=shown.append)
+    assert [run.envelope.payload["message_text"] for run in (asked, answered)] == ["one", "two"]
+    assert [a["artifactId"] for a in shown[0].shown.artifacts] == ["a"]
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        AgentFailed("agent-unavailable", "down"),
+        AgentFailed(
+            "agent-error", "no", acted=True, found={"code": -32005, "message": "not a PDF"}
+        ),
+    ],
+)
+async def test_a_turn_that_the_agent_never_took_leaves_the_task_paused(tmp_path, fault):
+    class Flaky(ScriptedAgent):
+        def call(self, call):
+            if call.message["parts"][0]["text"] == "lost":
+                raise fault
+            return super().call(call)
+
+    agent = Flaky("agent", [artifact("a", "one"), Status("input-required")], "done")
+    async with make_conductor(tmp_path, agent) as conductor:
+        asked = await conductor.invoke(say("hi"))
+        lost = await conductor.invoke(say("lost", task_id=asked.task_id))
+        again = await conductor.invoke(say("go", task_id=asked.task_id))
+    assert (lost.state, lost.envelope.outcome.status) == ("input-required", "failed")
+    assert (again.state, len(again.output.artifacts)) == ("completed", 2)
+    assert (agent.calls[-1].message["taskId"], agent.cancelled) == ("agent-1", [])
+
+
+def test_an_agent_s_rejection_is_its_own_only_where_it_stands_as_itself(world):
+    assert state(world.send("open", "reject")) == "REJECTED"
+    task = world.harness.task("open", say("reject").input, headers=world.alice)
+    assert (state(task), task["metadata"]["dd.problem"]["type"]) == (
+        "FAILED",
+        "/problems/agent-error",
+    )
 
 
 async def test_tasks_held_in_memory_level_off_and_paused_ones_expire(tmp_path):

@@ -1,6 +1,6 @@
 """The values that the pure steps judge. The ledger keeps them all, so a run can be judged again."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
@@ -76,6 +76,8 @@ class Case:
     is_guard: bool = False
     """The harness itself asks, of a guard or of the assessor."""
     standing: Standing = Standing()
+    earlier_artifacts: Sequence[Json] = ()
+    """Those that the task had before this turn."""
 
     @property
     def is_plain(self) -> bool:

@@ -14,6 +14,8 @@ from dd_harness.review.approvals import unspent_decision
 from dd_harness.review.assessor import assess, decision_of
 from dd_harness.review.desk import Desk
 from dd_harness.review.exceptions import Exceptions
+from dd_harness.review.resuming import requester
+from dd_harness.runs import current_trace
 from dd_harness.runs.calling import LATE_ANSWER_S, Caller
 from dd_harness.runs.gatekeeping import Gatekeeper
 from dd_harness.runs.guarding import guard_output
@@ -63,7 +65,7 @@ class Conductor:
         self.upkeep = Upkeep(store, self.live, self._recorder, lambda: self.snapshot, self.resume)
         self.desk = Desk(store, lambda: self.snapshot.profile, self.upkeep.go_on)
         self._running = Background()
-        self._closing = False
+        self.closing = self._cut_off = False
 
     async def invoke(
         self,
@@ -103,12 +105,14 @@ class Conductor:
     ) -> Record:
         policy, record = run.case.profile.privacy.stored, self._recorder
         if isinstance(stop, Failure):
-            stop = screen_failure(policy, stop)
+            stop = screen_failure(policy, replace(stop, acted=True) if run.held else stop)
             verdict = verdict.withholding(stop) if reply else Verdict(stop)
         if reply:
             screening = policy, reply, verdict, run.case.is_plain, run.redactions
             reply, verdict = await screen_reply(*screening)
         if not isinstance(stop, Referral) or verdict.withheld:
+            if reply and verdict.withheld:
+                self._caller.drop_question(run, reply)
             return await record.result(run, reply, verdict)
         if run.case.principal.evaluation:  # nobody can be asked, so being referred is the result
             outcome = {"status": "referred", "statement": stop.reason}
@@ -158,8 +162,9 @@ class Conductor:
 
     async def drain(self, grace_s: float) -> None:
         """Take no new work, let runs end, and interrupt those that outlast the grace."""
-        self._closing = True
+        self.closing = True
         await self._running.wait(grace_s)
+        self._cut_off = True
         for run in self.live.runs.values():
             run.stop(Failure("run-interrupted", "the harness was shut down", acted=True))
         await self._running.close(grace_s=5)
@@ -214,9 +219,10 @@ class Conductor:
 
     async def _resumed(self, record: Record, watch: Watcher | None) -> Record:
         opening = record.opening
+        current_trace.enter(opening["trace_id"])
         trace = f"00-{opening['trace_id']}-{opening['span_id']}-01"
         request = Request(**{**opening["request"], "traceparent": trace})
-        caller = self._acting(Principal.restored(opening["principal"]))
+        caller = self._acting(await requester(self.store, record))
         return await self._if_assessed(
             await self._attempt(request, caller, watch, None, record), watch
         )
@@ -236,10 +242,12 @@ class Conductor:
         resume: Record | None,
         snapshot: Snapshot | None = None,
     ) -> Record:
-        if self._closing and parent is None:
+        if self.closing and parent is None:
             raise Refused("overloaded", "the harness is shutting down")
         snapshot = snapshot or self.snapshot
         async with self._opener.begin(
             snapshot, request, caller, watch=watch, parent=parent, resume=resume
         ) as run:
+            if self._cut_off and parent is None:  # it was still queued when the grace ended
+                raise Refused("overloaded", "the harness is shutting down")
             return await self._steps(run)

@@ -67,6 +67,7 @@ PROBLEMS: dict[str, ProblemType] = {
     "wrong-method": ProblemType("The route takes another method", http=405, rpc=-32600),
     "request-timeout": ProblemType("The request came too slowly", None, True, 408, -32600),
     "too-large": ProblemType("The request is too large", http=413, rpc=-32600),
+    "head-too-large": ProblemType("The request's headers are too large", http=431, rpc=-32600),
     "too-many-requests": ProblemType("The caller has too many calls open", None, True, 429, -32603),
     "own-work": ProblemType("A second person must decide", http=403, rpc=-32600),
     "review-closed": ProblemType("The matter is no longer open", http=409),

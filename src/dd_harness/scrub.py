@@ -14,15 +14,15 @@ def scrub(value: Any, secrets: Iterable[str]) -> Any:
     for secret in filter(None, secrets):
         serialised = serialised or orjson.dumps(value)
         if orjson.dumps(secret)[1:-1] in serialised:
-            value = _without(value, secret)
+            value = replaced(value, secret, REMOVED)
     return value
 
 
-def _without(value: Any, secret: str) -> Any:
+def replaced(value: Any, old: str, new: str) -> Any:
     if isinstance(value, str):
-        return value.replace(secret, REMOVED)
+        return value.replace(old, new)
     if isinstance(value, dict):
-        return {_without(key, secret): _without(item, secret) for key, item in value.items()}
+        return {replaced(key, old, new): replaced(item, old, new) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return type(value)(_without(item, secret) for item in value)
+        return type(value)(replaced(item, old, new) for item in value)
     return value

@@ -67,6 +67,11 @@ class Settings(Limits, OidcOptions):
     projects_dir: FilePath | None = None
     repositories_dir: FilePath | None = None
     max_body_bytes: int = Field(4 * 2**20, ge=1024, le=2**28)
+    max_connections: int = Field(8192, ge=1)
+    max_reading_bytes: int = Field(256 * 2**20, ge=1024)
+    """Of all the requests that have begun to arrive and are not yet whole."""
+    client_timeout_s: float = Field(10, gt=0)
+    """How long a connection may keep the server waiting."""
     shutdown_grace_s: float = Field(25, ge=0)
 
     @classmethod

@@ -24,20 +24,21 @@ def origin(url: str) -> str:
 
 
 def http_url(url: str) -> str:
+    """Raises `Mistake`, which is not quoted, since a URL may hold a secret."""
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-        raise ValueError("give a URL such as http://127.0.0.1:8101")
+        raise Mistake("give a URL such as http://127.0.0.1:8101")
     if not url.isprintable() or " " in url:
-        raise ValueError("a URL holds no white space")
+        raise Mistake("a URL holds no white space")
     if parts.username is not None:
-        raise Mistake("the URL holds credentials; take them out")  # a Mistake is not quoted
+        raise Mistake("the URL holds credentials; take them out")
     return url
 
 
 def secure_url(url: str) -> str:
     parts = urlsplit(http_url(url))
     if parts.scheme != "https" and not is_loopback(parts.hostname or ""):
-        raise ValueError("use HTTPS; HTTP is for loopback only")
+        raise Mistake("use HTTPS; HTTP is for loopback only")
     return url
 
 

@@ -7,7 +7,7 @@ from dd_harness.agents.output import Output
 from dd_harness.agents.schemas import Path
 from dd_harness.case import Case
 from dd_harness.grounding.findings import Finding
-from dd_harness.grounding.text import readable, strings_in
+from dd_harness.grounding.text import readable, strings_in, text_of
 from dd_harness.sources.library import Sources
 from dd_harness.sources.table import Source
 
@@ -60,6 +60,8 @@ def _texts(output: Output) -> Iterator[tuple[Path, list[str]]]:
         yield ("artifacts", position), list(readable(artifact, ""))
     for position, message in enumerate(output.messages):
         yield ("messages", position), list(readable(message, "\n"))
+    # Some agents stream their tokens as status messages instead.
+    yield ("messages",), ["".join(text_of(message["parts"], "") for message in output.messages)]
     yield ("metadata",), list(strings_in(output.metadata, keys=True))
 
 

@@ -6,6 +6,8 @@ from typing import Any
 
 from dd_sdk.documents import Json
 
+_BESIDE_PARTS = ("artifactId", "name", "description", "metadata", "extensions", "referenceTaskIds")
+
 
 def text_of(parts: Iterable[Json], between: str = "\n") -> str:
     return between.join(part["text"] for part in parts if "text" in part)
@@ -30,7 +32,7 @@ def strings_in(value: Any, *, keys: bool = False) -> Iterator[str]:
 def readable(holder: Json, between: str) -> Iterator[str]:
     """All that a reader could take from a message or an artifact, files that are text included."""
     yield text_of(holder["parts"], between)
-    yield from strings_in([holder.get(k) for k in ("name", "description", "metadata")], keys=True)
+    yield from strings_in([holder.get(k) for k in _BESIDE_PARTS], keys=True)
     files = bytearray()
     for part in holder["parts"]:
         rest = [value for name, value in part.items() if name not in ("text", "raw")]

@@ -107,10 +107,15 @@ def _of_contract(case: Case, spec: Spec, reply: Reply, sources: Sources) -> Verd
 def _of_plain(case: Case, reply: Reply, sources: Sources) -> Verdict:
     output = reply.output
     mentions = find_mentions(case, output, sources)
-    texts = [text_of(artifact["parts"], "") for artifact in output.artifacts]
-    texts.append(text_of(output.message["parts"]) if output.message else "")
+    turn = replace(
+        output, artifacts=[a for a in output.artifacts if a not in case.earlier_artifacts]
+    )
+    texts = [text_of(artifact["parts"], "") for artifact in turn.artifacts]
+    texts.append(text_of(turn.message["parts"]) if turn.message else "")
+    if not turn.parts:  # all that the agent said, it said while it worked
+        texts = [text_of(message["parts"]) for message in turn.history]
     payload: Json = {"schema_class": "Message", "message_text": "\n".join(filter(None, texts))}
-    if others := [part for part in output.parts if "text" not in part]:
+    if others := [part for part in turn.parts if "text" not in part]:
         payload["parts"] = others
     return Verdict(
         failure=_gave_up(output.state),

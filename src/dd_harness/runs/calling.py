@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from dd_harness.agents.cards import Card
-from dd_harness.agents.events import SETTLED, TERMINAL, Agent, AgentFailed, Call
+from dd_harness.agents.events import PAUSED, SETTLED, TERMINAL, Agent, AgentFailed, Call
 from dd_harness.agents.output import Output
 from dd_harness.background import Background
 from dd_harness.case import Failure
@@ -52,6 +52,11 @@ class Caller:
             await run.end_children()
         return Reply(output, failure, grant.spans if grant else (), run.children)
 
+    def drop_question(self, run: Run, reply: Reply) -> None:
+        """Nobody will answer a question that was withheld, so the agent need not wait."""
+        if reply.output.state in PAUSED and reply.output.task_id:
+            self._abandoned.spawn(cancel_upstream(run.agent, reply.output.task_id))
+
     async def close(self) -> None:
         await self._abandoned.close(grace_s=1.0)
 
@@ -68,7 +73,8 @@ class Caller:
             if not finished:
                 detail = f"no answer within the deadline ({run.timeout_s:g} s)"
                 run.stop(Failure("agent-timeout", detail, acted=True))
-            if not finished or exchange.output.state not in SETTLED:
+            # A paused task that gave no sign of life is still paused, and may be answered again.
+            if not finished or (exchange.heard and exchange.output.state not in SETTLED):
                 self._abandoned.spawn(self._abandon(run, exchange, listening))
         failure = listening.result() if finished else run.stopped.result()
         if failure and run.shown_content:

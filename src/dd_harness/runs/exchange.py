@@ -30,10 +30,9 @@ class Exchange:
         self._recorder = recorder
         self._live = live
         self._early = run.request.early and not holds_output(run.case, run.sources)
-        self._announced = False
+        self.heard = self._announced = False
         earlier = run.place.earlier
-        self._heard = {message["messageId"] for message in earlier.get("history", ())}
-        run.shown = Output(artifacts=earlier.get("artifacts", [])).copy()
+        self._told = {message["messageId"] for message in earlier.get("history", ())}
         self.output = replace(run.shown.copy(), task_id=call.message.get("taskId"))
         self.identified = asyncio.Event()
         """The agent's task id is known, or never will be."""
@@ -59,12 +58,12 @@ class Exchange:
         return None
 
     async def _take(self, event: Event) -> None:
-        settled = False
+        self.heard, settled = True, False
         if isinstance(event, Result):
             self.output.bare, settled = event.bare, event.status.state in SETTLED
         for change in self.output.changes(event):
             if isinstance(change, Status):
-                if change.message and change.message["messageId"] in self._heard:
+                if change.message and change.message["messageId"] in self._told:
                     change = replace(change, message=None)
                 settled = settled or change.state in SETTLED
             change = _scrubbed(change, self._secret)

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from dd_harness.agents.cards import Card
 from dd_harness.agents.events import Agent, AgentFailed
+from dd_harness.agents.output import Output
 from dd_harness.case import Case, Failure, Standing
 from dd_harness.clock import now, uuid7
 from dd_harness.errors import Refused
@@ -16,6 +17,8 @@ from dd_harness.policy.circuit import Circuits
 from dd_harness.policy.profile import Profile
 from dd_harness.review.approvals import approved_stages, binding, last_referral
 from dd_harness.review.exceptions import Exceptions
+from dd_harness.review.resuming import answering_card
+from dd_harness.runs import current_trace
 from dd_harness.runs.placing import place, place_of
 from dd_harness.runs.record import WORKING, Record
 from dd_harness.runs.request import Request
@@ -54,6 +57,8 @@ class Opener:
         if keyed != self._keyed(request):
             detail = "this idempotency key was used for another request; use a new key"
             raise Refused("idempotency-conflict", detail)
+        if first:
+            current_trace.join(first["trace_id"])
         for _ in range(_ORPHAN_WAIT_S * 10):
             if run := self._live.runs.get(str(holder.run)):
                 if watch:
@@ -94,7 +99,8 @@ class Opener:
             deadline = asyncio.get_running_loop().time() + timeout_s
             if parent and not is_guard:
                 deadline = min(deadline, parent.deadline)
-            card = await _card(agent, deadline) if callable_now else _UNASKED
+            answered = await answering_card(self._store, resume) if resume else None
+            card = answered or (await _card(agent, deadline) if callable_now else _UNASKED)
             where = (
                 place_of(resume) if resume else await self._place(request, caller, invocation_id)
             )
@@ -113,6 +119,7 @@ class Opener:
                 said=own_messages(where.earlier, request.message),
                 lineage=(*parent.case.lineage, parent.case.agent_id) if parent else (),
                 is_guard=is_guard,
+                earlier_artifacts=where.earlier.get("artifacts", ()),
                 standing=replace(standing, refusal=refusal) if refusal else standing,
             )
             run = Run(
@@ -120,7 +127,9 @@ class Opener:
                 kept=screened.kept,
                 case=case,
                 snapshot=snapshot,
-                sources=snapshot.sources.only(terms.sources if terms else None),
+                sources=snapshot.sources.of_tenant(caller.tenant).only(
+                    terms.sources if terms else None
+                ),
                 agent=agent,
                 place=where,
                 trace=Trace(parent.trace.traceparent if parent else request.traceparent),
@@ -128,6 +137,7 @@ class Opener:
                 deadline=deadline,
                 slot=slot,
                 parent=parent,
+                shown=Output(artifacts=where.earlier.get("artifacts", [])).copy(),
                 watchers=[watch] if watch else [],
                 asked_digest=None if screened.kept is request else self._keyed(request),
                 redactions=screened.redactions,
@@ -155,7 +165,7 @@ class Opener:
         exceptions = await self._exceptions.standing(profile, caller, agent.name)
         before = Standing.restored(resume.opening.get("standing", {})) if resume else Standing()
         for rule, name in before.exceptions.items():
-            if resume and await self._exceptions.spent_by(name, resume.id):
+            if resume and await self._exceptions.spent_by(name, resume.id, profile):
                 exceptions[rule] = name
         return Standing(until, (), exceptions)
 

@@ -58,6 +58,8 @@ def place_of(record: Record) -> Place:
 def paused_task(record: Record) -> str | None:
     """The agent's own task, if it waits there for an answer."""
     reply = record.ending.get("reply", {})
+    if "problem" in record.facts:  # a turn that the agent never took leaves its task as it was
+        return record.opening["upstream"].get("taskId") if record.state in PAUSED else None
     return reply.get("task_id") if reply.get("state") in PAUSED else None
 
 
@@ -80,7 +82,8 @@ async def _next_turn(
     said = seen.output.messages if seen.output else []
     earlier = {
         "history": [*seen.earlier.get("history", ()), seen.message, *said],
-        "artifacts": seen.output.artifacts if seen.output else [],
+        "artifacts": seen.output.artifacts if seen.output else seen.earlier.get("artifacts", []),
+        "paused": {"state": last.state, "expires": seen.expires},
     }
     turn = last.opening["turn"] + 1
     return Place(task_id, seen.context_id, upstream, turn, last.id, earlier, (turn_key(last.id),))

@@ -107,6 +107,8 @@ class Recorder:
             facts["state"] = reply.output.state
         if facts["state"] in PAUSED:
             facts["expires"] = stamp(now() + timedelta(seconds=run.case.profile.paused_expires_s))
+        if run.place.earlier and _not_taken(verdict, body):
+            facts |= run.place.earlier["paused"]
         if verdict.cited:
             facts["tags"] = sorted(citing(self._store.keys, cited) for cited in verdict.cited)
         await self._append(run, "result", facts, body)
@@ -193,6 +195,14 @@ class Recorder:
 
 def document_key(digest: str) -> str:
     return f"document:{digest}"
+
+
+def _not_taken(verdict: Verdict, body: Json) -> bool:
+    """Whether the agent never took a turn, so that the caller may send it again or correct it."""
+    if code := body.get("agent_error", {}).get("code"):
+        return code not in (-32001, -32004)  # these say that its task is gone
+    failure = verdict.failure
+    return failure is not None and failure.slug == "agent-unavailable" and not failure.acted
 
 
 def _ending(envelope: Json) -> Json:

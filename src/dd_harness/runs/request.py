@@ -48,8 +48,8 @@ class Request:
 
     def digest(self) -> str:
         """What makes two requests the same. A retry may have a new message id and trace."""
-        asked = self.agent_id, self.input, self.message.get("parts"), self.task_id, self.project
-        return content_hash(asked)
+        where = self.task_id or self.context_id, self.project
+        return content_hash([self.agent_id, self.input, self.message.get("parts"), *where])
 
     def stored(self) -> Json:
         kept = {name: value for name, value in vars(self).items() if value and name != "headers"}

@@ -54,7 +54,7 @@ class Cards:
             agent = self._agent(name)
             card = self._of(agent, await _card(agent))
         # A client that names no version speaks 0.3, says the specification.
-        legacy = not asked_version(request).startswith("1")
+        legacy = self._site.settings.legacy_cards and not asked_version(request).startswith("1")
         served = self._kept((name, legacy), cards.with_legacy_fields(card) if legacy else card)
         headers = {
             "ETag": served.etag,

@@ -17,6 +17,7 @@ from dd_harness.errors import Refused
 from dd_harness.grants.grant import Grant
 from dd_harness.identity.principal import Identity, Principal
 from dd_harness.problems import PROBLEMS, problem
+from dd_harness.runs import current_trace
 from dd_harness.settings import Settings
 from dd_sdk.documents import DocumentError, NotJson, parse
 
@@ -48,7 +49,9 @@ class Site:
         return profile.with_roles(principal)
 
     def grant(self, request: Request) -> Grant:
-        return self.conductor.grants.find(bearer(request))
+        grant = self.conductor.grants.find(bearer(request))
+        current_trace.join(grant.run.trace.trace_id)
+        return grant
 
     async def body(self, request: Request) -> Any:
         """The request's JSON. A browser sends this content type only with the server's consent."""

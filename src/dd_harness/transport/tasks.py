@@ -7,6 +7,7 @@ from dd_harness.protocol.shapes import WIRE_STATES
 from dd_harness.runs.record import WAITING, WORKING, Record
 from dd_harness.runs.run import Began, Update
 from dd_harness.runs.view import View
+from dd_harness.scrub import replaced
 from dd_harness.store.protocol import Reader
 from dd_sdk.contract import ENVELOPE_ARTIFACT, RESULT_ARTIFACT
 from dd_sdk.documents import Json
@@ -21,6 +22,8 @@ def task_of(
     )
     own = direct and run.is_plain
     state = {WAITING: "auth-required", WORKING: output.state}.get(run.state, run.state)
+    if state == "rejected" and run.output and not own:  # the agent's refusal, not the profile's
+        state = "failed"
     ours = _our_message(run, own)
     said = output.history if own and not ours else output.messages
     history = [*run.earlier.get("history", ()), run.message, *said]
@@ -167,7 +170,11 @@ def _our_artifacts(run: View, direct: bool) -> list[Json]:
     documents = {ENVELOPE_ARTIFACT: run.document}
     if direct and run.document["outcome"]["final"] and "problem" not in run.document:
         result = {k: v for k, v in run.document.items() if k in ("outcome", "payload", "evidence")}
-        spans = [span for span in run.spans if span["origin"] != "harness"]
+        spans = [span for span in run.spans if span["name"] in ("retrieval", "chat")]
+        # A harness in front of this one knows the input by the name that it gave.
+        theirs = (run.message or {}).get("metadata", {}).get("dd.input_ref")
+        if isinstance(theirs, str):
+            result = replaced(result, f"input:{run.id}", theirs)
         documents[RESULT_ARTIFACT] = {"result": result, "spans": spans}
     return [
         {
