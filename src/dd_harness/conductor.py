@@ -83,7 +83,7 @@ class Conductor:
         """
         request.check()
         snapshot = parent.snapshot if parent else snapshot
-        caller = self._acting(caller, request, snapshot)
+        caller = self._acting(caller, None if parent else request, snapshot)  # agents name no user
         if request.project is not None:
             request = await self._with_project(request, caller, request.project)
         work = self._running.spawn(self._once(request, caller, watch, parent, snapshot))

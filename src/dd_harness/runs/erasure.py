@@ -31,6 +31,7 @@ class Erasure(BaseModel):
 
     run: listing.Name | None = Field(None, description="An invocation id.")
     principal: listing.Name | None = Field(None, description="The id of whom the runs acted for.")
+    app: listing.Name | None = Field(None, description="The app that named them as its user.")
     before: listing.Moment | None = Field(None, description="Runs begun before this.")
     reason: Reason = Field(description="Kept for ever, so it should name no one.")
     dry_run: bool = Field(False, strict=True, description="Say what would go, and erase nothing.")
@@ -65,7 +66,7 @@ async def erase(
     store: Store, runs_dir: Path, wanted: Erasure, who: Principal, *, every_tenant: bool = False
 ) -> Erased:
     """Erase within the tenant of `who`. The operator, who holds the files, has `every_tenant`."""
-    named = Principal(wanted.principal, "", tenant=who.tenant) if wanted.principal else None
+    named = listing.whom(wanted.principal, wanted.app, who.tenant)
     query = Query(
         id=wanted.run,
         tenant=None if every_tenant else tenant_of(store.keys, who),
