@@ -1,0 +1,1 @@
+"""Measures a configuration on frozen cases. docs/evaluation.md describes it."""

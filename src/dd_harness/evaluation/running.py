@@ -1,0 +1,186 @@
+"""Takes a dataset's cases through the conductor."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from dd_harness.clock import stamp, uuid7
+from dd_harness.conductor import Conductor
+from dd_harness.errors import Refused
+from dd_harness.evaluation import scoring, stored
+from dd_harness.evaluation.cases import Case, Dataset
+from dd_harness.evaluation.report import CaseResult, Frozen, Report, Result, Side, Spend
+from dd_harness.evaluation.summing import added, concluded
+from dd_harness.identity.principal import Principal
+from dd_harness.runs import listing
+from dd_harness.runs.record import Record
+from dd_harness.runs.request import Request
+from dd_harness.runs.snapshot import Snapshot
+from dd_harness.store.protocol import Query, Reader
+from dd_sdk.contract import ActingFor
+from dd_sdk.documents import Json
+from dd_sdk.hashing import canonical
+
+CONCURRENCY = 8
+MAX_CONCURRENCY = 64
+
+Progress = Callable[[int, int], None]
+"""Is told how many cases are done, and of how many."""
+
+_NOT_THE_CASE = ("overloaded", "ledger-unavailable")
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What is measured. Whoever made the snapshot closes it."""
+
+    snapshot: Snapshot
+    configuration: str
+    label: str
+    agent: str | None = None
+    """Answers every case in place of the case's own agent."""
+
+    @property
+    def side(self) -> Side:
+        return Side(label=self.label, configuration=self.configuration, agent=self.agent)
+
+
+class _Interrupted(Exception):
+    """The harness cannot go on, which is no fault of a case."""
+
+
+async def evaluate(
+    conductor: Conductor,
+    dataset: Dataset,
+    caller: Principal,
+    candidate: Subject,
+    baseline: Subject | None = None,
+    *,
+    held: bool = False,
+    concurrency: int = CONCURRENCY,
+    progress: Progress = lambda done, of: None,
+) -> Report:
+    """The report as the caller may see it, once it is on disk. Cancelling records the stop."""
+    terms = dataset.model_dump(include={"name", "blind", "min_pass_rate", "max_regressions"})
+    begun = Report(
+        id=uuid7(),
+        state="running",
+        started=stamp(),
+        by=ActingFor(**caller.acting_for()),
+        dataset=Frozen(hash=dataset.digest, cases=len(dataset.cases), held=held, **terms),
+        scorers=scoring.SCORERS,
+        candidate=candidate.side,
+        baseline=baseline.side if baseline else None,
+    )
+    played = replace(caller, evaluation=begun.id)
+    trial = _Trial(conductor, dataset, played, candidate, baseline, progress)
+    with stored.under_way(begun.id):
+        await stored.record_start(conductor.store, begun, caller)
+        stopped: str | None = "it was stopped"
+        try:
+            stopped = await trial.run(concurrency)
+        finally:
+            report = concluded(begun, trial.results(), stopped)
+            report.ended = stamp()
+            await asyncio.shield(stored.record_end(conductor.store, report))
+    return report.seen_by(caller)
+
+
+class _Trial:
+    def __init__(
+        self,
+        conductor: Conductor,
+        dataset: Dataset,
+        played: Principal,
+        candidate: Subject,
+        baseline: Subject | None,
+        progress: Progress,
+    ) -> None:
+        self._conductor = conductor
+        self._dataset = dataset
+        self._played = played
+        self._candidate = candidate
+        self._baseline = baseline
+        self._progress = progress
+        self._done: dict[str, CaseResult] = {}
+
+    def results(self) -> list[CaseResult]:
+        return [self._done[case.id] for case in self._dataset.cases if case.id in self._done]
+
+    async def run(self, concurrency: int) -> str | None:
+        """Why it could not finish, if it could not."""
+        waiting, stopped = iter(self._dataset.cases), None
+        self._progress(0, len(self._dataset.cases))
+        try:
+            async with asyncio.TaskGroup() as workers:
+                for _ in range(min(concurrency, MAX_CONCURRENCY, *self._agent_limits())):
+                    workers.create_task(self._work(waiting))
+        except* _Interrupted as group:
+            stopped = str(group.exceptions[0])
+        return stopped
+
+    def _agent_limits(self) -> Iterator[int]:
+        """A case that queued for its agent would be timed with its wait, or be turned away."""
+        for subject in filter(None, (self._candidate, self._baseline)):
+            for name in {self._agent(case, subject) for case in self._dataset.cases}:
+                if agent := subject.snapshot.agents.get(name):
+                    yield agent.options.max_concurrency
+
+    def _agent(self, case: Case, subject: Subject) -> str:
+        return str(subject.agent or case.agent or self._dataset.agent)
+
+    async def _work(self, waiting: Iterator[Case]) -> None:
+        for case in waiting:
+            result, kept = await self._try(case, self._candidate)
+            before = (await self._try(case, self._baseline))[0] if self._baseline else None
+            self._done[case.id] = CaseResult(
+                id=case.id,
+                scenario=case.scenario,
+                input=kept,
+                run=case.run,
+                candidate=result,
+                baseline=before,
+            )
+            self._progress(len(self._done), len(self._dataset.cases))
+
+    async def _try(self, case: Case, subject: Subject) -> tuple[Result, str | None]:
+        """The result, and the input as the privacy gate let the ledger keep it."""
+        request, began = Request(self._agent(case, subject), case.input), time.perf_counter()
+        try:
+            run = await self._conductor.invoke(request, self._played, snapshot=subject.snapshot)
+        except Refused as refused:
+            if refused.slug in _NOT_THE_CASE:
+                raise _Interrupted(refused.detail) from None
+            return Result(verdict="ERROR", misses=[scoring.error(refused.detail)]), None
+        latency_ms = round((time.perf_counter() - began) * 1000, 1)
+        if (problem := run.envelope.problem) and problem.slug == "run-interrupted":
+            raise _Interrupted(problem.detail)
+        verdict, misses = scoring.score(case.expect, run.envelope)
+        result = Result(
+            verdict=verdict,
+            misses=misses,
+            invocation_id=run.id,
+            latency_ms=latency_ms,
+            spend=await _spend(self._conductor.store, run.id, run.envelope.usage),
+        )
+        return result, scoring.cut(canonical((run.request or {}).get("input")).decode())
+
+
+async def _spend(store: Reader, run: str, usage: Json | None) -> Spend:
+    """An envelope counts only its run's own model calls."""
+    parts = [_spend_in(usage)] if usage else []
+    async for row in listing.rows(store, Query(parent=run)):
+        child = Record(await store.entries(row.id))
+        parts.append(await _spend(store, row.id, child.ending.get("envelope", {}).get("usage")))
+    return added(parts)
+
+
+def _spend_in(usage: Json) -> Spend:
+    counts = usage["input_tokens"], usage["output_tokens"]
+    prices = (
+        Spend(model_calls=1, cost={cost["currency"]: cost["amount"]})
+        for cost in usage["cost"] or ()
+    )
+    tokens = None if None in counts else sum(counts)
+    return Spend(model_calls=usage["model_calls"], tokens=tokens, cost=added(prices).cost)

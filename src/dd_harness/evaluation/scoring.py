@@ -1,0 +1,78 @@
+"""Compares an envelope with what a case expects. Every comparison is exact."""
+
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from dd_harness.evaluation.cases import ERRORS, Expectation
+from dd_harness.evaluation.report import Miss, Verdict
+from dd_sdk.contract import Envelope
+from dd_sdk.hashing import canonical
+
+SCORERS = hashlib.sha256(Path(__file__).read_text("utf-8").encode()).hexdigest()
+"""The hash of this file, so that no change to scoring can go unrecorded."""
+MAX_SHOWN = 300
+
+_ABSENT = object()
+
+
+def score(expect: Expectation, envelope: Envelope) -> tuple[Verdict, list[Miss]]:
+    if envelope.problem and envelope.problem.slug in ERRORS:
+        return "ERROR", [error(f"{envelope.problem.slug}: {envelope.problem.detail}")]
+    if expect.is_empty:
+        return "NOT_MEASURED", []
+    misses = list(_misses(expect, envelope))
+    return "FAILED" if misses else "PASSED", misses
+
+
+def error(cause: str) -> Miss:
+    return Miss(field="error", expected="an answer", found=cut(cause))
+
+
+def cut(text: str) -> str:
+    return text if len(text) <= MAX_SHOWN else text[: MAX_SHOWN - 1] + "…"
+
+
+def _misses(expect: Expectation, envelope: Envelope) -> Iterator[Miss]:
+    status, slug = envelope.outcome.status, envelope.problem.slug if envelope.problem else None
+    wanted = expect.outcome or ("failed" if expect.problem else None)
+    if status != wanted and (wanted or slug):
+        found = f"{status} ({slug})" if slug else status
+        yield Miss(field="outcome", expected=wanted or "no failure", found=found)
+        return
+    compared: list[tuple[str, Any, Any]] = [
+        (f"payload {path}", value, _at(envelope.payload, path))
+        for path, value in expect.payload.items()
+    ]
+    if expect.problem:
+        compared.append(("problem", expect.problem, slug))
+    if expect.cited is not None:
+        compared.append(("cited", sorted(set(expect.cited)), sorted(set(_cited(envelope.payload)))))
+    for field, expected, actual in compared:
+        shown = "nothing" if actual is _ABSENT else canonical(actual).decode()
+        if shown != (exact := canonical(expected).decode()):
+            yield Miss(field=cut(field), expected=cut(exact), found=cut(shown))
+
+
+def _at(value: Any, path: str) -> Any:
+    steps = path.split(".")
+    if path.startswith("/"):
+        steps = [step.replace("~1", "/").replace("~0", "~") for step in path[1:].split("/")]
+    for step in steps:
+        if isinstance(value, list):
+            value = {str(position): item for position, item in enumerate(value)}
+        if not isinstance(value, dict) or step not in value:
+            return _ABSENT
+        value = value[step]
+    return value
+
+
+def _cited(value: Any) -> Iterator[str]:
+    """The input and child runs have new ids in every run, so no case could name them."""
+    if isinstance(value, dict):
+        ids = (reference["source_id"] for reference in value.get("grounded_on") or ())
+        yield from (one for one in ids if not one.startswith(("input:", "invocation:")))
+        value = list(value.values())
+    for inner in value if isinstance(value, list) else ():
+        yield from _cited(inner)

@@ -1,0 +1,112 @@
+"""From the results of cases to scores, and to whether an evaluation passed."""
+
+import math
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from decimal import Decimal
+
+from dd_harness.errors import Refused
+from dd_harness.evaluation.report import CaseResult, Report, Result, Row, Score, Spend
+
+_Z = statistics.NormalDist().inv_cdf(0.975)
+
+
+def wilson(passed: int, measured: int) -> tuple[float, float]:
+    """The 95% score interval of a proportion, which stays sound at 0 and at 100%."""
+    rate, shrink = passed / measured, _Z**2 / measured
+    centre = (rate + shrink / 2) / (1 + shrink)
+    half = _Z * math.sqrt((rate * (1 - rate) + shrink / 4) / measured) / (1 + shrink)
+    return round(abs(centre - half), 4), round(centre + half, 4)
+
+
+def added(spends: Iterable[Spend]) -> Spend:
+    """One unknown part makes a sum unknown."""
+    parts = [spend for spend in spends if spend.model_calls]
+    if not parts:
+        return Spend()
+    money: dict[str, Decimal] = {}
+    for currency, amount in (item for part in parts for item in (part.cost or {}).items()):
+        money[currency] = money.get(currency, Decimal(0)) + Decimal(amount)
+    counted = [part.tokens for part in parts if part.tokens is not None]
+    cost = {currency: f"{amount.normalize():f}" for currency, amount in sorted(money.items())}
+    return Spend(
+        model_calls=sum(part.model_calls for part in parts),
+        tokens=sum(counted) if len(counted) == len(parts) else None,
+        cost=cost if all(part.cost for part in parts) else None,
+    )
+
+
+def concluded(begun: Report, cases: Sequence[CaseResult], stopped: str | None) -> Report:
+    """`stopped` says why the evaluation was interrupted, if it was."""
+    by_scenario: dict[str, list[CaseResult]] = {}
+    for case in cases:
+        by_scenario.setdefault(case.scenario, []).append(case)
+    compared = begun.baseline is not None
+    total = _row(cases, compared)
+    scenarios = {name: _row(some, compared) for name, some in by_scenario.items()}
+    if stopped:
+        reasons = [f"interrupted after {len(cases)} of {begun.dataset.cases} cases: {stopped}"]
+    else:
+        reasons = list(_shortfalls(begun, total, scenarios))
+    found = {"total": total, "scenarios": scenarios, "cases": list(cases), "reasons": reasons}
+    state = "interrupted" if stopped else "finished"
+    return begun.model_copy(update={**found, "state": state, "passed": not reasons})
+
+
+def side_by_side(before: Report, after: Report) -> Report:
+    """`after`, with the candidate of `before` as its baseline. Both must hold their cases."""
+    for report in (before, after):
+        if report.state != "finished":
+            raise Refused("invalid-params", f"the evaluation {report.id} is {report.state}")
+    if before.dataset.hash != after.dataset.hash:
+        raise Refused("invalid-params", "the two ran different datasets; run both on one")
+    if before.scorers != after.scorers:
+        raise Refused("invalid-params", "the two had different scorers; run the older again")
+    pairs = zip(before.cases or (), after.cases or (), strict=True)
+    cases = [new.model_copy(update={"baseline": old.candidate}) for old, new in pairs]
+    label = f"{before.candidate.label}, in evaluation {before.id}"
+    baseline = before.candidate.model_copy(update={"label": label})
+    return concluded(after.model_copy(update={"baseline": baseline}), cases, None)
+
+
+def _shortfalls(report: Report, total: Row, scenarios: dict[str, Row]) -> Iterator[str]:
+    terms = report.dataset
+    if not total.candidate.measured:
+        yield "no case has an expectation, so nothing was measured"
+    for name, row in scenarios.items():
+        score = row.candidate
+        if score.measured and score.passed / score.measured < terms.min_pass_rate:
+            needed = f"{terms.min_pass_rate * 100:g}% must"
+            yield f"{name}: {score.passed} of {score.measured} passed, and {needed}"
+    if total.regressions > terms.max_regressions:
+        allowed = f"at most {terms.max_regressions} may" if terms.max_regressions else "none may"
+        yield f"{total.regressions} of the baseline's passes now fail, and {allowed}"
+
+
+def _row(cases: Sequence[CaseResult], compared: bool) -> Row:
+    return Row(
+        candidate=_score([case.candidate for case in cases]),
+        baseline=_score([case.baseline for case in cases if case.baseline]) if compared else None,
+        regressions=sum(case.regressed for case in cases),
+        mended=sum(case.mended for case in cases),
+    )
+
+
+def _score(results: Sequence[Result]) -> Score:
+    count = Counter(result.verdict for result in results)
+    passed, failed = count["PASSED"], count["FAILED"] + count["ERROR"]
+    measured = passed + failed
+    times = sorted(result.latency_ms for result in results if result.latency_ms is not None)
+    return Score(
+        passed=passed,
+        failed=failed,
+        errors=count["ERROR"],
+        not_measured=count["NOT_MEASURED"],
+        measured=measured,
+        rate=passed / measured if measured else None,
+        interval=wilson(passed, measured) if measured else None,
+        median_ms=round(statistics.median(times), 1) if times else None,
+        p95_ms=times[math.ceil(0.95 * len(times)) - 1] if times else None,
+        spend=added(result.spend for result in results),
+    )
