@@ -78,6 +78,15 @@ PROBLEMS: dict[str, ProblemType] = {
     "circuit-open": ProblemType(
         "The caller has been denied too often", "rejected", terminal_basis="denial_circuit"
     ),
+    "release-required": ProblemType(
+        "No release is published", "failed", terminal_basis="release_withdrawn"
+    ),
+    "release-mismatch": ProblemType(
+        "The agent is not the one that was released", "failed", terminal_basis=_NO_WAY
+    ),
+    "release-not-ready": ProblemType("The release cannot go live", http=409),
+    "not-shown": ProblemType("The evaluation does not show the fix", http=409),
+    "feedback-full": ProblemType("The run takes no more feedback", http=409),
     "grant-spent": ProblemType("The grant has reached a limit", http=429, rpc=-32600),
     "privacy-refused": ProblemType(
         "Personal data or a secret may not go there", "rejected", http=403, terminal_basis=_NO_WAY

@@ -1,9 +1,14 @@
 """The settings of a deployment, and the conductor that they describe."""
 
+import asyncio
 import os
-from collections.abc import Iterable, Mapping
+import re
+import tempfile
+from collections.abc import Coroutine, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from pydantic import Field, SecretStr, ValidationError
 
@@ -21,13 +26,16 @@ from dd_harness.models.targets import Targets
 from dd_harness.policy.profile import Profile
 from dd_harness.projects.library import Projects
 from dd_harness.provenance import CrateWriter
+from dd_harness.runs import frozen
 from dd_harness.runs.slots import Limits
 from dd_harness.runs.snapshot import Snapshot
-from dd_harness.sources.library import Sources
+from dd_harness.sources.library import Sources, file_hash
 from dd_harness.store.jsonl import JsonlStore
 from dd_harness.store.keys import Keys
-from dd_harness.store.reading import JsonlReader
+from dd_harness.store.reading import CHAIN, LEDGER_DIR, JsonlReader
 from dd_harness.urls import HttpUrl, SecureUrl
+
+T = TypeVar("T")
 
 _IRREGULAR = {
     "models": "DD_MODELS_CONFIG",
@@ -50,6 +58,7 @@ class Settings(Limits, OidcOptions):
     sources: FilePath | None = None
     runs: FilePath | None = None
     models: FilePath | None = None
+    workflows: FilePath | None = None
     keys_dir: FilePath | None = None
     principal_id: str | None = Field(None, min_length=1, max_length=256)
     principal_name: str | None = Field(None, max_length=256)
@@ -66,6 +75,15 @@ class Settings(Limits, OidcOptions):
     metrics_token: SecretStr | None = None
     projects_dir: FilePath | None = None
     repositories_dir: FilePath | None = None
+    evals_dir: FilePath | None = None
+    """Datasets that can be run by name."""
+    require_release: bool = False
+    """Every call fails without a published release, or if its agent's card has changed."""
+    release_dataset: FilePath | None = None
+    """The cases that a release must pass."""
+    release_min_cases: int = Field(20, ge=1, le=100_000)
+    release_tenant: str = ""
+    """The one tenant whose people see, propose and publish releases."""
     max_body_bytes: int = Field(4 * 2**20, ge=1024, le=2**28)
     max_connections: int = Field(8192, ge=1)
     max_reading_bytes: int = Field(256 * 2**20, ge=1024)
@@ -147,10 +165,17 @@ def build_conductor(settings: Settings, agents: Iterable[dd_sdk.Agent | Agent] =
     """
     own = [LocalAgent(agent) if isinstance(agent, dd_sdk.Agent) else agent for agent in agents]
     runs = settings.path("runs")
-    snapshot = load_snapshot(settings, own)
+    # A first start with a mistake in its files leaves no ledger. A later one takes the lock
+    # first, so that nothing can be published between reading the ledger and serving.
+    snapshot = None if _has_ledger(settings) else live_snapshot(settings, own)
     store = JsonlStore(runs, settings.keys)
+    try:
+        snapshot = snapshot or live_snapshot(settings, own)
+    except HarnessError:
+        _wait_for(store.close())
+        raise
     conductor = Conductor(
-        lambda: load_snapshot(settings, own), snapshot, store, settings, settings.principal
+        lambda: live_snapshot(settings, own), snapshot, store, settings, settings.principal
     )
     if settings.projects_dir:
         conductor.project_summary = open_projects(settings).summary_for
@@ -174,7 +199,52 @@ def build_identity(settings: Settings) -> Identity:
     return Asserted(settings.principal)
 
 
+def live_snapshot(settings: Settings, own: Iterable[Agent] = ()) -> Snapshot:
+    """What is in force: the published release or, where there is none, the files."""
+    own = tuple(own)
+    if _has_ledger(settings) and (manifest := _wait_for(_published(settings))):
+        try:
+            return release_snapshot(settings, manifest, own)
+        except HarnessError as error:
+            raise HarnessError(f"the release {manifest.id} cannot be loaded: {error}") from None
+    snapshot = load_snapshot(settings, own)
+    return replace(snapshot, own=own, require_release=settings.require_release)
+
+
+def release_snapshot(
+    settings: Settings, manifest: frozen.Manifest, own: tuple[Agent, ...] = ()
+) -> Snapshot:
+    kept = settings.path("runs").absolute() / frozen.KEPT_DIR
+    for digest in manifest.code.values():
+        if not (path := kept / f"{digest}.py").is_file() or file_hash(path) != digest:
+            raise ConfigError(path, None, "is not the file that was released", "restore it")
+    with tempfile.TemporaryDirectory() as folder:
+        real = {"agents": settings.agents, "models": settings.models}
+        files = manifest.write(Path(folder), kept, real)
+        try:
+            snapshot = load_snapshot(
+                settings.model_copy(update={**files, "workflows": None}),
+                [*own, *_restored(manifest)],
+            )
+        except ConfigError as error:  # the line of a file that nobody has seen would mislead
+            place = rf"^{re.escape(folder)}/(\w+)\.yaml(:\d+)?"
+            raise HarnessError(re.sub(place, r"\1", str(error))) from None
+    return replace(
+        snapshot,
+        release=manifest.id,
+        release_hash=manifest.hash,
+        card_digests={name: card.digest for name, card in manifest.cards.items()},
+        require_release=settings.require_release,
+        own=own,
+    )
+
+
+def _restored(manifest: frozen.Manifest) -> list[Agent]:
+    return []
+
+
 def load_snapshot(settings: Settings, own: Iterable[Agent] = ()) -> Snapshot:
+    """The files as they now are."""
     profile = Profile.load(settings.path("profile"))
     listed = load_agents(settings.agents) if settings.agents else ()
     sources = load_sources(settings) if settings.sources else Sources()
@@ -203,3 +273,22 @@ def open_projects(settings: Settings) -> Projects:
 def open_reader(settings: Settings) -> JsonlReader:
     """The ledger, to read, whether or not a server is writing it."""
     return JsonlReader(settings.path("runs"), settings.keys)
+
+
+def _has_ledger(settings: Settings) -> bool:
+    segments = (settings.path("runs") / LEDGER_DIR / CHAIN).glob("*.jsonl")
+    return any(segment.stat().st_size for segment in segments)
+
+
+async def _published(settings: Settings) -> frozen.Manifest | None:
+    reader = open_reader(settings)
+    try:
+        return await frozen.published(reader)
+    finally:
+        await reader.close()
+
+
+def _wait_for(work: Coroutine[Any, Any, T]) -> T:
+    """On a loop of its own, since the caller's thread may be running one."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, work).result()

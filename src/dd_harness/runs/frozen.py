@@ -1,0 +1,145 @@
+"""A release's frozen configuration: its form, its place in the ledger, and its files again."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field
+
+from dd_harness.config import ConfigFile
+from dd_harness.errors import HarnessError
+from dd_harness.store.entries import Entry
+from dd_harness.store.protocol import Reader
+from dd_sdk.documents import Json
+from dd_sdk.hashing import content_hash
+
+KEPT_DIR = "released"
+"""Under the runs directory: the source data and model code that releases name, by SHA-256."""
+PUBLICATIONS = "publications"
+"""Counts publications and rollbacks. Each holds the key `publication:<its number>`."""
+QUERY = "?<query>"
+"""Stands for a URL's query, where some hosts take their key."""
+LISTS = {"agents": "agents", "models": "targets"}
+"""The files whose entries say where a call goes, and the key of each one's list."""
+
+_URLS = ("url", "endpoint", "token_url")
+_PATHS = ("file", "ca", "cert", "key")
+
+
+class FrozenCard(BaseModel):
+    digest: str
+    version: str | None
+
+
+class Manifest(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    format: Literal[1] = 1
+    profile: Json
+    agents: Json = Field(description="`agents.yaml`, with every value as text.")
+    sources: Json = Field(description="The pins, without where their files are.")
+    models: Json = Field(description="`models.yaml`, prompts included, with every value as text.")
+    code: dict[str, str] = Field(description="By target, the SHA-256 of its Python file.")
+    workflows: dict[str, Json]
+    cards: dict[str, FrozenCard] = {}
+
+    @cached_property
+    def hash(self) -> str:
+        return content_hash(self.model_dump(mode="json"))
+
+    @property
+    def id(self) -> str:
+        return self.hash[:16]
+
+    def entries(self, file: str) -> list[Json]:
+        listed: list[Json] = getattr(self, file).get(LISTS[file]) or []
+        return listed
+
+    def write(self, folder: Path, kept: Path, real: Mapping[str, Path | None]) -> dict[str, Path]:
+        """As files, by setting, so that a release loads exactly as plain files do.
+
+        `real` gives the deployment's own `agents` and `models` files. Secrets lie beside them.
+        """
+        pins = [pin | {"path": str(kept / pin["sha256"])} for pin in self.sources["sources"]]
+        documents = {"profile": self.profile, "sources": {"sources": pins}}
+        for file, key in LISTS.items():
+            entries = [_placed(entry, file, real[file]) for entry in self.entries(file)]
+            documents[file] = getattr(self, file) | {key: entries}
+        for target in documents["models"]["targets"]:
+            if digest := self.code.get(target["name"]):
+                function = target["callable"].rpartition(":")[2]
+                target["callable"] = f"{kept / digest}.py:{function}"
+        return {name: write_document(folder, name, one) for name, one in documents.items()}
+
+
+def write_document(folder: Path, name: str, document: Json) -> Path:
+    path = folder / f"{name}.yaml"
+    path.write_text(yaml.safe_dump(document, sort_keys=False, allow_unicode=False))
+    return path
+
+
+def release_key(release: str) -> str:
+    return f"release:{release}"
+
+
+async def last_publication(store: Reader) -> Entry | None:
+    """Its fact `release` is the id of the release in force, or `None` after a withdrawal."""
+    return await store.holder(f"publication:{await store.counter(PUBLICATIONS)}")
+
+
+async def published(store: Reader) -> Manifest | None:
+    last = await last_publication(store)
+    if last is None or last.facts["release"] is None:
+        return None
+    return manifest_in(await store.holder(release_key(last.facts["release"])))
+
+
+def manifest_in(entry: Entry | None) -> Manifest:
+    manifest = Manifest.model_validate(entry.body["manifest"]) if entry and entry.body else None
+    if entry is None or manifest is None or manifest.hash != entry.facts["hash"]:
+        raise HarnessError("a release is not whole in the ledger", "run `dd-harness verify`")
+    return manifest
+
+
+def without_queries(entry: Json) -> Json:
+    bare: Json = _mapped(entry, _URLS, lambda url: re.sub(r"\?.*", QUERY, url))
+    return bare
+
+
+def _placed(entry: Json, file: str, real: Path | None) -> Json:
+    def with_query(url: str) -> str:
+        if not url.endswith(QUERY):
+            return url
+        now = ConfigFile(real).document if real else {}
+        for other in (now.get(LISTS[file]) or ()) if isinstance(now, dict) else ():
+            if isinstance(other, dict) and other.get("name") == entry["name"]:
+                for whole in _urls(other):
+                    if whole.startswith(url.removesuffix(QUERY) + "?"):
+                        return whole
+        cause = f"a release keeps no URL's query, and the {file} file no longer has {url}"
+        raise HarnessError(cause, f"put that URL back in the entry {entry['name']!r}")
+
+    beside = real.absolute().parent if real else Path.cwd()
+    found = _mapped(entry, _PATHS, lambda path: str(beside / Path(path).expanduser()))
+    placed: Json = _mapped(found, _URLS, with_query)
+    return placed
+
+
+def _mapped(value: Any, keys: tuple[str, ...], change: Callable[[str], str]) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: change(item) if key in keys and isinstance(item, str) else _mapped(item, keys, change)
+        for key, item in value.items()
+    }
+
+
+def _urls(entry: Json) -> Iterator[str]:
+    for key, item in entry.items():
+        if isinstance(item, dict):
+            yield from _urls(item)
+        elif key in _URLS and isinstance(item, str):
+            yield item
