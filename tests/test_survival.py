@@ -171,11 +171,13 @@ def test_a_full_disk_refuses_work_corrupts_nothing_and_recovers(crashed, http):
         for _ in range(3):
             refused = crashed.send("once", "while full")
             assert (refused.status_code, "Retry-After" in refused.headers) == (503, True)
+        assert http.get(f"{harness.url}/readyz").status_code == 503
         assert crashed.agent.ids_sent("while full") == []
         assert http.get(f"{harness.url}/runs/{before['id']}").json()["state"] == "completed"
         assert audit(harness.runs).findings == []
     finally:
         resource.prlimit(pid, resource.RLIMIT_FSIZE, usual)
+    eventually(lambda: http.get(f"{harness.url}/readyz").status_code == 200)
     assert task_of(crashed.send("once", "after"))["status"]["state"] == "TASK_STATE_COMPLETED"
     assert audit(harness.runs, crashed.kept).findings == []
     assert "Traceback" not in harness.log

@@ -3,11 +3,9 @@
 import asyncio
 import logging
 import signal
-import socket
-from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 
-import uvicorn
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -20,36 +18,48 @@ from dd_harness.errors import HarnessError, Refused
 from dd_harness.identity.principal import Principal
 from dd_harness.settings import Settings, build_conductor, build_identity
 from dd_harness.store.lock import note_address
+from dd_harness.telemetry.export import export_traces
+from dd_harness.telemetry.logs import Log
+from dd_harness.telemetry.metrics import Traffic
 from dd_harness.transport import (
     a2a,
     admin,
     catalogue,
     chat,
+    evaluations,
+    feedback,
     grants,
+    metrics,
     projects,
     public,
     reading,
+    releases,
     reviews,
     whoami,
 )
 from dd_harness.transport.http import GRANT_PATH, Site, problem_response
+from dd_harness.transport.listening import Server, listen
 from dd_harness.urls import is_loopback
 from dd_sdk.documents import Json
+
+__all__ = ["build_app", "listen", "serve", "serving_grants"]
 
 log = logging.getLogger(__name__)
 
 
-def build_app(site: Site) -> Starlette:
+def build_app(site: Site, traffic: Traffic | None = None) -> Starlette:
     site.conductor.grants.url = (site.settings.grant_url or site.url).rstrip("/") + GRANT_PATH
-    groups = (a2a, catalogue, grants, chat, public, reading, admin, projects, reviews, whoami)
-    app = Starlette(routes=[route for group in groups for route in group.routes(site)])
+    groups = [a2a, catalogue, grants, chat, public, reading, admin, projects, reviews, whoami]
+    groups += [releases, evaluations, feedback]
+    routes = [route for group in groups for route in group.routes(site)]
+    app = Starlette(routes=[*routes, *metrics.routes(site, traffic or Traffic())])
     for status in (404, 405):
         app.add_exception_handler(status, _no_such_route)
     app.router.redirect_slashes = False  # a redirect would be built from the request's Host
     return app
 
 
-async def serve(settings: Settings, host: str, port: int) -> None:
+async def serve(settings: Settings, host: str, port: int, run_log: Log) -> None:
     for required in ("profile", "agents", "sources", "runs"):
         settings.path(required)
     async with AsyncExitStack() as stack:
@@ -60,21 +70,18 @@ async def serve(settings: Settings, host: str, port: int) -> None:
         listener = stack.enter_context(listen(host, port))
         local = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         url = (settings.harness_url or local).rstrip("/")
-        app = build_app(Site(conductor, identity, url, settings))
-        note_address(settings.path("runs"), local)
-        await conductor.__aenter__()
-        background = Background()
+        traffic, background = Traffic(), Background()
         stack.push_async_callback(background.close)
+        app = build_app(Site(conductor, identity, url, settings), traffic)
+        server = Server(app, settings, traffic)
+        server.fit_file_limit()
+        note_address(settings.path("runs"), local)
+        conductor.live.listeners.append(run_log.hear)
+        export_traces(conductor)
+        _obey_signals(server, conductor, settings, background)
+        await conductor.__aenter__()
         _warn(settings, host)
         _look_over(conductor, background)
-        server = Server(app)
-        for signum in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(
-                signum, lambda: background.spawn(_stop(server, conductor, settings))
-            )
-        asyncio.get_running_loop().add_signal_handler(
-            signal.SIGHUP, lambda: background.spawn(_reload(conductor, background))
-        )
         log.info("serving on %s under %s", local, conductor.snapshot.profile.ref)
         await server.serve([listener])
     log.info("stopped")
@@ -85,10 +92,8 @@ async def serving_grants(conductor: Conductor, settings: Settings) -> AsyncItera
     """For a command that calls agents with no server: take their grants, and only those."""
     with listen("127.0.0.1", 0) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        app = build_app(
-            Site(conductor, _Nobody(), url, settings.model_copy(update={"grant_url": None}))
-        )
-        server = Server(app)
+        passing = settings.model_copy(update={"grant_url": None, "review_webhook": None})
+        server = Server(build_app(Site(conductor, _Nobody(), url, passing)), passing, Traffic())
         serving = asyncio.create_task(server.serve([listener]))
         try:
             yield
@@ -117,44 +122,26 @@ class _Nobody:
         """Nothing is open."""
 
 
-class Server(uvicorn.Server):
-    """Uvicorn, with signals left to its owner."""
-
-    def __init__(self, app: Starlette) -> None:
-        config = uvicorn.Config(
-            app,
-            lifespan="off",
-            ws="none",
-            log_config=None,
-            log_level="warning",
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            timeout_graceful_shutdown=2,
+def _obey_signals(
+    server: Server, conductor: Conductor, settings: Settings, background: Background
+) -> None:
+    loop = asyncio.get_running_loop()
+    for signum in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(
+            signum, lambda: background.spawn(_stop(server, conductor, settings.shutdown_grace_s))
         )
-        super().__init__(config)
-
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield
+    loop.add_signal_handler(signal.SIGHUP, lambda: background.spawn(_reload(conductor, background)))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
 
 
-def listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        listener = socket.create_server((host, port), family=family, backlog=4096)
-    except (OSError, OverflowError) as error:
-        raise HarnessError(
-            f"cannot listen on {host}:{port} ({error})", "try another --port"
-        ) from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
-
-
-async def _stop(server: Server, conductor: Conductor, settings: Settings) -> None:
+async def _stop(server: Server, conductor: Conductor, grace_s: float) -> None:
     """The port stays open while runs drain, since their agents still call back on it."""
-    log.info("stopping: %d runs are under way", len(conductor.live.runs))
-    await conductor.drain(settings.shutdown_grace_s)
+    under_way = len(conductor.live.runs)
+    if conductor.closing:
+        log.info("stopping at once: %d runs are interrupted", under_way)
+    else:
+        log.info("stopping: %d runs are under way, and have %g s to end", under_way, grace_s)
+    await conductor.drain(0 if conductor.closing else grace_s)
     server.should_exit = True
 
 

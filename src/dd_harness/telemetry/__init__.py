@@ -1,0 +1,1 @@
+"""What operators watch: metrics, logs and traces, all derived from recorded runs."""

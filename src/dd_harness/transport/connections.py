@@ -1,0 +1,241 @@
+"""Limits on what a connection may hold before, between and after its requests.
+
+Uvicorn times only the silence after a reply, and one byte cancels that. It bounds neither a head,
+nor queued pipelined requests, nor a body that follows its reply, nor a reply that nobody reads.
+Its `limit_concurrency` counts idle connections, so with it they would lock everyone else out.
+"""
+
+import asyncio
+from collections import OrderedDict
+from http import HTTPStatus
+from time import monotonic
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from dd_harness.errors import Refused
+from dd_harness.settings import Settings
+from dd_harness.telemetry.metrics import Traffic
+from dd_harness.transport.http import problem_response
+
+MAX_HEAD_BYTES = 64 * 1024
+MAX_HEADERS = 128
+MIN_PROGRESS_BYTES = 16 * 1024
+"""What a body or a reply must advance by within each `client_timeout_s`."""
+MAX_UNWANTED_BYTES = 32 * 2**20
+"""Read and thrown away after a refusal: many clients read nothing until they have sent it all."""
+
+_REFUSALS = {
+    "slow-request": Refused("request-timeout", "the request arrived too slowly"),
+    "head-too-large": Refused(
+        "head-too-large", f"a request may have {MAX_HEADERS} headers, in {MAX_HEAD_BYTES} bytes"
+    ),
+    "malformed": Refused("invalid-request", "this is not an HTTP/1.1 request"),
+    "too-many-connections": Refused("overloaded", "the harness has too many connections open"),
+    "too-many-bytes": Refused("overloaded", "the harness is reading too many requests at once"),
+}
+
+
+class Connections:
+    """One server's connections. At a limit, the one that has kept it waiting longest goes."""
+
+    def __init__(self, settings: Settings, traffic: Traffic) -> None:
+        self.traffic = traffic
+        self.limit = settings.max_connections
+        self.timeout_s = settings.client_timeout_s
+        self.open: set[Connection] = set()
+        self.waiting: OrderedDict[Connection, float] = OrderedDict()
+        """Those whose turn it is to send, and since when. The longest wait comes first."""
+        self._reading: dict[Connection, int] = {}
+        self._reading_bytes = 0
+        self._max_reading_bytes = max(settings.max_reading_bytes, 2 * settings.max_body_bytes)
+
+    def add(self, connection: "Connection") -> None:
+        if len(self.open) >= self.limit and self.waiting:
+            next(iter(self.waiting)).drop("too-many-connections")
+        self.open.add(connection)
+        self.wait_for(connection)
+        self.traffic.connections = len(self.open)
+
+    def remove(self, connection: "Connection") -> None:
+        self.open.discard(connection)
+        self.waiting.pop(connection, None)
+        self.release(connection)
+        self.traffic.connections = len(self.open)
+
+    def wait_for(self, connection: "Connection") -> None:
+        if connection in self.open:
+            self.waiting[connection] = monotonic()
+            self.waiting.move_to_end(connection)
+
+    def hold(self, connection: "Connection", size: int) -> None:
+        self._reading[connection] = self._reading.get(connection, 0) + size
+        self._reading_bytes += size
+        while self._reading_bytes > self._max_reading_bytes:
+            next(iter(self._reading)).drop("too-many-bytes")
+
+    def release(self, connection: "Connection") -> None:
+        self._reading_bytes -= self._reading.pop(connection, 0)
+
+    def sweep(self) -> None:
+        """One look at all of them now and then costs less than a timer for each request."""
+        now = monotonic()
+        for connection in list(self.open):
+            connection.look(now)
+
+    def abort(self) -> None:
+        for connection in list(self.open):
+            connection.transport.abort()
+
+
+class _Stop(Exception):
+    """Raised in a callback, it is the only way to stop the parser within a piece of data."""
+
+
+class Connection(HttpToolsProtocol):
+    def __init__(self, connections: Connections, **given: Any) -> None:
+        super().__init__(**given)
+        self._all = connections
+        self._arriving = False
+        """A request has begun, and is not yet whole."""
+        self._in_body = False
+        self._deaf = False
+        """Nothing more will be parsed."""
+        self._head_bytes = self._progress = self._unwanted = 0
+        self._unread: tuple[float, int] | None = None
+        """Since when a reply has waited to be read, and how much of it was left then."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._all.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._all.remove(self)
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if self._deaf or (self._in_body and self.cycle.response_complete):
+            self._unwanted += len(data)
+            if self._unwanted > MAX_UNWANTED_BYTES:
+                self.drop("unwanted-body")
+            if self._deaf:
+                return
+        self._head_bytes += len(data)  # until the parser shows that they were something else
+        super().data_received(data)
+        if self._deaf or not self._arriving:
+            return
+        if self._head_bytes > MAX_HEAD_BYTES or len(self.headers) > MAX_HEADERS:
+            self._refuse("head-too-large")
+        elif not (self._in_body and self.cycle.response_complete):
+            self._all.hold(self, len(data))
+
+    def on_message_begin(self) -> None:
+        if self.cycle and not self.cycle.response_complete:
+            # Pipelined. The connection closes after this reply, which tells a client to resend.
+            self.cycle.keep_alive, self._deaf = False, True
+            raise _Stop
+        self._arriving = True
+        super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        if len(self.headers) > MAX_HEADERS or (
+            self._head_bytes > MAX_HEAD_BYTES
+            and len(self.url) + sum(len(n) + len(v) for n, v in self.headers) > MAX_HEAD_BYTES
+        ):
+            self._refuse("head-too-large")
+        elif len(self._all.open) > self._all.limit:
+            self._refuse("too-many-connections")
+        if self._deaf:
+            raise _Stop
+        super().on_headers_complete()
+        self._in_body, self._head_bytes, self._progress = True, 0, 0
+        self._all.wait_for(self)
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        self._progress += len(body)
+        if self._progress >= MIN_PROGRESS_BYTES and not self.cycle.response_complete:
+            self._progress = 0
+            self._all.wait_for(self)
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._arriving = self._in_body = False
+        self._head_bytes = self._unwanted = 0
+        self._all.release(self)
+        if not self.cycle.response_complete:
+            self._all.waiting.pop(self, None)
+        super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        self._all.release(self)
+        self._all.wait_for(self)
+        self.cycle.body = bytearray()  # what the route did not read
+        super().on_response_complete()
+
+    def resume_writing(self) -> None:
+        self._unread = None
+        super().resume_writing()
+
+    def send_400_response(self, msg: str) -> None:
+        if not self._deaf:
+            self._refuse("malformed")
+
+    def look(self, now: float) -> None:
+        """Drop the connection if it has kept the server waiting for too long."""
+        overdue = now - self._all.timeout_s
+        if left := self.transport.get_write_buffer_size():
+            if self._unread is None or left <= self._unread[1] - MIN_PROGRESS_BYTES:
+                self._unread = now, left
+            elif self._unread[0] < overdue:
+                self.drop("unread-reply")
+        else:
+            self._unread = None
+        if self not in self._all.waiting:
+            return
+        if left or self._is_held_up():
+            self._all.wait_for(self)
+        elif self._all.waiting[self] < overdue:
+            self.drop("slow-request" if self._arriving else "idle")
+
+    def drop(self, reason: str) -> None:
+        """Close now, and say why if a request is waiting for an answer."""
+        unread = self.transport.get_write_buffer_size()
+        if not self._deaf:
+            self._refuse(reason)
+        self._all.remove(self)
+        if unread:
+            self.transport.abort()  # closing would wait for the reader
+        else:
+            self.transport.close()
+
+    def _is_held_up(self) -> bool:
+        """The route has not yet asked for the body, which is not the caller's fault."""
+        asked = not (self.flow.read_paused or (self.cycle and self.cycle.waiting_for_100_continue))
+        return self._in_body and not asked and not self._deaf and not self.cycle.response_started
+
+    def _refuse(self, reason: str) -> None:
+        """Answer, and hear no more. Closing on unread data would reset the answer away."""
+        self._deaf = True
+        self._all.release(self)
+        self._all.wait_for(self)
+        self._all.traffic.dropped[reason] += 1
+        answered = self.cycle.response_started if self._in_body else False
+        if self.cycle and not self.cycle.response_complete:
+            answered = answered or not self._in_body
+            self.cycle.disconnected = True
+            self.cycle.message_event.set()
+        if self.transport.is_closing():
+            return
+        if reason in _REFUSALS and not answered and (self._arriving or not self.cycle):
+            self.transport.write(_reply(_REFUSALS[reason]))
+        self.transport.write_eof()
+        self.flow.resume_reading()
+
+
+def _reply(refused: Refused) -> bytes:
+    response = problem_response(refused)
+    status = HTTPStatus(response.status_code)
+    lines = [f"HTTP/1.1 {status.value} {status.phrase}".encode(), b"connection: close"]
+    lines += [b"%b: %b" % header for header in response.raw_headers]
+    return b"\r\n".join([*lines, b"", bytes(response.body)])
