@@ -86,7 +86,7 @@ def _deciding_review(decision: str) -> Callable[..., None]:
         review = _ask(url, config, "POST", _path("reviews", run), body)
         done = "approved" if decision == "approve" else "rejected"
         sure = review["decisions"][-1]["second_person"]
-        _print(review, as_json, [(done, run), ("second", f"person {sure}"), ("run", _fate(review))])
+        _print(review, as_json, [(done, run), ("identities", sure), ("run", _fate(review))])
         went_wrong = review["problem"] or review["state"] == "waiting"
         raise typer.Exit(int(decision == "approve" and bool(went_wrong)))
 

@@ -38,22 +38,27 @@ async def _here(settings: Settings, method: str, path: str, given: Json) -> Any:
     from starlette.applications import Starlette  # the other commands start faster without these
 
     from dd_harness.server import serving_grants
-    from dd_harness.transport import http, reviews
+    from dd_harness.transport import feedback, http, releases, reviews
 
-    if not (settings.path("runs") / LEDGER_DIR).is_dir():
+    # A release can be proposed before any call.
+    if not (settings.path("runs") / LEDGER_DIR).is_dir() and not path.startswith("/releases"):
         raise HarnessError(f"there is no ledger in {settings.path('runs')}", "check DD_RUNS_DIR")
     settings = settings.model_copy(update={"review_webhook": None})  # there is no page to link to
     token = os.environ.get("DD_TOKEN", "").strip()
     identity, conductor = build_identity(settings), build_conductor(settings)
-    app = Starlette(routes=reviews.routes(http.Site(conductor, identity, "", settings)))
+    site = http.Site(conductor, identity, "", settings)
+    app = Starlette(routes=[r for m in (reviews, releases, feedback) for r in m.routes(site)])
     client = httpx.AsyncClient(
         transport=httpx.ASGITransport(app),
         base_url="http://localhost",
-        headers={"Authorization": b"Bearer " + os.fsencode(token)},
+        headers={b"Authorization": b"Bearer " + os.fsencode(token)},
     )
     try:
         if method == "GET":
             return _answer(await client.get(path, params=given))
+        if path.endswith("/evaluate"):
+            async with serving_grants(conductor, settings):
+                return _answer(await client.post(path, json=given))
         if not (path.startswith("/reviews/") and "decision" in given):
             return _answer(await client.post(path, json=given))
         async with serving_grants(conductor, settings):

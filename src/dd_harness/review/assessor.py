@@ -28,7 +28,8 @@ async def assess(run: Run, invoke: Invoke, referral: Referral, held: Json | None
     payload = _spelt_out(envelope.get("payload") or {})
     answered = envelope.get("outcome", {}).get("status") == "succeeded"
     if not answered or any(part not in payload for part in _PARTS):
-        return {**about, "verdict": "unavailable"}
+        cause = envelope.get("problem", {}).get("detail", "it gave no whole assessment")
+        return {**about, "verdict": "unavailable", "cause": cause}
     said = {part: payload[part] for part in _PARTS}
     return {**about, **said, "assessment_digest": content_hash(said)}
 
