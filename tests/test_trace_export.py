@@ -15,7 +15,7 @@ from support.accounts import ISC, QUESTION, REF
 from support.doubles import serving
 from support.processes import Deployment, eventually
 from support.providers import Holding, provider_double
-from support.watched import SCRAPE_TOKEN, Scrape, call, post
+from support.watched import SCRAPE_TOKEN, Scrape, call, envelope_in, post
 from support.wire_agent import WireAgent
 
 import dd_sdk
@@ -185,3 +185,23 @@ def test_without_the_extra_one_line_says_what_to_install(harness, tmp_path):
         finally:
             bare.stop()
     assert bare.log.count("pip install '.[telemetry]'") == 1
+
+
+def test_a_referred_run_is_exported_as_it_waits_and_again_as_it_ends(harness, tmp_path):
+    profile = {"agents": {"agent": "deposit"}, "actions_requiring_approval": ["deposit"]}
+    with WireAgent().serving() as wire:
+        served = Deployment(tmp_path, {"agent": wire.url}, profile=profile)
+        try:
+            served.start(**harness.collector.variables)
+            reply = post(served, call("agent"))
+            envelope = envelope_in(reply)
+            ended(harness, envelope)
+            served.rpc("CancelTask", {"id": reply.json()["result"]["task"]["id"]})
+        finally:
+            served.stop()
+    waiting, ending = (s for s in ended(harness, envelope) if s.name == "invoke_agent agent")
+    assert (about(waiting)["dd.outcome"], about(ending)["error.type"]) == (
+        "referred",
+        "run-cancelled",
+    )
+    assert ending.parent_span_id == waiting.span_id != ending.span_id

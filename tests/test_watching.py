@@ -4,14 +4,19 @@ import json
 import logging
 import os
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
+from support.accounts import MIT, ask, citing
 from support.issuer import issuer
 from support.processes import Deployment, eventually
 from support.watched import HTTP, SCRAPE_TOKEN, Scrape, call, envelope_in, hold, log_lines, post
 from support.wire_agent import WireAgent, error
 
+from dd_harness.runs.record import Record
 from dd_harness.telemetry.logs import MAX_UNWRITTEN_BYTES, Log
+from dd_harness.telemetry.metrics import Metrics, Traffic
+from dd_harness.testing import ScriptedAgent, make_conductor
 
 TRACE = "4bf92f3577b34da6a3ce929d0e0e4736"
 
@@ -130,6 +135,17 @@ def test_the_public_routes_answer_and_are_described(harness):
         assert paths[path]["get"]["security"] == []
         assert HTTP.get(harness.url + path.format(slug="overloaded")).status_code == 200
     assert paths["/metrics"]["get"]["security"]
+
+
+async def test_an_evaluations_run_touches_no_metric(tmp_path):
+    agent = ScriptedAgent("agent", citing(MIT), grounding_mode="retrieval")
+    async with make_conductor(tmp_path, agent) as conductor:
+        first, *rest = await conductor.store.entries((await conductor.invoke(ask())).id)
+        metrics = Metrics(conductor, Traffic())
+        for facts, counted in (({"evaluation": "e"}, False), ({}, True)):
+            metrics.hear("task", Record([replace(first, facts=first.facts | facts), *rest]))
+            said = await metrics.exposition(None)
+            assert (b"dd_runs_total{" in said, b"_bucket{" in said) == (counted, counted)
 
 
 def _warning(text):

@@ -10,6 +10,7 @@ from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExport
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import SpanExportResult
+from opentelemetry.sdk.trace.sampling import Decision
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from dd_harness.runs.record import Record
@@ -93,7 +94,8 @@ class Exporter:
             attempt, traceparent = self._waiting.popleft()
             parent = TraceContextTextMapPropagator().extract({"traceparent": traceparent or ""})
             trace_id = int(attempt.opening["trace_id"], 16)
-            if self._sampler.should_sample(parent, trace_id, "invoke_agent").decision.is_sampled():
+            sampling = self._sampler.should_sample(parent, trace_id, "invoke_agent")
+            if sampling.decision is Decision.RECORD_AND_SAMPLE:
                 spans += spans_of(attempt, self._resource)
         return spans
 

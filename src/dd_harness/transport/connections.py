@@ -6,6 +6,7 @@ Its `limit_concurrency` counts idle connections, so with it they would lock ever
 """
 
 import asyncio
+import os
 from collections import OrderedDict
 from http import HTTPStatus
 from time import monotonic
@@ -71,7 +72,8 @@ class Connections:
     def hold(self, connection: "Connection", size: int) -> None:
         self._reading[connection] = self._reading.get(connection, 0) + size
         self._reading_bytes += size
-        while self._reading_bytes > self._max_reading_bytes:
+        # One request alone is bounded by its route, which can say more exactly what is wrong.
+        while self._reading_bytes > self._max_reading_bytes and len(self._reading) > 1:
             next(iter(self._reading)).drop("too-many-bytes")
 
     def release(self, connection: "Connection") -> None:
@@ -235,6 +237,7 @@ class Connection(HttpToolsProtocol):
 
 def _reply(refused: Refused) -> bytes:
     response = problem_response(refused)
+    response.headers["x-trace-id"] = os.urandom(16).hex()
     status = HTTPStatus(response.status_code)
     lines = [f"HTTP/1.1 {status.value} {status.phrase}".encode(), b"connection: close"]
     lines += [b"%b: %b" % header for header in response.raw_headers]
