@@ -4,6 +4,8 @@ import os
 import time
 from datetime import UTC, datetime
 
+import orjson
+
 
 def now() -> datetime:
     return datetime.now(UTC)
@@ -11,7 +13,9 @@ def now() -> datetime:
 
 def stamp(moment: datetime | None = None) -> str:
     """RFC 3339 in UTC at a fixed width, so that stamps sort as text."""
-    return (moment or now()).astimezone(UTC).isoformat(timespec="microseconds")[:-6] + "Z"
+    moment = moment.astimezone(UTC) if moment else datetime.now(UTC)
+    whole = orjson.dumps(moment, option=orjson.OPT_UTC_Z)[1:-1].decode()  # quicker than isoformat
+    return whole if moment.microsecond else whole[:-1] + ".000000Z"
 
 
 def uuid7() -> str:

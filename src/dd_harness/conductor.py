@@ -14,7 +14,6 @@ from dd_harness.review.approvals import unspent_decision
 from dd_harness.review.assessor import assess, decision_of
 from dd_harness.review.desk import Desk
 from dd_harness.review.exceptions import Exceptions
-from dd_harness.review.resuming import requester
 from dd_harness.runs import current_trace
 from dd_harness.runs.calling import LATE_ANSWER_S, Caller
 from dd_harness.runs.gatekeeping import Gatekeeper
@@ -222,7 +221,7 @@ class Conductor:
         current_trace.enter(opening["trace_id"])
         trace = f"00-{opening['trace_id']}-{opening['span_id']}-01"
         request = Request(**{**opening["request"], "traceparent": trace})
-        caller = self._acting(await requester(self.store, record))
+        caller = self._acting(Principal.restored(opening["principal"]))
         return await self._if_assessed(
             await self._attempt(request, caller, watch, None, record), watch
         )

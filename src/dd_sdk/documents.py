@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
@@ -60,6 +61,14 @@ def parse(raw: bytes | str) -> Any:
 
 def check_contract(value: object, depth: int = 1) -> None:
     """Raise `DocumentError` unless the value is a contract document."""
+    with suppress(orjson.JSONEncodeError):  # the quick way to see that a small document is one
+        form = orjson.dumps(value, option=orjson.OPT_STRICT_INTEGER)
+        if form.count(b"{") + form.count(b"[") + depth <= MAX_DEPTH and orjson.loads(form) == value:
+            return
+    _check_values(value, depth)
+
+
+def _check_values(value: object, depth: int) -> None:
     if isinstance(value, str):
         if not value.isascii() and _SURROGATE.search(value):
             raise DocumentError("a string holds a lone surrogate")
@@ -69,9 +78,9 @@ def check_contract(value: object, depth: int = 1) -> None:
         if isinstance(value, dict):
             if not all(isinstance(key, str) for key in value):
                 raise DocumentError("a key is not a string")
-            check_contract("".join(value))
+            _check_values("".join(value), depth)
         for item in value.values() if isinstance(value, dict) else value:
-            check_contract(item, depth + 1)
+            _check_values(item, depth + 1)
     elif isinstance(value, int):
         if abs(value) > MAX_INTEGER:
             cause = "an integer beyond ±(2^53-1) cannot be hashed exactly; send it as a string"

@@ -1,10 +1,14 @@
 """The RFC 8785 form of a value, and its SHA-256."""
 
 import hashlib
+import re
 from typing import Any
 
 import orjson
 import rfc8785
+
+_DELIMITERS = bytes.maketrans(b":[]}", b",,,,")
+_BEYOND_THE_BASIC_PLANE = re.compile(rb"[\xf0-\xf4]")
 
 
 def canonical(value: Any) -> bytes:
@@ -13,9 +17,8 @@ def canonical(value: Any) -> bytes:
     The RFC has no form for an integer beyond ±(2^53-1). Contract documents may not hold one; in a
     plain agent's message it is written as its digits.
     """
-    if _sorted_orjson_agrees(value):
-        return orjson.dumps(value, option=orjson.OPT_SORT_KEYS)
-    return orjson.dumps(_in_rfc_order(value))
+    form = orjson.dumps(value, option=orjson.OPT_SORT_KEYS)
+    return form if _is_the_rfc_form(form, value) else orjson.dumps(_in_rfc_order(value))
 
 
 def content_hash(value: Any) -> str:
@@ -23,15 +26,18 @@ def content_hash(value: Any) -> str:
     return hashlib.sha256(canonical(value)).hexdigest()
 
 
-def _sorted_orjson_agrees(value: Any) -> bool:
-    """orjson differs from the RFC only in floats, and in the order of keys outside ASCII."""
-    if isinstance(value, dict):
-        if not "".join(value).isascii():
-            return False
-        value = value.values()
-    elif not isinstance(value, list | tuple):
-        return not isinstance(value, float)
-    return all(_sorted_orjson_agrees(item) for item in value if type(item) is not str)
+def _is_the_rfc_form(form: bytes, value: Any) -> bool:
+    """Sorted orjson differs from the RFC only in floats, and in keys beyond the basic plane.
+
+    Looking at the bytes is ten times quicker than walking the value. Text that only looks like
+    such a thing takes the slow way too, which does no harm.
+    """
+    outline = b",%b," % form.translate(_DELIMITERS, b"0123456789+-")
+    if b",.," in outline or b",e," in outline or b",.e," in outline:
+        return False
+    if not form.isascii() and _BEYOND_THE_BASIC_PLANE.search(form):
+        return False
+    return b"null" not in form or bool(orjson.loads(form) == value)  # orjson writes NaN as null
 
 
 def _in_rfc_order(value: Any) -> Any:

@@ -24,7 +24,7 @@ _SHA256 = re.compile(r"[0-9a-f]{64}")
 _STATUSES = get_args(Status)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Citation:
     """A reference in the payload, or an evidence item."""
 
@@ -48,7 +48,7 @@ class Citation:
         return self.found | {name: value for name, value in optional.items() if value is not None}
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Span:
     path: Path
     name: str

@@ -14,7 +14,7 @@ Copies = Mapping[tuple[str | None, str], Pinned | Literal["missing", "barred"]]
 """By snapshot ref and id. A ref that is not pinned has no key; `barred` is for want of a scope."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class SourceCheck:
     cited: Citation
     status: str

@@ -4,6 +4,7 @@ A crate is a function of the ledger entry that holds the run's envelope and of t
 Nothing in it may depend on the clock, the signing key, the settings or a later entry.
 """
 
+import functools
 import hashlib
 import re
 from urllib.parse import quote
@@ -181,6 +182,7 @@ def _file(name: str, content: bytes) -> Json:
     }
 
 
+@functools.lru_cache(maxsize=1024)
 def _local(kind: str, *names: str) -> str:
     """An id within the crate, valid and distinct whatever the names hold."""
     return "/".join((f"#{kind}", *(quote(name, safe="") for name in names)))

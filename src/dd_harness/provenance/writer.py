@@ -110,7 +110,9 @@ def _store_all(crates: Iterable[tuple[Path, bytes]]) -> None:
         if path.parent != folder:
             (folder := path.parent).mkdir(parents=True, exist_ok=True)
         try:
-            path.write_bytes(content)
+            with path.open("wb", buffering=0) as file:  # buffering costs two more system calls
+                if file.write(content) < len(content):
+                    raise OSError("the disk took only a part of it")
         except OSError:
             path.unlink(missing_ok=True)
             raise

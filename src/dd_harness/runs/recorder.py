@@ -43,8 +43,7 @@ class Recorder:
 
     async def intent(self, run: Run, grant_digest: str | None) -> Failure | None:
         """Take the call from the budgets, or say which is spent."""
-        trial = run.case.principal.evaluation
-        charge = budgets.Charge() if trial else budgets.for_call(self.keys, run.case)
+        charge = budgets.for_call(self.keys, run.case)
         facts = {"state": WORKING, "status": None, "expires": None, **charge.facts}
         try:
             await self._append(run, "intent", facts, {"grant": grant_digest}, charge.limits)

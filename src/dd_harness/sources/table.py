@@ -37,6 +37,10 @@ class SearchTooSlow(HarnessError):
         super().__init__(f"the search took over {SEARCH_S:g} s", "use fewer or rarer words")
 
 
+_RECENT, _RECENT_BYTES = 512, 4096
+"""How many records, of at most what size, are kept at hand."""
+
+
 @dataclass(frozen=True)
 class Pinned:
     """A record as the pinned copy holds it."""
@@ -65,10 +69,17 @@ class Source:
         # Searches have a connection of their own, so that a slow one never holds up `get`.
         self._search_db = sqlite3.connect(uri, uri=True, check_same_thread=False)
         self._searching = threading.Lock()
+        self._recent: dict[str, Pinned] = {}
         self.size: int = self._db.execute("SELECT max(rowid) FROM records").fetchone()[0] or 0
 
     def get(self, source_id: str) -> Pinned | None:
-        return _get(self._db, source_id)
+        if (found := self._recent.get(source_id)) is None:
+            found = _get(self._db, source_id)
+            if found and len(found.canonical) <= _RECENT_BYTES:
+                if len(self._recent) >= _RECENT:
+                    self._recent.clear()
+                self._recent[source_id] = found
+        return found
 
     def search(self, query: str, limit: int) -> list[Pinned]:
         """The best matches by BM25, after the record whose id is the query, if there is one.

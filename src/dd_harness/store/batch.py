@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import replace
 
 from dd_harness.clock import stamp
 from dd_harness.store import segments
@@ -46,7 +45,7 @@ class Batch:
         if expect not in (None, version):
             raise Conflict("version", run)
         facts = {**draft.facts, "version": version + 1}
-        entry = self._place(replace(draft, facts=facts, body={} if erased else draft.body))
+        entry = self._place(Draft(draft.kind, run, facts, {} if erased else draft.body))
         self._standing[run] = version + 1, erased
         return entry
 

@@ -144,9 +144,9 @@ class Index:
             execute(f"UPDATE runs SET {changes} WHERE id = ?", (*row.values(), entry.run))
         if "previous" in facts:
             execute("UPDATE runs SET latest = 0, expires = NULL WHERE id = ?", (facts["previous"],))
-        for tag in facts.get("tags", ()):
+        if tags := facts.get("tags"):
             insert = "INSERT OR IGNORE INTO tags SELECT ?, position FROM runs WHERE id = ?"
-            execute(insert, (tag, entry.run))
+            self._db.executemany(insert, [(tag, entry.run) for tag in tags])
 
     def standing(self, run: str) -> tuple[int, bool]:
         """A run's version, and whether it is erased."""

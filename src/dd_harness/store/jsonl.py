@@ -24,6 +24,7 @@ from dd_sdk.documents import Json
 CHECKPOINT_EVERY_S = 1.0
 REBUILD_WAIT_S = 5.0
 """How long a read waits for the index to be rebuilt before it is refused."""
+SAVE_INDEX_EVERY_S = 0.2
 PROBE_EVERY_S = 0.5
 PROBE_BYTES = 64 * 2**10
 
@@ -57,7 +58,7 @@ class JsonlStore(LockedLedger):
         """A write failed, and none has succeeded since."""
         self._damage: BaseException | None = None
         """Why the index may not be used until it is rebuilt."""
-        self._next_probe = 0.0
+        self._next_probe = self._save_by = 0.0
         super()._open()
 
     async def append(
@@ -247,17 +248,20 @@ class JsonlStore(LockedLedger):
         return entry
 
     async def _write(self, batch: Batch) -> None:
-        if not batch.placed:
-            return
-        data = bytes(batch.data)
-        await asyncio.to_thread(self._segments.write, batch.segment, batch.offset, data)
-        self._head, self._failed = batch.head, False
+        if batch.placed:
+            data = bytes(batch.data)
+            await asyncio.to_thread(self._segments.write, batch.segment, batch.offset, data)
+            self._head, self._failed = batch.head, False
+        # Saving rewrites a page of each table and index, so batches that follow at once share it.
+        due = not self._waiting or time.monotonic() >= self._save_by
         try:
-            self._index.add(batch.placed)
+            self._index.add(batch.placed, save=due)
+            if due:
+                self._save_by = time.monotonic() + SAVE_INDEX_EVERY_S
         except sqlite3.Error as error:  # the entries are durable, so they stand
             self._note_failure(error)
             try:
-                self._index.add(batch.placed, save=False)
+                self._catch_up(save=False)
             except sqlite3.Error:
                 self._damage = error
 

@@ -4,8 +4,8 @@ import base64
 import hashlib
 import hmac
 import os
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -65,7 +65,20 @@ class Keys:
 
     def pseudonym(self, *parts: str) -> str:
         """A stable name for the parts that says nothing about them without the key."""
-        return hmac.digest(self._pseudonym_key, orjson.dumps(parts), "sha256")[:16].hex()
+        return self._pseudonym_of(orjson.dumps(parts))
+
+    @cached_property
+    def _pseudonym_of(self) -> Callable[[bytes], str]:
+        """Every call asks for its caller's and its sources' several times over."""
+        keyed = hmac.new(self._pseudonym_key, digestmod="sha256")
+
+        @lru_cache(maxsize=1024)
+        def pseudonym(named: bytes) -> str:
+            mac = keyed.copy()
+            mac.update(named)
+            return mac.hexdigest()[:32]
+
+        return pseudonym
 
     def sign(self, claims: Json, typ: str) -> str:
         """A compact JWS. Ed25519 is deterministic: the same claims give the same token."""

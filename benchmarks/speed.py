@@ -1,0 +1,235 @@
+"""What governance costs, beside forwarders that have none. docs/performance.md has the method.
+
+    python benchmarks/speed.py calls | memory | million | slow  [--count N]
+
+It reads /proc, so it runs on Linux. Everything is on loopback.
+"""
+
+import argparse
+import asyncio
+import hashlib
+import os
+import resource
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import aiohttp
+import orjson
+import uvloop
+from peers import KINDS, SPDX
+
+HARNESS = [sys.executable, "-m", "dd_harness.cli"]
+HEADERS = {"Content-Type": "application/json", "A2A-Version": "1.0"}
+QUESTION = {"schema_class": "Question", "text": "Which licence suits open data?"}
+
+
+class Server:
+    def __init__(self, process, url, startup_s):
+        self.pid, self.url, self.startup_s = process.pid, url, startup_s
+
+    def cpu_s(self):
+        fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+    def settled_cpu_s(self):
+        """Once the work that follows a reply, such as crates, is done too."""
+        before, now = -1, self.cpu_s()
+        while now - before > 0.015:
+            time.sleep(0.3)
+            before, now = now, self.cpu_s()
+        return now
+
+    def memory_mb(self):
+        status = Path(f"/proc/{self.pid}/status").read_text()
+        return int(status.partition("VmRSS:")[2].split()[0]) / 1024
+
+
+@contextmanager
+def running(command_for_port):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    url, began = f"http://127.0.0.1:{port}", time.perf_counter()
+    with tempfile.TemporaryFile() as log:
+        process = subprocess.Popen(command_for_port(str(port)), stderr=log)
+        try:
+            while not answers(f"{url}/healthz"):
+                if process.poll() is not None:
+                    log.seek(0)
+                    sys.exit(log.read().decode())
+                time.sleep(0.02)
+            yield Server(process, url, time.perf_counter() - began)
+        finally:
+            process.terminate()
+            process.wait(120)
+
+
+def answers(url):
+    try:
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=600).close()
+    except OSError as error:
+        return isinstance(error, urllib.error.HTTPError)
+    return True
+
+
+def peer(role, *upstream):
+    script = Path(__file__).with_name("peers.py")
+    return running(lambda port: [sys.executable, script, role, port, *upstream])
+
+
+def deploy(folder, agent, limit=None):
+    """The default configuration, but for `limit` on concurrency."""
+    own = f", max_concurrency: {limit}" if limit else ""
+    pin = f"path: {SPDX}, id_field: id, sha256: {hashlib.sha256(SPDX.read_bytes()).hexdigest()}"
+    files = {
+        "profile": f"profile_id: b\nversion: 1\nagents: {dict.fromkeys(KINDS, 'advise')}",
+        "agents": "agents:\n"
+        + "".join(f"- {{name: {k}, url: '{agent.url}/{k}'{own}}}\n" for k in KINDS),
+        "sources": f"sources: [{{snapshot_refs: ['spdx:3.29'], {pin}}}]",
+    }
+    settings = "".join(f"{name}: {name}.yaml\n" for name in files) + "runs: runs\nprincipal_id: b\n"
+    files["harness"] = settings + (f"max_per_principal: {limit}\n" if limit else "")
+    for name, text in files.items():
+        (folder / f"{name}.yaml").write_text(text)
+    return ["--config", str(folder / "harness.yaml")]
+
+
+def harness(config):
+    return running(lambda port: [*HARNESS, "serve", "--port", port, *config])
+
+
+def address(server, kind, governed):
+    if not governed:
+        return f"{server.url}/{kind}/a2a"
+    return server.url + ("/a2a" if kind == "contract" else f"/agents/{kind}/a2a")
+
+
+async def load(url, kind, count, callers):
+    """Each call's seconds, and the wall time of all. Any answer but a completed task is an error."""
+    data = {"agent_id": kind, "input": QUESTION}
+    parts = [{"data": data} if kind == "contract" else {"text": QUESTION["text"]}]
+    numbers, seconds = iter(range(count)), []
+
+    async def caller(session):
+        for number in numbers:
+            message = {"messageId": f"m{number}", "role": "ROLE_USER", "parts": parts}
+            call = {
+                "jsonrpc": "2.0",
+                "id": 1,
+                "method": "SendMessage",
+                "params": {"message": message},
+            }
+            began = time.perf_counter()
+            async with session.post(url, data=orjson.dumps(call), headers=HEADERS) as reply:
+                body = await reply.read()
+            seconds.append(time.perf_counter() - began)
+            if b"TASK_STATE_COMPLETED" not in body:
+                raise RuntimeError(body[:600])
+
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+        began = time.perf_counter()
+        await asyncio.gather(*(caller(session) for _ in range(callers)))
+        return seconds, time.perf_counter() - began
+
+
+def send(*arguments):
+    return uvloop.run(load(*arguments))
+
+
+def percentiles(seconds):
+    cuts = statistics.quantiles(seconds, n=100)
+    return cuts[49] * 1000, cuts[98] * 1000
+
+
+def calls(folder, agent, count):
+    """Rounds alternate between the servers, so that a noisy moment falls on all of them."""
+    count, rounds = count or 2000, 5
+    print("| Agent | In front of it | CPU a call | Calls/s | Added p50 | Added p99 | Memory |")
+    print("|---|---|---|---|---|---|---|")
+    for kind in ("contract", "plain"):
+        with ExitStack() as stack:
+            servers = {
+                "(a) a2a-sdk forwarder": stack.enter_context(peer("stock", agent.url)),
+                "(b) bare forwarder": stack.enter_context(peer("bare", agent.url)),
+                "(c) dd-harness": stack.enter_context(harness(deploy(folder, agent))),
+            }
+            urls = {n: address(s, kind, n.startswith("(c)")) for n, s in servers.items()}
+            cpu, rate, alone, direct = ({n: [] for n in servers} for _ in range(4))
+            for name in servers:
+                send(urls[name], kind, 200, 32)
+            for name, server in [*servers.items()] * rounds:
+                before = server.settled_cpu_s()
+                rate[name].append(count / send(urls[name], kind, count, 32)[1])
+                cpu[name].append((server.settled_cpu_s() - before) / count * 1000)
+                alone[name] += send(urls[name], kind, count // 10, 1)[0]
+                direct[name] += send(address(agent, kind, False), kind, count // 10, 1)[0]
+            for name, server in servers.items():
+                both = zip(percentiles(alone[name]), percentiles(direct[name]), strict=True)
+                p50, p99 = (through - straight for through, straight in both)
+                print(
+                    f"| {kind} | {name} | {statistics.median(cpu[name]):.2f} ms "
+                    f"| {statistics.median(rate[name]):.0f} | {p50:.1f} ms | {p99:.1f} ms "
+                    f"| {server.memory_mb():.0f} MB |",
+                    flush=True,
+                )
+
+
+def memory(folder, agent, count):
+    count = count or 100_000
+    with harness(deploy(folder, agent)) as server:
+        for more, total in ((count // 10, count // 10), (count - count // 10, count)):
+            send(address(server, "contract", True), "contract", more, 32)
+            server.settled_cpu_s()
+            print(f"after {total:,} runs: {server.memory_mb():.1f} MB", flush=True)
+
+
+def slow(folder, agent, count):
+    count = count or 1000
+    with harness(deploy(folder, agent, limit=count)) as server:
+        seconds, wall = send(address(server, "slow", True), "slow", count, count)
+        print(
+            f"{len(seconds):,} of {count:,} answered in {wall:.1f} s; {server.memory_mb():.0f} MB"
+        )
+
+
+def million(folder, agent, count):
+    from stored_runs import multiply
+
+    count, config = count or 1_000_000, deploy(folder, agent)
+    with harness(config) as server:
+        send(address(server, "contract", True), "contract", 1, 1)
+    for total in (count // 10, count):
+        multiply(folder / "runs", total)
+        began = time.perf_counter()
+        verifying = subprocess.Popen([*HARNESS, "verify", *config], stdout=subprocess.DEVNULL)
+        _, status, usage = os.wait4(verifying.pid, 0)
+        took = f"{time.perf_counter() - began:.0f} s, {usage.ru_maxrss / 1024:.0f} MB at most"
+        print(f"verify, {total:,} runs: exit {status}, {took}", flush=True)
+    with harness(config) as server:
+        print(f"start-up: {server.startup_s:.1f} s; {server.memory_mb():.0f} MB")
+        for query in ("", "agent=contract", "status=failed", "source=MIT", "until=2020-01-01"):
+            seconds = []
+            for _ in range(100):
+                began = time.perf_counter()
+                answers(f"{server.url}/runs?{query}")
+                seconds.append(time.perf_counter() - began)
+            print(f"/runs?{query}: p50 %.1f ms, p99 %.1f ms" % percentiles(seconds))
+
+
+if __name__ == "__main__":
+    scenarios = {scenario.__name__: scenario for scenario in (calls, memory, million, slow)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("scenario", choices=scenarios)
+    parser.add_argument("--count", type=int, help="calls in a round, or runs")
+    options = parser.parse_args()
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65536), hard))
+    with tempfile.TemporaryDirectory() as scratch, peer("agent") as the_agent:
+        scenarios[options.scenario](Path(scratch), the_agent, options.count)
