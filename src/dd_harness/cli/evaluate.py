@@ -1,5 +1,276 @@
-"""`dd-harness evaluate`."""
+"""`dd-harness eval`: measure the deployment's files on frozen cases."""
 
+import asyncio
+import os
+import sys
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import aclosing, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from urllib.parse import quote
+
+import orjson
 import typer
+from rich.console import Console
+
+from dd_harness.cli import ledger
+from dd_harness.cli.remote import Remote
+from dd_harness.cli.shared import AsJson, Config, Url, plain, print_json, print_table, settings_from
+from dd_harness.errors import ConfigError, HarnessError
+from dd_harness.evaluation import stored, wording
+from dd_harness.evaluation.report import Report
+from dd_harness.evaluation.running import CONCURRENCY, MAX_CONCURRENCY, Progress
+from dd_harness.files import replacing
+from dd_harness.identity.principal import Principal
+from dd_harness.policy.profile import Profile
+from dd_harness.settings import Settings, build_conductor, build_identity, live_snapshot
+from dd_harness.store.lock import is_locked
+from dd_harness.store.protocol import Reader
+
+if TYPE_CHECKING:
+    from dd_harness.evaluation.orders import Order
+
+T = TypeVar("T")
+
+MAX_PRINTED = 10
 
 app = typer.Typer()
+group = typer.Typer(help="Measure a configuration on frozen cases.", no_args_is_help=True)
+app.add_typer(group, name="eval")
+
+
+def _writable(path: Path | None) -> Path | None:
+    """Asked before the cases run, which may take long and cost money."""
+    if path and (path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK))):
+        raise ConfigError(path, None, "cannot be written", "name a file in a folder that exists")
+    return path
+
+
+Junit = Annotated[Path | None, typer.Option(help="Also write JUnit XML.", callback=_writable)]
+Html = Annotated[Path | None, typer.Option(help="Also write an HTML page.", callback=_writable)]
+
+
+@group.command("run")
+def run(
+    dataset: Annotated[str, typer.Argument(help="A YAML or JSONL file, or a name in evals_dir.")],
+    baseline_agent: Annotated[
+        str | None, typer.Option(help="The baseline, in place of the published release.")
+    ] = None,
+    concurrency: Annotated[
+        int, typer.Option(min=1, max=MAX_CONCURRENCY, help="Cases at once.")
+    ] = CONCURRENCY,
+    junit: Junit = None,
+    html: Html = None,
+    as_json: AsJson = False,
+    config: Config = None,
+    url: Url = None,
+) -> None:
+    """Run a dataset on the files as they now are. Exit 1 unless it passes."""
+    from dd_harness.evaluation.cases import SUFFIXES, load_dataset
+    from dd_harness.evaluation.orders import Order
+    from dd_harness.transport.operations import validated
+
+    settings, path = settings_from(config), Path(dataset)
+    is_file = path.suffix.lower() in SUFFIXES or path.name != dataset or path.is_file()
+    given = {"baseline_agent": baseline_agent, "concurrency": concurrency}
+    order = validated(Order, {"dataset": load_dataset(path) if is_file else dataset, **given})
+    server = Remote.writing(url, settings)
+    try:
+        with _bar() as progress:
+            if server:
+                report = _run_there(server, order, progress)
+            else:
+                report = asyncio.run(_run_here(settings, order, progress))
+    except KeyboardInterrupt:
+        print("Interrupted. `dd-harness eval show` has what was measured.", file=sys.stderr)
+        raise typer.Exit(130) from None
+    _give(report, as_json, junit, html)
+
+
+@group.command("show")
+def show(
+    evaluation: Annotated[str | None, typer.Argument(help="Default: the newest.")] = None,
+    junit: Junit = None,
+    html: Html = None,
+    as_json: AsJson = False,
+    config: Config = None,
+    url: Url = None,
+) -> None:
+    """Show a stored evaluation. Exit 1 unless it passed."""
+    settings = settings_from(config)
+    if evaluation is None:
+        if not (newest := _listed(url, settings, 1)):
+            raise HarnessError("there is no evaluation yet", "run one with `eval run`")
+        evaluation = newest[0].id
+    _give(_read(url, settings, evaluation), as_json, junit, html)
+
+
+@group.command("compare")
+def compare(
+    before: Annotated[str, typer.Argument(help="The evaluation that is the baseline.")],
+    after: Annotated[str, typer.Argument(help="The evaluation that is the candidate.")],
+    junit: Junit = None,
+    html: Html = None,
+    as_json: AsJson = False,
+    config: Config = None,
+    url: Url = None,
+) -> None:
+    """Set two evaluations of one dataset side by side. Exit 1 unless the second passes."""
+    _give(_read(url, settings_from(config), after, before), as_json, junit, html)
+
+
+@group.command("list")
+def list_(
+    limit: Annotated[int, typer.Option(min=1, max=100, help="How many.")] = 20,
+    as_json: AsJson = False,
+    config: Config = None,
+    url: Url = None,
+) -> None:
+    """List evaluations, newest first."""
+    reports = _listed(url, settings_from(config), limit)
+    if as_json:
+        return print_json([report.model_dump(mode="json") for report in reports])
+    return print_table(
+        ("evaluation", "started", "dataset", "configuration", "passed", "result"),
+        (
+            (
+                report.id,
+                f"{report.started[:19]}Z",
+                report.dataset.name,
+                report.candidate.configuration[:12],
+                report.total and f"{(s := report.total.candidate).passed}/{s.measured}",
+                wording.verdict(report),
+            )
+            for report in reports
+        ),
+    )
+
+
+def print_report(report: Report) -> None:
+    for name, said in wording.facts(report):
+        print(f"{name:<12}{wording.readable(said)}")
+    if report.scenarios:
+        print()
+        print_table(wording.headings(report), wording.table(report))
+    failed = wording.failures(report)
+    for case in failed[:MAX_PRINTED]:
+        print(f"\n{wording.mark(case)} {wording.readable(case.id)}")
+        for line in filter(None, (case.input, *map(str, case.candidate.misses))):
+            print(f"  {wording.readable(line)}")
+    if len(failed) > MAX_PRINTED:
+        print(f"\n{len(failed) - MAX_PRINTED} more failed; --json, --junit and --html list them.")
+    if report.dataset.blind and report.cases is None:
+        print("\nThe dataset is blind, so its cases are not shown.")
+    print(f"\n{wording.verdict(report)}")
+    for reason in report.reasons:
+        print(f"  {wording.readable(reason)}")
+
+
+def _give(report: Report, as_json: bool, junit_to: Path | None, html_to: Path | None) -> None:
+    from dd_harness.evaluation.junit import junit
+    from dd_harness.evaluation.page import page
+
+    if as_json:
+        print_json(report.model_dump(mode="json"))
+    else:
+        print_report(report)
+    for path, render in ((junit_to, junit), (html_to, page)):
+        if path is None:
+            continue
+        try:
+            with replacing(path) as file:
+                file.write(render(report))
+        except OSError as error:
+            raise ConfigError(path, None, f"cannot be written ({error.strerror})") from None
+    if not report.passed:
+        raise typer.Exit(1)
+
+
+@contextmanager
+def _bar() -> Iterator[Progress]:
+    from rich import progress
+
+    console = Console(stderr=True)
+    columns = *progress.Progress.get_default_columns(), progress.MofNCompleteColumn()
+    hidden = not console.is_terminal
+    with progress.Progress(*columns, console=console, transient=True, disable=hidden) as bar:
+        task = bar.add_task("Evaluating", total=None)
+        yield lambda done, of: bar.update(task, completed=done, total=of)
+
+
+def _run_there(server: Remote, order: "Order", progress: Progress) -> Report:
+    body = order.model_dump(mode="json", exclude_defaults=True)
+    with server.stream("POST", "/evaluations", json=body | {"stream": True}) as reply:
+        # Not `iter_lines`, which also breaks at the line separators that a case may hold.
+        rest = b""
+        for chunk in reply.iter_bytes():
+            *lines, rest = (rest + chunk).split(b"\n")
+            for event in (orjson.loads(line[6:]) for line in lines if line.startswith(b"data: ")):
+                if "report" in event:
+                    return Report.model_validate(event["report"])
+                if "problem" in event:
+                    raise HarnessError(plain(event["problem"]["detail"]))
+                progress(event["progress"]["done"], event["progress"]["of"])
+    raise HarnessError(f"{server.url} stopped before the evaluation ended", "see `eval show`")
+
+
+async def _run_here(settings: Settings, order: "Order", progress: Progress) -> Report:
+    from dd_harness.evaluation.orders import carry_out
+    from dd_harness.server import serving_grants
+
+    conductor = build_conductor(settings)
+    try:
+        caller = await _acting(settings, conductor.snapshot.profile)
+        async with serving_grants(conductor, settings):
+            try:
+                return await carry_out(conductor, settings, caller, order, progress)
+            finally:
+                await conductor.drain(0)
+    finally:
+        await conductor.close(0)
+
+
+async def _acting(settings: Settings, profile: Profile) -> Principal:
+    identity = build_identity(settings)
+    try:
+        token = os.environ.get("DD_TOKEN", "").strip() or None
+        return profile.with_roles(await identity.authenticate(token))
+    finally:
+        await identity.close()
+
+
+def _read(url: str | None, settings: Settings, name: str, beside: str | None = None) -> Report:
+    name, beside = plain(name), beside and plain(beside)
+    if server := Remote.writing(url, settings):
+        path = f"/evaluations/{quote(name, safe='')}"
+        return Report.model_validate(server.get(path, {"beside": beside}))
+    if beside:
+        return _reading(settings, lambda store, who: stored.compare(store, who, beside, name))
+    report = _reading(settings, lambda store, who: stored.find(store, who, name))
+    if report.ended is None and is_locked(settings.path("runs")):
+        report.reasons.append("another command holds the ledger, and may still be running it")
+    return report
+
+
+def _listed(url: str | None, settings: Settings, limit: int) -> list[Report]:
+    if server := Remote.writing(url, settings):
+        items: list[Any] = server.get("/evaluations", {"limit": limit})["items"]
+        return [Report.model_validate(item) for item in items]
+
+    async def newest(store: Reader, viewer: Principal) -> list[Report]:
+        found: list[Report] = []
+        async with aclosing(stored.reports(store, viewer)) as reports:
+            while len(found) < limit and (report := await anext(reports, None)):
+                found.append(report)
+        return found
+
+    return _reading(settings, newest)
+
+
+def _reading(settings: Settings, work: Callable[[Reader, Principal], Awaitable[T]]) -> T:
+    profile = live_snapshot(settings).profile
+
+    async def as_viewer(store: Reader) -> T:
+        return await work(store, await _acting(settings, profile))
+
+    return ledger.reading(settings, as_viewer)

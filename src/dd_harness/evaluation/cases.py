@@ -24,7 +24,9 @@ MAX_CASES = 10_000
 MAX_SCENARIOS = 100
 MAX_FILE_BYTES = 2**24
 SUFFIXES = (".yaml", ".yml", ".jsonl", ".ndjson", ".json")
-ERRORS = frozenset({"agent-unavailable", "agent-timeout", "agent-error", "run-cancelled"})
+ERRORS = frozenset(
+    {"agent-unavailable", "agent-timeout", "agent-error", "run-cancelled", "run-interrupted"}
+)
 """Problems that say nothing about an answer, so that no case may expect them."""
 
 _HELD_NAME = re.compile(r"\w[\w.-]{0,127}")
@@ -89,6 +91,9 @@ class Dataset(Section):
     agent: Name | None = None
     blind: bool = Field(False, description="Whoever may propose a release sees scores only.")
     min_pass_rate: float = Field(1, gt=0, le=1, description="In each scenario.")
+    min_pass_rates: dict[Name, Annotated[float, Field(gt=0, le=1)]] = Field(
+        default_factory=dict, description="For the scenarios that differ."
+    )
     max_regressions: int = Field(0, ge=0, description="Cases that only the baseline passes.")
     cases: tuple[Case, ...]
 
@@ -96,7 +101,10 @@ class Dataset(Section):
     def _can_run(self) -> Self:
         if not 0 < len(self.cases) <= MAX_CASES:
             raise Mistake(f"there are {len(self.cases)} cases; give 1 to {MAX_CASES}")
-        if len({case.scenario for case in self.cases}) > MAX_SCENARIOS:
+        scenarios = {case.scenario for case in self.cases}
+        if unknown := sorted(self.min_pass_rates.keys() - scenarios):
+            raise Mistake(f"min_pass_rates names {unknown[0]!r}, which is no case's scenario")
+        if len(scenarios) > MAX_SCENARIOS:
             raise Mistake(f"there are more scenarios than the limit of {MAX_SCENARIOS}")
         seen = set()
         for position, case in enumerate(self.cases):

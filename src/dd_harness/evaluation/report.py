@@ -96,6 +96,7 @@ class Frozen(BaseModel):
     blind: bool
     held: bool = Field(description="The deployment keeps it; it did not come with the request.")
     min_pass_rate: float
+    min_pass_rates: dict[str, float] = {}
     max_regressions: int
 
 

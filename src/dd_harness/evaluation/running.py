@@ -13,6 +13,7 @@ from dd_harness.evaluation.cases import Case, Dataset
 from dd_harness.evaluation.report import CaseResult, Frozen, Report, Result, Side, Spend
 from dd_harness.evaluation.summing import added, concluded
 from dd_harness.identity.principal import Principal
+from dd_harness.policy.profile import Profile
 from dd_harness.runs import listing
 from dd_harness.runs.record import Record
 from dd_harness.runs.request import Request
@@ -62,7 +63,7 @@ async def evaluate(
     progress: Progress = lambda done, of: None,
 ) -> Report:
     """The report as the caller may see it, once it is on disk. Cancelling records the stop."""
-    terms = dataset.model_dump(include={"name", "blind", "min_pass_rate", "max_regressions"})
+    terms = dataset.model_dump(exclude={"description", "agent", "cases"})
     begun = Report(
         id=uuid7(),
         state="running",
@@ -74,6 +75,8 @@ async def evaluate(
         baseline=baseline.side if baseline else None,
     )
     played = replace(caller, evaluation=begun.id)
+    live = conductor.snapshot.profile
+    candidate, baseline = _guarded(candidate, live), baseline and _guarded(baseline, live)
     trial = _Trial(conductor, dataset, played, candidate, baseline, progress)
     with stored.under_way(begun.id):
         await stored.record_start(conductor.store, begun, caller)
@@ -85,6 +88,21 @@ async def evaluate(
             report.ended = stamp()
             await asyncio.shield(stored.record_end(conductor.store, report))
     return report.seen_by(caller)
+
+
+def _guarded(subject: Subject, live: Profile) -> Subject:
+    """An action needs approval until the change that frees it is in force, not merely proposed."""
+    profile, needing = subject.snapshot.profile, set(live.actions_requiring_approval)
+    needing |= {
+        terms.action_class
+        for name, terms in profile.agents.items()
+        if name in live.agents and live.agents[name].action_class in needing
+    }
+    if needing <= set(profile.actions_requiring_approval):
+        return subject
+    both = {"actions_requiring_approval": sorted({*needing, *profile.actions_requiring_approval})}
+    stricter = Profile.model_validate(profile.document | both)
+    return replace(subject, snapshot=replace(subject.snapshot, profile=stricter))
 
 
 class _Trial:

@@ -14,7 +14,7 @@ SCORERS = hashlib.sha256(Path(__file__).read_text("utf-8").encode()).hexdigest()
 """The hash of this file, so that no change to scoring can go unrecorded."""
 MAX_SHOWN = 300
 
-_ABSENT = object()
+ABSENT = object()
 
 
 def score(expect: Expectation, envelope: Envelope) -> tuple[Verdict, list[Miss]]:
@@ -41,21 +41,23 @@ def _misses(expect: Expectation, envelope: Envelope) -> Iterator[Miss]:
         found = f"{status} ({slug})" if slug else status
         yield Miss(field="outcome", expected=wanted or "no failure", found=found)
         return
-    compared: list[tuple[str, Any, Any]] = [
-        (f"payload {path}", value, _at(envelope.payload, path))
-        for path, value in expect.payload.items()
-    ]
+    for path, value in expect.payload.items():
+        yield from differing(f"payload {path}", value, at(envelope.payload, path))
     if expect.problem:
-        compared.append(("problem", expect.problem, slug))
+        yield from differing("problem", expect.problem, slug)
     if expect.cited is not None:
-        compared.append(("cited", sorted(set(expect.cited)), sorted(set(_cited(envelope.payload)))))
-    for field, expected, actual in compared:
-        shown = "nothing" if actual is _ABSENT else canonical(actual).decode()
-        if shown != (exact := canonical(expected).decode()):
-            yield Miss(field=cut(field), expected=cut(exact), found=cut(shown))
+        cited = sorted(set(_cited(envelope.payload)))
+        yield from differing("cited", sorted(set(expect.cited)), cited)
 
 
-def _at(value: Any, path: str) -> Any:
+def differing(field: str, expected: Any, found: Any) -> Iterator[Miss]:
+    """As JSON, so that 1 is 1.0 and is not true."""
+    wanted, got = ("nothing" if v is ABSENT else canonical(v).decode() for v in (expected, found))
+    if wanted != got:
+        yield Miss(field=cut(field), expected=cut(wanted), found=cut(got))
+
+
+def at(value: Any, path: str) -> Any:
     steps = path.split(".")
     if path.startswith("/"):
         steps = [step.replace("~1", "/").replace("~0", "~") for step in path[1:].split("/")]
@@ -63,7 +65,7 @@ def _at(value: Any, path: str) -> Any:
         if isinstance(value, list):
             value = {str(position): item for position, item in enumerate(value)}
         if not isinstance(value, dict) or step not in value:
-            return _ABSENT
+            return ABSENT
         value = value[step]
     return value
 

@@ -1,6 +1,6 @@
 """Evaluations in the ledger: one entry at the start, and one at the end."""
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
 
 from dd_harness.errors import Refused
@@ -50,6 +50,12 @@ async def find(store: Reader, viewer: Principal, name: str) -> Report:
     return (await _whole(store, viewer, name)).seen_by(viewer)
 
 
+async def case_passed(store: Reader, viewer: Principal, name: str, case: str) -> bool | None:
+    """`None` where the evaluation did not run a case of that id."""
+    cases = (await _whole(store, viewer, name)).cases or ()
+    return next((one.candidate.verdict == "PASSED" for one in cases if one.id == case), None)
+
+
 async def compare(store: Reader, viewer: Principal, before: str, after: str) -> Report:
     """Two evaluations of one dataset, the first as the baseline of the second."""
     both = await _whole(store, viewer, before), await _whole(store, viewer, after)
@@ -57,8 +63,8 @@ async def compare(store: Reader, viewer: Principal, before: str, after: str) -> 
 
 
 async def reports(
-    store: Reader, viewer: Principal, configuration: str | None = None
-) -> AsyncIterator[Report]:
+    store: Reader, viewer: Principal, configuration: str | None = None, before: str | None = None
+) -> AsyncGenerator[Report, None]:
     """The tenant's evaluations, newest first, without their cases."""
     tenant, position = tenant_of(store.keys, viewer), 0
     names: list[str] = []
@@ -66,7 +72,9 @@ async def reports(
         position = batch[-1][0]
         mine = (entry.facts for _, entry in batch if entry.facts["tenant"] == tenant)
         names += [facts["id"] for facts in mine if configuration in (None, facts["configuration"])]
-    for name in reversed(names):
+    if before and before not in names:
+        raise Refused("invalid-params", "cursor is not the `next` of a page")
+    for name in reversed(names[: names.index(before)] if before else names):
         yield await _whole(store, viewer, name, cases=False)
 
 

@@ -75,9 +75,9 @@ def _shortfalls(report: Report, total: Row, scenarios: dict[str, Row]) -> Iterat
     if not total.candidate.measured:
         yield "no case has an expectation, so nothing was measured"
     for name, row in scenarios.items():
-        score = row.candidate
-        if score.measured and score.passed / score.measured < terms.min_pass_rate:
-            needed = f"{terms.min_pass_rate * 100:g}% must"
+        score, least = row.candidate, terms.min_pass_rates.get(name, terms.min_pass_rate)
+        if score.rate is not None and score.rate < least:
+            needed = f"{least * 100:g}% must"
             yield f"{name}: {score.passed} of {score.measured} passed, and {needed}"
     if total.regressions > terms.max_regressions:
         allowed = f"at most {terms.max_regressions} may" if terms.max_regressions else "none may"
