@@ -3,6 +3,8 @@ profile: profiles/default.yaml
 agents: agents.yaml
 sources: sources.yaml
 runs: runs
+projects_dir: projects
+repositories_dir: repositories
 
 # Nobody signs in, so every call acts for this party. Before the server leaves loopback, replace
 # these two lines with oidc_issuer and oidc_client_id.

@@ -9,4 +9,5 @@ agents:                       # agent id: action class
 actions_requiring_approval: [deposit]
 roles:                        # role: principal ids
   steward: [urn:example:steward]
+  auditor: [urn:example:auditor]
   admin: [urn:example:researcher]

@@ -9,7 +9,7 @@ import tomllib
 import pytest
 from support.processes import ROOT, environment
 
-PACKAGED = ("*.toml", "*.yaml", "README.md", ".gitignore", "src", "data", "profiles")
+PACKAGED = ("*.toml", "*.yaml", "README.md", ".gitignore", "src", "data", "repositories", "profiles")
 
 
 def run(*arguments, cwd):

@@ -37,7 +37,7 @@ async def ask(tmp_path, monkeypatch):
 def test_the_script_reproduces_the_pinned_table(tmp_path):
     script = [sys.executable, ROOT / "scripts/build_spdx.py", tmp_path / "spdx.jsonl"]
     printed = yaml.safe_load(subprocess.check_output(script))
-    (pin,) = yaml.safe_load((ROOT / "sources.yaml").read_text())["sources"]
+    pin, *_ = yaml.safe_load((ROOT / "sources.yaml").read_text())["sources"]
     assert printed == {"snapshot_ref": pin["snapshot_refs"][0], "sha256": pin["sha256"]}
     assert (tmp_path / "spdx.jsonl").read_bytes() == (ROOT / pin["path"]).read_bytes()
 

@@ -93,7 +93,7 @@ def test_check_gives_every_mistake_in_one_go(cli, starter):
     done = cli("check")
     profile, sources = crosses(done)
     assert done.code == 2
-    assert "default.yaml:3: unknown key 'verison'" in profile
+    assert "default.yaml:4: unknown key 'verison'" in profile
     assert "not its pin" in sources
 
 

@@ -70,6 +70,9 @@ async def _explain(licences: Sequence[Licence], model: str, run: Run) -> str | N
             text = await run.chat(model, messages, max_tokens=MAX_EXPLANATION_TOKENS)
     except (GrantError, TimeoutError):
         return None
+    found = {licence.spdx_id for licence in licences}
+    if any(found.isdisjoint(mention.ids) for mention in mentions(text)):
+        return None  # it speaks of another licence
     return text.strip() or None
 
 

@@ -1,6 +1,7 @@
 """The depositor and the withdrawer, which act on a folder of BagIt bags (RFC 8493)."""
 
 import hashlib
+import json
 import os
 import shutil
 import tempfile
@@ -11,6 +12,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from dd_sdk import Answer, Grounded, Run, abstain, agent, content_hash
 
+RECORD = "project.json"
+
 FileName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$")]
 DepositId = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
 
@@ -18,11 +21,11 @@ DepositId = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
 class Deposit(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    title: str = Field(min_length=1, max_length=1000)
+    title: str = Field("", max_length=1000, description="Default: that of the call's project.")
     files: dict[FileName, str] = Field(
-        min_length=1,
+        {},
         max_length=100,
-        description="The text of each file, by name.",
+        description="The text of each file, by name. A call that names a project needs none.",
         json_schema_extra={"additionalProperties": False},
     )
 
@@ -42,7 +45,18 @@ class Withdrawn(Grounded):
 
 @agent("depositor", grounding_mode="none", action_class="deposit", emits=(Deposited,))
 def depositor(deposit: Deposit, run: Run) -> Answer:
-    """Stores text files as a BagIt bag. The same deposit, sent twice, is stored once."""
+    """Stores text files, or a project's record, as a BagIt bag. Sent twice, it is stored once."""
+    if project := run.project:
+        if not project["ready"]:
+            lacking = (gap["name"] for gap in project["missing"] if gap["level"] == "required")
+            return abstain(f"The project is not ready. See to: {', '.join(lacking)}.")
+        if RECORD in deposit.files:
+            return abstain(f"The name {RECORD} is kept for the project's record.")
+        record = {RECORD: json.dumps(project, indent=2, ensure_ascii=False, sort_keys=True)}
+        whole = {"title": deposit.title or project["title"], "files": deposit.files | record}
+        deposit = deposit.model_copy(update=whole)
+    if not (deposit.title and deposit.files):
+        return abstain("Give a title and files, or name a project.")
     deposit_id = content_hash(deposit.model_dump())[:16]
     files = {name: text.encode() for name, text in deposit.files.items()}
     sums = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}

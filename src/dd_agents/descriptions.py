@@ -1,4 +1,4 @@
-"""The dataset-description checker. It reads its input and nothing else."""
+"""The dataset-description checker. It reads its input, and the project that the call names."""
 
 import re
 from collections.abc import Iterator
@@ -40,10 +40,23 @@ class DescriptionReport(Grounded):
 @agent("description-checker", grounding_mode="input_only", emits=(DescriptionReport,))
 async def description_checker(dataset: DatasetDescription, run: Run) -> Answer:
     """Lists what a dataset's description lacks before it is fit to deposit."""
+    if run.project:
+        dataset = _filled_in(dataset, run.project["fields"])
     gaps = [Gap(field=field, advice=advice) for field, advice in _gaps(dataset)]
     report = DescriptionReport(ready=not gaps, gaps=gaps, grounded_on=[run.cite_input()])
     fields = ", ".join(dict.fromkeys(gap.field.partition("/")[0] for gap in gaps))
     return Answer(report, f"Needs work: {fields}." if gaps else "The description is ready.")
+
+
+def _filled_in(dataset: DatasetDescription, fields: dict[str, list[str]]) -> DatasetDescription:
+    """What the input leaves empty is taken from the project."""
+    known = {
+        **{name: " ".join(fields.get(name, ())) for name in ("title", "description", "licence")},
+        "creators": [Creator(name=name[:500]) for name in fields.get("creator", ())],
+        "keywords": fields.get("subject", []),
+        "issued": fields.get("publication_year", [""])[0],
+    }
+    return dataset.model_copy(update={k: v for k, v in known.items() if not getattr(dataset, k)})
 
 
 def _gaps(dataset: DatasetDescription) -> Iterator[tuple[str, str]]:

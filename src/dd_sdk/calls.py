@@ -78,6 +78,7 @@ class Options(TypedDict, total=False):
     idempotency_key: str | None
     context_id: str | None
     task_id: str | None
+    project: str | None
 
 
 @dataclass(frozen=True)
@@ -100,10 +101,13 @@ def call(
     idempotency_key: str | None = None,
     context_id: str | None = None,
     task_id: str | None = None,
+    project: str | None = None,
 ) -> Steps[Result | Pending]:
     data = {"agent_id": agent_id, "input": _document(input)}
     if idempotency_key is not None:
         data["idempotency_key"] = idempotency_key
+    if project is not None:
+        data["project"] = project
     ids = {name: id for name, id in (("contextId", context_id), ("taskId", task_id)) if id}
     message = {"messageId": uuid.uuid4().hex, "role": "ROLE_USER", "parts": [{"data": data}], **ids}
     configuration = {"returnImmediately": background, "historyLength": 0}

@@ -19,8 +19,17 @@ STARTER_FILES = (
     "agents.yaml",
     "sources.yaml",
     "data/spdx.jsonl",
+    "data/repositories.jsonl",
     "data/README.md",
 )
+STARTER_FOLDERS = ("repositories", "workflows", "evals")
+SCHEMAS = {
+    "harness.yaml": "schemas/harness",
+    "agents.yaml": "schemas/agents",
+    "sources.yaml": "schemas/sources",
+    "profiles/default.yaml": "../schemas/profile",
+}
+"""By which an editor completes each file."""
 
 app = typer.Typer()
 
@@ -46,14 +55,24 @@ def init(
 
 def write_starter(folder: Path) -> list[str]:
     """Copy the reference deployment: a wheel holds it, and a checkout has it at its root."""
+    from dd_harness.cli.schemas import schema_files
+
     package = Path(__file__).parents[1]
     origin = package / "deployment" if (package / "deployment").is_dir() else package.parents[1]
     files = {name: (origin / name).read_bytes() for name in STARTER_FILES}
+    for path in sorted(path for name in STARTER_FOLDERS for path in (origin / name).rglob("*")):
+        if path.is_file() and "__pycache__" not in path.parts:
+            files[path.relative_to(origin).as_posix()] = path.read_bytes()
+    files |= {f"schemas/{name}": content for name, content in schema_files().items()}
+    for name, schema in SCHEMAS.items():
+        files[name] = (
+            f"# yaml-language-server: $schema={schema}.schema.json\n".encode() + files[name]
+        )
     if taken := [name for name in files if os.path.lexists(folder / name)]:
         cause = f"{folder} already has {', '.join(taken)}"
         raise HarnessError(cause, "nothing was written, so choose another folder")
     if not os.path.lexists(folder / ".gitignore"):
-        files[".gitignore"] = b"# The ledger, with its signing keys.\n/runs/\n/deposits/\n"
+        files[".gitignore"] = b"# The ledger, with its keys.\n/runs/\n/projects/\n/deposits/\n"
     try:
         for name in files:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -1,7 +1,107 @@
+"""The routes of projects. A client sends an inventory: no path that a caller names is opened."""
+
+from asyncio import to_thread
+
 from starlette.routing import BaseRoute
 
+from dd_harness.errors import Refused
+from dd_harness.identity.principal import Principal
+from dd_harness.projects import shapes
+from dd_harness.projects.library import Projects
+from dd_harness.runs.listing import Paging
+from dd_harness.settings import open_projects
 from dd_harness.transport import http
+from dd_harness.transport.operations import Operations
+from dd_sdk.documents import Json
+
+_OFF = ["not-found"]
+_WRITES = ["not-found", "forbidden", "ledger-unavailable"]
 
 
 def routes(site: http.Site) -> list[BaseRoute]:
-    return []
+    api, conductor, one = Operations(site), site.conductor, "/projects/{id}"
+    event = shapes.ProjectEvent
+
+    def projects() -> Projects:
+        if site.settings.projects_dir is None:
+            raise Refused("not-found", "this harness keeps no projects; set DD_PROJECTS_DIR")
+        return open_projects(site.settings)
+
+    @api.route(
+        "GET", "/projects", "List projects", who="principal", reply=shapes.ProjectPage, refuses=_OFF
+    )
+    async def list_projects(caller: Principal, query: Paging) -> Json:
+        """Newest first: the caller's own or, for an auditor or a steward, their tenant's."""
+        return await to_thread(projects().page, caller, query)
+
+    @api.route(
+        "POST",
+        "/projects",
+        "Create a project",
+        who="principal",
+        reply=shapes.ProjectRow,
+        refuses=[*_OFF, "ledger-unavailable"],
+    )
+    async def create_project(caller: Principal, body: shapes.NewProject) -> Json:
+        return await to_thread(projects().create, caller, body)
+
+    @api.route("GET", one, "Read a project", who="principal", reply=shapes.ProjectState)
+    async def get_project(caller: Principal, id: str) -> Json:
+        """With what is still missing for deposit, and its runs."""
+        return await projects().show(caller, id, conductor.store)
+
+    @api.route(
+        "GET", f"{one}/events", "Verify a project", who="principal", reply=shapes.ProjectHistory
+    )
+    async def get_project_events(caller: Principal, id: str, query: shapes.KeptHead) -> Json:
+        """Its events, oldest first, and whether the chain and the blobs hold."""
+        return await projects().history(caller, id, query, conductor.store)
+
+    @api.route("POST", f"{one}/fields", "Set fields", who="principal", reply=event, refuses=_WRITES)
+    async def describe_project(caller: Principal, id: str, body: shapes.NewFields) -> Json:
+        return await to_thread(projects().describe, caller, id, body, conductor.snapshot.sources)
+
+    @api.route(
+        "POST",
+        f"{one}/parts",
+        "Send a part of an inventory",
+        who="principal",
+        reply=shapes.StoredPart,
+        refuses=_WRITES,
+    )
+    async def add_part(caller: Principal, id: str, body: shapes.NewPart) -> Json:
+        """It counts for nothing until an inventory names it. Sending it again is harmless."""
+        return await to_thread(projects().add_part, caller, id, body)
+
+    @api.route(
+        "GET", one + "/parts/{sha256}", "Read a part", who="principal", reply=shapes.PartFiles
+    )
+    async def get_part(caller: Principal, id: str, sha256: str) -> Json:
+        return await to_thread(projects().part, caller, id, sha256)
+
+    @api.route(
+        "POST",
+        f"{one}/inventories",
+        "Add an inventory",
+        who="principal",
+        reply=event,
+        refuses=_WRITES,
+    )
+    async def add_inventory(caller: Principal, id: str, body: shapes.NewInventory) -> Json:
+        return await to_thread(projects().add_inventory, caller, id, body)
+
+    @api.route(
+        "POST",
+        f"{one}/repository",
+        "Choose a repository",
+        who="principal",
+        reply=event,
+        refuses=_WRITES,
+    )
+    async def choose_repository(caller: Principal, id: str, body: shapes.RepositoryChoice) -> Json:
+        if (sets := site.settings.repositories_dir) is None:
+            raise Refused("not-found", "there are no requirement sets; set DD_REPOSITORIES_DIR")
+        sources = conductor.snapshot.sources
+        return await to_thread(projects().choose_repository, caller, id, body, sources, sets)
+
+    return api.routes
