@@ -14,7 +14,7 @@ from urllib.parse import quote
 import typer
 
 from dd_harness.agents.events import AgentFailed
-from dd_harness.cli.remote import Remote, RemoteRefusal
+from dd_harness.cli.remote import SIGN_IN, Remote, RemoteRefusal
 from dd_harness.cli.shared import AsJson, Config, Url, plain, print_json, settings_from
 from dd_harness.errors import HarnessError
 from dd_harness.runs.request import Request
@@ -45,6 +45,9 @@ def call(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show what the privacy gate would send and store.")
     ] = False,
+    project: Annotated[
+        str | None, typer.Option(help="A project of yours, whose summary the agent gets.")
+    ] = None,
     url: Url = None,
     as_json: AsJson = False,
     config: Config = None,
@@ -61,13 +64,13 @@ def call(
             print(plain("\n".join(_previewed(preview))))
         raise typer.Exit(int(preview["refused"] is not None))
     if url:
-        document = _through(url, agent, given, key)
+        document = _through(url, agent, given, key, project)
     else:
         settings = settings_from(config)
         if running := server_address(settings.path("runs")):
-            document = _through(running, agent, given, key)
+            document = _through(running, agent, given, key, project)
         else:
-            document = asyncio.run(_here(settings, agent, given, key))
+            document = asyncio.run(_here(settings, agent, given, key, project))
     envelope = Envelope.model_validate(document)
     if as_json:
         print_json(document)
@@ -143,7 +146,7 @@ def _given(source: str | None, text: str | None) -> Json | str:
     if (source is None) == (text is None):
         raise HarnessError("give one input", "a JSON object, @FILE, - for stdin, or --text")
     try:
-        given = text if source is None else parse(_read(source))
+        given = text if source is None else parse(read_argument(source))
         check_contract(given)
     except DocumentError as error:
         raise HarnessError(f"the input: {error}", "give a JSON object, @FILE or --text") from None
@@ -153,7 +156,7 @@ def _given(source: str | None, text: str | None) -> Json | str:
     return given
 
 
-def _read(source: str) -> bytes | str:
+def read_argument(source: str) -> bytes | str:
     if source != "-" and not source.startswith("@"):
         return source
     try:
@@ -189,15 +192,15 @@ def _from_text(text: str, agent: str, card: Json) -> Json:
     return fitting[0]
 
 
-def _through(url: str, agent: str, given: Json | str, key: str | None) -> Json:
+def _through(url: str, agent: str, given: Json | str, key: str | None, project: str | None) -> Json:
     try:
-        with Client(url, os.environ.get("DD_TOKEN")) as client:
+        with Client(url, Remote(url).token) as client:
             document = (
                 _from_text(given, agent, _card(url, agent)) if isinstance(given, str) else given
             )
-            return client.call(agent, document, idempotency_key=key).document
+            return client.call(agent, document, idempotency_key=key, project=project).document
     except CallError as error:
-        remedy = "set DD_TOKEN to a token that the server accepts" if error.status == 401 else ""
+        remedy = SIGN_IN if error.status == 401 else ""
         raise HarnessError(plain(error), remedy) from None
 
 
@@ -210,7 +213,9 @@ def _card(url: str, agent: str) -> Json:
     return card if isinstance(card, dict) else {}
 
 
-async def _here(settings: Settings, agent: str, given: Json | str, key: str | None) -> Json:
+async def _here(
+    settings: Settings, agent: str, given: Json | str, key: str | None, project: str | None
+) -> Json:
     from dd_harness.server import serving_grants  # the other commands start faster without it
 
     identity = build_identity(settings)
@@ -227,7 +232,7 @@ async def _here(settings: Settings, agent: str, given: Json | str, key: str | No
                 with suppress(AgentFailed):
                     card = (await permitted.card()).document if permitted.name == agent else card
             given = _from_text(given, agent, card)
-        view = await conductor.invoke(Request(agent, given, key), caller)
+        view = await conductor.invoke(Request(agent, given, key, project=project), caller)
     if view.document is None:
         raise HarnessError(f"the run {view.id} has been erased", "use another --idempotency-key")
     return view.document

@@ -6,7 +6,8 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -14,6 +15,8 @@ from dd_harness import clock
 from dd_harness.agents.events import AgentFailed
 from dd_harness.agents.registry import load_agents
 from dd_harness.agents.remote import RemoteAgent
+from dd_harness.cli.explain import Supposed, explanation, in_words
+from dd_harness.cli.schemas import write_schemas
 from dd_harness.cli.shared import AsJson, Config, plain, print_json, settings_from
 from dd_harness.errors import HarnessError
 from dd_harness.policy.profile import Profile
@@ -47,6 +50,10 @@ class Report(list[Line]):
             self.append(Line(subject, fault, str(error)))
 
 
+def _supposing(meaning: str) -> Any:
+    return typer.Option(help=meaning, rich_help_panel="With --explain")
+
+
 @app.command()
 def check(
     token: Annotated[
@@ -55,12 +62,43 @@ def check(
             help="Say whom this token names, or why it is refused. - reads it from stdin."
         ),
     ] = None,
+    schemas: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Only write each file's JSON Schema there.")
+    ] = None,
+    explain: Annotated[
+        str | None,
+        typer.Option(
+            metavar="REQUEST",
+            help="Only say which rule decides this call, and why: JSON with agent_id and input, "
+            "@FILE or -. Exits 1 on a denial.",
+        ),
+    ] = None,
+    principal: Annotated[str | None, _supposing("The id of who asks.")] = None,
+    role: Annotated[list[str] | None, _supposing("A role that their token gives.")] = None,
+    scope: Annotated[list[str] | None, _supposing("A scope that their token gives.")] = None,
+    tenant: Annotated[str, _supposing("Their tenant.")] = "",
+    on_behalf_of: Annotated[str | None, _supposing("The end user whom they name.")] = None,
+    at: Annotated[str | None, _supposing("When they ask (UTC). Default: now.")] = None,
+    result: Annotated[str | None, _supposing("A payload or a result: JSON or @FILE.")] = None,
     as_json: AsJson = False,
     config: Config = None,
 ) -> None:
     """Check the settings, profile, pins, agents and issuer. A server may be running."""
     if token == "-":
         token = sys.stdin.buffer.read(2**20).decode("utf-8-sig", errors="replace")
+    if schemas is not None:
+        print(plain("\n".join(f"wrote {path}" for path in write_schemas(schemas))))
+        return
+    supposed = Supposed(token, principal, role or [], scope or [], tenant, on_behalf_of, at, result)
+    if explain is not None:
+        told = asyncio.run(explanation(settings_from(config), explain, supposed))
+        if as_json:
+            print_json(told)
+        else:
+            print(in_words(told))
+        raise typer.Exit(int(told["decision"] == "deny"))
+    if any((principal, role, scope, tenant, on_behalf_of, at, result)):
+        raise HarnessError("an option describes a call, and there is none", "add --explain REQUEST")
     report = Report()
     asyncio.run(_examine(report, settings_from(config), token))
     statuses = {line.status for line in report}
@@ -151,7 +189,8 @@ async def _agent(agent: RemoteAgent, profile: Profile | None) -> Line:
 
 
 def _guards(profile: Profile) -> set[str]:
-    return {guard.agent for terms in profile.agents.values() for guard in terms.guards}
+    guards = {guard.agent for terms in profile.agents.values() for guard in terms.guards}
+    return guards | {profile.assessor.agent} if profile.assessor else guards
 
 
 async def _identity(report: Report, settings: Settings, token: str | None) -> None:

@@ -1,5 +1,120 @@
-"""`dd-harness login`."""
+"""`dd-harness login` and `whoami`."""
+
+import sys
+import threading
+import webbrowser
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
+from dd_harness.cli.remote import Remote
+from dd_harness.cli.shared import AsJson, Config, Url, plain, print_json, settings_from
+from dd_harness.errors import ConfigError, HarnessError
+from dd_harness.identity import sessions
+from dd_harness.store.lock import server_address
+from dd_harness.urls import secure_url
+from dd_sdk.documents import Json
+
 app = typer.Typer()
+
+
+@app.command()
+def login(
+    url: Annotated[
+        str | None, typer.Option(help="The server. Default: the one running on this deployment.")
+    ] = None,
+    browser: Annotated[
+        bool, typer.Option("--browser", help="Use a browser here, even if a device code would do.")
+    ] = False,
+    client_id: Annotated[
+        str | None, typer.Option(help="At the provider. Default: the server's own.")
+    ] = None,
+    scope: Annotated[list[str] | None, typer.Option(help="Also ask for this scope.")] = None,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="For the browser's return. Default: any.")
+    ] = 0,
+    forget: Annotated[bool, typer.Option("--forget", help="Delete the kept token.")] = False,
+    config: Config = None,
+) -> None:
+    """Sign in to a server. The other commands then use the token, unless $DD_TOKEN is set."""
+    from dd_harness.identity import flows  # Authlib is slow to import
+
+    server = Remote(_address(url, config), token="")
+    if forget:
+        sessions.path_for(server.url).unlink(missing_ok=True)
+        print(plain(f"no token is kept for {server.url}"))
+        return
+    try:
+        secure_url(server.url)
+    except ValueError as error:
+        raise ConfigError("--url", None, "a token would travel in the clear", str(error)) from None
+    terms = server.get("/sign-in")
+    if not (isinstance(terms, dict) and terms.get("issuer")):
+        raise HarnessError(f"nobody signs in at {server.url}", "its commands need no token")
+    client_id = client_id or terms.get("client_id")
+    own = client_id == terms.get("client_id")
+    if not client_id or not (own or terms.get("audience")):
+        wanted = "give --client-id" if not client_id else "leave out --client-id"
+        raise HarnessError(f"{server.url} takes no token of this client", wanted)
+    provider = flows.Provider.discover(terms["issuer"])
+    session = sessions.Session(
+        token_endpoint=provider.endpoint("token"),
+        client_id=client_id,
+        kind="id_token" if own else "access_token",
+    )
+    asked = {"scope": " ".join([provider.usual_scope, *(scope or ())])}
+    asked |= {} if own else {"audience": terms["audience"]}
+    _say(f"Signing in to {server.url} through {terms['issuer']}.")
+    if provider.takes_devices and not browser:
+        session = flows.by_device(provider, session, asked, _show_code)
+    else:
+        session = flows.by_browser(provider, session, asked, port, _open)
+    who = Remote(server.url, token=session.token).get("/whoami")  # a refused token is not kept
+    path = sessions.keep(server.url, session)
+    print(_in_words(who))
+    _say(f"The token is kept in {path}.")
+
+
+@app.command()
+def whoami(url: Url = None, as_json: AsJson = False, config: Config = None) -> None:
+    """Say whom a server takes you for, with your tenant, roles and scopes."""
+    who = Remote(_address(url, config)).get("/whoami")
+    if as_json:
+        print_json(who)
+    else:
+        print(_in_words(who))
+
+
+def _address(url: str | None, config: Path | None) -> str:
+    if url:
+        return url
+    settings = settings_from(config)
+    if found := (settings.runs and server_address(settings.runs)) or settings.harness_url:
+        return found
+    raise HarnessError("no server is running on this deployment", "give one with --url")
+
+
+def _in_words(who: Json) -> str:
+    named = who["acting_for"]
+    rows = {
+        "id": named["principal_id"],
+        "name": f"{named['name']} ({named['principal_kind']}, {named['assurance']})",
+        "tenant": who["tenant"],
+        "roles": ", ".join(who["roles"]) or "none",
+        "scopes": ", ".join(who["scopes"]),
+    }
+    return plain("\n".join(f"{label:8}{value}" for label, value in rows.items() if value))
+
+
+def _show_code(page: str, code: str) -> None:
+    _say(f"On any device, open {page} and enter the code {code}")
+
+
+def _open(page: str) -> None:
+    _say(f"If no browser opens, open {page}")
+    threading.Thread(target=webbrowser.open, args=(page,), daemon=True).start()  # it may block
+
+
+def _say(text: str) -> None:
+    print(plain(text), file=sys.stderr, flush=True)

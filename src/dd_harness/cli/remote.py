@@ -10,6 +10,7 @@ import orjson
 
 from dd_harness.cli.shared import plain
 from dd_harness.errors import ConfigError, HarnessError
+from dd_harness.identity.sessions import kept_token
 from dd_harness.settings import Settings
 from dd_harness.store.lock import server_address
 from dd_harness.urls import http_url, is_loopback
@@ -18,19 +19,28 @@ TIMEOUT = httpx.Timeout(600, connect=10)
 """Seconds of silence. Erasing many runs takes a while."""
 
 
-class Remote:
-    """A harness at a URL, called with the token in `DD_TOKEN`. A refusal is a `HarnessError`."""
+SIGN_IN = "run `dd-harness login`, or set DD_TOKEN to a valid token"
 
-    def __init__(self, url: str) -> None:
+
+def token_for(url: str) -> str | None:
+    """`DD_TOKEN`, or else the token that `dd-harness login` keeps for this server."""
+    token = os.environ.get("DD_TOKEN", "").strip()
+    if not (token.isascii() and token.isprintable()):
+        raise ConfigError("DD_TOKEN", None, "is not a token", "give the token alone")
+    return token or kept_token(url)
+
+
+class Remote:
+    """A harness at a URL, called with the user's token. A refusal is a `HarnessError`."""
+
+    def __init__(self, url: str, *, token: str | None = None) -> None:
         try:
             self.url = http_url(url).rstrip("/")
             self._local = is_loopback(httpx.URL(url).host) or httpx.URL(url).host == "0.0.0.0"
         except (ValueError, httpx.InvalidURL) as error:
             raise ConfigError("--url", None, str(error)) from None
-        token = os.environ.get("DD_TOKEN", "").strip()
-        if not (token.isascii() and token.isprintable()):
-            raise ConfigError("DD_TOKEN", None, "is not a token", "give the token alone")
-        self._headers = {"Authorization": f"Bearer {token}"} if token else {}
+        self.token = token_for(self.url) if token is None else token
+        self._headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
 
     @classmethod
     def writing(cls, url: str | None, settings: Settings) -> "Remote | None":
@@ -73,7 +83,7 @@ class Remote:
             detail = plain(orjson.loads(reply.read())["detail"])
         except (orjson.JSONDecodeError, KeyError, TypeError):
             detail = "it does not look like a harness"
-        remedy = "set DD_TOKEN to a valid token" if reply.status_code == 401 else ""
+        remedy = SIGN_IN if reply.status_code == 401 else ""
         refusal = RemoteRefusal(f"{self.url} answered {reply.status_code}: {detail}", remedy)
         refusal.status = reply.status_code
         return refusal

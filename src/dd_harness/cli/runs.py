@@ -16,6 +16,7 @@ from pydantic import BaseModel, ValidationError
 
 from dd_harness.cli import ledger
 from dd_harness.cli.remote import Remote, RemoteRefusal
+from dd_harness.cli.replay import replay
 from dd_harness.cli.shared import AsJson, Config, Url, plain, print_json, print_table, settings_from
 from dd_harness.clock import now, stamp
 from dd_harness.errors import ConfigError, HarnessError
@@ -28,6 +29,7 @@ from dd_sdk.documents import Json
 
 Agent = Annotated[str | None, typer.Option(help="Runs of this agent.")]
 Who = Annotated[str | None, typer.Option(help="Runs for the principal with this id.")]
+App = Annotated[str | None, typer.Option(help="The app that named --principal as its user.")]
 Status = Annotated[
     str | None, typer.Option(help="succeeded, abstained, referred, suspended or failed.")
 ]
@@ -42,7 +44,7 @@ Model = TypeVar("Model", bound=BaseModel)
 
 _UNITS = {"s": "seconds", "h": "hours", "d": "days", "w": "weeks"}
 
-commands = typer.Typer(help="List, read, export and erase runs.", no_args_is_help=True)
+commands = typer.Typer(help="List, read, export, replay and erase runs.", no_args_is_help=True)
 app = typer.Typer()
 app.add_typer(commands, name="runs")
 
@@ -51,6 +53,7 @@ app.add_typer(commands, name="runs")
 def list_runs(
     agent: Agent = None,
     principal: Who = None,
+    app: App = None,
     status: Status = None,
     state: State = None,
     since: Since = None,
@@ -123,6 +126,7 @@ def export(
     ] = None,
     agent: Agent = None,
     principal: Who = None,
+    app: App = None,
     status: Status = None,
     state: State = None,
     since: Since = None,
@@ -157,6 +161,7 @@ def erase(
     reason: Annotated[str, typer.Option(help="Why. It is kept for ever, so name no one.")],
     run: Annotated[str | None, typer.Argument(help="The invocation id of a run.")] = None,
     principal: Who = None,
+    app: App = None,
     before: Until = None,
     older_than: Annotated[str | None, typer.Option(help="An age: 12h, 90d or 52w.")] = None,
     tenant: Tenant = "",
@@ -191,6 +196,9 @@ def erase(
             plain("\n".join([*lines, total + f", spared {done['spared']}" * bool(done["spared"])]))
         )
     raise typer.Exit(1 if done["spared"] else 0)
+
+
+commands.command()(replay)
 
 
 def _from_options(model: type[Model], options: Json) -> Model:

@@ -85,7 +85,7 @@ class Oidc:
         return f"Send, as a bearer token, {' or '.join(filter(None, kinds))}."
 
     async def _verify(self, raw: bytes) -> _Verified:
-        signed, claims = _opened(raw)
+        signed, claims = unverified(raw)
         check_issuer(claims, self._options)  # first, so that a stranger's token causes no fetch
         keys = await self._keys_behind(signed)
         principal = principal_of(signed.headers(), claims, self._options, self._clock())
@@ -108,7 +108,7 @@ class Oidc:
         return keys
 
 
-def _opened(raw: bytes) -> tuple[jws.CompactSignature, Json]:
+def unverified(raw: bytes) -> tuple[jws.CompactSignature, Json]:
     """A token's parts, none of which is to be trusted yet."""
     try:
         signed = jws.extract_compact(raw, registry=_REGISTRY)

@@ -1,6 +1,6 @@
 """The party that a call acts for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from dd_sdk.documents import Json
@@ -19,6 +19,8 @@ class Principal:
     scopes: frozenset[str] = frozenset()
     via: "Principal | None" = None
     """The app that named this principal as its end user."""
+    conferred: frozenset[str] = field(default=frozenset(), compare=False, kw_only=True)
+    """Those of its roles that only a profile gives it, and that the next one may not."""
     evaluation: str | None = None
     """The evaluation in which this principal is only played."""
 
@@ -39,11 +41,16 @@ class Principal:
 
     def stored(self) -> Json:
         sets = {"roles": sorted(self.roles), "scopes": sorted(self.scopes)}
-        return {**vars(self), **sets, "via": self.via.stored() if self.via else None}
+        stored = {**vars(self), **sets, "via": self.via.stored() if self.via else None}
+        if conferred := stored.pop("conferred"):
+            stored["conferred"] = sorted(conferred)
+        return stored
 
     @classmethod
     def restored(cls, stored: Json) -> "Principal":
-        sets: Json = {name: frozenset(stored[name]) for name in ("roles", "scopes")}
+        sets: Json = {
+            name: frozenset(stored.get(name, ())) for name in ("roles", "scopes", "conferred")
+        }
         sets["via"] = cls.restored(stored["via"]) if stored.get("via") else None
         return cls(**stored | sets)
 

@@ -16,9 +16,13 @@ class Admission:
     ruling: Ruling = field(default_factory=Ruling)
 
 
+def precheck(case: Case) -> Failure | None:
+    """What comes before the rules, so that no rule or steward meets a malformed input."""
+    return _permitted(case) or case.standing.refusal or _check_input(case)
+
+
 def admit_request(case: Case) -> Admission:
-    """The input is checked before the rules, so that no rule or steward meets a malformed one."""
-    if failure := _permitted(case) or case.standing.refusal or _check_input(case):
+    if failure := precheck(case):
         return Admission(failure)
     ruling, action = apply_rules(case, "request"), case.terms.action_class
     grounds = {}
@@ -45,6 +49,8 @@ def _permitted(case: Case) -> Failure | None:
         return Failure("circuit-open", f"{detail} or until a steward resets the circuit")
     if not profile.effective.holds(case.at):
         return Failure("policy-denied", f"{profile.ref} is not in effect at this time")
+    if (app := case.principal.via) and app.id not in profile.apps:  # it was listed when it asked
+        return Failure("policy-denied", f"{profile.ref} does not let the app act for others")
     if name not in profile.agents and not case.is_guard:
         return Failure("agent-not-permitted", f"{profile.ref} does not list the agent {name!r}")
     if case.turn > profile.max_turns:

@@ -90,7 +90,9 @@ def _counters(keys: Keys, case: Case, at: datetime) -> Iterator[tuple[str, str, 
 
 
 def _subjects(case: Case) -> Iterator[tuple[Budget, str]]:
-    """A child spends from the budgets of the agents above it too."""
+    """A child spends from the budgets of the agents above it too; an evaluation from none."""
+    if case.principal.evaluation:
+        return
     agents, who = (*case.lineage, case.agent_id), case.principal
     for budget in case.profile.budgets:
         counted = [name for name in agents if budget.agents is None or name in budget.agents]

@@ -19,7 +19,7 @@ DENIALS = frozenset(
     | {"privacy-refused", "review-rejected"}
 )
 _NO_DECISION = frozenset({"input-not-accepted", "circuit-open", "budget-exceeded"})
-_MAX_READ = 2000
+_PAGE, _MAX_PAGES = 200, 50
 
 
 def trips(options: DenialCircuit, denied: Sequence[bool]) -> bool:
@@ -42,10 +42,7 @@ class Circuits:
         number, last = await self._last(run["owner"], run["agent"])
         since = last.facts["until"] if last else None
         query = Query(owner=run["owner"], agent=run["agent"], since=since)
-        rows = await self._store.runs(query, limit=_MAX_READ)
-        if trips(
-            options, [row.problem in DENIALS for row in rows if row.problem not in _NO_DECISION]
-        ):
+        if trips(options, await self._decisions(query, max(options.in_a_row, options.of_last))):
             until = stamp(now() + timedelta(seconds=options.cool_down_s))
             with suppress(Conflict):  # another denial has just tripped it
                 await self._write(run, number + 1, until, {"tripped_by": invocation_id})
@@ -54,6 +51,16 @@ class Circuits:
         """Close the circuit of a run's principal and agent. Earlier denials no longer count."""
         number, _ = await self._last(run["owner"], run["agent"])
         await self._write(run, number + 1, stamp(), body)
+
+    async def _decisions(self, query: Query, wanted: int) -> list[bool]:
+        denied, after = list[bool](), None
+        for _ in range(_MAX_PAGES):
+            rows = await self._store.runs(query, limit=_PAGE, after=after)
+            denied += [row.problem in DENIALS for row in rows if row.problem not in _NO_DECISION]
+            if len(rows) < _PAGE or len(denied) >= wanted:
+                break
+            after = rows[-1]
+        return denied
 
     async def _last(self, owner: str, agent: str) -> tuple[int, Entry | None]:
         name = _name(owner, agent)

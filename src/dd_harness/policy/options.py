@@ -18,6 +18,7 @@ Moment = Annotated[datetime, AfterValidator(lambda t: t if t.tzinfo else t.repla
 Stage = Literal["request", "result"]
 
 _FACTS = ("principal", "agent", "action_class", "input", "now")
+_PRINCIPAL = ("id", "kind", "assurance", "tenant", "roles", "scopes", "app")
 FACTS = {"request": _FACTS, "result": (*_FACTS, "outcome", "payload", "evidence")}
 
 
@@ -45,16 +46,25 @@ class Ceiling(Section):
 
 
 class Rule(Section):
+    """The first rule whose condition holds decides. One that cannot be evaluated denies."""
+
     id: Name
+    """Names the rule in envelopes and exceptions."""
     on: Stage = "request"
-    agents: tuple[Name, ...] | None = None
+    """Before the agent is called, or before its result is released."""
+    agents: tuple[Name, ...] | None = Field(None, min_length=1)
     """Unset: every agent."""
     when: str
+    """CEL over principal, agent, action_class, input and now; on a result also over outcome,
+    payload and evidence."""
     then: Literal["allow", "deny", "refer"]
+    """`refer` waits for a steward."""
     reason: Sentence
+    """What the caller and the steward are told."""
     instead: Sentence | None = None
     """What a denied caller can do."""
     mode: Literal["enforce", "observe"] = "enforce"
+    """`observe` records what the rule would have done, and does nothing."""
     exceptions: Ceiling | None = None
     """Unset: the rule admits no exception."""
 
@@ -64,9 +74,15 @@ class Rule(Section):
             expressions.check(self.when, FACTS[self.on])
         except ValueError as error:
             raise Mistake(f"the condition of {self.id!r} is wrong: {error}", "when") from None
+        if unknown := expressions.fields(self.when, "principal") - set(_PRINCIPAL):
+            cause = f"a principal has no {min(unknown)!r}; it has {', '.join(_PRINCIPAL)}"
+            raise Mistake(f"the condition of {self.id!r} is wrong: {cause}", "when")
         if self.exceptions and self.then == "allow":
             raise Mistake("a rule that allows needs no exceptions", "exceptions")
         return self
+
+    def covers(self, stage: Stage, agent: str) -> bool:
+        return self.on == stage and (self.agents is None or agent in self.agents)
 
     @cached_property
     def digest(self) -> str:
@@ -76,16 +92,20 @@ class Rule(Section):
 
 class Budget(Section):
     per: Literal["principal", "agent", "tenant"]
+    """Each of these has a budget of this size to itself."""
     window: Literal["minute", "hour", "day", "month"]
     """Of the calendar, in UTC."""
-    agents: tuple[Name, ...] | None = None
+    agents: tuple[Name, ...] | None = Field(None, min_length=1)
     """Counts only runs of these agents, and runs below them. Unset: every run."""
     calls: int | None = Field(None, ge=0, le=10**15)
+    """Runs that are let through to their agent."""
     tokens: int | None = Field(None, ge=0, le=10**15)
+    """Of models called through grants, in and out."""
     money: dict[
         Annotated[str, Field(pattern=r"^[A-Z]{3}$")],
         Annotated[Decimal, Field(ge=0, le=10**9, decimal_places=9)],
     ] = Field(default_factory=dict)
+    """An amount for each currency, such as `EUR: 20`. Currencies are never added together."""
 
     @model_validator(mode="after")
     def _limits_something(self) -> Self:
@@ -95,11 +115,23 @@ class Budget(Section):
 
 
 class DenialCircuit(Section):
+    """Stops one principal's calls to one agent after too many denials."""
+
     enabled: bool = True
     in_a_row: int = Field(3, ge=1, le=200)
+    """This many denials in a row open it."""
     denials: int = Field(10, ge=1, le=200)
+    """So do this many among the last `of_last` decisions."""
     of_last: int = Field(50, ge=1, le=200)
     cool_down_s: Seconds = 900
+    """How long it stays open, unless a steward resets it."""
+
+    @model_validator(mode="after")
+    def _can_trip(self) -> Self:
+        if self.denials > self.of_last:
+            cause = f"there cannot be {self.denials} denials in the last {self.of_last} decisions"
+            raise Mistake(f"{cause}; lower denials", "of_last")
+        return self
 
 
 class Assessor(Section):

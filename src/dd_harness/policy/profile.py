@@ -62,22 +62,33 @@ def _spelt_out(given: Any) -> Any:
 class Profile(Section):
     profile_id: Name
     version: Name
+    """With `profile_id`, names the profile in every envelope."""
     agents: dict[Name, Annotated[Terms, BeforeValidator(_spelt_out)]] = Field(default_factory=dict)
+    """The agents that may be called, each with its action class or its terms."""
     actions_requiring_approval: tuple[Name, ...] = ()
+    """Calls of these action classes wait for a steward, whatever a rule allows."""
     roles: dict[Role, tuple[Name, ...]] = Field(default_factory=dict)
+    """The ids of the principals that hold each role."""
     apps: tuple[Name, ...] = ()
     """Principals that may name an end user in `dd.on_behalf_of`."""
     effective: Window = Window()
     rules: tuple[Rule, ...] = Field((), max_length=500)
+    """In order. Where none holds, a call to a listed agent goes on."""
     budgets: tuple[Budget, ...] = Field((), max_length=50)
+    """A call must fit in every one."""
     denial_circuit: DenialCircuit = DenialCircuit()
     privacy: Privacy = Privacy()
     assessor: Assessor | None = None
     review_expires_s: Seconds = 7 * 86400
+    """How long a referral waits for a steward."""
     approval_expires_s: Seconds = 3600
+    """How long an approval can be acted on."""
     paused_expires_s: Seconds = 86400
+    """How long a task waits for its caller's next turn."""
     max_delegation_depth: int = Field(1, ge=0, le=16)
+    """How many runs may stand above a delegated one."""
     max_turns: int = Field(50, ge=1, le=1000)
+    """In one task."""
 
     @model_validator(mode="after")
     def _rule_ids_differ(self) -> Self:
@@ -107,11 +118,12 @@ class Profile(Section):
         return content_hash(self.document)
 
     def with_roles(self, principal: Principal) -> Principal:
-        """The principal, with the roles that this profile gives it."""
+        """The principal, with the roles that this profile gives it in place of an earlier one's."""
         given = {role for role, holders in self.roles.items() if principal.id in holders}
-        if not given or principal.via:
+        if principal.via or not (given or principal.conferred):
             return principal
-        return replace(principal, roles=principal.roles | given)
+        own = principal.roles - principal.conferred
+        return replace(principal, roles=own | given, conferred=frozenset(given - own))
 
     def end_user(self, app: Principal, named: object) -> Principal:
         """The user whom an app names: an id, or `{"id": …, "name": …}`. They have no roles."""

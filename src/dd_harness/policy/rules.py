@@ -22,7 +22,7 @@ def apply_rules(case: Case, stage: Stage, answer: Json | None = None) -> Ruling:
     """`answer` holds a result's `outcome`, `evidence` and, if it has one, `payload`."""
     ruling = Ruling()
     rules = (
-        [] if case.is_guard else [r for r in case.profile.rules if _applies(r, case, stage, answer)]
+        [] if case.is_guard else [r for r in case.profile.rules if r.covers(stage, case.agent_id)]
     )
     facts = facts_of(case) | (answer or {}) if rules else {}
     for rule in rules:
@@ -31,6 +31,8 @@ def apply_rules(case: Case, stage: Stage, answer: Json | None = None) -> Ruling:
             if not holds(rule.when, facts):
                 continue
         except Unevaluable as error:
+            if "payload" not in facts and "payload" in variables(rule.when):
+                continue  # an abstention releases no payload, so the rule has nothing to stop
             why = f"the rule {rule.id!r} could not be evaluated: {error}"
             ruling.noted.append({**note, "decision": "deny", "reason": why})
             if rule.mode == "observe":
@@ -63,13 +65,6 @@ def facts_of(case: Case) -> Json:
         "input": case.input,
         "now": case.at,
     }
-
-
-def _applies(rule: Rule, case: Case, stage: Stage, answer: Json | None) -> bool:
-    if rule.on != stage or (rule.agents is not None and case.agent_id not in rule.agents):
-        return False
-    # An abstention releases no payload, so a rule about payloads has nothing to stop.
-    return answer is None or "payload" in answer or "payload" not in variables(rule.when)
 
 
 def _way_forward(rule: Rule) -> str | None:

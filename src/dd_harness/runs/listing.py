@@ -64,6 +64,7 @@ class Filters(BaseModel):
 
     agent: Name | None = Field(None, description="The agent's id.")
     principal: Name | None = Field(None, description="The id of whom the run acted for.")
+    app: Name | None = Field(None, description="The app that named `principal` as its user.")
     status: Status | None = Field(None, description="The envelope's `outcome.status`.")
     state: State | None = Field(None, description="The task's state, or `waiting` for a steward.")
     since: Moment | None = Field(None, description="Begun at or after this; UTC unless it says.")
@@ -124,12 +125,20 @@ class Detail(BaseModel):
     receipt: str | None
 
 
+def whom(principal: str | None, app: str | None, tenant: str) -> Principal | None:
+    """The owner that ids name. Two apps may each have a user with the same id."""
+    if principal is None:
+        if app:
+            raise Refused("invalid-params", "app says whose user a principal is; give both")
+        return None
+    return Principal(principal, "", tenant=tenant, via=Principal(app, "") if app else None)
+
+
 def query_for(keys: Keys, viewer: Principal | None, filters: Filters, tenant: str = "") -> Query:
     """The store's query. `tenant` is that of `filters.principal`, where the operator asks."""
     query = visible_to(keys, viewer) if viewer else Query()
     states: list[str] | None = [filters.state] if filters.state else None
-    if filters.principal:
-        named = Principal(filters.principal, "", tenant=viewer.tenant if viewer else tenant)
+    if named := whom(filters.principal, filters.app, viewer.tenant if viewer else tenant):
         if query.owner in (None, owner := owner_of(keys, named)):
             query = replace(query, owner=owner)
         else:
@@ -189,7 +198,8 @@ async def page_of_rows(
     """One page from the index, and the cursor of the next."""
     after = await _row_at(store, viewer, paging.cursor) if paging.cursor else None
     # What a failed run cited was withheld, and a match would give it away.
-    hide_failed = query.tag and viewer and not viewer.roles & OVERSEERS
+    by_source = isinstance(paging, Filters) and paging.source
+    hide_failed = by_source and viewer and not viewer.roles & OVERSEERS
     found: list[Row] = []
     async for row in rows(store, query, after=after, order=order, at_once=paging.limit + 1):
         if hide_failed and row.status == "failed":

@@ -42,6 +42,11 @@ class Sources:
             return self
         return Sources(s for s in self if not set(snapshot_refs).isdisjoint(s.pin.snapshot_refs))
 
+    def of_tenant(self, tenant: str) -> "Sources":
+        """Without other tenants' sources, so that no check or error can tell that they exist."""
+        own = [s for s in self if s.pin.tenants is None or tenant in s.pin.tenants]
+        return self if len(own) == len(self._sources) else Sources(own)
+
     @cached_property
     def document(self) -> Json:
         """The pins, without where their files are kept."""

@@ -81,6 +81,8 @@ class Pin(Section):
     max_age_days: int | None = Field(None, ge=0)
     scope: str | None = Field(None, pattern=r"^\S+$")
     """The scope that a caller must have for a run to use this source."""
+    tenants: tuple[str, ...] | None = Field(None, min_length=1)
+    """The tenants to which it belongs. For any other it is not pinned. Unset: all share it."""
     read_as: Reading = Reading()
 
     def file(self, cache: Path) -> Path:

@@ -1,0 +1,261 @@
+"""Judges stored runs again. No agent is called and no entry is written."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Literal
+
+from dd_harness.agents.cards import Card
+from dd_harness.case import Case, Failure, Referral, Standing
+from dd_harness.errors import HarnessError
+from dd_harness.grounding.verdict import Reply, Verdict, judge
+from dd_harness.identity.principal import Principal
+from dd_harness.policy.admission import admit_request, admit_result
+from dd_harness.policy.profile import Profile
+from dd_harness.runs.decisions import ADMITTED, Decision, as_recorded, differences, of_verdict
+from dd_harness.runs.opening import own_messages
+from dd_harness.runs.record import WORKING, Record
+from dd_harness.runs.recorder import document_key
+from dd_harness.runs.request import Request
+from dd_harness.runs.screening import screen_reply, screen_request
+from dd_harness.runs.stored import reply_in
+from dd_harness.sources.library import Sources
+from dd_harness.sources.pins import Pin
+from dd_harness.sources.table import Source
+from dd_harness.store.protocol import Reader
+from dd_sdk.documents import Json
+from dd_sdk.hashing import content_hash
+
+MAX_HELD = 64
+"""Stored profiles, cards and sets of pins that are kept open at once."""
+
+_NO_CARD = Failure("agent-unavailable", "the run has no card")
+_FROM_OUTSIDE = ("budget-exceeded", "run-cancelled", "run-interrupted")
+"""Endings that no check gives."""
+
+
+@dataclass
+class Replayed:
+    invocation_id: str
+    agent_id: str
+    started: str
+    result: Literal["same", "differs", "unreplayable"] = "same"
+    recorded: Decision | None = None
+    replayed: Decision | None = None
+    differences: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """What was taken as recorded, or why the run cannot be replayed."""
+
+
+class _Unreplayable(Exception):
+    """The ledger, or this machine, lacks something that the checks need."""
+
+
+@dataclass
+class _Attempt:
+    """One pass through the steps. A run has another after each approval or recovery."""
+
+    opening: Json
+    called: bool = False
+    ending: Json | None = None
+    """`None` where the attempt was cut off."""
+
+    def checks(self, name: str) -> list[Json]:
+        return list(self.ending["envelope"]["checks"].get(name, ())) if self.ending else []
+
+
+class Replayer:
+    """`at_hand` says where pinned files are now; a run's own pins choose among them by hash."""
+
+    def __init__(self, store: Reader, at_hand: Iterable[Pin], cache: Path) -> None:
+        self._store = store
+        self._cache = cache
+        self._files = {pin.sha256: pin.file(cache) for pin in at_hand}
+        self._held: dict[str, Any] = {}
+
+    async def replay(self, record: Record, profile: Profile | None = None) -> Replayed:
+        """Under the run's own profile every verdict must agree; under another, the outcome."""
+        done = Replayed(record.id, record.facts["agent"], record.entries[0].at)
+        try:
+            if record.erased or record.state == WORKING:
+                raise _Unreplayable("it is erased" if record.erased else "it is still under way")
+            for attempt in _attempts(record):
+                done.recorded = as_recorded(attempt.ending)
+                done.replayed = await self._again(attempt, profile, done.notes)
+                done.differences = differences(done.recorded, done.replayed, exact=not profile)
+                if done.differences:
+                    done.result = "differs"
+                    break
+        except _Unreplayable as why:
+            return replace(done, result="unreplayable", replayed=None, notes=[str(why)])
+        return replace(done, notes=list(dict.fromkeys(done.notes)))
+
+    async def _again(self, attempt: _Attempt, other: Profile | None, notes: list[str]) -> Decision:
+        """The conductor's steps, with the stored reply in place of the call."""
+        case, ending = await self._case(attempt, other, notes), attempt.ending or {}
+        recorded, admission = as_recorded(attempt.ending), admit_request(case)
+        rules = admission.ruling.noted
+        if admission.stop is _NO_CARD:
+            if (
+                not recorded.outcome.startswith("agent-")
+                or recorded.outcome == "agent-not-permitted"
+            ):
+                return Decision(ADMITTED, "the agent gave no card then, so no rule was applied")
+            notes.append("that the agent gave no card is taken as recorded")
+            return recorded
+        if admission.stop:
+            return of_verdict(admission.stop, Verdict(), rules)
+        if "reply" not in ending and recorded.outcome in _FROM_OUTSIDE:
+            notes.append(f"its ending, {recorded.outcome}, is taken as recorded")
+            return replace(recorded, rules=rules)
+        if attempt.called and ending and (stop := _guards(case, attempt, "input", notes)):
+            return of_verdict(stop, Verdict(), rules)
+        if "reply" not in ending:
+            if attempt.ending is None:
+                notes.append("an attempt was cut off, so only its admission is replayed")
+            return Decision(ADMITTED, "there is no answer to check", rules)
+        reply = await reply_in(self._store, ending)
+        verdict = await self._judged(case, reply, attempt.opening["sources_digest"])
+        if not verdict.withheld and case.guards("output"):
+            if recorded.outcome in _FROM_OUTSIDE:
+                notes.append(f"its ending, {recorded.outcome}, is taken as recorded")
+                verdict = verdict.withholding(Failure(recorded.outcome, recorded.why))
+            else:
+                verdict = verdict.withholding(_guards(case, attempt, "output", notes))
+        referral = None
+        if not verdict.withheld and verdict.outcome and case.rules_on_results:
+            admission = admit_result(case, verdict.answer)
+            rules += admission.ruling.noted
+            if isinstance(admission.stop, Referral):
+                referral = admission.stop
+            else:
+                verdict = verdict.withholding(admission.stop)
+        policy = case.profile.privacy.stored
+        _, verdict = await screen_reply(policy, reply, verdict, case.is_plain, {})
+        stop_at = verdict.failure if verdict.withheld else referral or verdict.failure
+        return of_verdict(stop_at, verdict, rules)
+
+    async def _case(self, attempt: _Attempt, other: Profile | None, notes: list[str]) -> Case:
+        opening = attempt.opening
+        request = Request(**opening["request"])
+        own: Profile = await self._document(opening["policy_digest"], "profile")
+        if own.privacy.stored and attempt.ending is None:
+            raise _Unreplayable("it was cut off before it said what the privacy gate had kept out")
+        if attempt.ending and attempt.ending["envelope"].get("redactions", {}).get("stored"):
+            raise _Unreplayable("the privacy gate kept part of what was checked out of the ledger")
+        profile, digest = other or own, opening.get("card_digest")
+        screened = await screen_request(profile.privacy, request, "external" in opening)
+        standing = _standing(attempt, own, profile)
+        if standing.circuit_open_until:
+            notes.append("the open circuit is taken as recorded")
+        if standing.approved or standing.exceptions:
+            notes.append("stewards' approvals and exceptions are taken as recorded")
+        return Case(
+            invocation_id=opening["invocation_id"],
+            at=datetime.fromisoformat(opening["at"]),
+            agent_id=request.agent_id,
+            input=screened.sent.input,
+            principal=profile.with_roles(Principal.restored(opening["principal"])),
+            profile=profile,
+            card=await self._document(digest, "card") if digest else _NO_CARD,
+            turn=opening["turn"],
+            said=own_messages(opening.get("earlier", {}), request.message),
+            earlier_artifacts=opening.get("earlier", {}).get("artifacts", ()),
+            lineage=tuple(opening.get("lineage", ())),
+            is_guard=request.guard_s is not None,
+            standing=replace(standing, refusal=screened.refusal),
+        )
+
+    async def _judged(self, case: Case, reply: Reply, digest: str) -> Verdict:
+        found, lost = await self._document(digest, "sources")
+        tenant, allowed = case.principal.tenant, case.terms.sources
+        verdict = judge(case, reply, found.of_tenant(tenant).only(allowed))
+        cited = {check.cited.snapshot_ref for check in verdict.sources}
+        scanned = case.is_plain and case.terms.identifiers != "off" and not reply.failure
+        for pin in lost:
+            refs = set(pin.snapshot_refs)
+            given = (allowed is None or refs & set(allowed)) and tenant in (pin.tenants or [tenant])
+            if given and (refs & cited or (scanned and pin.id_pattern)):
+                ref = pin.snapshot_refs[0]
+                raise _Unreplayable(f"the source {ref!r} (sha256 {pin.sha256}) is not at hand")
+        return verdict
+
+    async def _document(self, digest: str, what: str) -> Any:
+        if digest not in self._held:
+            entry = await self._store.holder(document_key(digest))
+            if entry is None or entry.body is None or content_hash(entry.body) != digest:
+                raise _Unreplayable(f"the ledger lacks its {what}")
+            if len(self._held) >= MAX_HELD:
+                del self._held[next(iter(self._held))]
+            read: Any = {
+                "profile": Profile.model_validate,
+                "card": Card.of,
+                "sources": self._pinned,
+            }
+            try:
+                self._held[digest] = read[what](entry.body)
+            except ValueError:
+                raise _Unreplayable(f"this release cannot read its stored {what}") from None
+        return self._held[digest]
+
+    def _pinned(self, document: Json) -> tuple[Sources, list[Pin]]:
+        """A source's table outlives its pin in the cache. A new one is checked against the hash."""
+        found, lost = [], []
+        for stored in document["sources"]:
+            downloaded = self._cache / f"{stored['sha256']}.download"
+            pin = Pin.model_validate(
+                stored | {"path": self._files.get(stored["sha256"], downloaded)}
+            )
+            with suppress(OSError, HarnessError):
+                found.append(Source(pin, self._cache))
+                continue
+            lost.append(pin)
+        return Sources(found), lost
+
+
+def _attempts(record: Record) -> Iterator[_Attempt]:
+    attempt = None
+    for entry in record.entries:
+        body = entry.body or {}
+        if "run" in body:
+            if attempt:
+                yield attempt
+            attempt = _Attempt(body["run"], called=entry.kind == "intent")
+        # A rejection or an expiry also writes a result, but takes no steps and so has no spans.
+        if attempt and entry.kind in ("result", "referral") and "spans" in body:
+            attempt.ending = body
+    if attempt:
+        yield attempt
+
+
+def _standing(attempt: _Attempt, own: Profile, profile: Profile) -> Standing:
+    standing = Standing.restored(attempt.opening.get("standing", {}))
+    worded = {rule.digest for rule in own.rules}
+    # Another run may have taken an exception's last use after this one had begun.
+    lost = {
+        note["rule"]
+        for note in attempt.checks("rules")
+        if note["mode"] == "enforce" and "exception" not in note
+    }
+    kept = {r.id for r in profile.rules if r.exceptions and r.digest in worded} - lost
+    return replace(
+        standing,
+        exceptions={rule: name for rule, name in standing.exceptions.items() if rule in kept},
+        circuit_open_until=standing.circuit_open_until if profile.denial_circuit.enabled else None,
+    )
+
+
+def _guards(case: Case, attempt: _Attempt, stage: str, notes: list[str]) -> Failure | None:
+    judged = {j["guard"]: j["status"] for j in attempt.checks("guards") if j["stage"] == stage}
+    for guard in case.guards(stage):
+        if guard.mode == "observe":
+            continue
+        if guard.agent not in judged:
+            raise _Unreplayable(f"the guard {guard.agent!r} never judged its {stage}")
+        notes.append("guards' judgements are taken as recorded")
+        if (status := judged[guard.agent]) != "passed":
+            slug = "policy-denied" if status == "objected" else "agent-unavailable"
+            return Failure(slug, f"the guard {guard.agent!r} did not pass the {stage}")
+    return None
