@@ -112,7 +112,7 @@ def address(server, kind, governed):
 
 
 async def load(url, kind, count, callers):
-    """Each call's seconds, and the wall time of all. Any answer but a completed task is an error."""
+    """Each call's seconds, and the wall time of all. Every call must end as a completed task."""
     data = {"agent_id": kind, "input": QUESTION}
     parts = [{"data": data} if kind == "contract" else {"text": QUESTION["text"]}]
     numbers, seconds = iter(range(count)), []

@@ -18,11 +18,11 @@ from dd_harness.runs.view import View
 from dd_harness.store.protocol import Query, Reader
 
 MAX_QUEUED = 10_000
-GATHER_S = 0.05
+GATHER_S = 0.1
 """Lets the reply leave first, and crates share one trip to a thread."""
 CLOSING_GRACE_S = 10.0
 
-_HELD_WHOLE = 64
+_HELD_WHOLE = 128
 """Beyond these a run is queued by its id, and read from the ledger when its turn comes."""
 _BATCH_BYTES = 2**19
 _BUILT_PER_TURN = 16
@@ -48,7 +48,7 @@ class CrateWriter:
         self._runs_dir = runs_dir
         self._max_queued = max_queued
         self._queue: deque[Record | str] = deque()
-        self._skipped = 0
+        self._skipped = self._since = 0
         self._writing: asyncio.Task[None] | None = None
         self._background = Background()
 
@@ -60,14 +60,16 @@ class CrateWriter:
             return
         self._queue.append(update if len(self._queue) < _HELD_WHOLE else update.id)
         if self._writing is None or self._writing.done():
+            self._since = update.entries[0].seq
             self._writing = self._background.spawn(self._write_all())
 
     async def close(self) -> None:
         await self._background.close(CLOSING_GRACE_S)
 
     async def _write_all(self) -> None:
-        await asyncio.sleep(GATHER_S)
         while self._queue:
+            if len(self._queue) < _BUILT_PER_TURN * 2:
+                await asyncio.sleep(GATHER_S)
             try:
                 await self._write(await self._build_some())
             except (OSError, HarnessError) as error:
@@ -82,12 +84,14 @@ class CrateWriter:
         while self._queue and size < _BATCH_BYTES:
             queued = self._queue.popleft()
             record = await Record.load(self._store, queued) if isinstance(queued, str) else queued
-            if record and not await self._is_erased(record.id):
+            if record and not record.erased:
                 content = zipped(View(self._store, record))
                 built[record.id] = crate_path(self._runs_dir, record.id), content
                 size += len(content)
             if len(self._queue) % _BUILT_PER_TURN == 0:
                 await asyncio.sleep(0)
+        for invocation_id in await self._erased_among(built):
+            del built[invocation_id]
         return built
 
     async def _write(self, built: dict[str, tuple[Path, bytes]]) -> None:
@@ -95,12 +99,14 @@ class CrateWriter:
             await asyncio.to_thread(_store_all, built.values())
         finally:
             # An erasure that came too early to find the crate shows here.
-            for invocation_id, (path, _) in built.items():
-                if await self._is_erased(invocation_id):
-                    path.unlink(missing_ok=True)
+            for invocation_id in await self._erased_among(built):
+                built[invocation_id][0].unlink(missing_ok=True)
 
-    async def _is_erased(self, invocation_id: str) -> bool:
-        return await self._store.count(Query(id=invocation_id, erased=True)) > 0
+    async def _erased_among(self, runs: Iterable[str]) -> list[str]:
+        """Erasures are rare, so runs are looked up only if one has come since writing began."""
+        if not await self._store.scan("erasure", after=self._since, limit=1):
+            return []
+        return [run for run in runs if await self._store.count(Query(id=run, erased=True))]
 
 
 def _store_all(crates: Iterable[tuple[Path, bytes]]) -> None:
@@ -110,9 +116,7 @@ def _store_all(crates: Iterable[tuple[Path, bytes]]) -> None:
         if path.parent != folder:
             (folder := path.parent).mkdir(parents=True, exist_ok=True)
         try:
-            with path.open("wb", buffering=0) as file:  # buffering costs two more system calls
-                if file.write(content) < len(content):
-                    raise OSError("the disk took only a part of it")
+            path.write_bytes(content)
         except OSError:
             path.unlink(missing_ok=True)
             raise
