@@ -5,7 +5,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 PACKAGING := pyproject.toml hatch.toml constraints.txt
 
-.PHONY: demo test test-full lint constraints
+.PHONY: demo test test-full eval lint constraints
 
 demo: .venv/.base
 	@$(BIN)/dd-harness demo $(ARGS)
@@ -15,6 +15,10 @@ test: .venv/.test
 
 test-full: .venv/.test
 	$(BIN)/pytest -n 2 $(ARGS)
+
+eval: .venv/.base
+	$(BIN)/python scripts/run_evals.py $(ARGS)
+	$(BIN)/dd-harness characterize --dir evals/golden
 
 lint: .venv/.test
 	$(BIN)/ruff check .

@@ -129,7 +129,7 @@ def _failures(report: Report) -> Iterator[Element]:
     yield _tag("h2", f"Failed cases ({len(failed)})")
     if len(failed) > MAX_LISTED:
         yield _tag("p", f"The first {MAX_LISTED}. The JSON report has all.", class_="note")
-    rows = (
+    rows: Iterator[list[str | Element]] = (
         [
             _tag("span", wording.mark(case), class_=wording.mark(case)),
             case.id,

@@ -155,7 +155,7 @@ class _Trial:
             self._done[case.id] = CaseResult(
                 id=case.id,
                 scenario=case.scenario,
-                input=kept,
+                input=None if case.run else kept,  # a report outlives the erasure of that run
                 run=case.run,
                 candidate=result,
                 baseline=before,
