@@ -1,17 +1,19 @@
 """Outgoing HTTP: pooled, with no redirects, cookies, proxies or compression, and a cap on replies.
 
-Requests go straight to an httpx transport. A client on top would only add what is unwanted here.
+Requests go straight to aiohttp, since httpx on top of it adds a tenth to the cost of a governed
+call. A test may give an httpx transport in place of a pool, to answer in memory.
 """
 
 import codecs
 import functools
 import ssl
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Mapping
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import dataclass
 
 import aiohttp
 import httpx
-from httpx_aiohttp import AiohttpTransport
+import yarl
 
 NETWORK_ERRORS = (httpx.HTTPError, aiohttp.ClientError, OSError)
 
@@ -19,8 +21,6 @@ CONNECT_TIMEOUT_S = 10.0
 
 _IDLE_S = 1.5
 """Shorter than servers keep an idle connection, so that no request meets a closing one."""
-_parsed = functools.lru_cache(maxsize=512)(httpx.URL)
-"""Parsing a URL is a tenth of what a whole call to an agent costs."""
 
 
 class TooLarge(Exception):
@@ -36,9 +36,53 @@ class NoCredentials(Exception):
         self.wait_s = wait_s
 
 
-def pool(tls: ssl.SSLContext | None = None) -> httpx.AsyncBaseTransport:
-    limits = httpx.Limits(max_connections=None, keepalive_expiry=_IDLE_S)
-    return AiohttpTransport(verify=tls or _default_tls(), limits=limits)
+@dataclass(slots=True)
+class Response:
+    """With its body still unread."""
+
+    status_code: int
+    headers: Mapping[str, str]
+    """Found in any case."""
+    chunks: AsyncIterable[bytes]
+
+    @property
+    def is_success(self) -> bool:
+        return 200 <= self.status_code < 300
+
+    @property
+    def is_redirect(self) -> bool:
+        return 300 <= self.status_code < 400
+
+
+class Pool:
+    """Long-lived connections. They are made on first use, since that needs the running loop."""
+
+    def __init__(self, tls: ssl.SSLContext | None) -> None:
+        self._tls = tls or _default_tls()
+        self._session: aiohttp.ClientSession | None = None
+
+    @property
+    def session(self) -> aiohttp.ClientSession:
+        if self._session is None:
+            self._session = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_S, ssl=self._tls),
+                cookie_jar=aiohttp.DummyCookieJar(),
+                timeout=aiohttp.ClientTimeout(connect=CONNECT_TIMEOUT_S),
+                skip_auto_headers=("User-Agent", "Accept", "Content-Type"),
+                auto_decompress=False,
+            )
+        return self._session
+
+    async def aclose(self) -> None:
+        if self._session:
+            await self._session.close()
+
+
+Transport = Pool | httpx.AsyncBaseTransport
+
+
+def pool(tls: ssl.SSLContext | None = None) -> Transport:
+    return Pool(tls)
 
 
 @functools.cache
@@ -46,24 +90,34 @@ def _default_tls() -> ssl.SSLContext:
     return ssl.create_default_context()
 
 
+@functools.lru_cache(maxsize=512)
+def _parsed(url: str | httpx.URL) -> yarl.URL:
+    """httpx reads every URL that is checked against a list of hosts, so it reads this one too."""
+    return yarl.URL(str(httpx.URL(url)), encoded=True)
+
+
 @asynccontextmanager
 async def exchange(
-    transport: httpx.AsyncBaseTransport,
+    transport: Transport,
     method: str,
     url: str | httpx.URL,
     headers: Mapping[str, str] | None = None,
     body: bytes | None = None,
-) -> AsyncIterator[httpx.Response]:
-    """One request, and its response with the body still unread. The caller sets the deadline."""
-    sent = httpx.Headers({"Accept-Encoding": "identity", **(headers or {})}, encoding="utf-8")
-    limits = {"timeout": {"connect": CONNECT_TIMEOUT_S}}
-    request = httpx.Request(method, _parsed(url), headers=sent, content=body, extensions=limits)
-    response = await transport.handle_async_request(request)
-    response.headers.encoding = "latin-1"  # or httpx decodes every header to guess
-    try:
-        yield response
-    finally:
-        await response.aclose()
+) -> AsyncIterator[Response]:
+    """One request and its response. The caller sets the deadline."""
+    sent = {"Accept-Encoding": "identity", **(headers or {})}
+    if isinstance(transport, Pool):
+        async with transport.session.request(
+            method, _parsed(url), headers=sent, data=body or None, allow_redirects=False
+        ) as got:
+            yield Response(got.status, got.headers, got.content.iter_any())
+        return
+    response = await transport.handle_async_request(
+        httpx.Request(method, url, headers=sent, content=body)
+    )
+    assert isinstance(response.stream, httpx.AsyncByteStream)
+    async with aclosing(response):
+        yield Response(response.status_code, response.headers, response.stream)
 
 
 def never_sent(error: BaseException) -> bool:
@@ -87,11 +141,11 @@ def describe(error: BaseException) -> str:
     return "no answer in time" if isinstance(error, TimeoutError) else str(error)
 
 
-async def read(response: httpx.Response, cap: int) -> bytes:
+async def read(response: Response, cap: int) -> bytes:
     return b"".join([chunk async for chunk in _chunks(response, cap)])
 
 
-async def sse_data(response: httpx.Response, cap: int) -> AsyncGenerator[bytes, None]:
+async def sse_data(response: Response, cap: int) -> AsyncGenerator[bytes, None]:
     """The data of each server-sent event. The cap is on the whole stream."""
     partial: list[bytes] = []
     data: list[bytes] = []
@@ -111,12 +165,11 @@ async def sse_data(response: httpx.Response, cap: int) -> AsyncGenerator[bytes, 
         partial.append(rest[:-1])
 
 
-async def _chunks(response: httpx.Response, cap: int) -> AsyncIterator[bytes]:
+async def _chunks(response: Response, cap: int) -> AsyncIterator[bytes]:
     if response.headers.get("content-encoding", "").lower() not in ("", "identity"):
         raise httpx.DecodingError("the reply is compressed, which was not asked for")
     size = 0
-    assert isinstance(response.stream, httpx.AsyncByteStream)
-    async for chunk in response.stream:
+    async for chunk in response.chunks:
         size += len(chunk)
         if size > cap:
             raise TooLarge(cap)

@@ -7,7 +7,6 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing, suppress
 from typing import Any
 
-import httpx
 import orjson
 
 from dd_harness import outbound
@@ -144,7 +143,7 @@ class Client:
             raw = await outbound.read(reply, self._cap)
         yield dialect.result(operation, link.parse(raw))
 
-    async def _refusal(self, operation: str, reply: httpx.Response) -> faults.Fault:
+    async def _refusal(self, operation: str, reply: outbound.Response) -> faults.Fault:
         """Raises `ErrorReply` where the body holds an A2A error."""
         raw = b""
         with suppress(outbound.TooLarge, *outbound.NETWORK_ERRORS):  # the status stands without it

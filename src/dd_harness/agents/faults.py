@@ -69,7 +69,7 @@ def of_error(error: Exception) -> Fault:
     return fault
 
 
-def of_status(reply: httpx.Response, found: Json) -> Fault:
+def of_status(reply: outbound.Response, found: Json) -> Fault:
     """For an HTTP error that holds no A2A error."""
     status = reply.status_code
     detail, healthy = f"the agent answered HTTP {status}", False if status >= 500 else None

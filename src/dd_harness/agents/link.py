@@ -4,8 +4,6 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
 
-import httpx
-
 from dd_harness import outbound
 from dd_harness.agents.registry import AgentEntry
 from dd_harness.credentials.headers import Credentials
@@ -15,7 +13,7 @@ from dd_sdk.documents import DocumentError, parse
 
 
 class Link:
-    def __init__(self, entry: AgentEntry, transport: httpx.AsyncBaseTransport | None) -> None:
+    def __init__(self, entry: AgentEntry, transport: outbound.Transport | None) -> None:
         auth, tls = (Auth(), None) if entry.disabled else (entry.auth, entry.tls)
         self._transport = transport or outbound.pool(tls.context() if tls else None)
         self._credentials = Credentials(auth, tls)
@@ -27,7 +25,7 @@ class Link:
     @asynccontextmanager
     async def exchange(
         self, method: str, url: str, headers: Mapping[str, str], body: bytes | None = None
-    ) -> AsyncIterator[httpx.Response]:
+    ) -> AsyncIterator[outbound.Response]:
         """A request that meets 401 is sent once more if its credentials could be renewed."""
         for last in (False, True):
             own = await self._credentials.headers()
@@ -50,7 +48,7 @@ class Link:
         """The beginning of something that the agent sent, less any secret, on one line."""
         return ascii(scrub(text, self.secrets)[:300])
 
-    def status(self, reply: httpx.Response) -> str:
+    def status(self, reply: outbound.Response) -> str:
         """An unwelcome status for the operator, with what to do about it."""
         said = f"HTTP {reply.status_code}"
         if 300 <= reply.status_code < 400:

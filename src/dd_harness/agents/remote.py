@@ -6,8 +6,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Literal
 
-import httpx
-
+from dd_harness import outbound
 from dd_harness.agents.breaker import Breaker
 from dd_harness.agents.cards import BadCard, Card
 from dd_harness.agents.client import Client
@@ -27,7 +26,7 @@ MAX_REMEMBERED_TASKS = 1024
 
 
 class RemoteAgent:
-    def __init__(self, entry: AgentEntry, transport: httpx.AsyncBaseTransport | None = None):
+    def __init__(self, entry: AgentEntry, transport: outbound.Transport | None = None):
         self.name = entry.name
         self.options = entry
         self._link = Link(entry, transport)

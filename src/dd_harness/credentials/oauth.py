@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-import httpx
 from authlib.oauth2.auth import ClientAuth
 from authlib.oauth2.client import DEFAULT_HEADERS
 from authlib.oauth2.rfc6749.parameters import prepare_token_request
@@ -38,7 +37,7 @@ class Tokens:
     """Keeps one token, and fetches the next before it expires."""
 
     def __init__(
-        self, options: OAuth, secret: Callable[[], str], transport: httpx.AsyncBaseTransport
+        self, options: OAuth, secret: Callable[[], str], transport: outbound.Transport
     ) -> None:
         self._options = options
         self._secret = secret

@@ -109,7 +109,7 @@ class Endpoint:
             cause = scrub(outbound.describe(error), reply.secrets)
             raise _Passing("model-timeout" if late else "model-unavailable", cause) from None
 
-    async def _read(self, got: httpx.Response, reply: Reply) -> None:
+    async def _read(self, got: outbound.Response, reply: Reply) -> None:
         cap = self._entry.max_reply_bytes
         if not got.headers.get("content-type", "").lower().startswith("text/event-stream"):
             document = _unless_error(await outbound.read(got, cap), reply)
@@ -124,7 +124,7 @@ class Endpoint:
             raise Refused("model-error", "its stream ended before its answer did")
         return None
 
-    async def _refusal(self, got: httpx.Response, reply: Reply) -> Refused:
+    async def _refusal(self, got: outbound.Response, reply: Reply) -> Refused:
         status = got.status_code
         reply.turned_away += status < 500 or status in (*REFUSED, _OVERLOADED)
         cause = f"it answers HTTP {status}"

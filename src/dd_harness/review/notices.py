@@ -11,7 +11,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 
-import httpx
 import orjson
 
 from dd_harness import outbound
@@ -20,7 +19,9 @@ from dd_harness.errors import HarnessError
 from dd_harness.policy.profile import Profile
 from dd_harness.retry import Retry, retry_after
 from dd_harness.runs import listing
+from dd_harness.runs.pausing import is_paused
 from dd_harness.runs.record import WAITING, Record
+from dd_harness.runs.recorder import REFERRED
 from dd_harness.runs.run import Live, Update
 from dd_harness.store.entries import Draft
 from dd_harness.store.protocol import Query, Row, Store
@@ -62,7 +63,7 @@ class Notices:
                         async with asyncio.timeout_at(next_round):
                             only = await self._fresh.get()
                 try:
-                    await self._tell(transport, Query(id=only, states=[WAITING]))
+                    await self._tell(transport, Query(id=only, states=[WAITING], tag=REFERRED))
                 except Exception as error:
                     unforeseen = not isinstance(error, HarnessError)
                     log.error("review notices failed: %s", error, exc_info=unforeseen)
@@ -81,7 +82,7 @@ class Notices:
             with suppress(asyncio.QueueFull):  # the next round finds it
                 self._fresh.put_nowait(update.id)
 
-    async def _tell(self, transport: httpx.AsyncBaseTransport, query: Query) -> None:
+    async def _tell(self, transport: outbound.Transport, query: Query) -> None:
         async for row in listing.rows(self._store, query, order="oldest"):
             soon = str(row.expires) <= stamp(now() + timedelta(seconds=self._warning_s))
             for event in _SAYS if soon else ("review.referred",):
@@ -97,15 +98,17 @@ class Notices:
                 await self._store.append(Draft("review-notice", None, facts, {}))
 
     async def _still_waits(self, row: Row) -> bool:
-        found = await self._store.runs(Query(id=row.id, states=[WAITING]), limit=1)
-        return bool(found) and found[0].expires == row.expires and str(row.expires) > stamp()
+        record = await Record.load(self._store, row.id)
+        if record is None or record.state != WAITING or is_paused(record):
+            return False
+        return record.facts["expires"] == row.expires and str(row.expires) > stamp()
 
     def _notice(self, row: Row, event: str) -> Json:
         url = f"{self._site_url}/reviews/{row.id}"
         about = {"invocation_id": row.id, "agent_id": row.agent, "expires_at": row.expires}
         return {"event": event, **about, "url": url, "text": f"A review {_SAYS[event]}: {url}"}
 
-    async def _deliver(self, transport: httpx.AsyncBaseTransport, notice: Json) -> str | None:
+    async def _deliver(self, transport: outbound.Transport, notice: Json) -> str | None:
         """Why it could not be delivered."""
         headers, body = {"Content-Type": "application/json"}, orjson.dumps(notice)
         deadline, attempt = asyncio.get_running_loop().time() + PATIENCE_S, 0
