@@ -165,6 +165,7 @@ def test_a_withdrawn_or_damaged_sign_in_says_to_sign_in_again(served, provider, 
     ("changes", "options", "cause"),
     [
         ({"waits": ["expired_token"]}, [], "expired_token"),
+        ({"waits": ["invalid_client"]}, [], "DD_OIDC_CLIENT_SECRET"),
         ({"declines": True}, ["--browser"], "access_denied"),
         ({"claims": {"aud": "another"}}, [], "401"),
         ({"claims": {"exp": "never"}}, [], "not a signed JWT"),

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import yaml
-from support.accounts import ISC, MIT, REF, ask, citing, say
+from support.accounts import ISC, MIT, REF, account, ask, citing, say, the_input
 from support.processes import Deployment
 
 from dd_harness import Principal, Request
@@ -17,6 +17,7 @@ from dd_harness.runs.record import Record
 from dd_harness.runs.replay import Replayer
 from dd_harness.store.protocol import Query
 from dd_harness.testing import PERMISSIVE, TEST_PRINCIPAL, ScriptedAgent, make_conductor
+from dd_sdk import content_hash
 
 SOURCES = {REF: {"records": [MIT, ISC, {"id": "L-1"}], "id_pattern": r"L-\d+"}}
 STEWARD = Principal("urn:steward", "Steward", roles=frozenset({"steward"}))
@@ -31,7 +32,7 @@ async def replayed(conductor, runs, run, **changes):
         Profile.model_validate(conductor.snapshot.profile.document | changes) if changes else None
     )
     record = await Record.load(conductor.store, run.id)
-    return await Replayer(conductor.store, (), runs / "cache").replay(record, other)
+    return await Replayer(conductor.store, (), runs).replay(record, other)
 
 
 async def test_every_kind_of_ending_replays_to_the_same_verdicts_with_no_call(tmp_path):
@@ -98,6 +99,27 @@ async def test_a_reviewed_run_replays_each_of_its_attempts(tmp_path, on, decisio
         freer = await replayed(c, tmp_path, run, rules=[])
     now = "admitted" if on == "request" else "succeeded"
     assert freer.differences == [f"outcome: was referred-{on}, is now {now}"]
+
+
+async def test_a_parent_and_the_run_that_it_delegated_replay(tmp_path):
+    async def delegating(call):
+        child = await call.grant.delegate("child", say("x").input)
+        named = {"source_id": f"invocation:{child['invocation_id']}"}
+        named["content_hash"] = content_hash(child)
+        return account([named, the_input(call)], [named, the_input(call)])
+
+    agents = (
+        ScriptedAgent("agent", delegating, grounding_mode="delegation"),
+        ScriptedAgent("child", "done"),
+    )
+    async with make_conductor(tmp_path, *agents) as conductor:
+        assert (await conductor.invoke(ask())).envelope.problem is None
+        child, parent = await conductor.store.runs(Query())
+        assert [(await replayed(conductor, tmp_path, r)).result for r in (child, parent)] == [
+            "same"
+        ] * 2
+        stricter = await replayed(conductor, tmp_path, child, max_delegation_depth=0)
+    assert stricter.differences == ["outcome: was succeeded, is now policy-denied"]
 
 
 async def test_a_check_that_has_changed_shows_as_a_difference(tmp_path, monkeypatch):

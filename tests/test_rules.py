@@ -170,6 +170,8 @@ async def test_conditions_mean_what_they_say(tmp_path, when, holds):
         ("input.l.exists(x, x < 0)", 15_000, None),
         ("input.l.exists(x, x < 0)", 50_000, "over 20,000 values"),
         ("input.l.filter(x, x < 0).size() > 0", 1000, None),
+        ("input.l.exists(x, string(x).matches('^a'))", 500, None),
+        ("input.l.exists(x, string(x).matches('^a'))", 501, "4,000,000 steps"),
         ("input.l.map(x, x).size() < 0", 15_000, "4,000,000 steps"),
         ("input.l.exists(x, -x - 1 in input.l)", 15_000, "4,000,000 steps"),
         ("input.l.all(x, input.l.all(y, input.l.all(z, true)))", 1000, "4,000,000 steps"),
@@ -201,6 +203,15 @@ def test_a_wrong_condition_is_refused_at_start_up_with_its_line(tmp_path, when, 
     path.write_text(f"profile_id: p\nversion: 1\nrules:\n{lines}")
     with pytest.raises(HarnessError, match=rf"profile.yaml:7: .*{cause}"):
         Profile.load(path)
+
+
+async def test_an_accent_matches_however_it_is_composed(tmp_path):
+    spelt = "caf\u00e9", "cafe\u0301"
+    for n, word in enumerate(spelt):
+        async with governed(
+            tmp_path / str(n), rules=[rule(f"input.message_text == '{word}'")]
+        ) as c:
+            assert await outcomes(c, spelt) == ["policy-denied"] * 2
 
 
 async def test_an_observed_rule_records_what_it_would_have_done(tmp_path):

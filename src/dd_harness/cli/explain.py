@@ -154,7 +154,7 @@ async def _caller(settings: Settings, supposed: Supposed) -> Principal:
 
 
 def _taking_anything(profile: Profile, request: Request) -> Card:
-    """Stands in for the card of an agent that is down, so that rules can be tried before it is up."""
+    """Stands in for the card of an agent that is down, so that rules can still be tried."""
     terms = profile.agents.get(request.agent_id)
     spec = {
         "grounding_mode": "none",

@@ -50,7 +50,7 @@ def replay(
         if invocation_id is not None:
             await listing.find(store, None, invocation_id)
         query = replace(listing.query_for(store.keys, None, filters), id=invocation_id)
-        replayer = Replayer(store, _pins(settings), settings.path("runs") / "cache")
+        replayer = Replayer(store, _pins(settings), settings.path("runs"))
         with _progress() as progress:
             bar = progress.add_task("replaying", total=await store.count(query))
             async for row in listing.rows(store, query, order="oldest"):
@@ -72,7 +72,7 @@ def replay(
 
 
 def _pins(settings: Settings) -> tuple[Pin, ...]:
-    """Where the files are now. An auditor may have the ledger alone, and each run says what lacks."""
+    """Where the files are now. An auditor may have only the ledger; each run says what lacks."""
     if settings.sources and settings.sources.exists():
         return ConfigFile(settings.sources).read(SourcesFile).sources
     return ()

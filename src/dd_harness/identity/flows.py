@@ -33,7 +33,10 @@ _DEVICE_GRANT = "urn:ietf:params:oauth:grant-type:device_code"
 class _Declined(HarnessError):
     def __init__(self, code: object, description: object = None) -> None:
         said = f"{code}: {description}" if description else str(code)
-        super().__init__(f"the provider answered {said!r:.300}")
+        remedy = "if the client has a secret, set DD_OIDC_CLIENT_SECRET" * (
+            code == "invalid_client"
+        )
+        super().__init__(f"the provider answered {said!r:.300}", remedy)
         self.code = code
 
 
@@ -94,7 +97,7 @@ def by_browser(
     with _callback(port, state) as (back, answers):
         page = provider.endpoint("authorization")
         pkce = {
-            "code_challenge": create_s256_code_challenge(verifier),
+            "code_challenge": create_s256_code_challenge(verifier),  # type: ignore[no-untyped-call]
             "code_challenge_method": "S256",
         }
         show(prepare_grant_uri(page, session.client_id, "code", back, state=state, **asked, **pkce))
@@ -141,7 +144,7 @@ def _ask(url: str, client_id: str = "", form: Json | None = None) -> Json:
         secret = os.environ.get("DD_OIDC_CLIENT_SECRET")
         auth = ClientAuth(client_id, secret, "client_secret_basic" if secret else "none")
         headers["Content-Type"] = "application/x-www-form-urlencoded"
-        _, headers, body = auth.prepare("POST", url, headers, urlencode(form))
+        _, headers, body = auth.prepare("POST", url, headers, urlencode(form))  # type: ignore[no-untyped-call]
     direct, raw = is_loopback(urlsplit(url).hostname or ""), b""
     try:
         with (

@@ -48,7 +48,7 @@ def keep(url: str, session: Session) -> Path:
 def kept_token(url: str) -> str | None:
     """The token for this very server, renewed if it is about to expire."""
     path = path_for(url)
-    if not os.path.exists(path):
+    if not os.access(path, os.F_OK):
         return None
     try:
         # A refresh token may be good only once, so commands that run together take turns.

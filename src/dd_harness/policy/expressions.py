@@ -3,6 +3,7 @@
 import difflib
 import functools
 import re
+import unicodedata
 from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import datetime
@@ -18,6 +19,7 @@ MAX_VALUES = 20_000
 MAX_STEPS = 4_000_000
 """The library cannot be interrupted, and holds the GIL. So its work is bounded beforehand."""
 
+_MATCH_STEPS = 8000
 _TEXT = re.compile(
     r"""//[^\n]*|\b[bB]?[rR](\"""|'''|"|').*?\1|(\"""|'''|"|')(?:\\.|[^\\])*?\2""", re.DOTALL
 )
@@ -62,13 +64,15 @@ class _Shape:
     functions: set[str]
     degree: int
     """The work is at most the values read, times the longest list to this power."""
+    matching: int
+    """How deep in loops a `matches` stands. The library compiles its pattern each time."""
 
 
 @functools.lru_cache(maxsize=4096)
 def _compiled(source: str) -> Any:
     import cel  # slow to import, and a profile without rules never needs it
 
-    return cel.compile(source)
+    return cel.compile(_composed(source))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -79,10 +83,12 @@ def _shape(source: str) -> _Shape:
     free = set(program.variables()) - bound - _TYPES
     reads: dict[str, set[str] | None] = {}
     in_loop: list[bool] = []
-    degree = 0
+    degree = matching = 0
     for token in tokens:
         if token["loop"]:  # `map` and `filter` copy their result at each step
             degree = max(degree, sum(in_loop) + (token["loop"] in ("map", "filter")))
+        if token[0].lstrip(". \t\n") == "matches":
+            matching = max(matching, sum(in_loop))
         if token["loop"] or token[0] in "([{":
             in_loop.append(bool(token["loop"]))
         elif token[0] in ")]}":
@@ -94,7 +100,7 @@ def _shape(source: str) -> _Shape:
                 {*fields, token["field"]} if fields is not None and token["field"] else None
             )
     functions = {name for name in program.functions() if re.fullmatch(r"[A-Za-z]\w*", name)}
-    return _Shape(dict.fromkeys(free) | reads, bound, functions, degree)
+    return _Shape(dict.fromkeys(free) | reads, bound, functions, degree, matching)
 
 
 def check(source: str, known: Collection[str]) -> None:
@@ -139,7 +145,8 @@ def evaluate(source: str, facts: Json) -> Any:
         for name, wanted in shape.reads.items()
         if name in facts
     }
-    if tally.values * tally.longest**shape.degree > MAX_STEPS:
+    steps = tally.values * tally.longest**shape.degree, _MATCH_STEPS * tally.longest**shape.matching
+    if max(steps) > MAX_STEPS:
         raise Unevaluable(f"its loops could take over {MAX_STEPS:,} steps on lists this long")
     try:
         added = {name: _ADDED[name] for name in shape.functions & _ADDED.keys()}
@@ -163,6 +170,11 @@ def holds(source: str, facts: Json) -> bool:
     return value
 
 
+def _composed(text: str) -> str:
+    """An accent that is typed apart from its letter must not slip past a rule."""
+    return unicodedata.normalize("NFC", text)
+
+
 def _narrowed(value: Any, wanted: set[str] | None) -> Any:
     if wanted is None or not isinstance(value, dict):
         return value
@@ -181,8 +193,10 @@ class _Tally:
         if isinstance(value, dict | list):
             self.longest = max(self.longest, len(value))
         if isinstance(value, dict):
-            return {name: self.taken(item) for name, item in value.items()}
+            return {_composed(name): self.taken(item) for name, item in value.items()}
         if isinstance(value, list):
             return [self.taken(item) for item in value]
+        if isinstance(value, str):
+            return _composed(value)
         whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**63
         return int(value) if whole else value

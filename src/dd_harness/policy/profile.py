@@ -50,6 +50,8 @@ class Terms(Section):
     """Hold every result for a steward."""
     review_referrals: bool = False
     """Hold a result for a steward where the agent itself refers the matter."""
+    risk: float | None = Field(None, ge=0, le=1)
+    """For workflows' gates and pools. Unset: 0.5 if its action class needs approval, else 0."""
     max_reads: int = Field(1000, ge=0, le=100_000)
     max_model_calls: int = Field(20, ge=0, le=10_000)
     max_children: int = Field(32, ge=0, le=10_000)

@@ -15,6 +15,7 @@ from dd_harness.identity.principal import Principal
 from dd_harness.policy.admission import admit_request, admit_result
 from dd_harness.policy.profile import Profile
 from dd_harness.runs.decisions import ADMITTED, Decision, as_recorded, differences, of_verdict
+from dd_harness.runs.frozen import KEPT_DIR
 from dd_harness.runs.opening import own_messages
 from dd_harness.runs.record import WORKING, Record
 from dd_harness.runs.recorder import document_key
@@ -69,10 +70,11 @@ class _Attempt:
 class Replayer:
     """`at_hand` says where pinned files are now; a run's own pins choose among them by hash."""
 
-    def __init__(self, store: Reader, at_hand: Iterable[Pin], cache: Path) -> None:
+    def __init__(self, store: Reader, at_hand: Iterable[Pin], runs_dir: Path) -> None:
         self._store = store
-        self._cache = cache
-        self._files = {pin.sha256: pin.file(cache) for pin in at_hand}
+        self._cache = runs_dir / "cache"
+        self._released = runs_dir / KEPT_DIR
+        self._files = {pin.sha256: pin.file(self._cache) for pin in at_hand}
         self._held: dict[str, Any] = {}
 
     async def replay(self, record: Record, profile: Profile | None = None) -> Replayed:
@@ -204,10 +206,10 @@ class Replayer:
         """A source's table outlives its pin in the cache. A new one is checked against the hash."""
         found, lost = [], []
         for stored in document["sources"]:
-            downloaded = self._cache / f"{stored['sha256']}.download"
-            pin = Pin.model_validate(
-                stored | {"path": self._files.get(stored["sha256"], downloaded)}
-            )
+            digest = stored["sha256"]
+            places = self._released / digest, self._cache / f"{digest}.download"
+            path = next(filter(Path.is_file, places), self._files.get(digest, places[0]))
+            pin = Pin.model_validate(stored | {"path": path})
             with suppress(OSError, HarnessError):
                 found.append(Source(pin, self._cache))
                 continue
