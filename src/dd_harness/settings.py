@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import re
 import tempfile
 from collections.abc import Coroutine, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -34,6 +33,7 @@ from dd_harness.store.jsonl import JsonlStore
 from dd_harness.store.keys import Keys
 from dd_harness.store.reading import CHAIN, LEDGER_DIR, JsonlReader
 from dd_harness.urls import HttpUrl, SecureUrl
+from dd_harness.workflows.loading import load_workflows
 
 T = TypeVar("T")
 
@@ -226,9 +226,8 @@ def release_snapshot(
                 settings.model_copy(update={**files, "workflows": None}),
                 [*own, *_restored(manifest)],
             )
-        except ConfigError as error:  # the line of a file that nobody has seen would mislead
-            place = rf"^{re.escape(folder)}/(\w+)\.yaml(:\d+)?"
-            raise HarnessError(re.sub(place, r"\1", str(error))) from None
+        except ConfigError as error:
+            raise frozen.unplaced(error, Path(folder)) from None
     return replace(
         snapshot,
         release=manifest.id,
@@ -252,9 +251,10 @@ def load_snapshot(settings: Settings, own: Iterable[Agent] = ()) -> Snapshot:
     for agent in own:
         if agents.setdefault(agent.name, agent) is not agent:
             raise HarnessError(f"two agents are named {agent.name!r}", "rename one")
-    return Snapshot(
-        profile, agents, sources, Targets.load(settings.models) if settings.models else Targets()
-    )
+    models = Targets.load(settings.models) if settings.models else Targets()
+    if settings.workflows:
+        agents |= load_workflows(settings.workflows, agents, models)
+    return Snapshot(profile, agents, sources, models)
 
 
 def load_sources(settings: Settings) -> Sources:

@@ -1,5 +1,202 @@
 """`dd-harness release`."""
 
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
 import typer
 
+from dd_harness.cli import stewarding
+from dd_harness.cli.review import Cursor, Limit, Reason, _path, _print, _print_page, _who
+from dd_harness.cli.shared import AsJson, Config, Url, plain, print_json, settings_from
+from dd_harness.config import ConfigFile
+from dd_harness.errors import ConfigError, HarnessError
+from dd_harness.policy.profile import Profile
+from dd_harness.runs.frozen import LISTS, without_queries
+from dd_harness.settings import Settings
+from dd_harness.sources.pins import SourcesFile
+from dd_sdk.documents import Json
+
+Which = Annotated[str, typer.Argument(metavar="ID", help="The release's id, or current.")]
+
+commands = typer.Typer(help="Freeze, measure and publish the configuration.", no_args_is_help=True)
 app = typer.Typer()
+app.add_typer(commands, name="release")
+
+
+@commands.command()
+def propose(
+    note: Annotated[str | None, typer.Option(help="What changes, and why.")] = None,
+    profile: Annotated[
+        Path | None, typer.Option(help="Change only the profile of what is in force, to this file.")
+    ] = None,
+    send: Annotated[
+        bool, typer.Option("--send", help="Send the files that your own settings name.")
+    ] = False,
+    url: Url = None,
+    as_json: AsJson = False,
+    config: Config = None,
+) -> None:
+    """Freeze the server's files as they now are, or files of yours."""
+    if profile and send:
+        raise HarnessError("--profile and --send are both given", "choose one")
+    body: Json = {"note": note}
+    if profile:
+        body |= {"base": "current", "profile": Profile.load(profile).document}
+    if send:
+        body |= {"base": "current", **_documents(settings_from(config))}
+    release = _ask(url, config, "POST", "/releases", body)
+    _print(release, as_json, _lines(release))
+
+
+@commands.command()
+def diff(
+    release: Which,
+    against: Annotated[str | None, typer.Option(help="Default: the published release.")] = None,
+    url: Url = None,
+    as_json: AsJson = False,
+    config: Config = None,
+) -> None:
+    """Say what a release changes."""
+    found = _ask(url, config, "GET", _path("releases", release) + "/diff", {"against": against})
+    if as_json:
+        print_json(found)
+        return
+    compared = f"release {found['against']}" if found["against"] else "nothing: none is published"
+    print(f"release {plain(found['release'])}, against {plain(compared)}", file=sys.stderr)
+    for statement in found["statements"] or ["nothing differs"]:
+        print(plain(statement).replace("\n", "\\n"))
+
+
+@commands.command()
+def evaluate(
+    release: Which, url: Url = None, as_json: AsJson = False, config: Config = None
+) -> None:
+    """Measure a release on the deployment's cases. Exits 1 unless it may then be published."""
+    from dd_harness.cli.evaluate import print_report
+    from dd_harness.evaluation.report import Report
+
+    done = _ask(url, config, "POST", _path("releases", release) + "/evaluate", {})
+    if not as_json:
+        print_report(Report.model_validate(done["report"]))
+    _print(done, as_json, [("release", f"{done['release']} {_verdict(done)}")])
+    raise typer.Exit(int(not done["passed"]))
+
+
+@commands.command()
+def publish(
+    release: Which,
+    reason: Annotated[str | None, typer.Option(help="Why. It is recorded.")] = None,
+    url: Url = None,
+    as_json: AsJson = False,
+    config: Config = None,
+) -> None:
+    """Put somebody else's release in force, if its latest evaluation passed."""
+    done = _ask(url, config, "POST", _path("releases", release) + "/publish", {"reason": reason})
+    _print_change(done, as_json)
+
+
+@commands.command()
+def rollback(
+    reason: Reason,
+    release: Annotated[
+        str, typer.Argument(metavar="[ID]", help="The release to leave. It must be in force.")
+    ] = "current",
+    withdraw: Annotated[
+        bool, typer.Option("--withdraw", help="Leave no release published.")
+    ] = False,
+    url: Url = None,
+    as_json: AsJson = False,
+    config: Config = None,
+) -> None:
+    """Go back to the release that the published one replaced."""
+    body = {"reason": reason, "withdraw": withdraw}
+    _print_change(
+        _ask(url, config, "POST", _path("releases", release) + "/rollback", body), as_json
+    )
+
+
+@commands.command()
+def show(release: Which, url: Url = None, as_json: AsJson = False, config: Config = None) -> None:
+    """Show a release and its history; with --json, also all that it freezes."""
+    found = _ask(url, config, "GET", _path("releases", release), {})
+    _print(found, as_json, _lines(found))
+
+
+@commands.command("list")
+def list_releases(
+    limit: Limit = 50,
+    cursor: Cursor = None,
+    url: Url = None,
+    as_json: AsJson = False,
+    config: Config = None,
+) -> None:
+    """List releases, newest first."""
+    _print_page(
+        _ask(url, config, "GET", "/releases", {"limit": limit, "cursor": cursor}),
+        as_json,
+        "no release has been proposed",
+        ("RELEASE", "STATE", "EVALUATION", "PROFILE", "PROPOSED (UTC)", "BY", "NOTE"),
+        lambda one: (
+            *(one["id"], one["state"], _verdict(one["measured"]).partition(":")[0]),
+            *(one["policy_bundle_ref"], one["proposed_at"][:16].replace("T", " ")),
+            *(one["proposed_by"]["name"], one["note"]),
+        ),
+    )
+
+
+def _ask(url: str | None, config: Path | None, method: str, path: str, given: Json) -> Any:
+    return stewarding.ask(url, settings_from(config), method, path, given)
+
+
+def _documents(settings: Settings) -> Json:
+    """Agents and models go unvalidated, as that would need their secrets on this machine."""
+    sent: Json = {"profile": Profile.load(settings.path("profile")).document}
+    if settings.sources:
+        pins = ConfigFile(settings.sources).read(SourcesFile).sources
+        bare = (
+            p.model_dump(mode="json", exclude={"path", "url"}, exclude_defaults=True) for p in pins
+        )
+        sent["sources"] = {"sources": list(bare)}
+    for file in LISTS:
+        if path := getattr(settings, file):
+            document = ConfigFile(path).document
+            if not isinstance(document, dict):
+                raise ConfigError(path, 1, "the file should be a mapping of keys to values")
+            sent[file] = without_queries(document)
+    return sent
+
+
+def _lines(release: Json) -> list[tuple[str, object]]:
+    measured = release["measured"]
+    return [
+        ("release", f"{release['id']} ({release['state']})"),
+        ("hash", release["hash"]),
+        ("profile", release["policy_bundle_ref"]),
+        ("author", _who(release["proposed_by"])),
+        ("note", release["note"]),
+        ("evaluation", measured and f"{measured['evaluation'] or ''} {_verdict(measured)}".strip()),
+        *((change["action"], _change(change)) for change in release["changes"]),
+    ]
+
+
+def _verdict(measured: Json | None) -> str:
+    if measured is None:
+        return "none"
+    return "passed" if measured["passed"] else f"did not pass: {'; '.join(measured['reasons'])}"
+
+
+def _change(change: Json) -> str:
+    what = f"from {change['replaced'] or 'none'} to {change['release'] or 'none'}"
+    why = f": {change['reason']}" if change["reason"] else ""
+    return f"{what}, at {change['at'][:19]}Z, by {change['by']['name']}{why}"
+
+
+def _print_change(change: Json, as_json: bool) -> None:
+    lines = [
+        ("in force", change["release"] or "no release"),
+        ("replaced", change["replaced"]),
+        ("second", change["second_person"] and f"person {change['second_person']}"),
+        *(("warning", warning) for warning in change["warnings"]),
+    ]
+    _print(change, as_json, lines)

@@ -1,7 +1,8 @@
 """Erases runs: chooses what must go together, and removes every copy of it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+from collections import Counter
+from collections.abc import AsyncIterator, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Self
 
@@ -80,21 +81,55 @@ async def erase(
     chosen = {"run": wanted.run, "owner": query.owner, "before": wanted.before}
     facts, body = deed(store, who, reason=wanted.reason, chosen=chosen)
     done = Erased(dry_run=wanted.dry_run)
-    async for batch in _batches(store, query, done):
+    async for batch in _batches(store, query, done, await _replays(store)):
         ids = [row.id for row in batch if not row.erased]
         if not wanted.dry_run:
             # Before, so that a crash leaves none; and after, as one may be written in between.
             crates = [crate_path(runs_dir, row.id) for row in batch]
             await asyncio.to_thread(_remove, crates)
             if ids:
-                await store.erase(ids, sorted({f"push:{row.task}:" for row in batch}), facts, body)
+                prefixes = {f"push:{row.task}:" for row in batch} | {*map(feedback_prefix, ids)}
+                await store.erase(ids, sorted(prefixes), facts | await _uncount(store, batch), body)
                 await asyncio.to_thread(_remove, crates)
         done.erased += len(ids)
         done.runs += ids[: MAX_LISTED - len(done.runs)]
     return done
 
 
-async def _batches(store: Store, query: Query, done: Erased) -> AsyncIterator[list[Row]]:
+def feedback_prefix(run: str) -> str:
+    """Begins the key of every entry about a run's feedback, and counts its verified corrections."""
+    return f"feedback:{run}:"
+
+
+def corrections_counter(tenant: str, agent: str) -> str:
+    """Counts the verified corrections that stand. `tenant` is a pseudonym."""
+    return f"corrections:{tenant}:{agent}"
+
+
+async def _uncount(store: Store, batch: list[Row]) -> Json:
+    counts = Counter[str]()
+    for row in batch:
+        if not row.erased and (verified := await store.counter(feedback_prefix(row.id))):
+            counts[corrections_counter(row.tenant, row.agent)] -= verified
+    return {"counts": dict(counts)} if counts else {}
+
+
+async def _replays(store: Store) -> dict[str, list[str]]:
+    """For each run that became a case, the runs in which evaluations sent its input again."""
+    replays: dict[str, list[str]] = {}
+    position = 0
+    while batch := await store.scan("evaluation-end", after=position, limit=10):
+        position = batch[-1][0]
+        for case in (case for _, entry in batch for case in (entry.body or {}).get("cases") or ()):
+            for side in (case["candidate"], case.get("baseline") or {}):
+                if case.get("run") and side.get("invocation_id"):
+                    replays.setdefault(case["run"], []).append(side["invocation_id"])
+    return replays
+
+
+async def _batches(
+    store: Store, query: Query, done: Erased, replays: Mapping[str, list[str]]
+) -> AsyncIterator[list[Row]]:
     """Whole families, a few at a time. Those that must stay are noted in `done`."""
     batch: list[Row] = []
     ahead: dict[str, str | None] = {}
@@ -106,7 +141,7 @@ async def _batches(store: Store, query: Query, done: Erased) -> AsyncIterator[li
             family = await _family(store, row)
             why = _why_spared(family, query.until)
             ahead |= {kin.id: why for kin in family if kin.position > row.position}
-            batch += [] if why else family
+            batch += [] if why else [*family, *await _replayed(store, family, replays)]
         if why:
             done.spared += 1
             if len(done.spared_runs) < MAX_LISTED:
@@ -116,6 +151,15 @@ async def _batches(store: Store, query: Query, done: Erased) -> AsyncIterator[li
             batch = []
     if batch:
         yield batch
+
+
+async def _replayed(store: Store, family: list[Row], replays: Mapping[str, list[str]]) -> list[Row]:
+    """They go with their original whatever their age, as nobody waits on an evaluation's run."""
+    found: list[Row] = []
+    for replay in (replay for kin in family for replay in replays.get(kin.id, ())):
+        for row in await store.runs(Query(id=replay)):
+            found += await _family(store, row)
+    return found
 
 
 async def _family(store: Store, row: Row) -> list[Row]:

@@ -10,7 +10,7 @@ import yaml
 from pydantic import BaseModel, ConfigDict, Field
 
 from dd_harness.config import ConfigFile
-from dd_harness.errors import HarnessError
+from dd_harness.errors import ConfigError, HarnessError
 from dd_harness.store.entries import Entry
 from dd_harness.store.protocol import Reader
 from dd_sdk.documents import Json
@@ -81,6 +81,11 @@ def write_document(folder: Path, name: str, document: Json) -> Path:
     return path
 
 
+def unplaced(error: ConfigError, folder: Path) -> HarnessError:
+    """The line of a file that nobody has seen would mislead, so only its kind is named."""
+    return HarnessError(re.sub(rf"^{re.escape(str(folder))}/(\w+)\.yaml(:\d+)?", r"\1", str(error)))
+
+
 def release_key(release: str) -> str:
     return f"release:{release}"
 
@@ -104,8 +109,8 @@ def manifest_in(entry: Entry | None) -> Manifest:
     return manifest
 
 
-def without_queries(entry: Json) -> Json:
-    bare: Json = _mapped(entry, _URLS, lambda url: re.sub(r"\?.*", QUERY, url))
+def without_queries(document: Json) -> Json:
+    bare: Json = _mapped(document, _URLS, lambda url: re.sub(r"\?.*", QUERY, url))
     return bare
 
 
@@ -129,6 +134,8 @@ def _placed(entry: Json, file: str, real: Path | None) -> Json:
 
 
 def _mapped(value: Any, keys: tuple[str, ...], change: Callable[[str], str]) -> Any:
+    if isinstance(value, list):
+        return [_mapped(item, keys, change) for item in value]
     if not isinstance(value, dict):
         return value
     return {

@@ -1,0 +1,1 @@
+"""Releases: frozen configurations that are measured, and published by a second person."""

@@ -1,0 +1,94 @@
+"""What a release is measured on, and whether that lets it go live. The deployment sets both."""
+
+import asyncio
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from pydantic import ValidationError
+
+from dd_harness.config import explain
+from dd_harness.errors import HarnessError, Refused
+from dd_harness.evaluation.cases import Dataset, load_dataset
+from dd_harness.feedback.cases import SCENARIO, verified_cases
+from dd_harness.identity.principal import Principal
+from dd_harness.policy.profile import Profile
+from dd_harness.releases.history import Trial
+from dd_harness.runs.frozen import Manifest
+from dd_harness.runs.snapshot import Snapshot
+from dd_harness.runs.view import tenant_of
+from dd_harness.settings import Settings
+from dd_harness.sources.library import Sources
+from dd_harness.sources.table import Source
+from dd_harness.store.protocol import Reader
+
+
+async def required_dataset(store: Reader, settings: Settings, manifest: Manifest) -> Dataset:
+    """The deployment's cases, and the verified corrections for agents that the release permits."""
+    if settings.release_dataset is None:
+        detail = "the deployment names no cases for releases; set release_dataset"
+        raise Refused("release-not-ready", detail)
+    try:
+        dataset = await asyncio.to_thread(load_dataset, settings.release_dataset)
+    except HarnessError as error:  # the cause may quote a case of a blind dataset
+        where = str(error).partition(": ")[0]
+        detail = f"the release_dataset has a mistake at {where}; `dd-harness eval run` names it"
+        raise Refused("release-not-ready", detail) from None
+    if any(case.scenario == SCENARIO for case in dataset.cases):
+        detail = f"the scenario {SCENARIO!r} is kept for feedback; rename it in release_dataset"
+        raise Refused("release-not-ready", detail)
+    tenant = tenant_of(store.keys, Principal("", "", tenant=settings.release_tenant))
+    permitted = manifest.profile.get("agents", {})
+    learnt = [case async for case in verified_cases(store, tenant) if case.agent in permitted]
+    try:
+        return Dataset.model_validate(dataset.document | {"cases": (*dataset.cases, *learnt)})
+    except ValidationError as error:
+        cause = explain(error.errors()[0])[1]
+        raise Refused("release-not-ready", f"with the verified corrections, {cause}") from None
+
+
+def too_few(measured: Mapping[str, int], minimum: int) -> Iterator[str]:
+    """Corrections come one at a time, so no minimum holds for them."""
+    for scenario, count in measured.items():
+        if scenario != SCENARIO and count < minimum:
+            yield f"the scenario {scenario!r} has {count} measured cases, and needs {minimum}"
+
+
+def objections(trial: Trial | None, dataset: Dataset, minimum: int, publications: int) -> list[str]:
+    """Only the latest evaluation counts, and only while all that it was measured with stands."""
+    if trial is None:
+        return ["it has not been evaluated"]
+    if trial.ended is None or not trial.measured.passed:
+        return [f"its latest evaluation did not pass ({'; '.join(trial.measured.reasons)})"]
+    found = list(too_few((trial.ended.body or {})["measured"], minimum))
+    if trial.begun.facts["publications"] != publications:
+        found.append("what is published has changed since its evaluation; evaluate it again")
+    if trial.begun.facts["dataset"] != dataset.digest:
+        found.append("the required cases have changed since its evaluation; evaluate it again")
+    return found
+
+
+def on_trial(candidate: Snapshot, live: Snapshot, caller: Principal) -> Snapshot:
+    """The candidate as it is measured: held to its cards, and with no safeguard lifted early.
+
+    Otherwise a mere proposal could send personal data out, or read data that is closed to its
+    author. `evaluate` does the same for approvals.
+    """
+    privacy = candidate.profile.privacy
+    external = privacy.external.model_dump() | {
+        kind: action
+        for kind, action in live.profile.privacy.external.actions.items()
+        if kind not in privacy.external.actions
+    }
+    cautious = {"privacy": {"stored": privacy.stored, "external": external}}
+    opened = {s.pin.sha256 for s in live.sources.of_tenant(caller.tenant) if _in_scope(s, caller)}
+    closed = {source.pin.sha256 for source in live.sources} - opened
+    return replace(
+        candidate,
+        profile=Profile.model_validate(candidate.profile.document | cautious),
+        sources=Sources(source for source in candidate.sources if source.pin.sha256 not in closed),
+        require_release=True,
+    )
+
+
+def _in_scope(source: Source, caller: Principal) -> bool:
+    return source.pin.scope is None or source.pin.scope in caller.scopes
