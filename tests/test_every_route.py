@@ -82,6 +82,9 @@ async def world(tmp_path, provider):
             NORTH_S_SOURCE: {"records": records, "tenants": ["north"], "id_pattern": r"r3d\d+"}
         },
         oidc_tenant_claim="org",
+        release_tenant="north",
+        release_dataset="cases.yaml",
+        release_min_cases=1,
         projects_dir="projects",
         repositories_dir=str(ROOT / "repositories"),
         **provider.settings,

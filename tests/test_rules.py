@@ -400,6 +400,15 @@ async def test_an_app_s_user_is_found_and_erased_by_the_two_ids(tmp_path):
             await erase(store, tmp_path, Erasure(before="2999-01-01", app="x", reason="r"), AUDITOR)
 
 
+async def test_an_evaluation_s_runs_spend_no_budget_and_are_not_in_the_operator_s_list(tmp_path):
+    budgets = [{"per": "agent", "window": "month", "calls": 1}]
+    async with governed(tmp_path, budgets=budgets) as conductor:
+        assert await outcomes(conductor, "xx", replace(ADA, evaluation="e")) == ["succeeded"] * 2
+        real = await conductor.invoke(say("x"), ADA)
+        listed = (await listing.page(conductor.store, None, listing.Search()))["items"]
+    assert [(run["invocation_id"], run["status"]) for run in listed] == [(real.id, "succeeded")]
+
+
 async def test_a_source_of_another_tenant_is_as_if_it_were_not_pinned(tmp_path):
     async def cited(name, sources):
         agent = ScriptedAgent("agent", citing(MIT), grounding_mode="retrieval")

@@ -54,9 +54,11 @@ def replay(
         with _progress() as progress:
             bar = progress.add_task("replaying", total=await store.count(query))
             async for row in listing.rows(store, query, order="oldest"):
+                progress.advance(bar)
+                if not invocation_id and await listing.is_trial(store, row):
+                    continue
                 done = await replayer.replay(Record(await store.entries(row.id)), other)
                 tally[done.result] += 1
-                progress.advance(bar)
                 if as_json:
                     print(orjson.dumps(asdict(done)).decode())
                 elif invocation_id or done.result != "same":

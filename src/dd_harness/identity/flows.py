@@ -109,7 +109,11 @@ def by_browser(
         raise _Declined(answer.get("error"), answer.get("error_description"))
     if answer.get("iss", provider.document["issuer"]) != provider.document["issuer"]:  # RFC 9207
         raise HarnessError("the browser came back from another issuer")
-    proof = {"code": answer["code"], "code_verifier": verifier, "redirect_uri": back}
+    return redeemed(session, answer["code"], verifier, back)
+
+
+def redeemed(session: Session, code: str, verifier: str, redirect_uri: str) -> Session:
+    proof = {"code": code, "code_verifier": verifier, "redirect_uri": redirect_uri}
     return _fetched(session, grant_type="authorization_code", **proof)
 
 

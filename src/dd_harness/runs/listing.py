@@ -202,12 +202,17 @@ async def page_of_rows(
     hide_failed = by_source and viewer and not viewer.roles & OVERSEERS
     found: list[Row] = []
     async for row in rows(store, query, after=after, order=order, at_once=paging.limit + 1):
-        if hide_failed and row.status == "failed":
+        if (hide_failed and row.status == "failed") or (not viewer and await is_trial(store, row)):
             continue
         if len(found) == paging.limit:
             return found, base64.urlsafe_b64encode(found[-1].id.encode()).decode().rstrip("=")
         found.append(row)
     return found, None
+
+
+async def is_trial(store: Reader, row: Row) -> bool:
+    """An evaluation's runs are in no tenant, so only the operator has to leave them out."""
+    return "evaluation" in (await store.entries(row.id))[0].facts
 
 
 async def find(store: Reader, viewer: Principal | None, invocation_id: str) -> View:
