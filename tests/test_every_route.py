@@ -118,7 +118,7 @@ async def test_each_route_answers_those_who_may_use_it_and_no_one_else(world):
                 wrong.append((row.route, who, reply.status_code, reply.text[:200]))
             if who in ("outsider", "nobody") and re.search(f"{MARK}|{NORTH_S_SOURCE}", reply.text):
                 wrong.append((row.route, who, "saw north's", reply.text[:200]))
-    assert wrong == []
+    assert not wrong, "\n".join(map(str, wrong))
 
 
 async def test_another_tenant_s_id_gets_what_an_unknown_id_gets(world):
@@ -142,10 +142,11 @@ async def test_no_list_or_count_changes_with_what_another_tenant_does(world):
                 found[row.route] = reply.status_code, reply.text
         return found
 
-    before = await seen_by("outsider")
+    shared, before = world.site.conductor.snapshot, await seen_by("outsider")
     for row in ROWS:
         if row.make:
             await row.make(world)
+    world.site.conductor.snapshot = shared  # north has published a profile, which tenants share
     await world.call("no", "auditor")
     assert await seen_by("outsider") == before
     assert NORTH_S_SOURCE in (await seen_by("auditor"))["GET /api/harnesses"][1]
