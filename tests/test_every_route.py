@@ -116,7 +116,8 @@ async def test_each_route_answers_those_who_may_use_it_and_no_one_else(world):
                 expected = {401} if who == "nobody" or " /grant/" in row.route else {403, 404}
             if reply.status_code not in expected:
                 wrong.append((row.route, who, reply.status_code, reply.text[:200]))
-            if who in ("outsider", "nobody") and re.search(f"{MARK}|{NORTH_S_SOURCE}", reply.text):
+            told = reply.text.replace(parameters.get("id", ""), "")  # an error may repeat the id
+            if who in ("outsider", "nobody") and re.search(f"{MARK}|{NORTH_S_SOURCE}", told):
                 wrong.append((row.route, who, "saw north's", reply.text[:200]))
     assert not wrong, "\n".join(map(str, wrong))
 
