@@ -2,6 +2,7 @@
 profile: profiles/default.yaml
 agents: agents.yaml
 sources: sources.yaml
+workflows: workflows
 runs: runs
 projects_dir: projects
 repositories_dir: repositories

@@ -9,7 +9,8 @@ import tomllib
 import pytest
 from support.processes import ROOT, environment
 
-PACKAGED = ("*.toml", "*.yaml", "README.md", ".gitignore", "src", "data", "repositories", "profiles")
+DEPLOYED = ("data", "evals", "profiles", "repositories", "workflows")
+PACKAGED = ("*.toml", "*.yaml", "README.md", ".gitignore", "src", *DEPLOYED)
 
 
 def run(*arguments, cwd):

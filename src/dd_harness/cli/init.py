@@ -21,8 +21,9 @@ STARTER_FILES = (
     "data/spdx.jsonl",
     "data/repositories.jsonl",
     "data/README.md",
+    "evals/licence-advisor.jsonl",
 )
-STARTER_FOLDERS = ("repositories", "workflows", "evals")
+STARTER_FOLDERS = ("repositories", "workflows")
 SCHEMAS = {
     "harness.yaml": "schemas/harness",
     "agents.yaml": "schemas/agents",

@@ -1,6 +1,7 @@
 """Reads an inventory that somebody made elsewhere: a table, JSON or JSONL."""
 
 import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain, islice
@@ -93,7 +94,7 @@ def _keys(found: Found, file: SavedFile) -> Json:
 
 
 def _size(given: Any, found: Found, file: SavedFile) -> int:
-    if not (whole := _WHOLE.fullmatch(str(given).strip())):
+    if not (whole := _WHOLE.fullmatch(unicodedata.normalize("NFKC", str(given)).strip())):
         cause = f"the size is {str(given)[:40]!r}"
         raise file.error(found.line, cause, "give a whole number of bytes, with no unit")
     return int(re.sub(r"\D", "", whole[1]))
