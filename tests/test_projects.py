@@ -134,6 +134,7 @@ def test_tables_give_their_columns_however_they_were_saved(project, tmp_path):
     table = "Année;Masse\r\n" + "2007;3,5\r\n" * 200
     files = {f"{name}.csv": table.encode(name) for name in ("utf-16", "utf-16-be", "cp1252")}
     files["large.CSV"] = (table + "2008;4\n" * 300_000).encode("utf-8-sig")
+    files["no-rows.csv"] = "Année,Masse".encode()
     files["tabs.tsv"] = "Année\tMasse\r1\t2".encode()
     folder = folder_of(tmp_path / "data", files | {"bad.csv": b"\0\0\0\0", "bad.xlsx": b"no"})
     book = openpyxl.Workbook()

@@ -16,7 +16,7 @@ from typing import BinaryIO
 from dd_harness.errors import HarnessError
 from dd_harness.projects.inventory import Item, with_columns
 from dd_harness.sources.decoding import SavedFile
-from dd_harness.sources.tabular import HEADER_WITHIN, Layout, read_table
+from dd_harness.sources.tabular import HEADER_WITHIN, Layout, read_header
 from dd_sdk.documents import Json
 
 BLOCK = 2**20
@@ -105,15 +105,13 @@ def _columns(name: str, real: str, head: bytes, *, whole: bool) -> Json:
 
             file = SavedFile(Path(real), "table")
             with sheets(file, None) as visible:
-                layout = Layout(sheet=next(iter(visible)), keep_case=True)
+                layout = Layout(sheet=next(iter(visible)))
         elif name.endswith((".csv", ".tsv")):
             file = _Beginning(Path(real), "table", lines=_first_lines(head, whole))
-            layout = Layout(delimiter="\t" if name.endswith(".tsv") else None, keep_case=True)
+            layout = Layout(delimiter="\t" if name.endswith(".tsv") else None)
         else:
             return {}
-        for _, row in read_table(file, layout):
-            return with_columns(list(row))
-        cause = "table: has no rows under its header"
+        return with_columns(read_header(file, layout))
     except HarnessError as error:
         cause = str(error).rpartition("; ")[0] or str(error)  # the remedies are an import's
     return {"note": f"no columns: {cause.removeprefix('table:').strip()}"[:500]}

@@ -8,7 +8,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice, takewhile
@@ -46,6 +46,20 @@ class Layout:
 
 def read_table(file: SavedFile, layout: Layout) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row that is not empty, with its number. Column names are in lower case."""
+    with _opened(file, layout) as (read, header, is_workbook), closing(read()) as rows:
+        body = _body(file, _tidy(rows), header, layout.last_row)
+        yield from _named(file, body, header, layout, ragged=is_workbook)
+
+
+def read_header(file: SavedFile, layout: Layout) -> list[str]:
+    """The header's cells as they are written, blank and repeated ones too."""
+    with _opened(file, layout) as (_, (_, cells), _):
+        return cells[: _width(cells)]
+
+
+@contextmanager
+def _opened(file: SavedFile, layout: Layout) -> Iterator[tuple[Callable[[], Rows], Row, bool]]:
+    """A way to read the rows, the header, and whether the file is a workbook."""
     with file.binary() as start:
         is_workbook = start.read(4) == b"PK\x03\x04"
     with ExitStack() as stack:
@@ -57,9 +71,7 @@ def read_table(file: SavedFile, layout: Layout) -> Iterator[tuple[int, dict[str,
             delimiters = layout.delimiter or _declared_delimiter(file) or _DELIMITERS
             readings = {each: partial(_delimited, file, each) for each in delimiters}
         chosen, header = _choose(file, readings, layout, is_workbook)
-        rows = stack.enter_context(closing(readings[chosen]()))
-        body = _body(file, _tidy(rows), header, layout.last_row)
-        yield from _named(file, body, header, layout, ragged=is_workbook)
+        yield readings[chosen], header, is_workbook
 
 
 def loosely(name: str) -> str:
@@ -123,9 +135,10 @@ def _header(sample: list[Row], layout: Layout) -> Row | None:
     return next(wide, rows[0] if rows else None)
 
 
-def _fit(header: Row, sample: list[Row]) -> tuple[bool, float]:
+def _fit(header: Row, sample: list[Row]) -> tuple[bool, float, int]:
+    """A tie, as decimal commas make, goes to the reading that leaves out fewer rows."""
     below = [len(cells) == len(header[1]) for number, cells in sample if number >= header[0]]
-    return len(header[1]) > 1, sum(below) / len(below)
+    return len(header[1]) > 1, sum(below) / len(below), -header[0]
 
 
 def _width(cells: list[str]) -> int:
