@@ -2,6 +2,7 @@
 
 import signal
 
+import httpx
 import pytest
 from support.accounts import SOURCES, say
 from support.processes import Deployment, command, free_port
@@ -145,3 +146,10 @@ def test_an_open_server_warns_unless_it_is_on_loopback_and_stops_cleanly(tmp_pat
     assert deployment.stop(signal.SIGINT) == 0
     assert "unauthenticated and 0.0.0.0 is not loopback" in deployment.log
     assert "Traceback" not in deployment.log
+
+
+@pytest.mark.parametrize("legacy", [True, False])
+def test_a_card_asked_for_with_no_version_has_0_3_s_fields_unless_told_not_to(tmp_path, legacy):
+    with Deployment(tmp_path, legacy_cards=legacy) as deployment:
+        card = httpx.get(f"{deployment.url}/.well-known/agent-card.json").json()
+    assert ("url" in card, "supportedInterfaces" in card) == (legacy, True)

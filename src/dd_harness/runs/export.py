@@ -58,6 +58,8 @@ async def _lines(
     async for row in listing.rows(store, query, order="oldest", at_once=50):
         if hide_failed and row.status == "failed":
             continue
+        if viewer is None and await listing.is_trial(store, row):
+            continue
         seen = await listing.find(store, viewer, row.id)
         run = listing.detail(seen) | {"status": row.status, "problem": row.problem}
         run["acting_for"] = seen.acting_for

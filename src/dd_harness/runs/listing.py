@@ -5,6 +5,7 @@ A `viewer` of `None` is the operator, who holds the ledger's files and so sees e
 
 import asyncio
 import base64
+import logging
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import replace
@@ -18,12 +19,15 @@ from dd_harness.errors import Refused
 from dd_harness.identity.principal import Principal
 from dd_harness.runs.record import Record
 from dd_harness.runs.view import OVERSEERS, View, citing, context_of, owner_of, view, visible_to
+from dd_harness.store.entries import Damaged
 from dd_harness.store.keys import Keys
 from dd_harness.store.protocol import Query, Reader, Row
 from dd_sdk.contract import ActingFor, Envelope, Status
 from dd_sdk.documents import Json
 
 MAX_PAGE = 200
+
+log = logging.getLogger(__name__)
 
 Order = Literal["newest", "oldest"]
 State = Literal[
@@ -229,7 +233,11 @@ async def find(store: Reader, viewer: Principal | None, invocation_id: str) -> V
 async def summary(store: Reader, viewer: Principal | None, row: Row) -> Json:
     """A `Summary`. The index names no one, so who asked is read from the ledger."""
     await asyncio.sleep(0)  # a page of large runs must not hold up calls
-    seen = await find(store, viewer, row.id)
+    try:
+        seen = await find(store, viewer, row.id)
+    except Damaged as error:  # one bad entry must not hide the rest of the page
+        log.error("%s", error)
+        return _from_the_index(row)
     return _about(seen) | {
         "state": row.state,  # as it was beside this status: the run may have moved on since
         "status": row.status,
@@ -247,6 +255,13 @@ def detail(seen: View) -> Json:
         "reply": seen.output.stored() if seen.output else None,
         "receipt": seen.receipt,
     }
+
+
+def _from_the_index(row: Row) -> Json:
+    kept = ("state", "status", "problem", "started", "updated", "parent")
+    named = {"invocation_id": row.id, "agent_id": row.agent, "task_id": row.task}
+    unknown = {"acting_for": None, "context_id": None, "erased": bool(row.erased)}
+    return named | {name: getattr(row, name) for name in kept} | unknown
 
 
 def _about(seen: View) -> Json:

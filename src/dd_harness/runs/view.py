@@ -109,6 +109,8 @@ class View:
     def receipt(self) -> str | None:
         if self._record.answer is None or self.document is None:
             return None
+        if not receipts.is_ours(self._store.keys, self._record.answer):
+            return None
         released = {"envelope_hash": content_hash(self.document)}
         if self.output:
             released["parts_hash"] = content_hash(self.output.parts)

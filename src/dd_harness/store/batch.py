@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from dd_harness.clock import stamp
 from dd_harness.store import segments
-from dd_harness.store.entries import Draft, Entry, seal
+from dd_harness.store.entries import Draft, Entry, Mac, seal
 from dd_harness.store.index import MERGED, Index
 from dd_harness.store.protocol import Conflict
 from dd_harness.store.segments import Location
@@ -15,7 +15,8 @@ from dd_sdk.documents import MAX_INTEGER, Json
 class Batch:
     """Follows the index's head, and keeps what its entries claim until the index knows of them."""
 
-    def __init__(self, chain: str, index: Index) -> None:
+    def __init__(self, chain: str, index: Index, mac: Mac | None = None) -> None:
+        self._mac = mac
         self._chain = chain
         self._index = index
         self.head, last = index.head()
@@ -50,7 +51,8 @@ class Batch:
         return entry
 
     def _place(self, draft: Draft) -> Entry:
-        entry, line = seal(draft, self._chain, self.head, stamp())
+        mac = self._mac if "envelope" in draft.body else None
+        entry, line = seal(draft, self._chain, self.head, stamp(), mac)
         self.placed.append((entry, Location(self.segment, self.offset + len(self.data), len(line))))
         self.data += line
         self.head = entry.head

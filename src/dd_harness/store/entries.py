@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -75,6 +76,7 @@ class Entry:
     hash: str
     body: Json | None
     """`None` once erased."""
+    body_digest: str
 
     @property
     def head(self) -> Head:
@@ -86,9 +88,18 @@ class Entry:
         return named
 
 
-def seal(draft: Draft, chain: str, after: Head, at: str) -> tuple[Entry, bytes]:
+Mac = Callable[[str, str, str], str]
+"""A keyed digest of an entry's run, `prev` and `body_digest`."""
+
+
+def seal(
+    draft: Draft, chain: str, after: Head, at: str, mac: Mac | None = None
+) -> tuple[Entry, bytes]:
     """Give a draft the place after a head: the entry, and its line."""
     salt, body = os.urandom(16).hex().encode(), orjson.dumps(draft.body)
+    body_digest, facts = _sha256(salt + body), draft.facts
+    if mac:
+        facts = {**facts, "mac": mac(draft.run or "", after.hash, body_digest)}
     fields: Json = {
         "chain": chain,
         "seq": after.seq + 1,
@@ -96,9 +107,10 @@ def seal(draft: Draft, chain: str, after: Head, at: str) -> tuple[Entry, bytes]:
         "at": at,
         "kind": draft.kind,
         "run": draft.run,
-        "facts": draft.facts,
+        "facts": facts,
+        "body_digest": body_digest,
     }
-    header = canonical({"v": FORMAT, **fields, "body_digest": _sha256(salt + body)})
+    header = canonical({"v": FORMAT, **fields})
     if len(_HEADER_END.findall(header)) != 1:
         raise ValueError("facts may not hold an object that ends as a header does")
     digest = _sha256(header)
@@ -144,7 +156,11 @@ def _split(line: bytes) -> tuple[Json, str, bytes]:
         fields = {name: given[name] for name in _FIELDS}
         if not isinstance(fields["facts"], dict):
             raise TypeError
-        return fields | {"hash": digest}, given["body_digest"], line[end.end() : -len(_END)]
+        return (
+            fields | {"hash": digest, "body_digest": given["body_digest"]},
+            given["body_digest"],
+            line[end.end() : -len(_END)],
+        )
     except (orjson.JSONDecodeError, KeyError, TypeError):
         raise Damaged("the header lacks the fields of an entry") from None
 

@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from contextlib import asynccontextmanager
+from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 from dd_harness.background import Background
@@ -136,6 +137,7 @@ class JsonlStore(LockedLedger):
                 return question(self._index)
             except sqlite3.DatabaseError as error:
                 if not is_damage(error):
+                    self._index_again()
                     raise
                 self._damage = error
         if self._mending is None or self._mending.done():
@@ -144,6 +146,14 @@ class JsonlStore(LockedLedger):
         if self._damage:
             raise Refused("ledger-unavailable", "the index is being rebuilt; try again later")
         return question(self._index)
+
+    def _index_again(self) -> None:
+        """A read that meets a disk error makes SQLite drop what the index had not yet saved."""
+        try:
+            dropped = max(0, self._head.seq - self._index.head()[0].seq)
+            self._index.add(islice(self._unindexed(), dropped), save=False)
+        except (OSError, sqlite3.Error, Damaged) as error:
+            self._damage = error
 
     async def _mend(self) -> None:
         async with self._writing():
@@ -230,7 +240,7 @@ class JsonlStore(LockedLedger):
                     one.done.set_exception(outcome)
 
     def _batch_of(self, waiting: list[_Waiting]) -> tuple[Batch, list[Entry | Exception]]:
-        batch = Batch(CHAIN, self._index)
+        batch = Batch(CHAIN, self._index, self.keys.mac)
         outcomes: list[Entry | Exception] = []
         for one in waiting:
             try:
@@ -252,6 +262,8 @@ class JsonlStore(LockedLedger):
             data = bytes(batch.data)
             await asyncio.to_thread(self._segments.write, batch.segment, batch.offset, data)
             self._head, self._failed = batch.head, False
+        if self._damage:  # adding to it could leave a gap that no start would notice
+            return
         # Saving rewrites a page of each table and index, so batches that follow at once share it.
         due = not self._waiting or time.monotonic() >= self._save_by
         try:

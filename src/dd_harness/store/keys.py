@@ -67,6 +67,10 @@ class Keys:
         """A stable name for the parts that says nothing about them without the key."""
         return self._pseudonym_of(orjson.dumps(parts))
 
+    def mac(self, run: str, prev: str, body_digest: str) -> str:
+        """Shows that the holder of these keys wrote an entry, which its hashes alone cannot."""
+        return self.pseudonym("entry", run, prev, body_digest)
+
     @cached_property
     def _pseudonym_of(self) -> Callable[[bytes], str]:
         """Every call asks for its caller's and its sources' several times over."""

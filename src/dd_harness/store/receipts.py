@@ -25,6 +25,11 @@ def receipt(keys: Keys, ledger_id: str, entry: Entry, released: Mapping[str, str
     return keys.sign({"v": FORMAT, "ledger": ledger_id, **place, **released}, RECEIPT)
 
 
+def is_ours(keys: Keys, entry: Entry) -> bool:
+    """A receipt is signed whenever it is read, so it must not vouch for whatever the disk holds."""
+    return entry.facts.get("mac") == keys.mac(entry.run or "", entry.prev, entry.body_digest)
+
+
 def checkpoint(keys: Keys, ledger_id: str, heads: Mapping[str, Head], at: str) -> str:
     chains = {chain: head._asdict() for chain, head in heads.items()}
     return keys.sign({"v": FORMAT, "ledger": ledger_id, "at": at, "chains": chains}, CHECKPOINT)

@@ -65,6 +65,10 @@ class Segments:
     def write(self, segment: int, offset: int, data: bytes) -> None:
         """Make `data` the durable end of a file, or leave the file as it was."""
         descriptor = self._descriptor(segment)
+        held = os.fstat(descriptor)
+        if held.st_size < offset or not os.path.samestat(held, self.path(segment).stat()):
+            self.close()
+            raise OSError(f"{self.path(segment)} was replaced or cut while it was being written")
         try:
             written = 0
             while written < len(data):

@@ -19,6 +19,7 @@ from dd_harness.identity.principal import Identity, Principal
 from dd_harness.problems import PROBLEMS, problem
 from dd_harness.runs import current_trace
 from dd_harness.settings import Settings
+from dd_harness.store.entries import Damaged
 from dd_sdk.documents import DocumentError, NotJson, parse
 
 GRANT_PATH = "/grant"
@@ -116,6 +117,9 @@ def as_refusal(error: Exception) -> Refused:
     """A refusal as it is. Anything else is logged, and the caller learns nothing of it."""
     if isinstance(error, Refused):
         return error
+    if isinstance(error, Damaged):
+        log.error("%s", error)
+        return Refused("internal-error", "a ledger entry is damaged; run `dd-harness verify`")
     log.error("a request failed", exc_info=error)
     return Refused("internal-error", "the harness failed; its log has the cause")
 
