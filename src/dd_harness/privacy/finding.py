@@ -51,6 +51,7 @@ _NETWORKS = re.compile(
     r"|(?:35\d\d|220[0-4]|6\d{3}|5[06-8]\d\d)\d{12,15}"  # JCB, Mir, Discover, UnionPay, Maestro
 )
 _COLUMN = re.compile(r"(?<!\d)\d{4} $")
+_UNICODE_ESCAPE = re.compile(r"\\u([0-9a-fA-F]{4})")
 _ESCAPES = {r"\n": "\n\n", r"\r": "\n\n", r"\t": "\t\t", "%20": "\t\t\t", "%2B": "+++"}
 _ESCAPES |= {"%3D": "===", "%3A": ":::"}
 
@@ -166,12 +167,20 @@ def _blanked(text: str, spans: list[Span]) -> str:
 
 def _plain(text: str) -> str:
     """The text with ASCII for its wide forms, digits, spaces, dashes and escapes. Nothing moves."""
+    if "\\u" in text:
+        text = _UNICODE_ESCAPE.sub(_spelt_out, text)
     if not text.isascii():
         text = text.translate(_ascii_forms())
     if "\\" in text or "%" in text:
         for escape, stand_in in _ESCAPES.items():
             text = text.replace(escape, stand_in)
     return text
+
+
+def _spelt_out(escape: re.Match[str]) -> str:
+    """JSON in a string, such as a tool's arguments, often has these for all that is not ASCII."""
+    character = chr(int(escape[1], 16))
+    return (character if character.isalpha() else "\n") * len(escape[0])
 
 
 @cache

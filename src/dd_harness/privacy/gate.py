@@ -107,9 +107,17 @@ class _Screening:
             kept = isinstance(item, str) and (
                 (citation and key in _CITATION) or (key in _PROTOCOL_IDS and _ID.fullmatch(item))
             )
-            screened[name] = item if kept else self.value(item, name[-64:])
+            if key == "parts" and isinstance(item, list):
+                screened[name] = self._parts(item)
+            else:
+                screened[name] = item if kept else self.value(item, name[-64:])
             changed = changed or name is not key or screened[name] is not item
         return screened if changed else given
+
+    def _parts(self, given: list[Any]) -> list[Any]:
+        """Parts inside a document, as in a guard's question, may hold files too."""
+        parts = [self.part(item) if isinstance(item, dict) else self.value(item) for item in given]
+        return given if parts == given else parts
 
     def _string(self, text: str, name: str) -> str:
         if not text or (text, name) in self._clean:

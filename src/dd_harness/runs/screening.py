@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import orjson
+
 from dd_harness.agents.output import Output
 from dd_harness.case import Failure
 from dd_harness.grounding.text import text_of
@@ -13,6 +15,7 @@ from dd_harness.grounding.verdict import Reply, Verdict
 from dd_harness.privacy.gate import Screened, screen, screen_parts
 from dd_harness.privacy.rules import Policy, Privacy
 from dd_harness.runs.request import Request
+from dd_sdk.contract import RESULT_ARTIFACT
 from dd_sdk.documents import Json
 
 Redactions = dict[str, Counter[str]]
@@ -49,6 +52,9 @@ class _Pass:
         message = self.holder(request.message)
         if "parts" in message:  # the input only repeats their text
             document = {**request.input, "message_text": text_of(message["parts"])}
+        elif request.guard_s is not None and request.input["schema_class"] == "Message":
+            question = self.value(orjson.loads(request.input["message_text"]))
+            document = {**request.input, "message_text": orjson.dumps(question).decode()}
         else:
             document = self.value(request.input)
         options = self.value(request.options)
@@ -84,6 +90,8 @@ async def screen_request(privacy: Privacy, request: Request, external: bool) -> 
         out, kept = _Pass(privacy.external), _Pass(privacy.stored)
         sent = out.request(request) if external and privacy.external else request
         stored = kept.request(request) if privacy.stored else request
+        if not kept.counts:
+            stored = request  # nothing was removed, so the run can be replayed
         refusal = out.refusal("the request", "go to an external agent")
         counts = {"external": out.counts, "stored": kept.counts}
         return ScreenedRequest(
@@ -94,7 +102,12 @@ async def screen_request(privacy: Privacy, request: Request, external: bool) -> 
 
 
 async def screen_reply(
-    policy: Policy, reply: Reply, verdict: Verdict, plain: bool, redactions: Redactions
+    policy: Policy,
+    reply: Reply,
+    verdict: Verdict,
+    plain: bool,
+    redactions: Redactions,
+    where: str = "stored",
 ) -> tuple[Reply, Verdict]:
     """After the checks, which need the agent's own words. What is stored is what is released."""
     if not policy:
@@ -114,12 +127,18 @@ async def screen_reply(
             payload={**payload, **result.holder({"parts": parts})} if parts else payload,
             evidence=[_evidence(item, pinned, result) for item in verdict.evidence],
             claimed=repeated.value(verdict.claimed),
-            findings=[replace(f, found=repeated.value(f.found)) for f in verdict.findings],
+            findings=[
+                replace(f, found=repeated.value(f.found), path=repeated.value(f.path))
+                for f in verdict.findings
+            ],
             failure=_failure(verdict.failure, repeated.value),
         )
         output = whole.output(reply.output)
-        redactions.setdefault("stored", Counter()).update(counted.counts)
-        refusal = counted.refusal("the answer", "be stored", acted=True)
+        if not plain and not verdict.withheld and pinned:
+            output = _with_evidence(output, screened.evidence)
+        redactions.setdefault(where, Counter()).update(counted.counts)
+        barred = "be stored" if where == "stored" else "go to an external agent"
+        refusal = counted.refusal("the answer", barred, acted=True)
         if refusal and not verdict.withheld:
             screened = replace(screened, failure=refusal, withheld=True)
         return replace(
@@ -145,6 +164,17 @@ def _evidence(item: Json, pinned: set[tuple[str, str]], screening: _Pass) -> Jso
         return item
     clean = screening.value(item["content"]) is item["content"]
     return item if clean else {name: value for name, value in item.items() if name != "content"}
+
+
+def _with_evidence(output: Output, evidence: list[Json]) -> Output:
+    """The stored reply keeps verified records whole, so that it can be checked again."""
+    output = output.copy()
+    for artifact in output.artifacts:
+        if artifact.get("name") == RESULT_ARTIFACT:
+            [part] = artifact["parts"]
+            result = {**part["data"]["result"], "evidence": evidence}
+            artifact["parts"] = [{**part, "data": {**part["data"], "result": result}}]
+    return output
 
 
 def _failure(failure: Failure | None, screened: Callable[[Any], Any]) -> Failure | None:
