@@ -1,6 +1,7 @@
 """Wires the routes to a conductor, and serves them until the process is told to stop."""
 
 import asyncio
+import gc
 import logging
 import signal
 from collections.abc import AsyncIterator
@@ -15,7 +16,7 @@ from dd_harness.agents.events import Agent, AgentFailed
 from dd_harness.background import Background
 from dd_harness.conductor import Conductor
 from dd_harness.errors import HarnessError, Refused
-from dd_harness.identity.principal import Principal
+from dd_harness.identity.principal import Identity, Principal
 from dd_harness.settings import Settings, build_conductor, build_identity
 from dd_harness.store.lock import note_address
 from dd_harness.telemetry.export import export_traces
@@ -30,16 +31,21 @@ from dd_harness.transport import (
     feedback,
     grants,
     metrics,
+    overview,
+    profile,
     projects,
     public,
     reading,
     releases,
     reviews,
+    sources,
     whoami,
 )
 from dd_harness.transport.http import GRANT_PATH, Site, problem_response
 from dd_harness.transport.listening import Server, listen
+from dd_harness.transport.origins import OwnSiteOnly
 from dd_harness.urls import is_loopback
+from dd_harness.workbench import files, sign_in
 from dd_sdk.documents import Json
 
 __all__ = ["build_app", "listen", "serve", "serving_grants"]
@@ -47,11 +53,13 @@ __all__ = ["build_app", "listen", "serve", "serving_grants"]
 log = logging.getLogger(__name__)
 
 
-def build_app(site: Site, traffic: Traffic | None = None) -> Starlette:
+def build_app(site: Site, traffic: Traffic | None = None, *, workbench: bool = False) -> Starlette:
     site.conductor.grants.url = (site.settings.grant_url or site.url).rstrip("/") + GRANT_PATH
     groups = [a2a, catalogue, grants, chat, public, reading, admin, projects, reviews, whoami]
-    groups += [releases, evaluations, feedback]
+    groups += [releases, evaluations, feedback, overview, profile, sources]
     routes = [route for group in groups for route in group.routes(site)]
+    if workbench:
+        routes += [*sign_in.routes(site), *files.routes()]
     app = Starlette(routes=[*routes, *metrics.routes(site, traffic or Traffic())])
     for status in (404, 405):
         app.add_exception_handler(status, _no_such_route)
@@ -59,11 +67,19 @@ def build_app(site: Site, traffic: Traffic | None = None) -> Starlette:
     return app
 
 
-async def serve(settings: Settings, host: str, port: int, run_log: Log) -> None:
+async def serve(
+    settings: Settings,
+    host: str,
+    port: int,
+    run_log: Log,
+    *,
+    workbench: bool = False,
+    identity: Identity | None = None,
+) -> None:
     for required in ("profile", "agents", "sources", "runs"):
         settings.path(required)
     async with AsyncExitStack() as stack:
-        identity = build_identity(settings)
+        identity = identity or build_identity(settings)
         stack.push_async_callback(identity.close)
         conductor = build_conductor(settings)
         stack.push_async_callback(conductor.close, 0)
@@ -72,8 +88,9 @@ async def serve(settings: Settings, host: str, port: int, run_log: Log) -> None:
         url = (settings.harness_url or local).rstrip("/")
         traffic, background = Traffic(), Background()
         stack.push_async_callback(background.close)
-        app = build_app(Site(conductor, identity, url, settings), traffic)
-        server = Server(app, settings, traffic)
+        app = build_app(Site(conductor, identity, url, settings), traffic, workbench=workbench)
+        guarded = OwnSiteOnly(app, [url, settings.grant_url], loopback=is_loopback(host))
+        server = Server(guarded, settings, traffic)
         server.fit_file_limit()
         note_address(settings.path("runs"), local)
         conductor.live.listeners.append(run_log.hear)
@@ -82,7 +99,12 @@ async def serve(settings: Settings, host: str, port: int, run_log: Log) -> None:
         await conductor.__aenter__()
         _warn(settings, host)
         _look_over(conductor, background)
+        gc.collect()
+        gc.freeze()
+        gc.set_threshold(20_000)  # a call makes thousands of short-lived objects and few cycles
         log.info("serving on %s under %s", local, conductor.snapshot.profile.ref)
+        if workbench:
+            log.info("the workbench is at %s/workbench/", url)
         await server.serve([listener])
     log.info("stopped")
 
@@ -93,7 +115,8 @@ async def serving_grants(conductor: Conductor, settings: Settings) -> AsyncItera
     with listen("127.0.0.1", 0) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         passing = settings.model_copy(update={"grant_url": None, "review_webhook": None})
-        server = Server(build_app(Site(conductor, _Nobody(), url, passing)), passing, Traffic())
+        app = build_app(Site(conductor, _Nobody(), url, passing))
+        server = Server(OwnSiteOnly(app, [url], loopback=True), passing, Traffic())
         serving = asyncio.create_task(server.serve([listener]))
         try:
             yield

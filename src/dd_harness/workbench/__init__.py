@@ -1,0 +1,1 @@
+"""The browser application: static files over the REST routes, and the way it signs in."""
