@@ -1,6 +1,6 @@
 """An agent's events, assembled into the task that they describe."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from dd_harness.agents.events import Chunk, Event, Result, Status
 from dd_sdk.documents import Json
@@ -24,7 +24,7 @@ class Output:
 
     def copy(self) -> "Output":
         artifacts = [{**a, "parts": list(a["parts"])} for a in self.artifacts]
-        return replace(self, history=list(self.history), artifacts=artifacts)
+        return Output(**vars(self) | {"history": list(self.history), "artifacts": artifacts})
 
     @property
     def messages(self) -> list[Json]:
