@@ -21,6 +21,7 @@ _ALSO_CALLED = {
     "OGL 3": "OGL-UK-3.0",
     "Licence Ouverte 2.0": "etalab-2.0",
     "Open Font License 1.1": "OFL-1.1",
+    "zlib/libpng": "Zlib",
 }
 _FAMILIES = {
     "BSD": r"BSD-[234]-Clause|0BSD",
@@ -29,6 +30,7 @@ _FAMILIES = {
     "Open Government Licence": r"OGL-.*",
     "public domain": r"CC0-1\.0|CC-PDM-1\.0|PDDL-1\.0|Unlicense",
     "BSL": r"BU?SL-.*",
+    "Sun Industry Standards Source License": r"SISSL.*",
 }
 
 

@@ -30,9 +30,9 @@ _SPELLINGS = {
     "non derivative, noderivative, noderivativeworks, keine bearbeitung, keine bearbeitungen, "
     "no modifications, no adaptations",
     "sa": "share alike, sharealike, weitergabe unter gleichen bedingungen",
-    "gpl": "general public, gnu public, gnu gpl, gnu gpl gpl",
+    "gpl": "general public, gnu public, gnu gpl, gnu gpl gpl, gpl either",
     "lgpl": "lesser gpl, library gpl, l gpl, gnu lgpl, gnu lesser public",
-    "agpl": "affero gpl, gpl affero, affero, gnu agpl",
+    "agpl": "affero gpl, gpl affero, affero, gnu agpl, agpl gpl",
     "gfdl": "gnu free documentation, gnu fdl, fdl, gnu gfdl",
     LATER: "or later, or any later, or at your option any later, or newer, or higher, or above, "
     "or greater, or subsequent, or any subsequent, or any newer, and later, "
