@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -110,11 +111,14 @@ def add(
         return await capture(store, record, sources)
 
     document = ledger.reading(settings, captured)
-    one = asyncio.run(Replayed.of(path, Scenario.model_validate(document)))
+    text = yaml.safe_dump(document, sort_keys=False, allow_unicode=True, width=100).encode()
+    with tempfile.TemporaryDirectory() as scratch:  # so that it is tried as it will be read
+        write(draft := Path(scratch, path.name), text)
+        one = asyncio.run(Replayed.of(path, Scenario.load(draft)))
     if unmet := one.unmet():
         cause = f"the run cannot become a case: alone, it replays otherwise ({plain(unmet[0])})"
         raise HarnessError(cause, "write the scenario by hand, with the steps that led to it")
-    write(path, yaml.safe_dump(document, sort_keys=False, allow_unicode=True, width=100).encode())
+    write(path, text)
     one.accept()
     print(f"Wrote {plain(path)} and {plain(one.golden_path)}. Read them before you share them.")
 

@@ -151,7 +151,7 @@ def print_report(report: Report) -> None:
         print(f"{name:<12}{wording.readable(said)}")
     if report.scenarios:
         print()
-        print_table(wording.headings(report), wording.table(report))
+        print_table(*wording.table(report))
     failed = wording.failures(report)
     for case in failed[:MAX_PRINTED]:
         print(f"\n{wording.mark(case)} {wording.readable(case.id)}")
@@ -170,10 +170,6 @@ def _give(report: Report, as_json: bool, junit_to: Path | None, html_to: Path | 
     from dd_harness.evaluation.junit import junit
     from dd_harness.evaluation.page import page
 
-    if as_json:
-        print_json(report.model_dump(mode="json"))
-    else:
-        print_report(report)
     for path, render in ((junit_to, junit), (html_to, page)):
         if path is None:
             continue
@@ -182,6 +178,11 @@ def _give(report: Report, as_json: bool, junit_to: Path | None, html_to: Path | 
                 file.write(render(report))
         except OSError as error:
             raise ConfigError(path, None, f"cannot be written ({error.strerror})") from None
+    # After the files, since a reader of the output may close its pipe early.
+    if as_json:
+        print_json(report.model_dump(mode="json"))
+    else:
+        print_report(report)
     if not report.passed:
         raise typer.Exit(1)
 

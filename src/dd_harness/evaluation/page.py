@@ -61,7 +61,7 @@ def page(report: Report) -> bytes:
     body = _tag(
         "body",
         _tag("h1", f"{report.dataset.name}: ", _tag("span", verdict, class_=verdict)),
-        *(_tag("p", reason, class_="FAILED") for reason in report.reasons),
+        *(_tag("div", reason, class_="FAILED") for reason in report.reasons),
         _tag("dl", *facts),
         *(_scores(report) if report.scenarios else ()),
         *_failures(report),
@@ -90,7 +90,7 @@ def _scores(report: Report) -> Iterator[Element]:
         class_="charts",
     )
     yield _tag("h2", "Scores")
-    yield _table("scores", wording.headings(report), wording.table(report))
+    yield _table("scores", *wording.table(report))
 
 
 def _chart(report: Report, title: str, note: str, bar: Callable[[Score], Bar]) -> Element:

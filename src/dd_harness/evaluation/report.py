@@ -99,6 +99,9 @@ class Frozen(BaseModel):
     min_pass_rates: dict[str, float] = {}
     max_regressions: int
 
+    def least(self, scenario: str) -> float:
+        return self.min_pass_rates.get(scenario, self.min_pass_rate)
+
 
 class Report(BaseModel):
     v: Literal[1] = 1

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+from dd_harness.background import Background
+from dd_harness.case import Failure
 from dd_harness.clock import stamp, uuid7
 from dd_harness.conductor import Conductor
 from dd_harness.errors import Refused
@@ -29,6 +31,8 @@ MAX_CONCURRENCY = 64
 Progress = Callable[[int, int], None]
 """Is told how many cases are done, and of how many."""
 
+_FAREWELL_S = 0.5
+"""For the cancellations to reach the agents."""
 _NOT_THE_CASE = ("overloaded", "ledger-unavailable")
 
 
@@ -86,7 +90,10 @@ async def evaluate(
         finally:
             report = concluded(begun, trial.results(), stopped)
             report.ended = stamp()
-            await asyncio.shield(stored.record_end(conductor.store, report))
+            try:
+                await asyncio.shield(stored.record_end(conductor.store, report))
+            finally:
+                await trial.end_runs()
     return report.seen_by(caller)
 
 
@@ -122,6 +129,7 @@ class _Trial:
         self._baseline = baseline
         self._progress = progress
         self._done: dict[str, CaseResult] = {}
+        self._calls = Background()
 
     def results(self) -> list[CaseResult]:
         return [self._done[case.id] for case in self._dataset.cases if case.id in self._done]
@@ -137,6 +145,17 @@ class _Trial:
         except* _Interrupted as group:
             stopped = str(group.exceptions[0])
         return stopped
+
+    async def end_runs(self) -> None:
+        """A run outlives its caller, and must not outlive the snapshot that it uses."""
+        if not self._calls:
+            return
+        while self._calls:
+            for run in list(self._conductor.live.runs.values()):
+                if run.case.principal.evaluation == self._played.evaluation:
+                    run.stop(Failure("run-cancelled", "its evaluation was stopped", acted=True))
+            await self._calls.wait(0.05)
+        await asyncio.sleep(_FAREWELL_S)
 
     def _agent_limits(self) -> Iterator[int]:
         """A case that queued for its agent would be timed with its wait, or be turned away."""
@@ -165,8 +184,9 @@ class _Trial:
     async def _try(self, case: Case, subject: Subject) -> tuple[Result, str | None]:
         """The result, and the input as the privacy gate let the ledger keep it."""
         request, began = Request(self._agent(case, subject), case.input), time.perf_counter()
+        call = self._conductor.invoke(request, self._played, snapshot=subject.snapshot)
         try:
-            run = await self._conductor.invoke(request, self._played, snapshot=subject.snapshot)
+            run = await asyncio.shield(self._calls.spawn(call))
         except Refused as refused:
             if refused.slug in _NOT_THE_CASE:
                 raise _Interrupted(refused.detail) from None

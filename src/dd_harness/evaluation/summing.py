@@ -75,7 +75,7 @@ def _shortfalls(report: Report, total: Row, scenarios: dict[str, Row]) -> Iterat
     if not total.candidate.measured:
         yield "no case has an expectation, so nothing was measured"
     for name, row in scenarios.items():
-        score, least = row.candidate, terms.min_pass_rates.get(name, terms.min_pass_rate)
+        score, least = row.candidate, terms.least(name)
         if score.rate is not None and score.rate < least:
             needed = f"{least * 100:g}% must"
             yield f"{name}: {score.passed} of {score.measured} passed, and {needed}"

@@ -19,27 +19,30 @@ def sides(row: Row) -> Iterator[tuple[str, Score]]:
         yield "baseline", row.baseline
 
 
-def headings(report: Report) -> list[str]:
-    compared = ["side"] if report.baseline else []
-    counts = ["passed", "rate", "95% interval", "errors", "not measured"]
-    return ["scenario", *compared, *counts, "median ms", "p95 ms", "cost"]
-
-
-def table(report: Report) -> Iterator[list[str]]:
+def table(report: Report) -> tuple[list[str], list[list[str]]]:
+    """Headings and rows. A column that says nothing in any row is left out."""
+    lines = []
     for name, row in rows(report):
         for side, score in sides(row):
-            first = [name if side == "candidate" else "", side] if report.baseline else [name]
-            low, high = score.interval or (0, 0)
-            yield [
-                *first,
-                f"{score.passed}/{score.measured}",
-                rate(score),
-                f"{low:.1%} to {high:.1%}" if score.interval else "",
-                str(score.errors),
-                str(score.not_measured),
-                *("" if ms is None else f"{ms:.0f}" for ms in (score.median_ms, score.p95_ms)),
-                cost(score.spend),
-            ]
+            first, (low, high) = side == "candidate", score.interval or (0, 0)
+            judged = first and row is not report.total
+            lines.append(
+                {
+                    "scenario": name if first else "",
+                    "side": side if report.baseline else "",
+                    "passed": f"{score.passed}/{score.measured}",
+                    "rate": rate(score),
+                    "needs": f"{report.dataset.least(name) * 100:g}%" if judged else "",
+                    "95% interval": f"{low * 100:.1f}-{high:.1%}" if score.interval else "",
+                    "errors": str(score.errors or ""),
+                    "not measured": str(score.not_measured or ""),
+                    "median ms": "" if score.median_ms is None else f"{score.median_ms:.0f}",
+                    "p95 ms": "" if score.p95_ms is None else f"{score.p95_ms:.0f}",
+                    "cost": cost(score.spend),
+                }
+            )
+    headings = [heading for heading in lines[0] if any(line[heading] for line in lines)]
+    return headings, [[line[heading] for heading in headings] for line in lines]
 
 
 def rate(score: Score) -> str:
