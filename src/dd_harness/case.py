@@ -47,6 +47,8 @@ class Standing:
     exceptions: Mapping[str, str] = field(default_factory=dict)
     """The id of an exception, by the id of its rule."""
     refusal: Failure | None = None
+    may_wait: bool = False
+    """A step of a workflow: it may wait for a steward although it has a parent."""
 
     def stored(self) -> Json:
         fields = {**vars(self), "refusal": vars(self.refusal) if self.refusal else None}

@@ -14,6 +14,7 @@ from dd_harness.models.targets import ModelCall, Target, model_call_of, reachabl
 from dd_harness.policy.profile import Terms
 from dd_harness.runs.snapshot import Snapshot
 from dd_harness.sources.table import Source
+from dd_harness.workflows.agent import Workflow
 from dd_sdk.documents import Json
 from dd_sdk.hashing import content_hash
 
@@ -188,12 +189,12 @@ class _Known:
         """Those that its answers may rest on, or are checked against."""
         if self.spec and self.spec.grounding_mode != "retrieval":
             return []
-        given = self.snapshot.sources.only(self.terms.sources)
+        given = self.snapshot.sources.of_tenant(self.caller.tenant).only(self.terms.sources)
         used = given if self.granted or not self.card else self._watched()
         return [s for s in used if s.pin.scope is None or s.pin.scope in self.caller.scopes]
 
     def _watched(self) -> list[Source]:
-        given = self.snapshot.sources.only(self.terms.sources)
+        given = self.snapshot.sources.of_tenant(self.caller.tenant).only(self.terms.sources)
         return [source for source in given if source.pattern and self.terms.identifiers != "off"]
 
     def _before(self, targets: list[Target]) -> Iterator[Check]:
@@ -212,7 +213,7 @@ class _Known:
         if self.spec:
             mode = self.spec.grounding_mode
             yield Check(by=LINTER, rules=["G0", "E1", *MODE_RULES[mode], "Q1"])
-            if mode == "retrieval":
+            if mode == "retrieval" or self.spec.params.get("passes_evidence"):
                 lenient = terms.unresolved == "warn"
                 yield Check(by=SOURCE_CHECK, rules=["S1", "S2"] if lenient else ["S1", "S2", "S3"])
                 if lenient:
@@ -258,6 +259,13 @@ class _Known:
             "stored": privacy.stored.actions,
         }
 
+    def _may_call(self, name: str) -> bool:
+        """A workflow calls what its steps name. Only a step can wait for a steward."""
+        profile = self.snapshot.profile
+        if isinstance(self.agent, Workflow):
+            return name in self.agent.callees
+        return profile.agents[name].action_class not in profile.actions_requiring_approval
+
     def _flow(self) -> Json | None:
         if not self.card:
             return None
@@ -269,7 +277,7 @@ class _Known:
             for agent in self.snapshot.permitted()
             if mode == "delegation" and profile.max_delegation_depth and agent is not self.agent
             if terms.delegates is None or agent.name in terms.delegates
-            if profile.agents[agent.name].action_class not in profile.actions_requiring_approval
+            if self._may_call(agent.name)
         ]
         return {
             "grounding_mode": mode,

@@ -19,14 +19,15 @@ from dd_harness.runs.calling import LATE_ANSWER_S, Caller
 from dd_harness.runs.gatekeeping import Gatekeeper
 from dd_harness.runs.guarding import guard_output
 from dd_harness.runs.opening import Opener
-from dd_harness.runs.record import Record
+from dd_harness.runs.pausing import Pauses
+from dd_harness.runs.record import WORKING, Record
 from dd_harness.runs.recorder import Recorder
 from dd_harness.runs.request import Request
 from dd_harness.runs.run import Live, Run, Watcher
 from dd_harness.runs.screening import screen_failure, screen_reply
 from dd_harness.runs.slots import Limits, Slots
 from dd_harness.runs.snapshot import Snapshot
-from dd_harness.runs.upkeep import Upkeep
+from dd_harness.runs.upkeep import INTERRUPTED, Upkeep
 from dd_harness.runs.view import View, view
 from dd_harness.store.protocol import Conflict, Store
 from dd_sdk.documents import Json
@@ -63,6 +64,8 @@ class Conductor:
         self.grants = self._caller.grants
         self.upkeep = Upkeep(store, self.live, self._recorder, lambda: self.snapshot, self.resume)
         self.desk = Desk(store, lambda: self.snapshot.profile, self.upkeep.go_on)
+        self._pauses = Pauses(store, self.live, self._recorder, self._woken)
+        self.live.listeners.append(self._pauses.hear)
         self._running = Background()
         self.closing = self._cut_off = False
 
@@ -93,6 +96,8 @@ class Conductor:
         reply = stop or run.held or await self._caller.call(run)  # step 3: the intent goes first
         if not isinstance(reply, Reply):
             return await self._end(run, reply, None, Verdict())
+        if run.pause and not reply.failure:  # a workflow, one of whose steps waits for a steward
+            return await self._recorder.pause(run, run.pause, reply)
         with run.trace.step("check"):
             verdict = judge(run.case, reply, run.sources)  # steps 4 to 6: lint, sources, schema
         verdict = await guard_output(run, self.invoke, reply, verdict)
@@ -103,9 +108,14 @@ class Conductor:
         self, run: Run, stop: Failure | Referral | None, reply: Reply | None, verdict: Verdict
     ) -> Record:
         policy, record = run.case.profile.privacy.stored, self._recorder
+        if self._cut_off and run.outlasts_shutdown:
+            raise Refused("overloaded", "the harness is shutting down; the run goes on afterwards")
         if isinstance(stop, Failure):
             stop = screen_failure(policy, replace(stop, acted=True) if run.held else stop)
             verdict = verdict.withholding(stop) if reply else Verdict(stop)
+        if reply and run.answers_outward:
+            outward = run.case.profile.privacy.external, reply, verdict, run.case.is_plain
+            reply, verdict = await screen_reply(*outward, run.redactions, "external")
         if reply:
             screening = policy, reply, verdict, run.case.is_plain, run.redactions
             reply, verdict = await screen_reply(*screening)
@@ -127,7 +137,12 @@ class Conductor:
 
     async def resume(self, record: Record) -> Record:
         """Take an approved or interrupted run through the steps again, as they now stand."""
+        if "step" in record.facts:
+            return self._pauses.hand_to_parent(record)
         return await asyncio.shield(self._running.spawn(self._resumed(record, None)))
+
+    async def _woken(self, record: Record) -> Record:
+        return await self.upkeep.act_on(record, lambda: self.resume(record))
 
     async def read(self, invocation_id: str, caller: Principal | None = None) -> View | None:
         """A stored run, if it is the caller's to see."""
@@ -153,6 +168,7 @@ class Conductor:
             await old.close(keeping=self.snapshot)
 
     async def __aenter__(self) -> Self:
+        await self._pauses.start()
         await self.upkeep.start()
         return self
 
@@ -169,6 +185,7 @@ class Conductor:
         await self._running.close(grace_s=5)
 
     async def close(self, grace_s: float = 30) -> None:
+        await self._pauses.close()
         await self.upkeep.close()
         await self.drain(grace_s)
         await self._caller.close()
@@ -206,31 +223,48 @@ class Conductor:
     ) -> Record:
         """Another run may take this one's key, turn or context first. Looking again then tells."""
         for _ in range(3):
-            if earlier := await self._opener.repeated(request, caller, watch):
+            if not request.step and (
+                earlier := await self._opener.repeated(request, caller, watch)
+            ):
                 return earlier
             try:
+                if request.step and (earlier := await self._opener.begun(request, caller)):
+                    return await self._step_again(earlier, parent)
                 record = await self._attempt(request, caller, watch, parent, None, snapshot)
-                return await self._if_assessed(record, watch)
+                return await self._if_assessed(record, watch, parent)
             except Conflict as conflict:
                 if conflict.what != "key":
                     break
         raise Refused("overloaded", "the run was overtaken by another; try again")
 
-    async def _resumed(self, record: Record, watch: Watcher | None) -> Record:
+    async def _step_again(self, record: Record, parent: Run | None) -> Record:
+        """A workflow that goes on takes its decided and interrupted steps with it."""
+        cut_off = record.state == WORKING and not unspent_decision(record)
+        if cut_off and not self.upkeep.may_repeat(record):
+            return await self._recorder.settle(record, INTERRUPTED)
+        if record.state == WORKING or await self._pauses.may_go_on(record):
+            return await self.upkeep.act_on(record, lambda: self._resumed(record, None, parent))
+        return record
+
+    async def _resumed(
+        self, record: Record, watch: Watcher | None, parent: Run | None = None
+    ) -> Record:
         opening = record.opening
         current_trace.enter(opening["trace_id"])
         trace = f"00-{opening['trace_id']}-{opening['span_id']}-01"
         request = Request(**{**opening["request"], "traceparent": trace})
         caller = self._acting(Principal.restored(opening["principal"]))
         return await self._if_assessed(
-            await self._attempt(request, caller, watch, None, record), watch
+            await self._attempt(request, caller, watch, parent, record), watch, parent
         )
 
-    async def _if_assessed(self, record: Record, watch: Watcher | None) -> Record:
+    async def _if_assessed(
+        self, record: Record, watch: Watcher | None, parent: Run | None
+    ) -> Record:
         """A referral that the assessor has settled goes on while its caller still waits."""
         if unspent_decision(record) is None:
             return record
-        return await self.upkeep.act_on(record, lambda: self._resumed(record, watch))
+        return await self.upkeep.act_on(record, lambda: self._resumed(record, watch, parent))
 
     async def _attempt(
         self,
@@ -243,7 +277,7 @@ class Conductor:
     ) -> Record:
         if self.closing and parent is None:
             raise Refused("overloaded", "the harness is shutting down")
-        snapshot = snapshot or self.snapshot
+        snapshot = parent.snapshot if parent else snapshot or self.snapshot
         async with self._opener.begin(
             snapshot, request, caller, watch=watch, parent=parent, resume=resume
         ) as run:

@@ -139,3 +139,7 @@ class Envelope(_Open):
     children: list[str] = []
     reviews: list[dict[str, Any]] = []
     redactions: dict[str, dict[str, int]] = {}
+    workflow: dict[str, Any] | None = None
+    """A workflow's steps, each with the receipts of its calls."""
+    awaits: list[str] = []
+    """The reviews that a workflow waits for."""

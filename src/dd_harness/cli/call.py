@@ -53,7 +53,7 @@ def call(
     config: Config = None,
 ) -> None:
     """Make one governed call, through the running server if there is one. Exits 1 if it fails."""
-    given = _given(source, text)
+    given = given_input(source, text)
     if dry_run:
         if url:
             raise HarnessError("--dry-run works on local settings only", "leave out --url")
@@ -64,18 +64,18 @@ def call(
             print(plain("\n".join(_previewed(preview))))
         raise typer.Exit(int(preview["refused"] is not None))
     if url:
-        document = _through(url, agent, given, key, project)
+        document = through(url, agent, given, key, project)
     else:
         settings = settings_from(config)
         if running := server_address(settings.path("runs")):
-            document = _through(running, agent, given, key, project)
+            document = through(running, agent, given, key, project)
         else:
-            document = asyncio.run(_here(settings, agent, given, key, project))
+            document = asyncio.run(here(settings, agent, given, key, project))
     envelope = Envelope.model_validate(document)
     if as_json:
         print_json(document)
     else:
-        print(plain("\n".join(_in_full(envelope))))
+        print(plain("\n".join(in_full(envelope))))
     raise typer.Exit(int(envelope.outcome.status == "failed"))
 
 
@@ -95,7 +95,7 @@ def summary(envelope: Envelope) -> Iterator[tuple[str, str]]:
             yield cited.status, f"{cited.source_id} in {cited.snapshot_ref}{how}"
 
 
-def _in_full(envelope: Envelope) -> Iterator[str]:
+def in_full(envelope: Envelope) -> Iterator[str]:
     for label, text in (*summary(envelope), ("run", envelope.invocation_id)):
         yield f"{label:10} {text}".replace("\n", "\n" + " " * 11)
     if envelope.problem and envelope.problem.effect:
@@ -142,7 +142,7 @@ def _previewed(preview: Json) -> Iterator[str]:
             yield f"{what:10} {json.dumps(preview[what], ensure_ascii=False)}"
 
 
-def _given(source: str | None, text: str | None) -> Json | str:
+def given_input(source: str | None, text: str | None) -> Json | str:
     if (source is None) == (text is None):
         raise HarnessError("give one input", "a JSON object, @FILE, - for stdin, or --text")
     try:
@@ -192,11 +192,11 @@ def _from_text(text: str, agent: str, card: Json) -> Json:
     return fitting[0]
 
 
-def _through(url: str, agent: str, given: Json | str, key: str | None, project: str | None) -> Json:
+def through(url: str, agent: str, given: Json | str, key: str | None, project: str | None) -> Json:
     try:
         with Client(url, Remote(url).token) as client:
             document = (
-                _from_text(given, agent, _card(url, agent)) if isinstance(given, str) else given
+                _from_text(given, agent, card_at(url, agent)) if isinstance(given, str) else given
             )
             return client.call(agent, document, idempotency_key=key, project=project).document
     except CallError as error:
@@ -204,7 +204,7 @@ def _through(url: str, agent: str, given: Json | str, key: str | None, project: 
         raise HarnessError(plain(error), remedy) from None
 
 
-def _card(url: str, agent: str) -> Json:
+def card_at(url: str, agent: str) -> Json:
     path = f"/agents/{quote(agent, safe='', errors='replace')}/.well-known/agent-card.json"
     try:
         card = Remote(url.rstrip("/").removesuffix("/a2a")).get(path)
@@ -213,7 +213,7 @@ def _card(url: str, agent: str) -> Json:
     return card if isinstance(card, dict) else {}
 
 
-async def _here(
+async def here(
     settings: Settings, agent: str, given: Json | str, key: str | None, project: str | None
 ) -> Json:
     from dd_harness.server import serving_grants  # the other commands start faster without it

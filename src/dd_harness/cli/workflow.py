@@ -1,5 +1,169 @@
 """`dd-harness workflow`."""
 
+import asyncio
+from collections.abc import Iterator
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
+from dd_harness.cli import call, ledger
+from dd_harness.cli.check import print_marked
+from dd_harness.cli.shared import AsJson, Config, Url, plain, print_json, print_table, settings_from
+from dd_harness.errors import HarnessError
+from dd_harness.runs.record import Record
+from dd_harness.settings import Settings, load_snapshot
+from dd_harness.store.lock import server_address
+from dd_harness.store.protocol import Reader
+from dd_harness.workflows import loading, routing
+from dd_harness.workflows.replay import Replayed, replay
+from dd_sdk.contract import Envelope
+from dd_sdk.documents import Json
+
 app = typer.Typer()
+commands = typer.Typer(help="Check, draw, run and replay workflows.", no_args_is_help=True)
+app.add_typer(commands, name="workflow")
+
+File = Annotated[Path, typer.Argument(metavar="FILE", help="A workflow's YAML file.")]
+
+
+@commands.command()
+def check(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A workflow, or a folder of them.")],
+    config: Config = None,
+) -> None:
+    """Check a workflow, and its names against the deployment. Exits 1 if the profile refuses it."""
+    settings, given = settings_from(config), loading.read_workflows(file)
+    if not given:
+        raise HarnessError(f"{file} holds no YAML file")
+    found: dict[str, list[str]] = {name: [] for name in given}
+    if settings.profile:
+        files = (loading.read_workflows(settings.workflows) if settings.workflows else {}) | given
+        snapshot = load_snapshot(settings.model_copy(update={"workflows": None}))
+        try:
+            agents = {**snapshot.agents, **loading.joined(files, snapshot.agents, snapshot.models)}
+        finally:
+            asyncio.run(snapshot.close())
+        for name, (workflow, _) in given.items():
+            found[name] += loading.obstacles(workflow, snapshot.profile, agents)
+    for name, (workflow, _) in given.items():
+        steps = len(workflow.definition.steps)
+        fine = f"{steps} step{'s' * (steps > 1)}"
+        fine += "" if settings.profile else "; without --config its agents' names are not checked"
+        for text in found[name] or [fine]:
+            print_marked("✗" if found[name] else "✓", plain(f"{name}: {text}"))
+    raise typer.Exit(int(any(found.values())))
+
+
+@commands.command()
+def graph(file: File) -> None:
+    """Print a workflow as a Mermaid flowchart."""
+    print(loading.read_workflow(file)[0].graph.mermaid())
+
+
+@commands.command()
+def run(
+    file: File,
+    source: Annotated[
+        str, typer.Argument(metavar="INPUT", help="A JSON object, @FILE, or - for stdin.")
+    ],
+    key: Annotated[
+        str | None, typer.Option("--idempotency-key", help="A repeat gives the same run.")
+    ] = None,
+    url: Url = None,
+    as_json: AsJson = False,
+    config: Config = None,
+) -> None:
+    """Make one governed run of a workflow, and list its steps. Exits 1 if it fails."""
+    workflow, given = loading.read_workflow(file)[0], call.given_input(source, None)
+    assert isinstance(given, dict)
+    if len(accepts := workflow.definition.accepts) == 1:
+        given = {"schema_class": next(iter(accepts)), **given}
+    settings = None if url else settings_from(config)
+    if running := url or (settings and server_address(settings.path("runs"))):
+        if call.card_at(running, workflow.name).get("version") != workflow.version:
+            cause = f"the server at {running} does not offer {workflow.name!r} as this file has it"
+            raise HarnessError(cause, "put the file among its workflows, permit it, and reload")
+        document = call.through(running, workflow.name, given, key, None)
+    else:
+        assert settings
+        document = asyncio.run(call.here(_with(settings, file), workflow.name, given, key, None))
+    if as_json:
+        print_json(document)
+    else:
+        if report := document.get("workflow"):
+            _print_steps(report)
+        print(plain("\n".join(call.in_full(Envelope.model_validate(document)))))
+        for review in document.get("awaits", ()):
+            print(f"{'review':10} {review}")
+        if document.get("agent_version") not in (None, workflow.version):
+            print(f"{'note':10} this run is of {plain(document['agent_version'])}, not of the file")
+    raise typer.Exit(int(document["outcome"]["status"] == "failed"))
+
+
+@commands.command("replay")
+def replay_run(
+    invocation_id: Annotated[str, typer.Argument(help="A run of a workflow.")],
+    as_json: AsJson = False,
+    config: Config = None,
+) -> None:
+    """Make a run's decisions again from its recorded outputs. Exits 1 if any differs."""
+
+    async def again(store: Reader) -> Replayed:
+        record = await Record.load(store, invocation_id) if invocation_id.isascii() else None
+        if record is None:
+            raise HarnessError(f"there is no run {plain(invocation_id)}", "see `runs list`")
+        return await replay(store, record)
+
+    done = ledger.reading(settings_from(config), again)
+    if as_json:
+        print_json(vars(done))
+    else:
+        _print_steps(done.report)
+        for difference in done.differences:
+            print_marked("✗", plain(f"{difference} differs from the record"))
+        if not done.differences:
+            result = done.report["result_hash"] or "none"
+            print_marked("✓", f"every decision is as recorded, and so is the result: {result}")
+    raise typer.Exit(int(bool(done.differences)))
+
+
+@commands.command()
+def route(
+    goal: Annotated[str, typer.Argument(help="What is wanted, in free text.")],
+    threshold: Annotated[float, typer.Option(min=0, max=1)] = routing.THRESHOLD,
+    config: Config = None,
+) -> None:
+    """Show which of the deployment's workflows a goal would pick. Exits 1 if none."""
+    folder = settings_from(config).workflows
+    workflows = loading.read_workflows(folder) if folder else {}
+    examples = {
+        n: w.definition.examples for n, (w, _) in workflows.items() if w.definition.examples
+    }
+    if not examples:
+        raise HarnessError("no workflow has examples", "set DD_WORKFLOWS, or pass --config")
+    shares = routing.Router(examples).shares(goal)
+    print_table(("workflow", "share"), ((n, f"{s:.2f}") for n, s in routing.ranked(shares)))
+    chosen = routing.chosen(shares, threshold)
+    print_marked("✓" if chosen else "✗", chosen or f"none reaches {threshold:g}")
+    raise typer.Exit(int(chosen is None))
+
+
+def _with(settings: Settings, file: Path) -> Settings:
+    """A file of the deployment runs beside the others, and any other file alone."""
+    own = settings.workflows and settings.workflows.resolve() == file.resolve().parent
+    return settings if own else settings.model_copy(update={"workflows": file})
+
+
+def _print_steps(report: Json) -> None:
+    print_table(("step", "status", "calls", "asked", "ms", "charged", "why"), _rows(report))
+    print()
+
+
+def _rows(report: Json) -> Iterator[tuple[object, ...]]:
+    for step in report["steps"]:
+        made = [receipt for receipt in step.get("receipts", ()) if "charged" in receipt]
+        asked = ", ".join(dict.fromkeys(str(r["agent"] or r["model"]) for r in made))
+        took, paid = sum(r["latency_ms"] for r in made), sum(Decimal(r["charged"]) for r in made)
+        yield step["id"], step["status"], len(made), asked, took, paid, step.get("why")

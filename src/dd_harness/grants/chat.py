@@ -36,9 +36,9 @@ def targets_of(grant: Grant) -> list[Target]:
     return reachable(case.terms, case.card, grant.run.snapshot.models)
 
 
-async def complete(grant: Grant, body: Json) -> Json:
-    """The whole completion, whatever `body` says of streaming."""
-    reply = await grant.serve(_chat(grant, {**body, "stream": False}, None))
+async def complete(grant: Grant, body: Json, spans: list[Json] | None = None) -> Json:
+    """The whole completion, whatever `body` says of streaming. `spans` gets this call's span."""
+    reply = await grant.serve(_chat(grant, {**body, "stream": False}, None, spans))
     return reply.completion
 
 
@@ -64,7 +64,9 @@ async def stream(grant: Grant, body: Json) -> AsyncGenerator[Json, None]:
         work.cancel()
 
 
-async def _chat(grant: Grant, body: Json, emit: Emit | None) -> Reply:
+async def _chat(
+    grant: Grant, body: Json, emit: Emit | None, spans: list[Json] | None = None
+) -> Reply:
     grant.use("model_calls")
     start = stamp()
     try:
@@ -83,7 +85,7 @@ async def _chat(grant: Grant, body: Json, emit: Emit | None) -> Reply:
         error = ended.slug if isinstance(ended, Refused) else "cancelled"
         raise
     finally:
-        await _after(grant, call, reply, error)
+        await _after(grant, call, reply, error, spans)
     return reply
 
 
@@ -142,7 +144,9 @@ async def _screened(grant: Grant, target: Target, request: ChatRequest) -> ChatR
     return replace(request, system=system, messages=messages, params=params)
 
 
-async def _after(grant: Grant, call: _Call, reply: Reply, error: str | None) -> None:
+async def _after(
+    grant: Grant, call: _Call, reply: Reply, error: str | None, spans: list[Json] | None
+) -> None:
     """Runs once for each call that `_before` let through, however it ended."""
     attributes = call.attributes | {"dd.model.attempts": reply.attempts}
     counted, worked = call.target.usage(reply.tokens), reply.attempts - reply.turned_away
@@ -164,6 +168,8 @@ async def _after(grant: Grant, call: _Call, reply: Reply, error: str | None) -> 
     if error:
         attributes["error.type"] = error
     grant.witness("chat", call.start, attributes)
+    if spans is not None:
+        spans.append(grant.spans[-1])
     if call.charge.counts:
         settled = call.charge.settled(used)
         await grant.recorder.note(grant.run, "grant", {"use": "settled"}, {}, settled)

@@ -21,6 +21,7 @@ from dd_sdk.documents import Json
 
 MAX_HITS = 50
 MAX_QUERY_LENGTH = 1000
+BUSY_WAIT_S = 0.2
 
 T = TypeVar("T")
 
@@ -87,10 +88,27 @@ class Grant:
         with run.slot.lent():
             return await self._invoke(child, run.case.principal, watch=watch, parent=run)
 
+    async def step(self, key: str, agent_id: str, document: Json) -> View:
+        """A workflow's child run. One key is one run, in whichever attempt it is asked for."""
+        run = self.run
+        child = Request(agent_id, document, self.recorder.scoped_key(run, key), step=key)
+        while True:
+            try:
+                with run.slot.lent():
+                    return await self._invoke(child, run.case.principal, parent=run)
+            except Refused as refused:
+                if refused.slug != "overloaded":
+                    raise
+            await asyncio.sleep(BUSY_WAIT_S)  # a full queue delays a workflow, until its deadline
+            self.check_alive()
+
     def use(self, what: Literal["reads", "model_calls", "children"]) -> None:
         """Count one use against the profile's limit."""
-        self._check_alive()
-        if self._used[what] >= (limit := getattr(self.run.case.terms, f"max_{what}")):
+        self.check_alive()
+        terms = self.run.case.terms
+        if self.run.durable and f"max_{what}" not in terms.model_fields_set:
+            return  # a workflow's own file bounds it
+        if self._used[what] >= (limit := getattr(terms, f"max_{what}")):
             raise Refused("grant-spent", f"the profile's max_{what} for this agent is {limit}")
         self._used[what] += 1
 
@@ -105,14 +123,14 @@ class Grant:
             await asyncio.wait([task])
         finally:
             task.cancel()
-        self._check_alive()
+        self.check_alive()
         return task.result()
 
     async def revoke(self) -> None:
         self._revoked = True
         await self._serving.close()
 
-    def _check_alive(self) -> None:
+    def check_alive(self) -> None:
         if self._revoked or self.run.stopped.done():
             raise _dead()
 

@@ -14,25 +14,26 @@ from dd_sdk.grant import GrantError
 
 class LocalGrant:
     def __init__(self, grant: Grant) -> None:
-        self._grant = grant
+        self.whole = grant
+        """For the harness's own workflows."""
 
     async def record(self, snapshot_ref: str, source_id: str) -> Json:
         with _as_the_sdk_says_it():
-            return await self._grant.record(snapshot_ref, source_id)
+            return await self.whole.record(snapshot_ref, source_id)
 
     async def search(self, snapshot_ref: str, query: str, limit: int) -> list[Json]:
         with _as_the_sdk_says_it():
-            return await self._grant.search(snapshot_ref, query, limit)
+            return await self.whole.search(snapshot_ref, query, limit)
 
     async def chat(self, body: Json) -> Json:
         from dd_harness.grants.chat import complete
 
         with _as_the_sdk_says_it():
-            return await complete(self._grant, body)
+            return await complete(self.whole, body)
 
     async def delegate(self, agent_id: str, document: Json) -> Json:
         with _as_the_sdk_says_it():
-            child = await self._grant.delegate(Request(agent_id, _copy(document)))
+            child = await self.whole.delegate(Request(agent_id, _copy(document)))
         return _copy(child.document)
 
 

@@ -93,6 +93,20 @@ class Account:
     def chats(self) -> list[Span]:
         return self._that_count("chat")
 
+    @property
+    def inherited(self) -> dict[tuple[str, str], str | None]:
+        """The pinned records that its children released, each with how it was retrieved.
+
+        Only for an agent whose card says that it passes their evidence on, as a workflow's does.
+        """
+        found: dict[tuple[str, str], str | None] = {}
+        for child in self.children.values() if self.spec.params.get("passes_evidence") else ():
+            how = {c.get("source_id"): c.get("retrieval") for c in child["checks"]["sources"]}
+            for item in child.get("evidence", ()):
+                if not is_own(item["source_id"]):
+                    found[item["source_id"], item["content_hash"]] = how.get(item["source_id"])
+        return found
+
     def _that_count(self, name: str) -> list[Span]:
         trusted = not self.case.terms.witnessed
         return [span for span in self.spans if span.name == name and (span.witnessed or trusted)]

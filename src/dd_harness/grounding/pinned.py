@@ -48,7 +48,7 @@ def look_up(account: Account, sources: Sources) -> Copies:
 
 
 def check_sources(account: Account, copies: Copies) -> tuple[list[SourceCheck], list[Finding]]:
-    retrieval = {span.key: "claimed" for span in account.retrievals}
+    retrieval = account.inherited | {span.key: "claimed" for span in account.retrievals}
     retrieval |= {span.key: "witnessed" for span in account.retrievals if span.witnessed}
     checks, findings = [], []
     for cited in cited_records(account):

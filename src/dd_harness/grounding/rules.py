@@ -74,6 +74,7 @@ def only_own_things_are_cited(account: Account) -> Iterator[Finding]:
     what, remedy = "the input", "cite dd.input_ref with dd.input_hash"
     if family == "D":
         citable |= {(f"invocation:{i}", content_hash(e)) for i, e in account.children.items()}
+        citable |= account.inherited.keys()
         what += " or one of this run's children"
         remedy += ", or invocation:<child id> with the hash of the child's envelope"
     for cited in (*account.references, *account.evidence):

@@ -18,6 +18,8 @@ from dd_harness.sources.library import Sources
 from dd_sdk.documents import Json
 
 MAX_FINDINGS = 100
+_ON_EXACT_TEXT = frozenset({"E1", "R2", "D2", "Q1"})
+"""Rules that a redaction breaks, and that no later change of profile or pin can."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class Reply:
     witnessed: Sequence[Json] = ()
     """The spans that the harness wrote itself while it served the run's grant."""
     children: Mapping[str, Json] = field(default_factory=dict)
+    checked: Json | None = None
+    """Of a held reply that the privacy gate may have changed: the answer that passed before."""
 
 
 @dataclass
@@ -91,12 +95,17 @@ def _of_contract(case: Case, spec: Spec, reply: Reply, sources: Sources) -> Verd
     copies = look_up(account, sources)
     checks, unpinned = check_sources(account, copies)  # step 5
     misfit = _misfit(account)  # step 6
+    findings = [*findings, *unpinned, *quotes_occur(account, copies)]
+    evidence = [item.evidence_item() for item in account.evidence]
+    if reply.checked:
+        findings = [finding for finding in findings if finding.rule not in _ON_EXACT_TEXT]
+        misfit, evidence = None, reply.checked["evidence"]
     return Verdict(
         failure=misfit or _gave_up(account.outcome["status"]),
         outcome=account.outcome,
         payload=account.payload,
-        evidence=[item.evidence_item() for item in account.evidence],
-        findings=[*findings, *unpinned, *quotes_occur(account, copies)],
+        evidence=evidence,
+        findings=findings,
         sources=checks,
         claimed=[span.stored() for span in account.spans if not span.witnessed],
         cited={check.cited.source_id for check in checks},

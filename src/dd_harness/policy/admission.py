@@ -90,7 +90,7 @@ def _refer(
     if not grounds or stage in case.standing.approved:
         return None
     reason, acted = " ".join(grounds.values()), stage == "result"
-    if case.lineage or case.is_guard:
+    if (case.lineage and not case.standing.may_wait) or case.is_guard:
         return Failure("policy-denied", f"{reason} So it cannot be delegated.", acted)
     expires = case.at + timedelta(seconds=case.profile.review_expires_s)
     return Referral(reason, expires, stage, tuple(grounds))

@@ -17,6 +17,7 @@ from dd_harness.review.approvals import last_referral
 from dd_harness.review.second_person import Assurance, second_person
 from dd_harness.review.summaries import claim_on, particulars_of, summary_of
 from dd_harness.runs import listing
+from dd_harness.runs.pausing import is_paused
 from dd_harness.runs.record import WAITING, WORKING, Record
 from dd_harness.runs.recorder import REFERRED
 from dd_harness.runs.view import View, view
@@ -60,14 +61,16 @@ class Desk:
         queue = search.state == "waiting"
         if query.states is None and search.state != "all":
             query = replace(query, states=[WAITING] if queue else _CLOSED)
-        query = query if queue else replace(query, tag=REFERRED)
+        query = replace(query, tag=REFERRED)
         rows, following = await listing.page_of_rows(
             self._store, viewer, query, search, "oldest" if queue else "newest"
         )
         items = []
         for row in rows:
             await asyncio.sleep(0)  # a page of large runs must not hold up calls
-            items.append(self._summary(await self.referred(row.id, viewer), viewer))
+            record = await self.referred(row.id, viewer)
+            if not (queue and is_paused(record)):  # a workflow that was approved earlier
+                items.append(self._summary(record, viewer))
         return {"items": items, "next": following}
 
     async def referred(self, invocation_id: str, viewer: Principal) -> Record:
@@ -148,7 +151,7 @@ class Desk:
         raise Refused("review-closed", "the review has just changed; look at it again")
 
     def _check(self, record: Record, steward: Principal) -> Assurance:
-        if record.state != WAITING or record.facts["expires"] <= stamp():
+        if record.state != WAITING or is_paused(record) or record.facts["expires"] <= stamp():
             raise Refused("review-closed", "the review has been decided, cancelled or has expired")
         asker = Principal.restored(record.opening["principal"])
         assurance = second_person(steward, "steward", asker)

@@ -1,21 +1,11 @@
 """What a run that has waited takes from the ledger, and what it takes from the present."""
 
-from dataclasses import replace
-
 from dd_harness.agents.cards import Card
-from dd_harness.identity.principal import Principal
 from dd_harness.review.approvals import last_referral
 from dd_harness.runs.record import Record
 from dd_harness.runs.recorder import document_key
 from dd_harness.store.protocol import Reader
 from dd_sdk.documents import Json
-
-
-async def requester(store: Reader, record: Record) -> Principal:
-    """Who asked, less the roles that the profile of that time gave: the present one gives them."""
-    who = Principal.restored(record.opening["principal"])
-    roles = (await _document(store, record.opening["policy_digest"])).get("roles", {})
-    return replace(who, roles=who.roles - {role for role in roles if who.id in roles[role]})
 
 
 async def answering_card(store: Reader, record: Record) -> Card | None:

@@ -11,7 +11,7 @@ from dd_harness.models.usage import usage_of
 from dd_harness.problems import PROBLEMS, problem
 from dd_harness.review.approvals import reviews_of
 from dd_harness.runs.record import Record
-from dd_harness.runs.run import Run
+from dd_harness.runs.run import Pause, Run
 from dd_harness.store.entries import Entry
 from dd_sdk.contract import Envelope
 from dd_sdk.documents import Json
@@ -35,11 +35,21 @@ def of_referral(opening: Json, run: Run, reply: Reply | None, referral: Referral
     return _of_run(opening, run, reply, {"outcome": outcome}, {"grounding": [], "sources": []})
 
 
+def of_pause(opening: Json, run: Run, reply: Reply, pause: Pause) -> Json:
+    """`awaits` names the reviews themselves, however deep in other workflows they lie."""
+    awaits = [one for s in pause.steps for one in s.ending["envelope"].get("awaits", [s.id])]
+    outcome = {"status": "referred", "final": False, "statement": pause.statement}
+    answer = {"outcome": outcome, "awaits": awaits}
+    return _of_run(opening, run, reply, answer, {"grounding": [], "sources": []})
+
+
 def of_failure(record: Record, failure: Failure) -> Json:
     """For a run that is not under way. What its last referral had established still stands."""
-    referred = [e.body["envelope"] for e in record.of_kind("referral") if e.body]
+    waits = (entry for entry in record.entries if entry.kind in ("referral", "pause"))
+    referred = [entry.body["envelope"] for entry in waits if entry.body]
     before = referred[-1] if referred else {"checks": {"grounding": [], "sources": []}}
-    kept = {name: before[name] for name in ("usage", "children", "redactions") if name in before}
+    lasting = "usage", "children", "redactions", "workflow"
+    kept = {name: before[name] for name in lasting if name in before}
     return _envelope(
         record.opening, _failed(failure, None) | kept, before["checks"], record.entries
     )
@@ -50,6 +60,7 @@ def _of_run(opening: Json, run: Run, reply: Reply | None, answer: Json, checks: 
     more = {
         "usage": usage_of(reply.witnessed) if reply else None,
         "children": list(reply.children) if reply else None,
+        "workflow": run.report() if run.report else None,
         "redactions": {where: dict(counts) for where, counts in run.redactions.items() if counts},
     }
     return _envelope(opening, answer | _given(more), checks | _given(judged), run.entries)

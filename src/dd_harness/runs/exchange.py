@@ -29,7 +29,8 @@ class Exchange:
         self._call = call
         self._recorder = recorder
         self._live = live
-        self._early = run.request.early and not holds_output(run.case, run.sources)
+        held = run.answers_outward or holds_output(run.case, run.sources)
+        self._early = run.request.early and not held
         self.heard = self._announced = False
         earlier = run.place.earlier
         self._told = {message["messageId"] for message in earlier.get("history", ())}

@@ -72,6 +72,13 @@ class Opener:
             await asyncio.sleep(0.1)  # it was cut off, and is about to be recovered
         raise Refused("overloaded", "the run with this idempotency key is being recovered")
 
+    async def begun(self, request: Request, caller: Principal) -> Record | None:
+        """The run of a workflow's step, if an earlier attempt of that workflow began it."""
+        holder = await self._store.holder(str(self._idempotency_key(request, caller)))
+        if holder and (run := self._live.runs.get(str(holder.run))):
+            await run.ended.wait()
+        return await Record.load(self._store, str(holder.run)) if holder else None
+
     @asynccontextmanager
     async def begin(
         self,
@@ -89,6 +96,8 @@ class Opener:
         profile, owner = snapshot.profile, owner_of(self._store.keys, caller)
         terms, is_guard = profile.agents.get(agent.name), request.guard_s is not None
         standing = Standing() if is_guard else await self._standing(profile, caller, agent, resume)
+        if request.step and parent and (not parent.parent or parent.case.standing.may_wait):
+            standing = replace(standing, may_wait=True)
         callable_now = (terms is not None or is_guard) and not standing.circuit_open_until
         slots = self._trial_slots if caller.evaluation else self._slots
         with slots.slot(None if parent else owner) as slot:
@@ -178,14 +187,19 @@ class Opener:
     async def _take_up(self, run: Run, record: Record) -> None:
         """Give a new attempt what the run already has: its entries, approval and held answer."""
         run.entries = list(record.entries)
-        approved = approved_stages(record, binding(run.case, run.kept))
+        decided = record
+        if run.durable and (decisions := record.of_kind("decision")):
+            # A workflow is one action, however often it goes on, so its approval lasts.
+            decided = Record(record.entries[: record.entries.index(decisions[-1]) + 1])
+        approved = approved_stages(decided, binding(run.case, run.kept))
         run.case = replace(run.case, standing=replace(run.case.standing, approved=approved))
         referral = last_referral(record)
         if referral and referral.body:
             redacted = referral.body["envelope"].get("redactions", {})
             run.redactions = {where: Counter(counts) for where, counts in redacted.items()}
             if "reply" in referral.body:
-                run.held = await reply_in(self._store, referral.body)
+                held = await reply_in(self._store, referral.body)
+                run.held = replace(held, checked=referral.body["held"])
 
     def _keyed(self, request: Request) -> str:
         """A plain hash would let a reader of the ledger test guesses at what was redacted."""

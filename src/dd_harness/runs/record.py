@@ -10,6 +10,8 @@ from dd_sdk.documents import Json
 WORKING = "working"
 WAITING = "waiting"
 """For a steward. Every other state of a run is that of its A2A task."""
+ANSWERS = ("result", "referral", "pause")
+"""The kinds of entry that hold an envelope."""
 
 
 class Record:
@@ -55,7 +57,7 @@ class Record:
         """The entry with the envelope that now stands, final or interim."""
         if self.state == WORKING:
             return None
-        return next(e for e in reversed(self.entries) if e.kind in ("result", "referral"))
+        return next(e for e in reversed(self.entries) if e.kind in ANSWERS)
 
     @property
     def ending(self) -> Json:

@@ -4,13 +4,13 @@ import asyncio
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from dd_harness.agents.events import PAUSED
 from dd_harness.agents.output import Output
 from dd_harness.background import Background
 from dd_harness.case import Failure, Referral
-from dd_harness.clock import now, stamp
+from dd_harness.clock import now, stamp, uuid7
 from dd_harness.errors import Refused
 from dd_harness.grounding.verdict import Reply, Verdict
 from dd_harness.policy import budgets
@@ -21,7 +21,7 @@ from dd_harness.review.approvals import binding
 from dd_harness.runs import envelopes
 from dd_harness.runs.placing import turn_key
 from dd_harness.runs.record import WAITING, WORKING, Record
-from dd_harness.runs.run import Live, Run
+from dd_harness.runs.run import Live, Pause, Progress, Run
 from dd_harness.runs.screening import screen_output
 from dd_harness.runs.stored import body_of, opening_of
 from dd_harness.runs.view import citing, context_of, in_project, owner_of, tenant_of
@@ -31,19 +31,24 @@ from dd_sdk.documents import Json
 
 REFERRED = "referred"
 """The tag of every run that has waited for a steward."""
+PAUSE = "pause"
+"""The kind of entry, and the tag, of a workflow that waits for its steps."""
+PAUSE_MARGIN_S = 60
+"""A pause outlasts its steps' reviews, so that the workflow sees them expire."""
 
 
 class Recorder:
     def __init__(self, store: Store, live: Live) -> None:
         self.keys = store.keys
-        self._store = store
+        self.store = store
         self._live = live
         self._noting = Background()
         self._kept: set[str] = set()
 
     async def intent(self, run: Run, grant_digest: str | None) -> Failure | None:
         """Take the call from the budgets, or say which is spent."""
-        charge = budgets.for_call(self.keys, run.case)
+        goes_on = run.entries and run.durable and any(e.kind == "intent" for e in run.entries)
+        charge = budgets.Charge() if goes_on else budgets.for_call(self.keys, run.case)
         facts = {"state": WORKING, "status": None, "expires": None, **charge.facts}
         try:
             await self._append(run, "intent", facts, {"grant": grant_digest}, charge.limits)
@@ -73,11 +78,11 @@ class Recorder:
 
     def scoped_key(self, run: Run, key: object) -> str:
         """An idempotency key that has a meaning only within one run."""
-        return self._store.keys.pseudonym("scoped", run.id, str(key))
+        return self.store.keys.pseudonym("scoped", run.id, str(key))
 
     async def late(self, run: Run, output: Output) -> None:
         kept = await screen_output(run.case.profile.privacy.stored, output)
-        await self._store.append(Draft("late", run.id, {}, {"reply": kept.stored()}))
+        await self.store.append(Draft("late", run.id, {}, {"reply": kept.stored()}))
 
     async def referral(
         self, run: Run, referral: Referral, reply: Reply | None, verdict: Verdict, more: Json
@@ -92,6 +97,19 @@ class Recorder:
             run, "referral", facts, {**body, **more, "review": review, "envelope": envelope}
         )
         return Record(run.entries)
+
+    async def pause(self, run: Run, pause: Pause, reply: Reply) -> Record:
+        last = datetime.fromisoformat(max(step.facts["expires"] for step in pause.steps))
+        expires = stamp(last + timedelta(seconds=PAUSE_MARGIN_S))
+        facts = {"state": WAITING, "status": "referred", "expires": expires, "tags": [PAUSE]}
+        facts["awaits"] = [step.id for step in pause.steps]
+        envelope = envelopes.of_pause(run.opening or opening_of(run), run, reply, pause)
+        await self._append(run, PAUSE, facts, {"envelope": envelope, "spans": run.trace.spans})
+        return self.announce(run, Record(run.entries))
+
+    def progress(self, run: Run, text: str, metadata: Json) -> None:
+        message = {"messageId": uuid7(), "role": "ROLE_AGENT", "parts": [{"text": text}]}
+        self._live.publish(run.place.task_id, Progress(WORKING, message, metadata), run)
 
     def announce(self, run: Run, record: Record) -> Record:
         self._live.publish(run.place.task_id, record, run)
@@ -109,7 +127,7 @@ class Recorder:
         if run.place.earlier and _not_taken(verdict, body):
             facts |= run.place.earlier["paused"]
         if verdict.cited:
-            facts["tags"] = sorted(citing(self._store.keys, cited) for cited in verdict.cited)
+            facts["tags"] = sorted(citing(self.store.keys, cited) for cited in verdict.cited)
         await self._append(run, "result", facts, body)
         if run.parent and not run.case.is_guard:
             run.parent.children[run.id] = envelope
@@ -134,11 +152,13 @@ class Recorder:
         return await self._continue(record, "closed", facts, {"detail": detail})
 
     async def _count_denial(self, record: Record, profile: Profile) -> None:
-        if record.facts.get("problem") in DENIALS and profile.denial_circuit.enabled:
-            await Circuits(self._store).denied(profile.denial_circuit, record.facts, record.id)
+        """A step's denial counts once, as that of its workflow."""
+        denied = record.facts.get("problem") in DENIALS and "step" not in record.facts
+        if denied and profile.denial_circuit.enabled:
+            await Circuits(self.store).denied(profile.denial_circuit, record.facts, record.id)
 
     async def _continue(self, record: Record, kind: str, facts: Json, body: Json) -> Record:
-        entry = await self._store.append(Draft(kind, record.id, facts, body), expect=record.version)
+        entry = await self.store.append(Draft(kind, record.id, facts, body), expect=record.version)
         record = Record([*record.entries, entry])
         self._live.publish(record.facts["task"], record)
         return record
@@ -157,12 +177,12 @@ class Recorder:
                 facts["tags"] = [*facts.get("tags", ()), in_project(self.keys, project)]
         draft = Draft(kind, run.id, facts, body)
         async with run.writing:
-            entry = await self._store.append(draft, expect=len(run.entries), reserve=reserve)
+            entry = await self.store.append(draft, expect=len(run.entries), reserve=reserve)
             run.entries.append(entry)
         run.opening = opening
 
     def _first_facts(self, run: Run) -> Json:
-        keys, principal, place = self._store.keys, run.case.principal, run.place
+        keys, principal, place = self.store.keys, run.case.principal, run.place
         facts = {
             "tenant": tenant_of(keys, principal),
             "owner": owner_of(keys, principal),
@@ -172,6 +192,8 @@ class Recorder:
             "task": place.task_id,
             "context": context_of(keys, place.context_id),
             "parent": run.parent.id if run.parent else None,
+            "step": run.request.step is not None,
+            "durable": run.durable,
             "previous": place.previous,
             "keys": list(place.keys),
         }
@@ -184,12 +206,15 @@ class Recorder:
             ("sources", run.snapshot.sources),
             ("card", run.case.card),
         ):
-            if isinstance(held, Failure) or held.digest in self._kept:
-                continue
-            facts = {"what": what, "keys": [document_key(held.digest)]}
+            if not isinstance(held, Failure) and held.digest not in self._kept:
+                await self.keep(what, held.digest, held.document)
+
+    async def keep(self, what: str, digest: str, document: Json) -> None:
+        if digest not in self._kept:
+            facts = {"what": what, "keys": [document_key(digest)]}
             with suppress(Conflict):
-                await self._store.append(Draft("document", None, facts, held.document))
-            self._kept.add(held.digest)
+                await self.store.append(Draft("document", None, facts, document))
+            self._kept.add(digest)
 
 
 def document_key(digest: str) -> str:

@@ -116,7 +116,7 @@ class Replayer:
             return of_verdict(stop, Verdict(), rules)
         if "reply" not in ending:
             if attempt.ending is None:
-                notes.append("an attempt was cut off, so only its admission is replayed")
+                notes.append("an attempt was cut off or paused, so only its admission is replayed")
             return Decision(ADMITTED, "there is no answer to check", rules)
         reply = await reply_in(self._store, ending)
         verdict = await self._judged(case, reply, attempt.opening["sources_digest"])

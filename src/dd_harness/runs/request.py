@@ -30,6 +30,8 @@ class Request:
     """Never stored."""
     guard_s: float | None = field(default=None, kw_only=True)
     """Set by the harness alone: this asks a guard, which has so many seconds."""
+    step: str | None = field(default=None, kw_only=True)
+    """Set by the harness alone: which of its workflow's calls this is."""
 
     def check(self) -> None:
         key = self.idempotency_key

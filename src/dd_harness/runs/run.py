@@ -23,7 +23,7 @@ from dd_sdk.documents import Json
 MAX_WATCHERS = 64
 """Subscribers to one task."""
 
-_WITH_PARENT = Failure("run-cancelled", "its parent run ended", acted=True)
+WITH_PARENT = Failure("run-cancelled", "its parent run ended", acted=True)
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,11 @@ class Began:
 
     record: Record
     shown: Output
+
+
+@dataclass(frozen=True)
+class Progress(Status):
+    """The harness's own words on a run's course, which wait for no check."""
 
 
 Update = Began | Status | Chunk | Record
@@ -52,6 +57,14 @@ class Place:
     earlier: Json = field(default_factory=dict)
     keys: tuple[str, ...] = ()
     """What the run's first entry claims."""
+
+
+@dataclass(frozen=True)
+class Pause:
+    """Why a workflow cannot go on yet."""
+
+    statement: str
+    steps: list[Record]
 
 
 @dataclass(eq=False)
@@ -87,6 +100,9 @@ class Run:
     held: Reply | None = None
     """An answer that waited for a steward. The agent is not asked again."""
     takes_children: bool = True
+    report: Callable[[], Json] | None = None
+    """Gives a workflow's steps and receipts, for its envelope."""
+    pause: Pause | None = None
     judgements: list[Json] = field(default_factory=list)
     writing: asyncio.Lock = field(default_factory=asyncio.Lock)
     """A run's entries go in order."""
@@ -97,6 +113,24 @@ class Run:
     @property
     def id(self) -> str:
         return self.case.invocation_id
+
+    @property
+    def durable(self) -> bool:
+        return is_durable(self.agent)
+
+    @property
+    def outlasts_shutdown(self) -> bool:
+        """It was interrupted, and is better left as a crash would leave it, to go on later."""
+        cut_off = self.stopped.done() and self.stopped.result().slug == "run-interrupted"
+        again = self.durable or (self.request.step is not None and self.agent.options.idempotent)
+        return cut_off and again and bool(self.entries) and not self.case.principal.evaluation
+
+    @property
+    def answers_outward(self) -> bool:
+        """The answer goes to an external agent that delegated, and the privacy gate applies."""
+        if self.parent is None or self.case.is_guard or not self.case.profile.privacy.external:
+            return False
+        return self.parent.agent.options.boundary == "external"
 
     def began(self) -> Began:
         return Began(Record(self.entries), self.shown.copy())
@@ -116,11 +150,21 @@ class Run:
     def adopt(self, child: "Run") -> None:
         self.live_children.add(child)
         if self.stopped.done() or not (self.takes_children or child.case.is_guard):
-            child.stop(_WITH_PARENT)
+            child.stop(self._passed_on())
 
     def _stop_children(self) -> None:
         for child in self.live_children:
-            child.stop(_WITH_PARENT)
+            child.stop(self._passed_on())
+
+    def _passed_on(self) -> Failure:
+        """An interrupted workflow will go on, and must then not find its steps cancelled."""
+        why = self.stopped.result() if self.stopped.done() else WITH_PARENT
+        return why if self.durable and why.slug == "run-interrupted" else WITH_PARENT
+
+
+def is_durable(agent: Agent | None) -> bool:
+    """It keeps its own account in the ledger, so calling it again repeats nothing: a workflow."""
+    return getattr(agent, "durable", False)
 
 
 class Live:

@@ -15,13 +15,17 @@ from dd_harness.runs.calling import cancel_upstream
 from dd_harness.runs.placing import own_task, paused_task
 from dd_harness.runs.record import WAITING, WORKING, Record
 from dd_harness.runs.recorder import Recorder
-from dd_harness.runs.run import Live
+from dd_harness.runs.run import Live, is_durable
 from dd_harness.runs.snapshot import Snapshot
 from dd_harness.store.protocol import Conflict, Query, Store
 
 SWEEP_EVERY_S = 1.0
 MAX_ATTEMPTS = 3
 """Times that a run is sent, so that a call which brings the harness down cannot do so for ever."""
+
+INTERRUPTED = Failure(
+    "run-interrupted", "the harness stopped before it had recorded an answer", acted=True
+)
 
 _AT_ONCE = 64
 
@@ -142,19 +146,23 @@ class Upkeep:
                 await self._close(record, "the task expired while it waited for an answer")
             elif unspent_decision(record):
                 await self.go_on(record)
-            elif self._may_repeat(record):
+            elif self.may_repeat(record):
                 self._take_up(record)
             else:
-                detail = "the harness stopped before it had recorded an answer"
-                await self._recorder.settle(record, Failure("run-interrupted", detail, acted=True))
+                await self._recorder.settle(record, INTERRUPTED)
 
-    def _may_repeat(self, record: Record) -> bool:
+    def may_repeat(self, record: Record) -> bool:
         agent = self._snapshot().agents.get(record.facts["agent"])
+        if "parent" in record.facts and "step" not in record.facts:
+            return False
+        if is_durable(agent) and "evaluation" not in record.facts:  # as long as it gets further
+            return any(entry.kind != "intent" for entry in record.entries[-MAX_ATTEMPTS:]) or (
+                record.version < MAX_ATTEMPTS
+            )
         # A referral means an approved action, and a release that the caller has seen output.
         unseen = not record.of_kind("referral") and not record.of_kind("release")
         tries_left = len(record.of_kind("intent")) < MAX_ATTEMPTS
-        repeatable = unseen and tries_left and "parent" not in record.facts
-        return repeatable and agent is not None and agent.options.idempotent
+        return unseen and tries_left and agent is not None and agent.options.idempotent
 
     def _take_up(self, record: Record) -> None:
         self._resuming.add(record.id)

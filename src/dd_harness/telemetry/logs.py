@@ -11,7 +11,7 @@ import orjson
 
 from dd_harness.clock import stamp
 from dd_harness.runs import current_trace
-from dd_harness.runs.record import Record
+from dd_harness.runs.record import ANSWERS, Record
 from dd_harness.runs.run import Update
 from dd_sdk.documents import Json
 
@@ -50,7 +50,7 @@ class Log(logging.Handler):
 
     def hear(self, task_id: str, update: Update) -> None:
         """A line for each envelope. It skips `logging`, which would cost several times as much."""
-        if not isinstance(update, Record) or update.entries[-1].kind not in ("result", "referral"):
+        if not isinstance(update, Record) or update.entries[-1].kind not in ANSWERS:
             return
         facts, opening, at = update.facts, update.opening, update.entries[-1].at
         fields = {

@@ -21,6 +21,7 @@ from dd_harness.agents.remote import Health
 from dd_harness.conductor import Conductor
 from dd_harness.models.usage import COUNTED, Usage
 from dd_harness.runs.record import WAITING, Record
+from dd_harness.runs.recorder import REFERRED
 from dd_harness.runs.run import Update
 from dd_harness.runs.view import tenant_of
 from dd_harness.store.protocol import Query
@@ -127,7 +128,7 @@ class Metrics:
             for state in get_args(Health)
         }
         writable = await store.writable()
-        waiting = await store.count(Query(tenant=tenant, states=[WAITING]))
+        waiting = await store.count(Query(tenant=tenant, states=[WAITING], tag=REFERRED))
         return [
             _gauge("dd_runs_under_way", "Runs under way now.", under_way, "agent"),
             _gauge("dd_agent_health", "1 for the state last seen.", health, "agent", "state"),

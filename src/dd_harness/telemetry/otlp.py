@@ -13,7 +13,7 @@ from opentelemetry.sdk.trace.export import SpanExportResult
 from opentelemetry.sdk.trace.sampling import Decision
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from dd_harness.runs.record import Record
+from dd_harness.runs.record import ANSWERS, Record
 from dd_harness.runs.run import Live, Update
 from dd_harness.telemetry.spans import Attempt, new_attempts, spans_of
 
@@ -46,7 +46,7 @@ class Exporter:
         self._thread.start()
 
     def hear(self, task_id: str, update: Update) -> None:
-        if not isinstance(update, Record) or update.entries[-1].kind not in ("result", "referral"):
+        if not isinstance(update, Record) or update.entries[-1].kind not in ANSWERS:
             return
         if len(self._waiting) >= MAX_WAITING_RUNS:
             if not self._overflowed:

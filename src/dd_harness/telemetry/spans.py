@@ -13,7 +13,7 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, TraceFlags
 
 from dd_harness.review.assessor import decision_of
-from dd_harness.runs.record import Record
+from dd_harness.runs.record import ANSWERS, Record
 from dd_sdk.documents import Json
 
 _SCOPE = InstrumentationScope("dd-harness", version("dd-harness"))
@@ -44,7 +44,7 @@ def new_attempts(record: Record) -> list[Attempt]:
         body = entry.body or {}
         if "run" in body:
             opening = {name: body["run"].get(name) for name in _OPENING}
-        if entry.kind not in ("result", "referral") or not opening:
+        if entry.kind not in ANSWERS or not opening:
             continue
         spans = [s for s in body.get("spans", ()) if not held or s["origin"] == "harness"]
         attempt = Attempt(record.id, record.facts["agent"], opening, entry.facts, spans, entry.at)
@@ -53,7 +53,7 @@ def new_attempts(record: Record) -> list[Attempt]:
         if attempt.durable_ns or decision_of(body.get("assessment")):
             attempts.append(attempt)
         held = held or "reply" in body
-        if entry.kind == "referral":  # a rejection or an expiry has no opening of its own
+        if entry.kind != "result":  # a rejection or an expiry has no opening of its own
             after = {"parent_span_id": opening["span_id"], "span_id": _new_id(), "at": entry.at}
             opening = opening | after
     return attempts

@@ -5,7 +5,7 @@ from dd_harness.agents.output import Output
 from dd_harness.clock import stamp
 from dd_harness.protocol.shapes import WIRE_STATES
 from dd_harness.runs.record import WAITING, WORKING, Record
-from dd_harness.runs.run import Began, Update
+from dd_harness.runs.run import Began, Progress, Update
 from dd_harness.runs.view import View
 from dd_harness.scrub import replaced
 from dd_harness.store.protocol import Reader
@@ -90,7 +90,7 @@ class Narrator:
         own = self._direct and self._run.is_plain
         if isinstance(update, Chunk) and not own:
             return []
-        if isinstance(update, Status) and not own:
+        if isinstance(update, Status) and not own and not isinstance(update, Progress):
             update = Status(update.state)
         events = self.opening()
         if isinstance(update, Status) and _tells_nothing(update, self._shown):
@@ -193,5 +193,6 @@ def _our_metadata(run: View) -> Json:
     if run.document and "problem" in run.document:
         metadata["dd.problem"] = run.document["problem"]
     if run.state == WAITING:
-        metadata["dd.review"] = {"invocation_id": run.id, "expires_at": run.expires}
+        review = (run.document or {}).get("awaits", [run.id])[0]
+        metadata["dd.review"] = {"invocation_id": review, "expires_at": run.expires}
     return metadata

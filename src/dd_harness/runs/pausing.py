@@ -1,0 +1,129 @@
+"""Wakes a workflow's run when a step that it waits for has been decided, and ends its leftovers.
+
+Such a run is `durable`: it keeps its own account in the ledger, and can go on from there. A step
+is only ever resumed by its parent, so it keeps its lineage, its budgets and its parent's deadline.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from dd_harness.background import Background
+from dd_harness.case import Failure
+from dd_harness.errors import Refused
+from dd_harness.runs.record import WAITING, WORKING, Record
+from dd_harness.runs.recorder import PAUSE, Recorder
+from dd_harness.runs.run import WITH_PARENT, Live, Update
+from dd_harness.store.protocol import Conflict, Query, Store
+
+RETRY_S = 1.0
+
+_OPEN = (WORKING, WAITING)
+_PAGE = 200
+
+
+def is_paused(record: Record) -> bool:
+    """It waits for its steps' reviews, and is no review itself."""
+    return record.state == WAITING and record.answer is not None and record.answer.kind == PAUSE
+
+
+class Pauses:
+    def __init__(
+        self,
+        store: Store,
+        live: Live,
+        recorder: Recorder,
+        resume: Callable[[Record], Awaitable[Record]],
+    ) -> None:
+        self._store = store
+        self._live = live
+        self._recorder = recorder
+        self._resume = resume
+        self._due: dict[str, bool] = {}
+        """The runs being looked at, and whether each needs another look."""
+        self._looking = Background()
+        self._open = False
+
+    async def start(self) -> None:
+        self._open = True
+        query, after = Query(states=[WAITING], tag=PAUSE), None
+        while rows := await self._store.runs(query, limit=_PAGE, after=after):
+            after = rows[-1]
+            for row in rows:
+                self._stir(row.id)
+
+    async def close(self) -> None:
+        self._open = False
+        await self._looking.close()
+
+    def hear(self, _: str, update: Update) -> None:
+        if isinstance(update, Record):
+            if "step" in update.facts:
+                self._stir(update.facts["parent"])
+            if "durable" in update.facts:
+                self._stir(update.id)
+
+    def hand_to_parent(self, step: Record) -> Record:
+        self._stir(step.facts["parent"])
+        return step
+
+    async def may_go_on(self, record: Record) -> bool:
+        if not is_paused(record):
+            return False
+        for name in record.facts["awaits"]:
+            step = await Record.load(self._store, name)
+            if step is None or step.state != WAITING or await self.may_go_on(step):
+                return True
+        return False
+
+    def _stir(self, invocation_id: str) -> None:
+        run = self._live.runs.get(invocation_id)
+        if self._open and not (run and run.takes_children):  # its own ending will stir it
+            if invocation_id not in self._due:
+                self._looking.spawn(self._keep_looking(invocation_id))
+            self._due[invocation_id] = True
+
+    async def _keep_looking(self, invocation_id: str) -> None:
+        try:
+            while self._due[invocation_id]:
+                self._due[invocation_id] = False
+                try:
+                    await self._look(invocation_id)
+                except (Conflict, Refused):  # it moved on, or the harness is busy
+                    self._due[invocation_id] = True
+                    await asyncio.sleep(RETRY_S)
+        finally:
+            del self._due[invocation_id]
+
+    async def _look(self, invocation_id: str) -> None:
+        if run := self._live.runs.get(invocation_id):
+            await run.ended.wait()
+        record = await Record.load(self._store, invocation_id)
+        if record is None:
+            return
+        if record.state not in _OPEN:
+            await self._end_steps(record)
+        elif "step" in record.facts:
+            self.hand_to_parent(record)
+        elif await self.may_go_on(record):
+            try:
+                await self._resume(record)
+            except Refused as refused:
+                if refused.slug != "unknown-agent":
+                    raise
+                gone = Failure("agent-not-permitted", "the workflow is no longer registered", True)
+                await self._recorder.settle(record, gone)
+
+    async def _end_steps(self, parent: Record) -> None:
+        """Nobody should be asked to approve what no workflow will use."""
+        query, after = Query(parent=parent.id, states=_OPEN), None
+        while rows := await self._store.runs(query, limit=_PAGE, after=after):
+            after = rows[-1]
+            for row in rows:
+                step = await Record.load(self._store, row.id)
+                if step and step.state in _OPEN and step.id not in self._live.runs:
+                    why = Failure(
+                        WITH_PARENT.slug, WITH_PARENT.detail, bool(step.of_kind("intent"))
+                    )
+                    with suppress(Conflict):
+                        await self._recorder.settle(step, why)

@@ -1,0 +1,1 @@
+"""Agents composed in YAML. docs/workflows.md describes them."""

@@ -1,0 +1,192 @@
+"""One call of a workflow: the gates before it, the choice of whom to ask, and the answer."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any
+
+from dd_harness.grounding.account import is_own
+from dd_harness.workflows import gates, pools
+from dd_harness.workflows.definition import Definition, Member, Step
+from dd_harness.workflows.journal import Journal
+from dd_sdk.documents import DocumentError, Json, check_contract, parse
+from dd_sdk.hashing import content_hash
+
+HALT = "halt"
+"""The journal's key for the end of a required step without an answer. No call begins after it."""
+
+
+@dataclass
+class Ending:
+    """How a call, a try or a step came out. `why` is in the harness's own words."""
+
+    status: str
+    """`succeeded`, `skipped`, `blocked`, `waiting`, `abstained`, `referred` or `failed`."""
+    why: str | None = None
+    slug: str | None = None
+    payload: Json | None = None
+    evidence: list[Json] = field(default_factory=list)
+    cited: list[Json] = field(default_factory=list)
+    """References to the child runs that it rests on."""
+    agent: str | None = None
+    items: list[Any] | None = None
+    degraded: bool = False
+
+    @property
+    def succeeded(self) -> bool:
+        return self.status == "succeeded"
+
+    @property
+    def facts(self) -> Json:
+        """As expressions see it."""
+        given = {"payload": self.payload, "agent": self.agent, "items": self.items}
+        known = {name: value for name, value in given.items() if value is not None}
+        return {"status": self.status, "evidence": self.evidence, **known}
+
+
+def closed(gate: Json) -> Ending:
+    return Ending("failed", gates.explain(gate), "gate-closed")
+
+
+@dataclass
+class Called:
+    ending: Ending
+    receipt: Json
+    member: Json | None = None
+    """The survey of whoever was called. `None` if nobody was."""
+    problem: Json = field(default_factory=dict)
+
+
+class Calls:
+    def __init__(self, definition: Definition, journal: Journal) -> None:
+        self._definition = definition
+        self._journal = journal
+        self._world = journal.world
+        self._places = asyncio.Semaphore(definition.max_parallel)
+
+    async def make(
+        self, key: str, step: Step, members: Sequence[Member], sent: Json, retry: bool = False
+    ) -> Called:
+        async with self._places:
+            seen = await self._look(key, step, members, sent)
+            chosen, passed, refusal = self._choose(step, members, seen, retry)
+            most = seen["members"][chosen.name]["most"] if chosen else None
+            plan = {"seen": seen, "chosen": chosen and chosen.name, "reserved": most or "0"}
+            await self._journal.decide(f"{key}/plan", plan | {"retry": retry and bool(chosen)})
+            receipt: Json = {"call": key, "gates": passed}
+            if chosen is None:
+                return Called(refusal, receipt)
+            answer = await self._journal.once(
+                f"{key}/answer", lambda: self._ask(key, step, chosen, sent, most)
+            )
+        envelope = answer.get("envelope") or await self._world.envelope(answer["invocation_id"])
+        ending = _ending(chosen.name, envelope)
+        receipt |= {
+            "agent": chosen.agent,
+            **{name: answer.get(name) for name in ("invocation_id", "model", "tokens")},
+            "input_hash": content_hash({"schema_class": answer["schema_class"], **sent}),
+            "output_hash": content_hash(envelope["payload"]) if "payload" in envelope else None,
+            "cost": answer["cost"],
+            "charged": answer["paid"],
+            "latency_ms": answer["latency_ms"],
+        }
+        member = {"name": chosen.name, **seen["members"][chosen.name]}
+        return Called(ending, receipt, member, envelope.get("problem", {}))
+
+    async def _look(self, key: str, step: Step, members: Sequence[Member], sent: Json) -> Json:
+        """Nothing is awaited between reading the budgets here and taking from them."""
+        journal = self._journal
+        if plan := journal.values.get(f"{key}/plan"):
+            return dict(plan["seen"])
+        known = {"standings": await self._world.standings(step)} if len(members) > 1 else {}
+        return {
+            **known,
+            "members": {member.name: self._world.survey(step, member, sent) for member in members},
+            "committed": gates.money(journal.committed),
+            "retries": journal.retries,
+            "halted": HALT in journal.values,
+        }
+
+    def _choose(
+        self, step: Step, members: Sequence[Member], seen: Json, retry: bool
+    ) -> tuple[Member | None, list[Json], Ending]:
+        if seen["halted"]:
+            return None, [], Ending("blocked", "a required step had ended without an answer")
+        if retry and seen["retries"] >= self._definition.retries:
+            return None, [], Ending("blocked", "the workflow's retries are spent")
+        committed, passed = Decimal(seen["committed"]), {}
+        for member in members:
+            about = seen["members"][member.name]
+            if about["ready"] or len(members) == 1:  # alone, its own run says what is wrong
+                most = None if about["most"] is None else Decimal(about["most"])
+                limits = step.gates, self._definition.gates
+                passed[member.name] = list(gates.before(*limits, about["risk"], most, committed))
+        if fit := [name for name, each in passed.items() if not gates.first_closed(each)]:
+            weights = step.pool.weights if step.pool else pools.Weights()
+            name = pools.choose(fit, seen.get("standings", {}), weights)
+            return next(m for m in members if m.name == name), passed[name], Ending("succeeded")
+        shut = [gate | {"member": name} for name, each in passed.items() for gate in each]
+        if gate := gates.first_closed(shut):
+            return None, shut, closed(gate)
+        return (
+            None,
+            [],
+            Ending("failed", "no member of the pool can be called", "agent-unavailable"),
+        )
+
+    async def _ask(
+        self, key: str, step: Step, member: Member, sent: Json, most: str | None
+    ) -> Json:
+        """Where the cost is unknown, the reservation is what is paid."""
+        answer = await self._world.ask(key, step, member, sent)
+        return answer | {"paid": answer["cost"] or most or "0"}
+
+
+def _ending(name: str, envelope: Json) -> Ending:
+    status = envelope["outcome"]["status"]
+    if problem := envelope.get("problem"):
+        slug = problem["type"].rpartition("/")[2]
+        return Ending("failed", f"{name!r} gave no answer ({slug})", slug, agent=name)
+    if status == "suspended":
+        return Ending("abstained", f"{name!r} asked for more input", agent=name)
+    if status != "succeeded":
+        return Ending(status, f"{name!r} {status}", agent=name)
+    payload, cited = envelope["payload"], []
+    if child := envelope.get("invocation_id"):
+        cited = [{"source_id": f"invocation:{child}", "content_hash": content_hash(envelope)}]
+        payload = _repointed(payload, cited[0])
+    if payload.get("schema_class") == "Message":
+        payload = payload | _data_in(payload)
+    evidence = [item for item in envelope.get("evidence", ()) if not is_own(item["source_id"])]
+    degraded = envelope["outcome"].get("degraded", False)
+    return Ending(status, None, None, payload, evidence, cited, name, degraded=degraded)
+
+
+def _repointed(value: Any, child: Json) -> Any:
+    """What a child cites of its own input and children, its parent cites as that child."""
+    if isinstance(value, list):
+        return [_repointed(inner, child) for inner in value]
+    if not isinstance(value, dict):
+        return value
+    result = {key: _repointed(inner, child) for key, inner in value.items()}
+    if isinstance(references := value.get("grounded_on"), list):
+        pinned = [r for r in references if not (isinstance(r, dict) and _is_own(r))]
+        result["grounded_on"] = pinned + [child] * (len(pinned) < len(references))
+    return result
+
+
+def _is_own(reference: Json) -> bool:
+    return is_own(str(reference.get("source_id")))
+
+
+def _data_in(message: Json) -> Json:
+    """A plain agent's or a model's JSON: its one data part, or all of its text."""
+    parts = [part["data"] for part in message.get("parts", ()) if "data" in part]
+    text = str(message.get("message_text", "")).strip().strip("`").removeprefix("json")
+    with suppress(DocumentError):
+        data = parts[0] if len(parts) == 1 else parse(text)
+        check_contract(data)
+        return {"data": data}
+    return {}

@@ -1,0 +1,133 @@
+"""A workflow's steps as a graph: their order, their mistakes, and their picture."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from graphlib import CycleError, TopologicalSorter
+from typing import Any
+
+from dd_harness.config import Mistake, Place
+from dd_harness.policy import expressions
+from dd_harness.workflows.definition import Definition, Step
+from dd_harness.workflows.mapping import expressions_in, steps_named
+
+FIELDS = ("status", "payload", "evidence", "agent", "items")
+"""What an expression may read of a step."""
+
+_FACTS = ("input", "steps")
+
+
+class Graph:
+    """Raises `Mistake` for a cycle, or for a reference to what a step cannot have."""
+
+    def __init__(self, definition: Definition) -> None:
+        self.definition = definition
+        self.steps: dict[str, Step] = {}
+        self._places: dict[str, Place] = {}
+        for position, step in enumerate(definition.steps):
+            if self.steps.setdefault(step.id, step) is not step:
+                cause = f"two steps have the id {step.id!r}; rename one"
+                raise Mistake(cause, "steps", position, "id")
+            self._places[step.id] = "steps", position
+        for step in definition.steps:
+            self._check_dependencies(step)
+        self.ancestors: dict[str, set[str]] = {}
+        for name in self._order():
+            above = self.steps[name].waits_for
+            self.ancestors[name] = set(above).union(*(self.ancestors[a] for a in above))
+        for step in definition.steps:
+            for place, template, known in _templates(step):
+                self._check(template, (*self._places[step.id], *place), known, step.id)
+        self._check(definition.output, ("output",), _FACTS, None)
+
+    def _check_dependencies(self, step: Step) -> None:
+        for key, names in (("needs", step.needs), ("after", step.after)):
+            for position, name in enumerate(names):
+                place = *self._places[step.id], key, position
+                if name not in self.steps:
+                    cause = f"{step.id!r} waits for {name!r}, which is no step"
+                    raise Mistake(cause + nearest(name, self.steps), *place)
+                if self.steps[name].optional and not step.optional:
+                    cause = f"{step.id!r} cannot run once the optional {name!r} has failed"
+                    raise Mistake(f"{cause}; make both optional, or neither", *place)
+
+    def _order(self) -> list[str]:
+        waits = {name: step.waits_for for name, step in self.steps.items()}
+        try:
+            return list(TopologicalSorter(waits).static_order())
+        except CycleError as error:
+            cycle = error.args[1]
+            cause = f"these steps wait for each other: {' -> '.join(cycle)}"
+            raise Mistake(cause, *self._places[cycle[0]]) from None
+
+    def _check(self, template: Any, place: Place, known: tuple[str, ...], step: str | None) -> None:
+        owner = repr(step) if step else "the output"
+        for at, source in expressions_in(template, place):
+            try:
+                expressions.check(source, known)
+            except ValueError as error:
+                cause = f"the expression {source[:60]!r} of {owner} is wrong: {error}"
+                raise Mistake(f"{cause}; text needs quotes of its own: \"'text'\"", *at) from None
+            for name, field in steps_named(source):
+                if name and name not in self.steps:
+                    cause = f"{owner} reads {name!r}, which is no step"
+                    raise Mistake(cause + nearest(name, self.steps), *at)
+                if name and step and name not in self.ancestors[step]:
+                    cause = f"{owner} reads {name!r} and does not wait for it; add it to needs"
+                    raise Mistake(cause, *at)
+                if field and field not in FIELDS:
+                    cause = f"{owner} reads steps.{name}.{field}; a step has {', '.join(FIELDS)}"
+                    raise Mistake(cause, *at)
+
+    def mermaid(self) -> str:
+        """Ids get a prefix, since Mermaid has words of its own, such as `end`."""
+        lines, needed = ["flowchart TD", "    input([input])"], set[str]()
+        for name, step in self.steps.items():
+            label = "<br/>".join(_escaped(line) for line in (name, *_about(step)))
+            lines.append(f'    s_{name}["{label}"]')
+            needed.update(step.waits_for)
+        lines.append("    output([output])")
+        for name, step in self.steps.items():
+            arrow = "-.->" if step.optional else "-->"
+            arrow += f'|"{_escaped(step.when)}"|' if step.when else ""
+            for source in [f"s_{above}" for above in step.waits_for] or ["input"]:
+                lines.append(f"    {source} {arrow} s_{name}")
+        lines += (f"    s_{name} --> output" for name in self.steps if name not in needed)
+        return "\n".join(lines)
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name, list(known), 1)
+    return f"; did you mean {close[0]!r}?" if close else ""
+
+
+def _templates(step: Step) -> Iterator[tuple[Place, Any, tuple[str, ...]]]:
+    own = (*_FACTS, "item") if step.each else _FACTS
+    answered = *own, "payload", "evidence"
+    yield ("when",), step.when, _FACTS
+    yield ("each",), step.each, _FACTS
+    yield ("input",), step.input, (*own, "findings", "previous")
+    yield ("confidence",), step.confidence, answered
+    if step.route:
+        yield ("route", "goal"), step.route.goal, own
+    if step.consensus:
+        yield ("consensus", "choice"), step.consensus.choice, answered
+    for position, verifier in enumerate(step.verify):
+        yield ("verify", position, "holds"), verifier.holds, answered
+
+
+def _about(step: Step) -> Iterator[str]:
+    how = step.consensus.method if step.consensus else "pool" if step.pool else "route"
+    names = ", ".join(member.name for member in step.members)
+    yield names if step.agent or step.model else f"{how}: {names}"
+    if step.each:
+        yield f"each of {step.each}"
+    gates = [name for name, limit in step.gates if limit is not None]
+    if gates := gates + ["verification"] * bool(step.verify):
+        yield f"gates: {', '.join(gates)}"
+    if step.side_effect:
+        yield "side effect"
+
+
+def _escaped(text: str) -> str:
+    plain = " ".join(text.split())
+    return "".join(c if c.isalnum() or c in " _-.,:=()'!" else f"#{ord(c)};" for c in plain)

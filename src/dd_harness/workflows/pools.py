@@ -1,0 +1,86 @@
+"""Chooses among interchangeable members by UCB1, over a sliding window of their tries."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from pydantic import Field
+
+from dd_harness.config import Section
+
+MAX_WINDOW = 2000
+
+
+class Weights(Section):
+    quality: float = Field(1, gt=0, le=1000)
+    latency: float = Field(0.1, ge=0, le=1000)
+    tokens: float = Field(0.2, ge=0, le=1000)
+    risk: float = Field(0.2, ge=0, le=1000)
+    bonus: float = Field(0.2, ge=0, le=1000)
+    """Of UCB1's confidence bonus. 1 is the textbook's."""
+    full_latency_s: float = Field(30, gt=0)
+    full_tokens: int = Field(4000, ge=1)
+    full_cost: float | None = Field(None, gt=0)
+    """If set, money is weighed in place of tokens."""
+    window: int = Field(300, ge=10, le=MAX_WINDOW)
+
+
+@dataclass(frozen=True)
+class Pull:
+    """One try by one member. What the harness could not measure is `None`."""
+
+    member: str
+    quality: float
+    latency_s: float | None = None
+    tokens: int | None = None
+    cost: float | None = None
+    risk: float = 0
+
+
+Standing = Sequence[float]
+"""A member's number of tries in the window, and their mean reward."""
+
+
+def quality(verified: bool, confidence: float | None) -> float:
+    """What an agent says of itself can only lower what the verifiers found."""
+    return min(float(verified), 1.0 if confidence is None else confidence)
+
+
+def reward(pull: Pull, weights: Weights) -> float:
+    """The utility, scaled to [0, 1]. What was not measured costs in full."""
+    used = (
+        (pull.cost, weights.full_cost) if weights.full_cost else (pull.tokens, weights.full_tokens)
+    )
+    utility = (
+        weights.quality * pull.quality
+        - weights.latency * _share(pull.latency_s, weights.full_latency_s)
+        - weights.tokens * _share(*used)
+        - weights.risk * pull.risk
+    )
+    worst = weights.latency + weights.tokens + weights.risk
+    return min(max((utility + worst) / (weights.quality + worst), 0), 1)
+
+
+def standings(pulls: Iterable[Pull], weights: Weights) -> dict[str, Standing]:
+    """`pulls` come oldest first."""
+    rewards: dict[str, list[float]] = {}
+    for pull in list(pulls)[-weights.window :]:
+        rewards.setdefault(pull.member, []).append(reward(pull, weights))
+    return {name: [len(got), round(sum(got) / len(got), 6)] for name, got in rewards.items()}
+
+
+def choose(members: Sequence[str], known: Mapping[str, Standing], weights: Weights) -> str:
+    """An untried member comes first. Of equals, the one that is listed first."""
+    total = sum(tries for tries, _ in known.values())
+
+    def bound(name: str) -> float:
+        if name not in known:
+            return math.inf
+        tries, mean = known[name]
+        return round(mean + weights.bonus * math.sqrt(2 * math.log(total) / tries), 9)
+
+    return max(members, key=bound)
+
+
+def _share(used: float | None, full: float) -> float:
+    return 1 if used is None else min(used / full, 1)

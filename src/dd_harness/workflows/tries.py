@@ -1,0 +1,140 @@
+"""The critique loop: ask, verify, and hand the findings back while tries and retries last."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from dd_harness.policy.expressions import Unevaluable
+from dd_harness.workflows import gates, pools, verifiers
+from dd_harness.workflows.calls import Called, Calls, Ending, closed
+from dd_harness.workflows.definition import Definition, Member, Step, Verifier
+from dd_harness.workflows.journal import Journal
+from dd_harness.workflows.mapping import fill, fill_object, uses
+from dd_sdk.documents import Json
+
+_FAULTS = frozenset(
+    {"agent-unavailable", "agent-timeout", "agent-error", "grounding-violation", "run-interrupted"}
+)
+"""What may go better next time. A denial is an answer, and is never asked again."""
+
+
+class Tries:
+    def __init__(self, definition: Definition, journal: Journal) -> None:
+        self.receipts: dict[str, list[Json]] = {}
+        """By step."""
+        self._journal = journal
+        self._calls = Calls(definition, journal)
+
+    async def answer(self, key: str, step: Step, members: Sequence[Member], facts: Json) -> Ending:
+        """Raises `Unevaluable` if the input cannot be made, and `Waiting`."""
+        findings: list[str] = []
+        ending, previous, tried = Ending("blocked"), None, set[str]()
+        for number in range(1, step.tries + 1):
+            sent = _input(step, {**facts, "findings": findings, "previous": previous})
+            fresh = [member for member in members if member.name not in tried] or members
+            called = await self._calls.make(f"{key}#{number}", step, fresh, sent, number > 1)
+            if called.member is None:
+                await self._record(step, called, called.ending)
+                spent = number > 1 and called.ending.status == "blocked"
+                return ending if spent else called.ending
+            ending, found = await self._judged(step, called, sent, facts)
+            if not _may_try_again(step, called, ending):
+                break
+            tried.add(called.member["name"])
+            if called.ending.succeeded:
+                findings, previous = found, called.ending.payload
+        return ending
+
+    async def _judged(
+        self, step: Step, called: Called, sent: Json, facts: Json
+    ) -> tuple[Ending, list[str]]:
+        ending, findings, confidence = called.ending, list[str](), None
+        if ending.succeeded:
+            facts = {**facts, "payload": ending.payload, "evidence": ending.evidence}
+            checked: list[Json] = []
+            for position, verifier in enumerate(step.verify):
+                if verifier.judge and findings:
+                    continue  # a judge is paid, and the answer has failed already
+                key = f"{called.receipt['call']}:verify{position}"
+                found = await self._findings(key, step, verifier, sent, ending, facts)
+                checked.append(
+                    {"verifier": position, "kind": verifier.kind, "findings": len(found)}
+                )
+                findings += found
+            confidence = _confidence(step, facts)
+            failed = sum(bool(one["findings"]) for one in checked) if checked else None
+            called.receipt["gates"] += gates.after(step.gates.confidence, confidence, failed)
+            called.receipt |= {"verifiers": checked, "confidence": confidence}
+            if gate := gates.first_closed(called.receipt["gates"]):
+                ending, findings = closed(gate), findings or [gates.explain(gate)]
+        if step.pool and (ending.slug in _FAULTS or called.ending.slug is None):
+            await self._learn(step, called, pools.quality(ending.succeeded, confidence))
+        await self._record(step, called, ending)
+        return ending, findings
+
+    async def _findings(
+        self, key: str, step: Step, verifier: Verifier, sent: Json, ending: Ending, facts: Json
+    ) -> list[str]:
+        payload, world = facts["payload"], self._journal.world
+        if verifier.holds:
+            return verifiers.by_predicate(verifier.holds, verifier.finding, facts)
+        if name := verifier.python:
+            kept = await self._journal.once(key, lambda: world.verify(name, payload, sent))
+            return list(kept["findings"])
+        if verifier.judge is None:
+            return verifiers.by_schema(verifier, payload)
+        question = {"schema_class": "GuardQuestion", "stage": "output", "agent_id": ending.agent}
+        question |= {"input": sent, "payload": payload, "evidence": facts["evidence"]}
+        judge = await self._calls.make(key, step, [Member(agent=verifier.judge)], question)
+        await self._record(step, judge, judge.ending)
+        return verifiers.by_judge(judge.ending.payload or {})
+
+    async def _learn(self, step: Step, called: Called, quality: float) -> None:
+        receipt, member = called.receipt, called.member or {}
+        if f"{receipt['call']}/receipt" in self._journal.values:
+            return
+        pull = pools.Pull(member["name"], 0, risk=member["risk"])  # failing fast saves nothing
+        if not called.problem:
+            cost = None if receipt["cost"] is None else float(receipt["cost"])
+            measured = receipt["latency_ms"] / 1000, receipt["tokens"], cost
+            pull = pools.Pull(member["name"], quality, *measured, member["risk"])
+        await self._journal.world.learn(receipt["call"], step, pull, receipt["invocation_id"])
+
+    async def _record(self, step: Step, called: Called, ending: Ending) -> None:
+        verdict = "passed" if ending.succeeded else ending.slug or ending.status
+        receipt = called.receipt | {"verdict": verdict, "why": ending.why}
+        self.receipts.setdefault(step.id, []).append(receipt)
+        await self._journal.decide(f"{receipt['call']}/receipt", receipt)
+
+
+def _input(step: Step, facts: Json) -> Json:
+    """A text gets the findings appended, unless the step's own mapping places them."""
+    sent, findings = fill_object(step.input, facts), facts["findings"]
+    if step.input == "input":  # the workflow's class is seldom that of the agent
+        sent.pop("schema_class", None)
+    if findings and isinstance(sent.get("message_text"), str) and not uses(step.input, "findings"):
+        listed = "".join(f"\n- {finding}" for finding in findings)
+        sent["message_text"] += f"\n\nAn earlier answer was refused, because:{listed}"
+    return sent
+
+
+def _confidence(step: Step, facts: Json) -> float | None:
+    payload, said = facts["payload"], None
+    if step.confidence:
+        with suppress(Unevaluable):
+            said = fill(step.confidence, facts)
+    else:
+        data = payload.get("data")
+        said = payload.get("confidence", data.get("confidence") if isinstance(data, dict) else None)
+    is_number = isinstance(said, int | float) and not isinstance(said, bool)
+    return said if is_number and 0 <= said <= 1 else None  # type: ignore[operator]
+
+
+def _may_try_again(step: Step, called: Called, ending: Ending) -> bool:
+    member = called.member or {}
+    if ending.succeeded or member["acts"]:
+        return False
+    if called.ending.succeeded or ending.slug == "grounding-violation":  # it answered, and badly
+        return True
+    if ending.status == "abstained":
+        return step.pool is not None
+    return ending.slug in _FAULTS and (member["idempotent"] or "effect" not in called.problem)
