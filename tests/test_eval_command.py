@@ -66,7 +66,7 @@ def served(tmp_path_factory, agent, provider):
 
 def ask(served, provider, role, path, body=None):
     headers = provider.headers(role, roles=role.split("+"))
-    method = "POST" if body else "GET"
+    method = "GET" if body is None else "POST"
     return httpx.request(method, served.url + path, json=body, headers=headers, timeout=60)
 
 
@@ -153,6 +153,21 @@ def test_hanging_up_interrupts_an_evaluation(served, provider):
 def test_a_wrong_order_is_refused_with_its_cause(served, provider, order, status, said):
     reply = ask(served, provider, "steward", "/evaluations", order)
     assert reply.status_code == status and said in reply.json()["detail"]
+
+
+def test_the_published_release_is_the_baseline(tmp_path, agent, provider):
+    gate = {"release_dataset": "set.yaml", "release_min_cases": 1}
+    here = Deployment(tmp_path, {"agent": agent}, **gate, **provider.settings)
+    here.write("set.yaml", cases("a"))
+    with here:
+        release = ask(here, provider, "steward", "/releases", {"note": "First"}).json()["id"]
+        for role, act in (("steward", "evaluate"), ("publisher", "publish")):
+            ask(here, provider, role, f"/releases/{release}/{act}", {}).raise_for_status()
+        here.write("profile.yaml", {"profile_id": "test", "version": 2})
+        order = {"dataset": cases("a", name="set")}
+        report = ask(here, provider, "steward", "/evaluations", order).json()
+    assert report["baseline"]["label"] == f"release {release}"
+    assert (report["total"]["regressions"], report["passed"]) == (1, False)
 
 
 def test_the_shipped_set_is_large_enough_for_a_release():

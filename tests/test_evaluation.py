@@ -21,6 +21,7 @@ from dd_harness.evaluation.running import Subject, evaluate
 from dd_harness.evaluation.summing import wilson
 from dd_harness.policy.profile import Profile
 from dd_harness.runs import listing
+from dd_harness.store.protocol import Query
 from dd_harness.testing import TEST_PRINCIPAL, ScriptedAgent, make_conductor
 
 STEWARD = replace(TEST_PRINCIPAL, roles=frozenset({"steward"}))
@@ -110,11 +111,14 @@ async def test_a_regression_fails_even_where_the_score_is_as_high(tmp_path):
     assert (strict.passed, lenient.passed) == (False, True)
 
 
-def test_the_interval_is_wilson_s():
-    """Examples from Newcombe (1998), Statistics in Medicine 17, table I."""
-    published = {(81, 263): (0.2553, 0.3662), (0, 20): (0, 0.1611), (1, 29): (0.0061, 0.1718)}
-    assert {counts: wilson(*counts) for counts in published} == published
-    assert wilson(20, 20) == (0.8389, 1)
+@pytest.mark.parametrize(("passed", "of"), [(81, 263), (1, 29), (14, 50)])
+def test_the_interval_ends_where_the_score_test_would_reject(passed, of):
+    scores = [(passed / of - p) / (p * (1 - p) / of) ** 0.5 for p in wilson(passed, of)]
+    assert scores == pytest.approx([1.96, -1.96], abs=0.01)
+
+
+def test_a_perfect_score_on_few_cases_still_has_a_wide_interval():
+    assert (wilson(20, 20), wilson(0, 20)) == ((0.8389, 1), (0, 0.1611))
 
 
 async def test_cases_run_at_once_within_the_agent_s_limit(tmp_path):
@@ -142,7 +146,8 @@ async def test_production_s_budgets_circuits_and_lists_are_untouched(tmp_path):
     async with make_conductor(tmp_path, ScriptedAgent("agent", "fine"), profile=profile) as c:
         report = await run(c, dataset(*denied, case("a"), case("b")), concurrency=1)
         assert report.passed
-        assert (await listing.page(c.store, STEWARD, listing.Search()))["items"] == []
+        for viewer in (STEWARD, None):  # the second is the operator, who has the files
+            assert (await listing.page(c.store, viewer, listing.Search()))["items"] == []
         assert await c.read(report.cases[0].candidate.invocation_id, STEWARD) is None
         assert (await c.invoke(say("a"), STEWARD)).state == "completed"
 
@@ -157,8 +162,8 @@ async def test_an_action_that_needs_approval_is_never_called(tmp_path, change):
     async with make_conductor(tmp_path, agent, profile=profile) as conductor:
         cases, candidate = dataset(case("a", {"outcome": "referred"})), subject(conductor, **change)
         report = await evaluate(conductor, cases, STEWARD, candidate, candidate)
-        waiting = await listing.page(conductor.store, None, listing.Search(state="waiting"))
-    assert (report.passed, agent.calls, waiting["items"]) == (True, [], [])
+        waiting = await conductor.store.count(Query(states=["waiting"]))
+    assert (report.passed, agent.calls, waiting) == (True, [], 0)
 
 
 class Question(BaseModel):
@@ -269,6 +274,7 @@ BLOCK = "- id: 1\n  input: {n: 4, on: true, v: 1.10, w: no, t: é}\n"
         ("a.yaml", f"agent: agent\ncases:\n{BLOCK}".encode()),
         ("b.YML", f"# mine\nagent: agent\ncases:\n{BLOCK}".replace("\n", " \r\n").encode("cp1252")),
         ("c.jsonl", f"{HEAD}\n{LINE}\n".encode("utf-16")),
+        ("e.json", f"[{HEAD},{LINE}]".encode()),
         ("d.json", f'{{"agent": "agent", "cases": [{LINE}]}}'.encode("utf-8-sig")),
     ],
 )

@@ -134,22 +134,24 @@ def load_dataset(path: Path) -> Dataset:
         raise file.error(None, "is not named as a dataset", f"end it in {', '.join(SUFFIXES)}")
     file.whole_text(MAX_FILE_BYTES)
     found = list(_records(file, WHOLE))
-    first = found[0].record if found else []
+    if len(found) == 1 and isinstance(found[0].record, list):
+        found = list(_records(file, None))
+    first: Any = found[0].record if found else None
     given: Json = {"name": path.stem, "cases": [one.record for one in found]}
-    nested = len(found) == 1 and (isinstance(first, list) or _has(first, "cases"))
+    nested = len(found) == 1 and _has(first, "cases")
     if nested:
-        given |= {"cases": first} if isinstance(first, list) else first
+        given |= first
     elif isinstance(first, dict) and not (_has(first, "input") or _has(first, "id")):
         found = found[1:]
         given = given | first | {"cases": given["cases"][1:]}
     try:
-        return Dataset.model_validate(given)
+        return Dataset.model_validate(given | {"name": given["name"] or path.stem})
     except ValidationError as error:
         place, cause = explain(error.errors()[0])
     if len(place) < 2 or not isinstance(place[1], int):
         raise file.error(None, cause)
     if nested:
-        found = list(_records(file, None if isinstance(first, list) else "cases"))
+        found = list(_records(file, "cases"))
     raise file.error(found[place[1]].line, re.sub(r"^cases\[\d+\]\.", "", cause))
 
 
