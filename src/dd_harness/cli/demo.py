@@ -79,11 +79,21 @@ def _scenes(deposits: Path) -> Iterator[Scene]:
         {"schema_class": "Deposit", "title": "Tides", "files": {"a.csv": "1.2"}},
         lambda r: r.outcome.status == "referred" and not r.outcome.final and not deposits.exists(),
     )
+    yield Scene(
+        "A workflow asks two agents at once, and their evidence is verified in its one envelope",
+        "deposit-readiness",
+        {"schema_class": "Dataset", "title": "Tides", "description": "Levels.", "licence": "CC0"},
+        lambda r: (
+            [(s.source_id, s.status) for s in r.checks.sources] == [("CC0-1.0", "verified")]
+            and r.payload is not None
+            and (r.payload["ready"], r.payload["licences"]) == (False, ["CC0-1.0"])
+        ),
+    )
 
 
 @app.command()
 def demo(
-    serve: Annotated[bool, typer.Option("--serve", help="Stay up until Ctrl-C.")] = False,
+    serve: Annotated[bool, typer.Option("--serve", help="Stay up, with the workbench.")] = False,
     port: Annotated[
         int | None, typer.Option(help="The harness's port. Default: a free one; 8100 with --serve.")
     ] = None,
@@ -104,7 +114,7 @@ def demo(
         folder = keep or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="dd-demo-")))
         write_starter(folder := folder.absolute())
         stage = stack.enter_context(Stage(folder))
-        url = _set_up(stage, port)
+        url = _set_up(stage, port, serve)
         with Client(url) as client:
             held = [_play(client, scene) for scene in _scenes(folder / "deposits")]
         if not all([*held, _verify(stage)]):
@@ -112,12 +122,13 @@ def demo(
             raise typer.Exit(1)
         if serve:
             print(f"\nServing on {url} until Ctrl-C. Try:")
+            print(f"  {url}/workbench/ in a browser, as a researcher, a steward or a publisher")
             print(f"  {program('dd-harness')} call licence-advisor --text GPLv3+ --url {url}")
             print(f"  {program('dd-harness')} runs list --config {folder}/harness.yaml", flush=True)
             stage.stay()
 
 
-def _set_up(stage: "Stage", port: int) -> str:
+def _set_up(stage: "Stage", port: int, serve: bool) -> str:
     path = stage.folder / "agents.yaml"
     listed = yaml.safe_load(path.read_bytes())
     for entry in listed["agents"]:
@@ -125,7 +136,8 @@ def _set_up(stage: "Stage", port: int) -> str:
     for entry in listed["agents"]:
         entry["url"] = stage.address(entry["name"])
     path.write_text(yaml.safe_dump(listed, sort_keys=False))
-    stage.start("harness", *_HARNESS, "serve", "--port", str(port))
+    harness = ("dd_harness.cli.demo_server",) if serve else (*_HARNESS, "serve", "--port")
+    stage.start("harness", *harness, str(port))
     url = stage.address("harness")
     print(
         f"The harness is on {url}, with {len(listed['agents'])} agents in processes of their own."
@@ -137,6 +149,8 @@ def _play(client: Client, scene: Scene) -> bool:
     try:
         result = client.call(scene.agent, scene.input)
         held, lines = scene.holds(result), list(summary(result))
+        steps = result.document.get("workflow", {}).get("steps", ())
+        lines[:0] = (("step", f"{step['id']}: {step['status']}") for step in steps)
     except CallError as error:
         held, lines = False, [("error", str(error))]
     asked = {name: item for name, item in scene.input.items() if name != "schema_class"}

@@ -1,0 +1,154 @@
+// What a run answered, beside the records that it cites; or why it did not.
+import { at } from "../api.js";
+import { sentence } from "../format.js";
+import { link } from "../router.js";
+import { html } from "../view.js";
+import { Badge, Card, Empty, Hash, More, Notice, RunLink, Table } from "./basics.js";
+import { Loaded, useGet } from "./loading.js";
+import { Parts, Value } from "./value.js";
+
+const MEANINGS = {
+  verified: "The harness compared it with the pinned copy.",
+  witnessed: "The harness served it to the agent itself.",
+  claimed: "The agent says that it read it.",
+  unresolved: "Its source is not pinned here, so it was not compared.",
+  missing: "The pinned copy has no such record.",
+  mismatch: "The pinned record is different.",
+};
+const PLUMBING = ["grounded_on", "schema_class"];
+
+export const slugOf = (envelope) => envelope?.problem?.type.split("/").pop();
+
+/** `grounded_on` may stand at any depth. A withheld payload may have any shape. */
+function references(value) {
+  if (!value || typeof value !== "object") return [];
+  const own = Array.isArray(value.grounded_on) ? value.grounded_on.filter((ref) => ref?.source_id) : [];
+  return [...own, ...Object.values(value).flatMap(references)];
+}
+
+const quotesOf = (payload, id) =>
+  references(payload)
+    .filter((ref) => ref.source_id === id && typeof ref.quote === "string")
+    .map((ref) => ref.quote);
+
+const partsOf = (reply) =>
+  [reply.message, ...(reply.artifacts ?? [])].flatMap((holder) => holder?.parts ?? []);
+
+export const Input = ({ request }) =>
+  request.message?.parts
+    ? html`<${Parts} of=${request.message.parts} />`
+    : html`<${Value} of=${request.input} without=${["schema_class"]} />`;
+
+export const WhyNot = ({ problem }) =>
+  html`<${Notice} tone="bad" title=${problem.title}>
+    <p>${sentence(problem.detail)} ${problem.instead} ${problem.retryable && "It may work if it is sent again."}</p>
+  <//>`;
+
+export function Said({ envelope, reply }) {
+  const { outcome, payload, problem } = envelope;
+  if (problem) return html`<${WhyNot} problem=${problem} />`;
+  if (reply && partsOf(reply).length) return html`<${Parts} of=${partsOf(reply)} />`;
+  return html`${outcome.statement && html`<p class="statement text">${outcome.statement}</p>`}
+  ${outcome.degraded && html`<p><${Badge} word="degraded" /> An optional part is lacking.</p>`}
+  ${payload && html`<${Value} of=${payload} without=${PLUMBING} />`}`;
+}
+
+function Citation({ id, snapshot, check, children }) {
+  const marks = [check?.status, check?.retrieval].filter(Boolean);
+  return html`<article class="record">
+    <header>
+      <h3>${id}</h3>
+      <span class="quiet">${snapshot}</span>
+      ${marks.map((word) => html`<${Badge} word=${word} title=${MEANINGS[word]} />`)}
+    </header>
+    ${children}
+    <p class="quiet small">${marks.map((word) => MEANINGS[word]).join(" ")}</p>
+  </article>`;
+}
+
+function Citations({ envelope: { evidence = [], payload, checks } }) {
+  const own = [...new Set(references(payload).map((ref) => ref.source_id))].filter((id) =>
+    /^(input|invocation):/.test(id),
+  );
+  if (!checks.sources.length && !own.length) return html`<${Empty}>It cites no record.<//>`;
+  return html`${checks.sources.map((check) => {
+    const { source_id: id, snapshot_ref: snapshot } = check;
+    const item = evidence.find((one) => one.source_id === id && one.snapshot_ref == snapshot);
+    const quotes = quotesOf(payload, id);
+    return html`<${Citation} id=${id} snapshot=${snapshot} check=${check}>
+      ${item?.content == null
+        ? quotes.map((quote) => html`<p><mark>${quote}</mark></p>`)
+        : html`<${Value} of=${item.content} quotes=${quotes} />`}
+    <//>`;
+  })}
+  ${own.map((id) =>
+    id.startsWith("input:")
+      ? html`<p>It rests on the request itself.</p>`
+      : html`<p>It rests on the child run <${RunLink} id=${id.slice("invocation:".length)} />.</p>`,
+  )}`;
+}
+
+export const Answer = ({ envelope, reply }) =>
+  html`<div class="halves">
+    <${Card} title="Answer" aside=${envelope.payload?.schema_class}><${Said} envelope=${envelope} reply=${reply} /><//>
+    <${Card} title="Cited records"><${Citations} envelope=${envelope} /><//>
+  </div>`;
+
+export const Findings = ({ findings }) =>
+  html`<${Table} label="Findings" rows=${findings} columns=${{
+    Rule: (one) => html`<span class="badge ${one.severity === "error" ? "bad" : "warn"}">${one.rule}</span>`,
+    Where: (one) => html`<code>${one.place}</code>`,
+    Why: (one) => sentence(one.cause),
+    Remedy: (one) => sentence(one.remedy),
+    Found: findings.some((one) => one.found) && ((one) => one.found && html`<${Value} of=${one.found} />`),
+  }} />`;
+
+function Pinned({ check, quotes }) {
+  const found = useGet(at`sources/${check.snapshot_ref}/records`, { source_id: check.source_id });
+  const search = link("sources", check.snapshot_ref, { q: check.source_id });
+  if (found.error?.status === 404) return html`<${Empty}>This source is not pinned for you now.<//>`;
+  return html`<${Loaded} from=${found}>
+    ${({ items: [record] }) =>
+      record
+        ? html`<${Value} of=${record.content} quotes=${quotes} />
+            <p class="quiet small">Hash <${Hash} of=${record.content_hash} /></p>`
+        : html`<${Empty}>No record has this id. <a href=${search}>Search the source</a><//>`}
+  <//>`;
+}
+
+/** For an auditor or a steward: what the agent said, and what it cited against what is pinned. */
+export function Withheld({ withheld: { reply, sources = [], found, late } }) {
+  const parts = reply ? partsOf(reply) : [];
+  const result = parts.find((part) => part.data?.result)?.data.result;
+  const evidence = Array.isArray(result?.evidence) ? result.evidence : [];
+  if (!parts.length && !found && !late.length) return null;
+  return html`<${Card} title="What was withheld" aside="The caller saw none of this. Do not rely on it.">
+    ${result
+      ? html`<${Value} of=${{ statement: result.outcome?.statement ?? null, answer: result.payload ?? null }} without=${PLUMBING} />`
+      : html`<${Parts} of=${parts} />`}
+    ${found && html`<${Value} of=${found} />`}
+    ${sources.map((check) => {
+      const item = evidence.find((one) => one?.source_id === check.source_id);
+      const quotes = quotesOf(result?.payload, check.source_id);
+      return html`<${Citation} id=${check.source_id} snapshot=${check.snapshot_ref} check=${check}>
+        <div class="halves">
+          <div>
+            <h4>As cited</h4>
+            ${item?.content == null
+              ? html`<${Empty}>The agent gave only the id.<//>`
+              : html`<${Value} of=${item.content} quotes=${quotes} />
+                  <p class="quiet small">Hash <${Hash} of=${String(item.content_hash)} /></p>`}
+            ${quotes.map((quote) => html`<p>Quoted: <q class="text">${quote}</q></p>`)}
+          </div>
+          <div>
+            <h4>As pinned</h4>
+            ${check.snapshot_ref
+              ? html`<${Pinned} check=${check} quotes=${quotes} />`
+              : html`<${Empty}>The agent named no source.<//>`}
+          </div>
+        </div>
+      <//>`;
+    })}
+    ${late.length > 0 && html`<${More} title="Answers that came too late"><${Value} of=${late} /><//>`}
+  <//>`;
+}

@@ -1,0 +1,63 @@
+// Ratings and corrections: giving them, and verifying them.
+import { at, post } from "../api.js";
+import { lines } from "../format.js";
+import { html } from "../view.js";
+import { Badge, Card, More, Notice, RunLink, When, Who } from "./basics.js";
+import { Action, Decide, Field, Form } from "./forms.js";
+import { Loaded, useGet } from "./loading.js";
+import { Value } from "./value.js";
+
+const given = (expect) =>
+  Object.fromEntries(Object.entries(expect).filter(([, value]) => value !== null && JSON.stringify(value) !== "{}"));
+
+export function Remark({ remark, me, reload }) {
+  const decide = (body) => post(at`feedback/${remark.id}`, body).then(reload);
+  return html`<article class="record">
+    <header>
+      <h3>${remark.expect ? "Correction" : remark.rating === "up" ? "Helpful" : "Not helpful"}</h3>
+      <span class="quiet">
+        <${RunLink} id=${remark.invocation_id} /> of ${remark.agent_id} · <${Who} is=${remark.by} /> · <${When} at=${remark.at} />
+      </span>
+      ${remark.expect && html`<${Badge} word=${remark.state} />`}
+    </header>
+    ${remark.comment && html`<p class="text">${remark.comment}</p>`}
+    ${remark.expect && html`<h4>It should have been</h4><${Value} of=${given(remark.expect)} />`}
+    ${remark.steps.map((step) => html`<p class="quiet"><${Who} is=${step.by} /> chose to ${step.action}: ${step.reason ?? step.release}</p>`)}
+    ${remark.state === "open" &&
+    me.is("steward") &&
+    (me.made(remark.by)
+      ? html`<${Notice}>You reported this, so another steward must verify it.<//>`
+      : html`<${Decide} buttons=${{ verify: "Verify", reject: "Reject" }} act=${decide}
+          hint="Once verified, it is a case that releases must pass." />`)}
+    ${["verified", "resolved"].includes(remark.state) &&
+    me.is("steward") &&
+    html`<${More} title="It no longer holds"><${Decide} buttons=${{ retire: "Retire" }} act=${decide} /><//>`}
+  </article>`;
+}
+
+export function Feedback({ id, me }) {
+  const remarks = useGet("feedback", { run: id });
+  const send = (body) => post(at`runs/${id}/feedback`, body).then(remarks.reload);
+  async function correct({ outcome, cited, comment }) {
+    const expect = { ...(outcome && { outcome }), ...(cited.trim() && { cited: lines(cited) }) };
+    await send({ expect, comment: comment.trim() || null });
+    return "Sent. A steward will look at it.";
+  }
+  const outcomes = { "": "any", succeeded: "an answer", abstained: "an abstention", referred: "a referral", failed: "a refusal or failure" };
+  return html`<${Card} title="Feedback">
+    <div class="row">
+      <${Action} act=${() => send({ rating: "up" })}>Helpful<//>
+      <${Action} act=${() => send({ rating: "down" })}>Not helpful<//>
+    </div>
+    <${More} title="Say what the answer should have been">
+      <${Form} act=${correct} buttons=${{ send: "Send correction" }}>
+        <${Field} label="The right outcome" name="outcome" options=${outcomes} />
+        <${Field} label="The records to cite" name="cited" rows="2" hint="One id a line." />
+        <${Field} label="Comment" name="comment" rows="2" maxlength="2000" />
+      <//>
+    <//>
+    <${Loaded} from=${remarks}>
+      ${({ items }) => items.map((remark) => html`<${Remark} key=${remark.id} remark=${remark} me=${me} reload=${remarks.reload} />`)}
+    <//>
+  <//>`;
+}
