@@ -8,7 +8,6 @@ from support.issuer import issuer
 from support.releasing import Releasing, atlas, question, records
 
 from dd_harness.evaluation.cases import load_dataset
-from dd_harness.runs.erasure import corrections_counter
 
 VERIFY = {"decision": "verify", "reason": "Looked up."}
 CANBERRA = {"expect": {"payload": {"capital": "Canberra"}}}
@@ -38,12 +37,6 @@ async def on_a_run(people):
 async def exported(people, who="sue"):
     reply = (await people.send(who, "/feedback/export", {})).raise_for_status()
     return [json.loads(line) for line in reply.text.splitlines()]
-
-
-async def standing(people):
-    headers = (entry["header"] for entry in people.deployment.entries())
-    tenant = next(one["facts"]["tenant"] for one in headers if one["kind"] == "feedback")
-    return await people.conductor.store.counter(corrections_counter(tenant, "atlas"))
 
 
 async def test_feedback_takes_a_run_that_one_may_read_and_is_seen_by_its_giver_and_overseers(
@@ -77,16 +70,15 @@ async def test_only_a_correction_that_another_has_verified_is_a_case(people):
     assert (case["id"], case["run"]) == (own["id"], own["invocation_id"])
     assert (case["input"], case["expect"]) == (question("Australia"), CANBERRA["expect"])
     assert await exported(people, "sue@south") == []
-    assert await standing(people) == 1
     await people.decide(own, "retire", "sam")
-    assert (await exported(people), await standing(people)) == ([], 0)
+    assert await exported(people) == []
 
 
 async def test_racing_decisions_give_one(people):
     path = f"/feedback/{(await people.correct())['id']}"
     replies = await asyncio.gather(*(people.send(who, path, VERIFY) for who in ("sam", "sue") * 2))
     assert sorted(reply.status_code for reply in replies) == [200, 409, 409, 409]
-    assert await standing(people) == 1
+    assert len(await exported(people)) == 1
 
 
 async def test_a_run_takes_twenty_and_they_come_back_in_pages(people):
@@ -173,10 +165,7 @@ async def test_erasing_a_run_erases_its_feedback_and_the_replays_of_its_case(peo
     await people.do("ada", "/admin/erase", {"run": gone["invocation_id"], "reason": "Asked."})
     assert "Quentin" not in json.dumps(deployment.entries())
     assert [one["id"] for one in (await people.do("sue", "/feedback"))["items"]] == [kept["id"]]
-    assert ([case["id"] for case in await exported(people)], await standing(people)) == (
-        [kept["id"]],
-        1,
-    )
+    assert [case["id"] for case in await exported(people)] == [kept["id"]]
     late = await people.refusal("rita", f"/runs/{gone['invocation_id']}/feedback", CANBERRA)
     assert late.startswith("not-found")
     assert (await people.evaluate(release))["passed"]

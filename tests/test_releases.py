@@ -371,3 +371,38 @@ async def test_releases_are_one_tenant_s_to_see_and_govern_every_tenant(tmp_path
             assert "release_tenant" in await people.refusal("sam@south", *request)
         await people.do("pat", *publish(release))
         assert (await people.ask("Land0", "rita@south"))["release"] == release
+
+
+async def test_a_workflow_is_frozen_and_can_be_sent(tmp_path, provider):
+    def workflow(answer):
+        return {
+            "name": "tour",
+            "description": "Asks the atlas.",
+            "accepts": {"Question": {"type": "object", "maxProperties": 9}},
+            "emits": {"Tour": {"type": "object"}},
+            "steps": [{"id": "look", "agent": "atlas"}],
+            "output": {"stop": answer},
+        }
+
+    profile = {"agents": {"atlas": "advise", "tour": "advise"}}
+    deployment = Releasing(tmp_path, provider, profile=profile, workflows="tour.yaml")
+    deployment.write("tour.yaml", workflow("steps.look.payload.capital"))
+    async with deployment.running(atlas) as people:
+        await people.release()
+        deployment.write("tour.yaml", workflow("'unreleased'"))
+        await people.conductor.reload()
+        assert (await people.ask("Australia", agent="tour"))["payload"]["stop"] == "Sydney"
+        for mistake, cause in (
+            ({"steps": [{"id": "look", "agent": "atlsa"}]}, "workflows: 'look' names 'atlsa'"),
+            ({"steps": 3}, "the workflow 'tour': steps"),
+            ({"name": "other"}, "names itself 'other'"),
+        ):
+            sent = {"workflows": {"tour": workflow("'x'") | mistake}}
+            assert cause in await people.refusal("sam", "/releases", sent)
+        release = await people.ready(base="current", workflows={"tour": workflow("'sent'")})
+        shown = await people.do("sam", f"/releases/{release}")
+        assert "own work" in shown["why_not"]
+        assert shown["statements"][0].startswith("the workflow tour: output.stop is now 'sent'")
+        assert (await people.do("pat", f"/releases/{release}"))["why_not"] is None
+        await people.do("pat", *publish(release))
+        assert (await people.ask("Australia", agent="tour"))["payload"]["stop"] == "sent"

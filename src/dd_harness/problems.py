@@ -78,6 +78,9 @@ PROBLEMS: dict[str, ProblemType] = {
     "circuit-open": ProblemType(
         "The caller has been denied too often", "rejected", terminal_basis="denial_circuit"
     ),
+    "gate-closed": ProblemType(
+        "A workflow's gate closed", "rejected", terminal_basis="gate_closed"
+    ),
     "release-required": ProblemType(
         "No release is published", "failed", terminal_basis="release_withdrawn"
     ),

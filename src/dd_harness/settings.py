@@ -1,6 +1,7 @@
 """The settings of a deployment, and the conductor that they describe."""
 
 import asyncio
+import logging
 import os
 import tempfile
 from collections.abc import Coroutine, Iterable, Mapping
@@ -33,9 +34,12 @@ from dd_harness.store.jsonl import JsonlStore
 from dd_harness.store.keys import Keys
 from dd_harness.store.reading import CHAIN, LEDGER_DIR, JsonlReader
 from dd_harness.urls import HttpUrl, SecureUrl
-from dd_harness.workflows.loading import load_workflows
+from dd_harness.workflows.agent import Workflow
+from dd_harness.workflows.loading import joined, load_workflows
 
 T = TypeVar("T")
+
+log = logging.getLogger(__name__)
 
 _IRREGULAR = {
     "models": "DD_MODELS_CONFIG",
@@ -203,6 +207,7 @@ def live_snapshot(settings: Settings, own: Iterable[Agent] = ()) -> Snapshot:
     """What is in force: the published release or, where there is none, the files."""
     own = tuple(own)
     if _has_ledger(settings) and (manifest := _wait_for(_published(settings))):
+        log.info("the release %s is published, so it is loaded and the files are not", manifest.id)
         try:
             return release_snapshot(settings, manifest, own)
         except HarnessError as error:
@@ -222,24 +227,23 @@ def release_snapshot(
         real = {"agents": settings.agents, "models": settings.models}
         files = manifest.write(Path(folder), kept, real)
         try:
-            snapshot = load_snapshot(
-                settings.model_copy(update={**files, "workflows": None}),
-                [*own, *_restored(manifest)],
-            )
+            snapshot = load_snapshot(settings.model_copy(update={**files, "workflows": None}), own)
+            listed = ConfigFile(frozen.write_document(Path(folder), "workflows", {}))
+            restored = {
+                n: (Workflow.restored(one), listed) for n, one in manifest.workflows.items()
+            }
+            agents = {**snapshot.agents, **joined(restored, snapshot.agents, snapshot.models)}
         except ConfigError as error:
             raise frozen.unplaced(error, Path(folder)) from None
     return replace(
         snapshot,
+        agents=agents,
         release=manifest.id,
         release_hash=manifest.hash,
         card_digests={name: card.digest for name, card in manifest.cards.items()},
         require_release=settings.require_release,
         own=own,
     )
-
-
-def _restored(manifest: frozen.Manifest) -> list[Agent]:
-    return []
 
 
 def load_snapshot(settings: Settings, own: Iterable[Agent] = ()) -> Snapshot:

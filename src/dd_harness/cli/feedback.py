@@ -9,11 +9,20 @@ from typing import Annotated, Any
 
 import typer
 
-from dd_harness.cli import ledger, stewarding
+from dd_harness.cli import ledger
 from dd_harness.cli.remote import Remote
-from dd_harness.cli.review import Cursor, Limit, Reason, Run, _path, _print, _print_page, _who
-from dd_harness.cli.runs import _output
-from dd_harness.cli.shared import AsJson, Config, Url, plain, settings_from
+from dd_harness.cli.shared import AsJson, Config, Url, output_file, plain, settings_from
+from dd_harness.cli.stewarding import (
+    Cursor,
+    Limit,
+    Reason,
+    Run,
+    ask_with,
+    party,
+    path_of,
+    print_lines,
+    print_page,
+)
 from dd_harness.errors import HarnessError
 from dd_harness.settings import live_snapshot
 from dd_harness.store.protocol import Store
@@ -39,7 +48,7 @@ def rate(
 ) -> None:
     """Vote on a run. A vote never becomes a case."""
     body = {"rating": rating, "comment": comment}
-    _show(_ask(url, config, "POST", _path("runs", run) + "/feedback", body), as_json)
+    _show(ask_with(url, config, "POST", path_of("runs", run) + "/feedback", body), as_json)
 
 
 @commands.command()
@@ -64,7 +73,7 @@ def correct(
     if not (field or any(expect.values())):
         raise HarnessError("nothing is corrected", "give --outcome, --field, --cited or --problem")
     body = {"expect": expect | {"payload": dict(map(_field, field or ()))}, "comment": comment}
-    _show(_ask(url, config, "POST", _path("runs", run) + "/feedback", body), as_json)
+    _show(ask_with(url, config, "POST", path_of("runs", run) + "/feedback", body), as_json)
 
 
 @commands.command("list")
@@ -82,8 +91,8 @@ def list_feedback(
 ) -> None:
     """List feedback, oldest first."""
     search = {"state": state, "agent": agent, "run": run, "limit": limit, "cursor": cursor}
-    _print_page(
-        _ask(url, config, "GET", "/feedback", search),
+    print_page(
+        ask_with(url, config, "GET", "/feedback", search),
         as_json,
         "no feedback matches",
         ("FEEDBACK", "AGENT", "STATE", "RATING", "BY", "COMMENT"),
@@ -97,7 +106,7 @@ def list_feedback(
 @commands.command()
 def show(feedback: Which, url: Url = None, as_json: AsJson = False, config: Config = None) -> None:
     """Show a rating or a correction, and what became of it."""
-    _show(_ask(url, config, "GET", _path("feedback", feedback), {}), as_json)
+    _show(ask_with(url, config, "GET", path_of("feedback", feedback), {}), as_json)
 
 
 def _deciding(decision: str) -> Callable[..., None]:
@@ -109,7 +118,7 @@ def _deciding(decision: str) -> Callable[..., None]:
         config: Config = None,
     ) -> None:
         body = {"decision": decision, "reason": reason}
-        _show(_ask(url, config, "POST", _path("feedback", feedback), body), as_json)
+        _show(ask_with(url, config, "POST", path_of("feedback", feedback), body), as_json)
 
     return decide
 
@@ -132,7 +141,7 @@ def resolve(
 ) -> None:
     """Name the fix of a verified correction. The claim is checked."""
     body = {"release": release, "evaluation": evaluation}
-    _show(_ask(url, config, "POST", _path("feedback", feedback) + "/resolve", body), as_json)
+    _show(ask_with(url, config, "POST", path_of("feedback", feedback) + "/resolve", body), as_json)
 
 
 @commands.command()
@@ -156,7 +165,7 @@ def export(
         await snapshot.close()
         return await cases.export(store, snapshot.profile, ledger.operator(settings, tenant), agent)
 
-    with _output(out) as file:
+    with output_file(out) as file:
         held: object
         if server:
             with server.stream("POST", "/feedback/export", json={"agent": agent}) as reply:
@@ -166,10 +175,6 @@ def export(
         file.write(lines)
     count = len(lines.splitlines())
     print(f"cases: {count} exported, {plain(held)} held back by the privacy gate", file=sys.stderr)
-
-
-def _ask(url: str | None, config: Path | None, method: str, path: str, given: Json) -> Any:
-    return stewarding.ask(url, settings_from(config), method, path, given)
 
 
 def _field(given: str) -> tuple[str, Any]:
@@ -189,13 +194,13 @@ def _show(feedback: Json, as_json: bool) -> None:
     lines = [
         ("feedback", f"{feedback['id']} ({feedback['state']})"),
         ("run", f"{feedback['invocation_id']} of {feedback['agent_id']}"),
-        ("by", _who(feedback["by"])),
+        ("by", party(feedback["by"])),
         ("rating", feedback["rating"]),
         ("expect", expect and json.dumps(expect, ensure_ascii=False)),
         ("comment", feedback["comment"]),
         *((step["action"], _step(step)) for step in feedback["steps"]),
     ]
-    _print(feedback, as_json, lines)
+    print_lines(feedback, as_json, lines)
 
 
 def _step(step: Json) -> str:

@@ -2,19 +2,28 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from dd_harness.cli import stewarding
-from dd_harness.cli.review import Cursor, Limit, Reason, _path, _print, _print_page, _who
 from dd_harness.cli.shared import AsJson, Config, Url, plain, print_json, settings_from
+from dd_harness.cli.stewarding import (
+    Cursor,
+    Limit,
+    Reason,
+    ask_with,
+    party,
+    path_of,
+    print_lines,
+    print_page,
+)
 from dd_harness.config import ConfigFile
 from dd_harness.errors import ConfigError, HarnessError
 from dd_harness.policy.profile import Profile
 from dd_harness.runs.frozen import LISTS, without_queries
 from dd_harness.settings import Settings
 from dd_harness.sources.pins import SourcesFile
+from dd_harness.workflows.loading import workflow_documents
 from dd_sdk.documents import Json
 
 Which = Annotated[str, typer.Argument(metavar="ID", help="The release's id, or current.")]
@@ -45,8 +54,8 @@ def propose(
         body |= {"base": "current", "profile": Profile.load(profile).document}
     if send:
         body |= {"base": "current", **_documents(settings_from(config))}
-    release = _ask(url, config, "POST", "/releases", body)
-    _print(release, as_json, _lines(release))
+    release = ask_with(url, config, "POST", "/releases", body)
+    print_lines(release, as_json, _lines(release))
 
 
 @commands.command()
@@ -58,7 +67,9 @@ def diff(
     config: Config = None,
 ) -> None:
     """Say what a release changes."""
-    found = _ask(url, config, "GET", _path("releases", release) + "/diff", {"against": against})
+    found = ask_with(
+        url, config, "GET", path_of("releases", release) + "/diff", {"against": against}
+    )
     if as_json:
         print_json(found)
         return
@@ -76,10 +87,10 @@ def evaluate(
     from dd_harness.cli.evaluate import print_report
     from dd_harness.evaluation.report import Report
 
-    done = _ask(url, config, "POST", _path("releases", release) + "/evaluate", {})
+    done = ask_with(url, config, "POST", path_of("releases", release) + "/evaluate", {})
     if not as_json:
         print_report(Report.model_validate(done["report"]))
-    _print(done, as_json, [("release", f"{done['release']} {_verdict(done)}")])
+    print_lines(done, as_json, [("release", f"{done['release']} {_verdict(done)}")])
     raise typer.Exit(int(not done["passed"]))
 
 
@@ -92,7 +103,9 @@ def publish(
     config: Config = None,
 ) -> None:
     """Put somebody else's release in force, if its latest evaluation passed."""
-    done = _ask(url, config, "POST", _path("releases", release) + "/publish", {"reason": reason})
+    done = ask_with(
+        url, config, "POST", path_of("releases", release) + "/publish", {"reason": reason}
+    )
     _print_change(done, as_json)
 
 
@@ -112,15 +125,15 @@ def rollback(
     """Go back to the release that the published one replaced."""
     body = {"reason": reason, "withdraw": withdraw}
     _print_change(
-        _ask(url, config, "POST", _path("releases", release) + "/rollback", body), as_json
+        ask_with(url, config, "POST", path_of("releases", release) + "/rollback", body), as_json
     )
 
 
 @commands.command()
 def show(release: Which, url: Url = None, as_json: AsJson = False, config: Config = None) -> None:
     """Show a release and its history; with --json, also all that it freezes."""
-    found = _ask(url, config, "GET", _path("releases", release), {})
-    _print(found, as_json, _lines(found))
+    found = ask_with(url, config, "GET", path_of("releases", release), {})
+    print_lines(found, as_json, _lines(found))
 
 
 @commands.command("list")
@@ -132,8 +145,8 @@ def list_releases(
     config: Config = None,
 ) -> None:
     """List releases, newest first."""
-    _print_page(
-        _ask(url, config, "GET", "/releases", {"limit": limit, "cursor": cursor}),
+    print_page(
+        ask_with(url, config, "GET", "/releases", {"limit": limit, "cursor": cursor}),
         as_json,
         "no release has been proposed",
         ("RELEASE", "STATE", "EVALUATION", "PROFILE", "PROPOSED (UTC)", "BY", "NOTE"),
@@ -145,10 +158,6 @@ def list_releases(
     )
 
 
-def _ask(url: str | None, config: Path | None, method: str, path: str, given: Json) -> Any:
-    return stewarding.ask(url, settings_from(config), method, path, given)
-
-
 def _documents(settings: Settings) -> Json:
     """Agents and models go unvalidated, as that would need their secrets on this machine."""
     sent: Json = {"profile": Profile.load(settings.path("profile")).document}
@@ -158,6 +167,8 @@ def _documents(settings: Settings) -> Json:
             p.model_dump(mode="json", exclude={"path", "url"}, exclude_defaults=True) for p in pins
         )
         sent["sources"] = {"sources": list(bare)}
+    if settings.workflows:
+        sent["workflows"] = workflow_documents(settings.workflows)
     for file in LISTS:
         if path := getattr(settings, file):
             document = ConfigFile(path).document
@@ -173,9 +184,10 @@ def _lines(release: Json) -> list[tuple[str, object]]:
         ("release", f"{release['id']} ({release['state']})"),
         ("hash", release["hash"]),
         ("profile", release["policy_bundle_ref"]),
-        ("author", _who(release["proposed_by"])),
+        ("author", party(release["proposed_by"])),
         ("note", release["note"]),
         ("evaluation", measured and f"{measured['evaluation'] or ''} {_verdict(measured)}".strip()),
+        ("changes", "\n".join(s.replace("\n", "\\n") for s in release["statements"])),
         *((change["action"], _change(change)) for change in release["changes"]),
     ]
 
@@ -199,4 +211,4 @@ def _print_change(change: Json, as_json: bool) -> None:
         ("second", change["second_person"] and f"person {change['second_person']}"),
         *(("warning", warning) for warning in change["warnings"]),
     ]
-    _print(change, as_json, lines)
+    print_lines(change, as_json, lines)

@@ -1,24 +1,26 @@
 """`dd-harness review`."""
 
-import json
-import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import Annotated, Any
-from urllib.parse import quote
+from collections.abc import Callable, Iterator, Sequence
+from typing import Annotated
 
 import typer
 
-from dd_harness.cli import stewarding
-from dd_harness.cli.shared import AsJson, Config, Url, plain, print_json, print_table, settings_from
+from dd_harness.cli.shared import AsJson, Config, Url
+from dd_harness.cli.stewarding import (
+    Cursor,
+    Limit,
+    Reason,
+    Run,
+    ask_with,
+    party,
+    path_of,
+    print_lines,
+    print_page,
+)
 from dd_harness.errors import HarnessError
 from dd_sdk.documents import Json
 
-Run = Annotated[str, typer.Argument(metavar="RUN", help="The run's invocation id.")]
 Which = Annotated[str, typer.Argument(metavar="ID", help="The exception's id.")]
-Reason = Annotated[str, typer.Option(help="Why. It is recorded.")]
-Limit = Annotated[int, typer.Option(help="How many to show, up to 200.")]
-Cursor = Annotated[str | None, typer.Option(help="Go on where a list ended.")]
 
 _CHANGES = {"request_digest": "request", "agent_version": "agent", "policy_digest": "profile"}
 
@@ -45,30 +47,30 @@ def list_reviews(
     """List reviews: by default those that wait, oldest first."""
     search = {"state": state, "agent": agent, "principal": principal, "since": since}
     paging = {"until": until, "limit": limit, "cursor": cursor}
-    page = _ask(url, config, "GET", "/reviews", search | paging)
+    page = ask_with(url, config, "GET", "/reviews", search | paging)
     headings = ("RUN", "AGENT", "FOR", "STAGE", "REVIEW", "EXPIRES (UTC)", "NOTE")
-    _print_page(page, as_json, "no reviews match", headings, _review_row)
+    print_page(page, as_json, "no reviews match", headings, _review_row)
 
 
 @commands.command()
 def show(run: Run, url: Url = None, as_json: AsJson = False, config: Config = None) -> None:
     """Show what is asked, by whom, and why it waits."""
-    review = _ask(url, config, "GET", _path("reviews", run), {})
-    _print(review, as_json, _review_lines(review))
+    review = ask_with(url, config, "GET", path_of("reviews", run), {})
+    print_lines(review, as_json, _review_lines(review))
 
 
 @commands.command()
 def claim(run: Run, url: Url = None, as_json: AsJson = False, config: Config = None) -> None:
     """Keep other stewards off a review for 30 minutes."""
-    review = _ask(url, config, "POST", _path("reviews", run) + "/claim", {})
-    _print(review, as_json, [("claimed", run)])
+    review = ask_with(url, config, "POST", path_of("reviews", run) + "/claim", {})
+    print_lines(review, as_json, [("claimed", run)])
 
 
 @commands.command()
 def release(run: Run, url: Url = None, as_json: AsJson = False, config: Config = None) -> None:
     """Give up your claim on a review."""
-    review = _ask(url, config, "POST", _path("reviews", run) + "/release", {})
-    _print(review, as_json, [("released", run)])
+    review = ask_with(url, config, "POST", path_of("reviews", run) + "/release", {})
+    print_lines(review, as_json, [("released", run)])
 
 
 def _deciding_review(decision: str) -> Callable[..., None]:
@@ -83,10 +85,10 @@ def _deciding_review(decision: str) -> Callable[..., None]:
         config: Config = None,
     ) -> None:
         body = {"decision": decision, "reason": reason, "asked_at": asked_at}
-        review = _ask(url, config, "POST", _path("reviews", run), body)
+        review = ask_with(url, config, "POST", path_of("reviews", run), body)
         done = "approved" if decision == "approve" else "rejected"
         sure = review["decisions"][-1]["second_person"]
-        _print(review, as_json, [(done, run), ("identities", sure), ("run", _fate(review))])
+        print_lines(review, as_json, [(done, run), ("identities", sure), ("run", _fate(review))])
         went_wrong = review["problem"] or review["state"] == "waiting"
         raise typer.Exit(int(decision == "approve" and bool(went_wrong)))
 
@@ -104,12 +106,17 @@ commands.command("reject", help="End a run. The requester is told the reason.")(
 @commands.command()
 def circuits(url: Url = None, as_json: AsJson = False, config: Config = None) -> None:
     """List the callers whom the denial circuit has stopped."""
-    _print_page(
-        _ask(url, config, "GET", "/circuits", {}),
+    print_page(
+        ask_with(url, config, "GET", "/circuits", {}),
         as_json,
         "no circuit is open",
         ("RUN", "AGENT", "FOR", "UNTIL (UTC)"),
-        lambda one: (one["id"], one["agent_id"], _who(one["acting_for"]), _when(one["open_until"])),
+        lambda one: (
+            one["id"],
+            one["agent_id"],
+            party(one["acting_for"]),
+            _when(one["open_until"]),
+        ),
     )
 
 
@@ -118,8 +125,8 @@ def reset(
     run: Run, reason: Reason, url: Url = None, as_json: AsJson = False, config: Config = None
 ) -> None:
     """Close the denial circuit of a run's principal and agent."""
-    done = _ask(url, config, "POST", _path("circuits", run) + "/reset", {"reason": reason})
-    _print(done, as_json, [("reset", f"{done['agent_id']} for {_who(done['acting_for'])}")])
+    done = ask_with(url, config, "POST", path_of("circuits", run) + "/reset", {"reason": reason})
+    print_lines(done, as_json, [("reset", f"{done['agent_id']} for {party(done['acting_for'])}")])
 
 
 @exceptions.command()
@@ -139,10 +146,10 @@ def propose(
     if not days < float("inf"):
         raise HarnessError(f"--days is {days}", "give a number of days, such as 14")
     bounds = {"rule": rule, "principal": principal, "agent": agent, "days": days, "uses": uses}
-    one = _ask(
+    one = ask_with(
         url, config, "POST", "/exceptions", bounds | {"reason": reason, "evidence": evidence}
     )
-    _print(one, as_json, _exception_lines(one))
+    print_lines(one, as_json, _exception_lines(one))
 
 
 @exceptions.command("list")
@@ -156,9 +163,9 @@ def list_exceptions(
 ) -> None:
     """List exceptions, oldest first."""
     search = {"state": state, "limit": limit, "cursor": cursor}
-    page = _ask(url, config, "GET", "/exceptions", search)
+    page = ask_with(url, config, "GET", "/exceptions", search)
     headings = ("ID", "RULE", "FOR", "STATE", "USED", "EXPIRES (UTC)")
-    _print_page(page, as_json, "no exceptions match", headings, _exception_row)
+    print_page(page, as_json, "no exceptions match", headings, _exception_row)
 
 
 @exceptions.command("show")
@@ -166,8 +173,8 @@ def show_exception(
     which: Which, url: Url = None, as_json: AsJson = False, config: Config = None
 ) -> None:
     """Show an exception, with its evidence and decisions."""
-    one = _ask(url, config, "GET", _path("exceptions", which), {})
-    _print(one, as_json, _exception_lines(one))
+    one = ask_with(url, config, "GET", path_of("exceptions", which), {})
+    print_lines(one, as_json, _exception_lines(one))
 
 
 def _deciding_exception(decision: str) -> Callable[..., None]:
@@ -179,8 +186,8 @@ def _deciding_exception(decision: str) -> Callable[..., None]:
         config: Config = None,
     ) -> None:
         body = {"decision": decision, "reason": reason}
-        one = _ask(url, config, "POST", _path("exceptions", which), body)
-        _print(one, as_json, _exception_lines(one))
+        one = ask_with(url, config, "POST", path_of("exceptions", which), body)
+        print_lines(one, as_json, _exception_lines(one))
 
     return decide
 
@@ -191,45 +198,6 @@ for _decision, _help in {
     "revoke": "End an exception, or withdraw a proposal.",
 }.items():
     exceptions.command(_decision, help=_help)(_deciding_exception(_decision))
-
-
-def _ask(url: str | None, config: Path | None, method: str, path: str, given: Json) -> Any:
-    return stewarding.ask(url, settings_from(config), method, path, given)
-
-
-def _path(collection: str, name: str) -> str:
-    if not name.strip(". "):
-        raise HarnessError(f"{name!r} is no id", "copy one from the list")
-    return f"/{collection}/{quote(name.strip(), safe='', errors='replace')}"
-
-
-def _print(whole: Json, as_json: bool, lines: Iterable[tuple[str, object]]) -> None:
-    if as_json:
-        print_json(whole)
-        return
-    for label, value in lines:
-        if value:
-            text = (
-                value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
-            )
-            print(f"{label:<11}" + plain(text).replace("\n", "\n" + " " * 11))
-
-
-def _print_page(
-    page: Json,
-    as_json: bool,
-    empty: str,
-    headings: Sequence[str],
-    row: Callable[[Json], Sequence[object]],
-) -> None:
-    if as_json:
-        print_json(page)
-    elif page["items"]:
-        print_table(headings, map(row, page["items"]))
-        if page.get("next"):
-            print(f"there are more: add --cursor {plain(page['next'])}", file=sys.stderr)
-    else:
-        print(empty, file=sys.stderr)
 
 
 def _review_row(review: Json) -> Sequence[object]:
@@ -246,13 +214,13 @@ def _review_lines(review: Json) -> Iterator[tuple[str, object]]:
     waits = review["review"] == "waiting"
     yield "run", f"{review['invocation_id']} ({_fate(review)})"
     yield "agent", f"{review['agent_id']} {(review['binds'] or {}).get('agent_version') or ''}"
-    yield "for", _who(review["acting_for"])
+    yield "for", party(review["acting_for"])
     yield "project", review["project"]
     yield "review", review["review"] + f" until {_when(review['expires_at'])} UTC" * waits
     yield "referred", review["reason"] and f"its {review['stage']}: {review['reason']}"
     yield "asked at", review["asked_at"]
     yield "note", waits and _news(review)
-    yield "claimed", review["claimed_by"] and _who(review["claimed_by"])
+    yield "claimed", review["claimed_by"] and party(review["claimed_by"])
     for name in ("input", "parts", "held", "assessment"):
         yield name, review[name]
     yield from _decision_lines(review["decisions"])
@@ -281,21 +249,14 @@ def _exception_lines(one: Json) -> Iterator[tuple[str, object]]:
     labels = ("exception", "rule", "for", "state", "used", "expires")
     yield from zip(labels, _exception_row(one), strict=True)
     yield "agent", one["agent"]
-    yield "proposed", f"by {_who(one['proposed_by'])}: {one['reason']}"
+    yield "proposed", f"by {party(one['proposed_by'])}: {one['reason']}"
     yield "evidence", "\n".join(one["evidence"])
     yield from _decision_lines(one["decisions"])
 
 
 def _decision_lines(decisions: Sequence[Json]) -> Iterator[tuple[str, object]]:
     for one in decisions:
-        yield one["decision"], (f"by {_who(one['by'])}: " if "by" in one else "") + one["reason"]
-
-
-def _who(party: Json | None) -> str:
-    if party is None:
-        return "(erased)"
-    via = f" through {_who(party['via'])}" if party.get("via") else ""
-    return f"{party['name']} ({party['principal_id']}, {party['assurance']}){via}"
+        yield one["decision"], (f"by {party(one['by'])}: " if "by" in one else "") + one["reason"]
 
 
 def _when(stamp: str) -> str:

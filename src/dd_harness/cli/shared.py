@@ -1,9 +1,10 @@
 """What the commands have in common: their options, and how they print."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, BinaryIO
 
 import orjson
 import typer
@@ -11,6 +12,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from dd_harness.errors import ConfigError
+from dd_harness.files import replacing
 from dd_harness.settings import Settings
 
 Config = Annotated[
@@ -32,6 +35,19 @@ def leading_options(config: Config = None) -> None:
 
 def settings_from(config: Path | None) -> Settings:
     return Settings.from_env(config=config or _leading_config)
+
+
+@contextmanager
+def output_file(path: Path | None) -> Iterator[BinaryIO]:
+    if path is None:
+        yield sys.stdout.buffer
+        return
+    try:
+        with replacing(path, mode=0o600) as file:
+            yield file
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", "it names no file")
+        raise ConfigError(path, None, f"cannot be written ({cause})") from None
 
 
 def plain(value: object) -> str:

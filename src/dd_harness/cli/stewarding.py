@@ -1,17 +1,28 @@
-"""Takes a steward's command to the stewards' routes: a server's, or this process's own."""
+"""Takes a steward's command to its route, on a server or in this process, and prints the reply."""
 
 import asyncio
+import json
 import os
-from typing import Any
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import quote
 
 import httpx
+import typer
 
 from dd_harness.cli.remote import Remote, RemoteRefusal
-from dd_harness.cli.shared import plain
+from dd_harness.cli.shared import plain, print_json, print_table, settings_from
 from dd_harness.errors import HarnessError
 from dd_harness.settings import Settings, build_conductor, build_identity
 from dd_harness.store.reading import LEDGER_DIR
 from dd_sdk.documents import Json
+
+Run = Annotated[str, typer.Argument(metavar="RUN", help="The run's invocation id.")]
+Reason = Annotated[str, typer.Option(help="Why. It is recorded.")]
+Limit = Annotated[int, typer.Option(help="How many to show, up to 200.")]
+Cursor = Annotated[str | None, typer.Option(help="Go on where a list ended.")]
 
 _POLL_S = 0.05
 
@@ -31,6 +42,52 @@ def ask(url: str | None, settings: Settings, method: str, path: str, given: Json
             raise
         why = "a server without sign-in acts for its own principal, so stop it to act as another"
         raise HarnessError(str(refusal), why) from None
+
+
+def ask_with(url: str | None, config: Path | None, method: str, path: str, given: Json) -> Any:
+    return ask(url, settings_from(config), method, path, given)
+
+
+def path_of(collection: str, name: str) -> str:
+    if not name.strip(". "):
+        raise HarnessError(f"{name!r} is no id", "copy one from the list")
+    return f"/{collection}/{quote(name.strip(), safe='', errors='replace')}"
+
+
+def print_lines(whole: Json, as_json: bool, lines: Iterable[tuple[str, object]]) -> None:
+    if as_json:
+        print_json(whole)
+        return
+    for label, value in lines:
+        if value:
+            text = (
+                value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
+            )
+            print(f"{label:<11}" + plain(text).replace("\n", "\n" + " " * 11))
+
+
+def print_page(
+    page: Json,
+    as_json: bool,
+    empty: str,
+    headings: Sequence[str],
+    row: Callable[[Json], Sequence[object]],
+) -> None:
+    if as_json:
+        print_json(page)
+    elif page["items"]:
+        print_table(headings, map(row, page["items"]))
+        if page.get("next"):
+            print(f"there are more: add --cursor {plain(page['next'])}", file=sys.stderr)
+    else:
+        print(empty, file=sys.stderr)
+
+
+def party(named: Json | None) -> str:
+    if named is None:
+        return "(erased)"
+    via = f" through {party(named['via'])}" if named.get("via") else ""
+    return f"{named['name']} ({named['principal_id']}, {named['assurance']}){via}"
 
 
 async def _here(settings: Settings, method: str, path: str, given: Json) -> Any:

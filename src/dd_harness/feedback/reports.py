@@ -13,7 +13,7 @@ from dd_harness.identity.principal import Principal
 from dd_harness.policy.profile import Profile
 from dd_harness.privacy.gate import screen
 from dd_harness.review.second_person import second_person
-from dd_harness.runs.erasure import Reason, corrections_counter, deed, feedback_prefix
+from dd_harness.runs.erasure import Reason, deed, feedback_prefix
 from dd_harness.runs.listing import Name, Paging
 from dd_harness.runs.record import Record
 from dd_harness.runs.view import OVERSEERS, owner_of, tenant_of, view
@@ -29,13 +29,13 @@ MAX_EXPECT_BYTES = 16 * 2**10
 State = Literal["rated", "open", "verified", "rejected", "resolved", "retired"]
 Action = Literal["verify", "reject", "retire", "resolve"]
 
-_STEPS: dict[Action, tuple[str, tuple[State, ...], State, int]] = {
-    "verify": ("decided", ("open",), "verified", 1),
-    "reject": ("decided", ("open",), "rejected", 0),
-    "resolve": ("resolved", ("verified",), "resolved", 0),
-    "retire": ("retired", ("verified", "resolved"), "retired", -1),
+_STEPS: dict[Action, tuple[str, tuple[State, ...], State]] = {
+    "verify": ("decided", ("open",), "verified"),
+    "reject": ("decided", ("open",), "rejected"),
+    "resolve": ("resolved", ("verified",), "resolved"),
+    "retire": ("retired", ("verified", "resolved"), "retired"),
 }
-"""The key that a step takes, the states that allow it, the state after it, and cases gained."""
+"""The key that a step takes, the states that allow it, and the state after it."""
 
 
 class Remark(BaseModel):
@@ -128,7 +128,7 @@ async def decide(
 ) -> Feedback:
     """`proof` checks a fix, and gives what to record of it."""
     entry = await find(store, steward, name)
-    part, allowed, _, gained = _STEPS[action]
+    part, allowed, _ = _STEPS[action]
     body: Json = {"by": steward.acting_for(), "reason": _storable(profile, reason)}
     if action != "resolve":  # which rests on an evaluation, not on anyone's word
         reporter = Principal.restored((entry.body or {})["by"])
@@ -140,9 +140,7 @@ async def decide(
         raise Refused("review-closed", f"the correction is {state}, not {' or '.join(allowed)}")
     body |= await proof() if proof else {}
     facts = {key: entry.facts[key] for key in ("id", "about", "tenant", "agent")}
-    counters = feedback_prefix(facts["about"]), corrections_counter(facts["tenant"], facts["agent"])
     facts |= {"action": action, "keys": [key_of(name, part)]}
-    facts |= {"counts": dict.fromkeys(counters, gained)} if gained else {}
     try:
         await _append(store, steward, Draft("feedback-step", None, facts, body))
     except Conflict:
@@ -230,7 +228,6 @@ async def _append(store: Store, who: Principal, draft: Draft) -> Entry:
     entry, run = await store.append(draft), draft.facts["about"]
     if await store.count(Query(id=run, erased=True)):
         facts, body = deed(store, who, reason="feedback came while its run was being erased")
-        undone = {name: -amount for name, amount in draft.facts.get("counts", {}).items()}
-        await store.erase([], [feedback_prefix(run)], facts | {"counts": undone}, body)
+        await store.erase([], [feedback_prefix(run)], facts, body)
         raise Refused("not-found", "the run has been erased")
     return entry

@@ -11,10 +11,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from dd_harness.agents.events import Agent
-from dd_harness.config import ConfigFile, M
+from dd_harness.config import ConfigFile, M, explain
 from dd_harness.errors import ConfigError, HarnessError, Refused
 from dd_harness.files import replacing
 from dd_harness.policy.options import Sentence
@@ -27,6 +27,7 @@ from dd_harness.runs.snapshot import Snapshot
 from dd_harness.settings import Settings, load_snapshot
 from dd_harness.sources.library import file_hash
 from dd_harness.sources.pins import SourcesFile
+from dd_harness.workflows.agent import Workflow
 from dd_sdk.documents import DocumentError, Json, check_contract
 from dd_sdk.hashing import canonical
 
@@ -87,7 +88,7 @@ class Freezer:
         if proposal.sources is not None:
             parts["sources"] = _pins(proposal.sources)
         if proposal.workflows is not None:
-            parts["workflows"] = proposal.workflows
+            parts["workflows"] = {n: _workflow(n, one) for n, one in proposal.workflows.items()}
         if proposal.agents is not None:
             parts["agents"] = self._tuned("agents", proposal.agents)[0]
         if proposal.models is not None:
@@ -116,7 +117,9 @@ class Freezer:
             profile=snapshot.profile.document,
             sources=snapshot.sources.document,
             code=dict(self._code(listed["models"])),
-            workflows={},
+            workflows={
+                n: a.document for n, a in snapshot.agents.items() if isinstance(a, Workflow)
+            },
             **listed,
         )
 
@@ -207,6 +210,17 @@ def _pins(sent: Json) -> Json:
     pins = _read("sources", document, SourcesFile).sources
     bare = (pin.model_dump(mode="json", exclude={*_PLACES}, exclude_defaults=True) for pin in pins)
     return {"sources": list(bare)}
+
+
+def _workflow(name: str, sent: Json) -> Json:
+    try:
+        workflow = Workflow.restored(sent)
+    except ValueError as error:
+        cause = explain(error.errors()[0])[1] if isinstance(error, ValidationError) else error
+        raise HarnessError(f"the workflow {name[:128]!r}: {cause}") from None
+    if workflow.name != name:
+        raise HarnessError(f"the workflow {name[:128]!r} names itself {workflow.name!r}")
+    return workflow.document
 
 
 def _read(name: str, sent: Json, model: type[M]) -> M:

@@ -136,7 +136,7 @@ async def describe(store: Reader, entry: Entry, every: list[Change] | None = Non
 
 async def page(store: Reader, paging: Paging) -> ReleasePage:
     """Newest first. A cursor is the id of the last release seen."""
-    names = [entry.facts["id"] async for entry in _every(store, "release")][::-1]
+    names = [entry.facts["id"] async for entry in _every(store, "release-proposal")][::-1]
     if paging.cursor:
         if paging.cursor not in names:
             raise Refused("invalid-params", "cursor is not the `next` of a page")

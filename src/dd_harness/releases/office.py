@@ -16,6 +16,7 @@ from dd_harness.evaluation.running import Subject, evaluate
 from dd_harness.feedback.cases import SCENARIO
 from dd_harness.identity.principal import Principal
 from dd_harness.releases import gate, history
+from dd_harness.releases.differences import differences
 from dd_harness.releases.freezing import Freezer, Proposal, check_size
 from dd_harness.releases.history import Change, Measured, Release
 from dd_harness.review.second_person import second_person
@@ -28,6 +29,12 @@ from dd_harness.store.protocol import Conflict
 from dd_sdk.documents import Json
 
 T = TypeVar("T")
+
+
+class WholeRelease(Release):
+    manifest: Manifest
+    statements: list[str] = Field(description="What it changes from the published release.")
+    why_not: str | None = Field(description="Why the caller cannot publish it now.")
 
 
 class Evaluated(Measured):
@@ -54,7 +61,7 @@ class Office:
             detail = "releases belong to the whole deployment, and so to its release_tenant alone"
             raise Refused("forbidden", detail)
 
-    async def propose(self, author: Principal, proposal: Proposal) -> Release:
+    async def propose(self, author: Principal, proposal: Proposal) -> WholeRelease:
         """The same configuration again is the same release, and keeps its first author."""
         own = self._conductor.snapshot.own
         freezer = Freezer(self._settings, await frozen.published(self._store), own)
@@ -76,10 +83,25 @@ class Office:
         body = {"by": author.stored(), "note": proposal.note, "manifest": document}
         body["policy_bundle_ref"] = snapshot.profile.ref
         try:
-            entry = await self._store.append(Draft("release", None, facts, body))
+            entry = await self._store.append(Draft("release-proposal", None, facts, body))
         except Conflict:
             entry = await history.find(self._store, manifest.hash)
-        return await history.describe(self._store, entry)
+        return await self.show(author, entry.facts["id"])
+
+    async def show(self, viewer: Principal, name: str) -> WholeRelease:
+        entry, why_not = await history.find(self._store, name), None
+        manifest, last = frozen.manifest_in(entry), await frozen.last_publication(self._store)
+        try:
+            second_person(viewer, "publisher", history.author_of(entry))
+            await self._passed(manifest, last)
+        except Refused as refused:
+            why_not = refused.detail
+        return WholeRelease(
+            **vars(await history.describe(self._store, entry)),
+            manifest=manifest,
+            statements=differences(await frozen.published(self._store), manifest),
+            why_not=why_not,
+        )
 
     async def evaluate(self, caller: Principal, name: str) -> Evaluated:
         manifest = frozen.manifest_in(await history.find(self._store, name))
@@ -117,16 +139,7 @@ class Office:
         entry = await history.find(self._store, name)
         sure = second_person(publisher, "publisher", history.author_of(entry))
         manifest, last = frozen.manifest_in(entry), await frozen.last_publication(self._store)
-        if last and last.facts["release"] == manifest.id:
-            raise Refused("release-not-ready", f"the release {manifest.id} is already published")
-        trial = await history.last_trial(self._store, manifest.id)
-        dataset = await gate.required_dataset(self._store, self._settings, manifest)
-        objections = gate.objections(
-            trial, dataset, self._settings.release_min_cases, _number(last)
-        )
-        if objections or trial is None:
-            detail = f"the release {manifest.id} cannot be published: {'; '.join(objections)}"
-            raise Refused("release-not-ready", detail)
+        trial = await self._passed(manifest, last)
         async with self._opened(manifest) as snapshot:
             await _check_cards(snapshot, manifest)
         back = _number(last) if last and last.facts["release"] else 0
@@ -161,6 +174,17 @@ class Office:
             detail = f"no release was published before {name}; withdraw it, and then {then}"
             raise Refused("release-not-ready", detail)
         return await self._switch(last, facts, {"by": publisher.acting_for(), "reason": reason}, {})
+
+    async def _passed(self, manifest: Manifest, last: Entry | None) -> history.Trial:
+        if last and last.facts["release"] == manifest.id:
+            raise Refused("release-not-ready", f"the release {manifest.id} is already published")
+        trial = await history.last_trial(self._store, manifest.id)
+        dataset = await gate.required_dataset(self._store, self._settings, manifest)
+        found = gate.objections(trial, dataset, self._settings.release_min_cases, _number(last))
+        if found or trial is None:
+            detail = f"the release {manifest.id} cannot be published: {'; '.join(found)}"
+            raise Refused("release-not-ready", detail)
+        return trial
 
     async def _begin_trial(self, release: str, terms: Json) -> int:
         """On disk first, so that an evaluation which goes badly cannot be made not to count."""

@@ -1,7 +1,6 @@
 """Erases runs: chooses what must go together, and removes every copy of it."""
 
 import asyncio
-from collections import Counter
 from collections.abc import AsyncIterator, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Self
@@ -82,14 +81,14 @@ async def erase(
     facts, body = deed(store, who, reason=wanted.reason, chosen=chosen)
     done = Erased(dry_run=wanted.dry_run)
     async for batch in _batches(store, query, done, await _replays(store)):
-        ids = [row.id for row in batch if not row.erased]
+        ids = list({row.id: None for row in batch if not row.erased})
         if not wanted.dry_run:
             # Before, so that a crash leaves none; and after, as one may be written in between.
             crates = [crate_path(runs_dir, row.id) for row in batch]
             await asyncio.to_thread(_remove, crates)
             if ids:
                 prefixes = {f"push:{row.task}:" for row in batch} | {*map(feedback_prefix, ids)}
-                await store.erase(ids, sorted(prefixes), facts | await _uncount(store, batch), body)
+                await store.erase(ids, sorted(prefixes), facts, body)
                 await asyncio.to_thread(_remove, crates)
         done.erased += len(ids)
         done.runs += ids[: MAX_LISTED - len(done.runs)]
@@ -97,21 +96,8 @@ async def erase(
 
 
 def feedback_prefix(run: str) -> str:
-    """Begins the key of every entry about a run's feedback, and counts its verified corrections."""
+    """Begins the key of every entry about a run's feedback."""
     return f"feedback:{run}:"
-
-
-def corrections_counter(tenant: str, agent: str) -> str:
-    """Counts the verified corrections that stand. `tenant` is a pseudonym."""
-    return f"corrections:{tenant}:{agent}"
-
-
-async def _uncount(store: Store, batch: list[Row]) -> Json:
-    counts = Counter[str]()
-    for row in batch:
-        if not row.erased and (verified := await store.counter(feedback_prefix(row.id))):
-            counts[corrections_counter(row.tenant, row.agent)] -= verified
-    return {"counts": dict(counts)} if counts else {}
 
 
 async def _replays(store: Store) -> dict[str, list[str]]:

@@ -7,8 +7,8 @@ from dd_harness.identity.principal import Principal
 from dd_harness.releases import history
 from dd_harness.releases.differences import differences
 from dd_harness.releases.freezing import Proposal
-from dd_harness.releases.history import Release, ReleasePage
-from dd_harness.releases.office import Evaluated, Office, Switched
+from dd_harness.releases.history import ReleasePage
+from dd_harness.releases.office import Evaluated, Office, Switched, WholeRelease
 from dd_harness.runs import frozen
 from dd_harness.runs.erasure import Reason
 from dd_harness.runs.listing import Name, Paging
@@ -21,10 +21,6 @@ PUBLISHER = frozenset({"publisher"})
 READERS = STEWARD | PUBLISHER | {"auditor"}
 
 _LOADING = (*WRITES, "release-not-ready", "card-unavailable")
-
-
-class WholeRelease(Release):
-    manifest: frozen.Manifest
 
 
 class Against(Given):
@@ -61,10 +57,10 @@ def routes(site: http.Site) -> list[BaseRoute]:
         "/releases",
         "Propose a release",
         who=STEWARD,
-        reply=Release,
+        reply=WholeRelease,
         refuses=(*WRITES, "card-unavailable", "privacy-refused"),
     )
-    async def propose_release(caller: Principal, body: Proposal) -> Release:
+    async def propose_release(caller: Principal, body: Proposal) -> WholeRelease:
         """A sent document can name no address, secret, path or code that the server lacks."""
         office.admit(caller)
         return await office.propose(caller, body)
@@ -73,9 +69,7 @@ def routes(site: http.Site) -> list[BaseRoute]:
     async def get_release(caller: Principal, id: str) -> WholeRelease:
         """Here and below, the id `current` stands for the published release."""
         office.admit(caller)
-        entry = await history.find(store, id)
-        described = await history.describe(store, entry)
-        return WholeRelease(**vars(described), manifest=frozen.manifest_in(entry))
+        return await office.show(caller, id)
 
     @api.route("GET", f"{one}/diff", "Say what a release changes", who=READERS, reply=Difference)
     async def diff_release(caller: Principal, id: str, query: Against) -> Difference:
