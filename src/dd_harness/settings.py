@@ -174,12 +174,13 @@ def build_conductor(settings: Settings, agents: Iterable[dd_sdk.Agent | Agent] =
     snapshot = None if _has_ledger(settings) else live_snapshot(settings, own)
     store = JsonlStore(runs, settings.keys)
     try:
-        snapshot = snapshot or live_snapshot(settings, own)
+        first = snapshot or live_snapshot(settings, own)
     except HarnessError:
         _wait_for(store.close())
         raise
+    kept, in_force = first.own, first.in_force
     conductor = Conductor(
-        lambda: live_snapshot(settings, own), snapshot, store, settings, settings.principal
+        lambda: _in_force(settings, kept, in_force), first, store, settings, settings.principal
     )
     if settings.projects_dir:
         conductor.project_summary = open_projects(settings).summary_for
@@ -205,15 +206,20 @@ def build_identity(settings: Settings) -> Identity:
 
 def live_snapshot(settings: Settings, own: Iterable[Agent] = ()) -> Snapshot:
     """What is in force: the published release or, where there is none, the files."""
-    own = tuple(own)
-    if _has_ledger(settings) and (manifest := _wait_for(_published(settings))):
+    manifest = _wait_for(_published(settings)) if _has_ledger(settings) else None
+    return _in_force(settings, tuple(own), frozen.InForce(manifest))
+
+
+def _in_force(settings: Settings, own: tuple[Agent, ...], in_force: frozen.InForce) -> Snapshot:
+    if manifest := in_force.manifest:
         log.info("the release %s is published, so it is loaded and the files are not", manifest.id)
         try:
-            return release_snapshot(settings, manifest, own)
+            snapshot = release_snapshot(settings, manifest, own)
         except HarnessError as error:
             raise HarnessError(f"the release {manifest.id} cannot be loaded: {error}") from None
-    snapshot = load_snapshot(settings, own)
-    return replace(snapshot, own=own, require_release=settings.require_release)
+    else:
+        snapshot = load_snapshot(settings, own)
+    return replace(snapshot, own=own, require_release=settings.require_release, in_force=in_force)
 
 
 def release_snapshot(

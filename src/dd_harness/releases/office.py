@@ -54,6 +54,7 @@ class Office:
         self._store = conductor.store
         self._settings = settings
         self._measuring = asyncio.Lock()
+        self._switching = asyncio.Lock()
 
     def admit(self, caller: Principal) -> None:
         """A release governs every tenant, so a role in just any tenant is not enough."""
@@ -201,7 +202,7 @@ class Office:
     async def _switch(
         self, last: Entry | None, facts: Json, body: Json, unmoved: dict[str, int]
     ) -> Switched:
-        """The entry's key lets one change follow `last`. Loading then asks the ledger, in turn."""
+        """The entry's key lets one change follow `last`. Reloads queue, so the last one wins."""
         number = _number(last) + 1
         facts |= {"number": number, "replaced": last.facts["release"] if last else None}
         facts |= {"keys": [f"publication:{number}"], "counts": {frozen.PUBLICATIONS: 1}}
@@ -212,7 +213,9 @@ class Office:
             what = "publication" if conflict.what == "key" else "evaluation"
             raise Refused("release-not-ready", f"another {what} came first; look again") from None
         try:
-            await self._conductor.reload()
+            async with self._switching:
+                self._conductor.snapshot.in_force.manifest = await frozen.published(self._store)
+                await self._conductor.reload()
         except HarnessError as error:
             detail = f"it is recorded, and this server has not switched: {error}; then reload"
             raise Refused("internal-error", detail) from None

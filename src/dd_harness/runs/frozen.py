@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -73,6 +74,14 @@ class Manifest(BaseModel):
                 function = target["callable"].rpartition(":")[2]
                 target["callable"] = f"{kept / digest}.py:{function}"
         return {name: write_document(folder, name, one) for name, one in documents.items()}
+
+
+@dataclass
+class InForce:
+    """What a reload loads. The ledger's writer keeps it, as a second reader may lag behind."""
+
+    manifest: Manifest | None = None
+    """`None`: the files."""
 
 
 def write_document(folder: Path, name: str, document: Json) -> Path:

@@ -9,6 +9,7 @@ from dd_harness.agents.events import Agent, AgentFailed
 from dd_harness.case import Failure
 from dd_harness.models.targets import Targets
 from dd_harness.policy.profile import Profile
+from dd_harness.runs.frozen import InForce
 from dd_harness.sources.library import Sources
 from dd_sdk.hashing import content_hash
 
@@ -27,6 +28,8 @@ class Snapshot:
     require_release: bool = False
     own: tuple[Agent, ...] = ()
     """The agents that the embedding program gave. They outlast every reload and release."""
+    in_force: InForce = field(default_factory=InForce)
+    """Shared by a conductor's snapshots, one after another."""
 
     def permitted(self) -> list[Agent]:
         return [agent for name, agent in self.agents.items() if name in self.profile.agents]
