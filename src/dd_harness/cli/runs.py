@@ -3,11 +3,11 @@
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, BinaryIO, TypeVar
+from typing import Annotated, TypeVar
 from urllib.parse import quote
 
 import orjson
@@ -17,10 +17,18 @@ from pydantic import BaseModel, ValidationError
 from dd_harness.cli import ledger
 from dd_harness.cli.remote import Remote, RemoteRefusal
 from dd_harness.cli.replay import replay
-from dd_harness.cli.shared import AsJson, Config, Url, plain, print_json, print_table, settings_from
+from dd_harness.cli.shared import (
+    AsJson,
+    Config,
+    Url,
+    output_file,
+    plain,
+    print_json,
+    print_table,
+    settings_from,
+)
 from dd_harness.clock import now, stamp
 from dd_harness.errors import ConfigError, HarnessError
-from dd_harness.files import replacing
 from dd_harness.runs import erasure, listing
 from dd_harness.runs import export as exporting
 from dd_harness.runs.view import OVERSEERS
@@ -148,7 +156,7 @@ def export(
         async for line in await exporting.export(store, wanted, who, every_tenant=not tenant):
             file.write(line)
 
-    with _output(out) as file:
+    with output_file(out) as file:
         if server:
             with server.stream("POST", "/exports", json=wanted.model_dump()) as reply:
                 file.writelines(reply.iter_bytes())
@@ -222,19 +230,6 @@ def _ago(age: str) -> str:
         with suppress(OverflowError):
             return stamp(now() - timedelta(**{_UNITS[found[2]]: int(found[1])}))
     raise ConfigError("--older-than", None, f"{age[:40]!r} is no age", "give 12h, 90d or 52w")
-
-
-@contextmanager
-def _output(path: Path | None) -> Iterator[BinaryIO]:
-    if path is None:
-        yield sys.stdout.buffer
-        return
-    try:
-        with replacing(path, mode=0o600) as file:
-            yield file
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", "it names no file")
-        raise ConfigError(path, None, f"cannot be written ({cause})") from None
 
 
 def _row(run: Json) -> tuple[object, ...]:
