@@ -73,6 +73,8 @@ class Case:
     turn: int = 1
     said: tuple[Json, ...] = ()
     """The caller's own messages in this task, where it speaks to the agent as itself."""
+    parts: Sequence[Json] = field(default=(), kw_only=True)
+    """The data and files of this message, which are not in `input`."""
     lineage: tuple[str, ...] = ()
     """The agents of the runs above this one, the topmost first."""
     is_guard: bool = False

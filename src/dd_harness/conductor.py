@@ -127,7 +127,7 @@ class Conductor:
             outcome = {"status": "referred", "statement": stop.reason}
             return await record.result(run, None, Verdict(outcome=outcome))
         held = verdict.answer if reply else None
-        assessment = await assess(run, self.invoke, stop, held)
+        assessment = await assess(run, self.invoke, stop, verdict.all_said if reply else None)
         waiting = await record.referral(
             run, stop, reply, verdict, {"held": held, "assessment": assessment}
         )

@@ -66,6 +66,9 @@ class Discovery:
             self._fetching.start()
         return self.known
 
+    async def fresh(self) -> Endpoint:
+        return await self._fetching.result()
+
     def lost(self) -> None:
         """The agent went away. It may come back as another version, so its card is read first."""
         self.reachable, self._usable_until = False, 0.0

@@ -49,6 +49,10 @@ class RemoteAgent:
     async def card(self) -> Card:
         return (await self._endpoint()).card
 
+    async def fresh_card(self) -> Card:
+        """The card that the agent serves now, however young the known one is."""
+        return await self.card() if self.options.disabled else (await self._discovery.fresh()).card
+
     async def extended_card(self) -> Card:
         """The card that the agent shows to the harness's own credentials. Raises `AgentFailed`."""
         if self._breaker.state == "open":

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from dd_harness.cli import project_text
 from dd_harness.cli.shared import AsJson, Config, Url
 from dd_harness.cli.stewarding import (
     Cursor,
@@ -216,12 +217,19 @@ def _review_lines(review: Json) -> Iterator[tuple[str, object]]:
     yield "agent", f"{review['agent_id']} {(review['binds'] or {}).get('agent_version') or ''}"
     yield "for", party(review["acting_for"])
     yield "project", review["project"]
+    if project := review["project_as_asked"]:
+        yield "  as asked", f"head {project['head']}; the agent gets this, and no later change"
+        yield from project_text.field_lines(project["fields"])
+        for inventory in project["inventories"]:
+            yield from project_text.inventory_lines(inventory)
+        yield "repository", project["repository"] and project["repository"]["name"]
+        yield "ready", "yes" if project["ready"] else "no"
     yield "review", review["review"] + f" until {_when(review['expires_at'])} UTC" * waits
     yield "referred", review["reason"] and f"its {review['stage']}: {review['reason']}"
     yield "asked at", review["asked_at"]
     yield "note", waits and _news(review)
     yield "claimed", review["claimed_by"] and party(review["claimed_by"])
-    for name in ("input", "parts", "held", "assessment"):
+    for name in ("input", "parts", "metadata", "held", "assessment"):
         yield name, review[name]
     yield from _decision_lines(review["decisions"])
     yield "not yours", waits and review["why_not"]

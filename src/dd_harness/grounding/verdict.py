@@ -49,11 +49,24 @@ class Verdict:
     """The ids of the pinned records that the answer names."""
     withheld: bool = False
     """The agent said something that the caller may not see."""
+    on_the_way: list[Json] = field(default_factory=list)
+    """Parts that a plain agent said while it worked. They are released, but are no payload."""
 
     @property
     def answer(self) -> Json:
         payload = {} if self.payload is None else {"payload": self.payload}
         return {"outcome": self.outcome, **payload, "evidence": self.evidence}
+
+    @property
+    def all_said(self) -> Json:
+        """The answer with what is released beside it, as rules and the assessor must judge it."""
+        if self.payload is None or not self.on_the_way:
+            return self.answer
+        texts = self.payload["message_text"], text_of(self.on_the_way)
+        payload = {**self.payload, "message_text": "\n".join(filter(None, texts))}
+        if others := [part for part in self.on_the_way if "text" not in part]:
+            payload["parts"] = [*payload.get("parts", ()), *others]
+        return {**self.answer, "payload": payload}
 
     def withholding(self, failure: Failure | None) -> "Verdict":
         return replace(self, failure=failure, withheld=True) if failure else self
@@ -132,6 +145,7 @@ def _of_plain(case: Case, reply: Reply, sources: Sources) -> Verdict:
         payload=payload,
         findings=list(identifiers_exist(case, mentions)),
         cited={mention.identifier for mention in mentions if mention.snapshot_ref},
+        on_the_way=[p for m in turn.history for p in m["parts"] if turn.parts or "text" not in p],
     )
 
 

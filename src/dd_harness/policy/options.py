@@ -17,7 +17,7 @@ Seconds = Annotated[float, Field(gt=0, le=366 * 86400)]
 Moment = Annotated[datetime, AfterValidator(lambda t: t if t.tzinfo else t.replace(tzinfo=UTC))]
 Stage = Literal["request", "result"]
 
-_FACTS = ("principal", "agent", "action_class", "input", "now")
+_FACTS = ("principal", "agent", "action_class", "input", "parts", "now")
 _PRINCIPAL = ("id", "kind", "assurance", "tenant", "roles", "scopes", "app")
 FACTS = {"request": _FACTS, "result": (*_FACTS, "outcome", "payload", "evidence")}
 
@@ -55,8 +55,8 @@ class Rule(Section):
     agents: tuple[Name, ...] | None = Field(None, min_length=1)
     """Unset: every agent."""
     when: str
-    """CEL over principal, agent, action_class, input and now; on a result also over outcome,
-    payload and evidence."""
+    """CEL over principal, agent, action_class, input, parts and now; on a result also over
+    outcome, payload and evidence."""
     then: Literal["allow", "deny", "refer"]
     """`refer` waits for a steward."""
     reason: Sentence

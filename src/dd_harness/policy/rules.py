@@ -63,6 +63,7 @@ def facts_of(case: Case) -> Json:
         "agent": case.agent_id,
         "action_class": case.terms.action_class,
         "input": case.input,
+        "parts": list(case.parts),
         "now": case.at,
     }
 

@@ -21,6 +21,10 @@ async def assess(run: Run, invoke: Invoke, referral: Referral, held: Json | None
     question = {"schema_class": "AssessmentQuestion", "stage": referral.stage}
     question |= {"agent_id": case.agent_id, "action_class": case.terms.action_class}
     asked: Json = {**question, "grounds": referral.reason, "input": case.input, **(held or {})}
+    request = run.request
+    beside = {"parts": request.other_parts, "metadata": request.metadata}
+    beside["project"] = request.options.get("project", {})
+    asked |= {name: given for name, given in beside.items() if given}
     with run.slot.lent():
         envelope = await consult(run, invoke, assessor.agent, assessor.timeout_s, asked)
     about = {"assessor": assessor.agent, "invocation_id": envelope.get("invocation_id")}

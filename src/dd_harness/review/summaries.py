@@ -8,6 +8,7 @@ from dd_harness.clock import stamp
 from dd_harness.review.approvals import last_referral, reviews_of
 from dd_harness.runs.listing import State
 from dd_harness.runs.record import WAITING, Record
+from dd_harness.runs.request import Request
 from dd_harness.runs.view import View
 from dd_sdk.contract import ActingFor
 from dd_sdk.documents import Json
@@ -44,7 +45,11 @@ class Review(ReviewSummary):
     binds: dict[str, Any] | None = Field(description="What an approval is of.")
     input: dict[str, Any] | None
     parts: list[dict[str, Any]] | None = Field(description="Of a message to an agent as itself.")
+    metadata: dict[str, Any] | None = Field(description="Of the message and of its request.")
     project: str | None
+    project_as_asked: dict[str, Any] | None = Field(
+        description="The summary that the agent gets. The project may have changed since."
+    )
     decisions: list[dict[str, Any]]
     held: dict[str, Any] | None = Field(description="The held result. Overseers only.")
     assessment: dict[str, Any] | None = Field(description="The assessor's. Overseers only.")
@@ -86,7 +91,9 @@ def particulars_of(record: Record, seen: View) -> Json:
         "binds": asked.get("review", {}).get("binds"),
         "input": request.get("input"),
         "parts": request.get("message", {}).get("parts"),
+        "metadata": (Request(**request).metadata or None) if request else None,
         "project": request.get("project"),
+        "project_as_asked": request.get("options", {}).get("project"),
         "decisions": reviews_of(record.entries),
         "held": held,
         "assessment": overseen.get("assessment"),

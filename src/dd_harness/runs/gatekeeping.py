@@ -22,7 +22,7 @@ class Gatekeeper:
         """Only for an answer that has passed its checks."""
         if verdict.withheld or not verdict.outcome or not run.case.rules_on_results:
             return None
-        return await self._decide(run, lambda case: admit_result(case, verdict.answer))
+        return await self._decide(run, lambda case: admit_result(case, verdict.all_said))
 
     async def _decide(
         self, run: Run, admit: Callable[[Case], Admission]

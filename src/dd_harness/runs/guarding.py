@@ -26,7 +26,7 @@ _ANSWER = re.compile(r"\W*(pass|object)\b", re.IGNORECASE)
 
 async def guard_input(run: Run, invoke: Invoke) -> Failure | None:
     shown: Json = {"input": run.case.input}
-    if parts := [part for part in run.request.message.get("parts", ()) if "text" not in part]:
+    if parts := run.request.other_parts:
         shown["parts"] = parts
     return await _ask_all(run, invoke, "input", shown)
 

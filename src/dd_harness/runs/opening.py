@@ -9,13 +9,14 @@ from dataclasses import replace
 from dd_harness.agents.cards import Card
 from dd_harness.agents.events import Agent, AgentFailed
 from dd_harness.agents.output import Output
+from dd_harness.agents.remote import RemoteAgent
 from dd_harness.case import Case, Failure, Standing
 from dd_harness.clock import now, uuid7
 from dd_harness.errors import Refused
 from dd_harness.identity.principal import Principal
 from dd_harness.policy.circuit import Circuits
 from dd_harness.policy.profile import Profile
-from dd_harness.review.approvals import approved_stages, binding, last_referral
+from dd_harness.review.approvals import approved_stages, binding, last_referral, unspent_decision
 from dd_harness.review.exceptions import Exceptions
 from dd_harness.review.resuming import answering_card
 from dd_harness.runs import current_trace
@@ -109,7 +110,10 @@ class Opener:
             if parent and not is_guard:
                 deadline = min(deadline, parent.deadline)
             answered = await answering_card(self._store, resume) if resume else None
-            card = answered or (await _card(agent, deadline) if callable_now else _UNASKED)
+            approved = resume is not None and unspent_decision(resume) is not None
+            card = answered or (
+                await _card(agent, deadline, approved) if callable_now else _UNASKED
+            )
             where = (
                 place_of(resume) if resume else await self._place(request, caller, invocation_id)
             )
@@ -125,6 +129,7 @@ class Opener:
                 profile=profile,
                 card=card,
                 turn=where.turn,
+                parts=screened.sent.other_parts,
                 said=own_messages(where.earlier, request.message),
                 lineage=(*parent.case.lineage, parent.case.agent_id) if parent else (),
                 is_guard=is_guard,
@@ -218,9 +223,11 @@ def own_messages(earlier: Json, message: Json) -> tuple[Json, ...]:
     return (*before, message) if "parts" in message else tuple(before)
 
 
-async def _card(agent: Agent, deadline: float) -> Card | Failure:
+async def _card(agent: Agent, deadline: float, approved: bool) -> Card | Failure:
     try:
         async with asyncio.timeout_at(deadline):
+            if approved and isinstance(agent, RemoteAgent):  # the approval is of one version
+                return await agent.fresh_card()
             return await agent.card()
     except AgentFailed as failed:
         return failed.failure

@@ -128,7 +128,7 @@ class Replayer:
                 verdict = verdict.withholding(_guards(case, attempt, "output", notes))
         referral = None
         if not verdict.withheld and verdict.outcome and case.rules_on_results:
-            admission = admit_result(case, verdict.answer)
+            admission = admit_result(case, verdict.all_said)
             rules += admission.ruling.noted
             if isinstance(admission.stop, Referral):
                 referral = admission.stop
@@ -163,6 +163,7 @@ class Replayer:
             profile=profile,
             card=await self._document(digest, "card") if digest else _NO_CARD,
             turn=opening["turn"],
+            parts=request.other_parts,
             said=own_messages(opening.get("earlier", {}), request.message),
             earlier_artifacts=opening.get("earlier", {}).get("artifacts", ()),
             lineage=tuple(opening.get("lineage", ())),

@@ -33,6 +33,18 @@ class Request:
     step: str | None = field(default=None, kw_only=True)
     """Set by the harness alone: which of its workflow's calls this is."""
 
+    @property
+    def other_parts(self) -> list[Json]:
+        """The data and files that a plain agent is sent beside the text of its `input`."""
+        return [part for part in self.message.get("parts", ()) if "text" not in part]
+
+    @property
+    def metadata(self) -> Json:
+        """What the caller passes to the agent beside the parts, by where it stands."""
+        own = {k: v for k, v in self.message.get("metadata", {}).items() if not k.startswith("dd.")}
+        found = {"message": own, "request": self.options.get("metadata")}
+        return {where: given for where, given in found.items() if given}
+
     def check(self) -> None:
         key = self.idempotency_key
         if key is not None and not (isinstance(key, str) and 0 < len(key) <= MAX_KEY_LENGTH):
