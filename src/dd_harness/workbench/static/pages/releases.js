@@ -45,7 +45,7 @@ function Publishing({ release, me, reload }) {
 
 function Content({ release, me, reload }) {
   const { id, measured, statements, state } = release;
-  return html`<${Card} title="What it changes" aside="Against what is published now.">
+  return html`<${Card} title="What it changes" aside="Against what is published now. While nothing is, all is new.">
       ${release.note && html`<p class="statement text">${release.note}</p>`}
       ${statements.length ? html`<${List} items=${statements} />` : html`<p class="quiet">Nothing: this is what is published.</p>`}
       <${More} title="All that it freezes"><${Value} of=${release.manifest} /><//>

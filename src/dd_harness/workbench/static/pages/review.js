@@ -10,7 +10,7 @@ import { html } from "../view.js";
 
 function ground(name) {
   const [, kind, which] = name.match(/^([^:]*):?(.*)/s);
-  return { rule: `the rule ${which}`, action: `the approval of every ${which}` }[kind] ?? `the review of ${kind}`;
+  return { rule: `the rule ${which}`, action: `the action class ${which}, which needs approval` }[kind] ?? `the review of ${kind}`;
 }
 
 function Decision({ review, me, reload }) {
@@ -55,7 +55,9 @@ function Content({ review, me, reload }) {
         }} />
       <//>
     </div>
-    ${held && html`<${Card} title="The held result" aside="The requester sees it only after approval."><${Value} of=${held} without=${["schema_class"]} /><//>`}
+    ${Object.keys(review.metadata ?? {}).length > 0 && html`<${Card} title="Metadata that the agent gets"><${Value} of=${review.metadata} /><//>`}
+    ${review.project_as_asked && html`<${Card} title="The project, as the agent gets it"><${Value} of=${review.project_as_asked} /><//>`}
+    ${held && html`<${Card} title="The held result" aside="The requester sees it only after approval."><${Value} of=${held} /><//>`}
     ${assessment && html`<${Card} title="The assessor's opinion" aside="The harness has not verified it."><${Value} of=${assessment} /><//>`}
     <${Card} title="Decision">
       ${decisions.map(

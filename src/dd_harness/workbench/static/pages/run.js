@@ -1,7 +1,7 @@
 import { at, download, get, save } from "../api.js";
 import { count, money, number, short } from "../format.js";
-import { Answer, Findings, Input, slugOf, WhyNot, Withheld } from "../parts/answer.js";
-import { Badge, Card, Facts, Hash, More, Notice, Outcome, Page, RunLink, When, Who } from "../parts/basics.js";
+import { Answer, Findings, Input, ReviewLinks, slugOf, WhyNot, Withheld } from "../parts/answer.js";
+import { Badge, Card, Facts, Hash, More, Notice, Outcome, Page, RunLink, Table, When, Who } from "../parts/basics.js";
 import { Feedback } from "../parts/feedback.js";
 import { Action } from "../parts/forms.js";
 import { Loaded, useLoad } from "../parts/loading.js";
@@ -48,6 +48,16 @@ function Judgements({ envelope: { checks, reviews = [], redactions, invocation_i
   <//>`;
 }
 
+const WorkflowSteps = ({ steps }) =>
+  html`<${Card} title="Workflow">
+    <${Table} label="The workflow's steps" rows=${steps} columns=${{
+      Step: (step) => step.id,
+      Status: (step) => html`<${Badge} word=${step.status} />`,
+      Why: (step) => html`<span class="text">${step.why}</span>`,
+      Receipts: (step) => step.receipts?.length > 0 && html`<${More} title=${count(step.receipts.length, "call")}><${Value} of=${step.receipts} /><//>`,
+    }} />
+  <//>`;
+
 function Content({ run, me }) {
   const { envelope, withheld, invocation_id: id } = run;
   const findings = envelope?.checks.grounding ?? [];
@@ -56,8 +66,9 @@ function Content({ run, me }) {
     ${envelope && html`<${Steps} run=${run} />`}
     ${envelope?.problem && html`<${WhyNot} problem=${envelope.problem} />`}
     ${run.state === "waiting" &&
+    envelope &&
     html`<${Notice} tone="warn" title="It waits for a steward">
-      ${envelope?.outcome.statement} <a href=${link("reviews", id)}>Open the review</a>
+      ${envelope?.outcome.statement} <${ReviewLinks} envelope=${envelope} />
     <//>`}
     ${findings.length > 0 &&
     html`<${Card} title="What the checks found" aside=${!me.oversees && envelope.problem && "A steward can see what the agent said."}>
@@ -68,6 +79,7 @@ function Content({ run, me }) {
     ${withheld && html`<${Withheld} withheld=${withheld} />`}
     ${envelope && !envelope.problem && run.state !== "waiting" && html`<${Answer} envelope=${envelope} reply=${run.reply} />`}
     ${envelope && html`<${Card} title="Trace"><${Waterfall} run=${run} /><//><${Judgements} envelope=${envelope} />`}
+    ${envelope?.workflow?.steps && html`<${WorkflowSteps} steps=${envelope.workflow.steps} />`}
     <div class="halves">
       <div class="stack">
         ${run.request && html`<${Card} title="Request" aside=${run.request.input?.schema_class}><${Input} request=${run.request} /><//>`}

@@ -33,7 +33,7 @@ export default function Runs({ query, me }) {
     <${Action} busy="Exporting…" act=${() => download("runs.csv", "exports", { ...filters, format: "csv" })}>Export as CSV<//>`;
   return html`<${Page} title="Runs" about="Newest first. The address keeps the filter, so you can pass it on." actions=${actions}>
     <${Card}>
-      <${Form} inline key=${JSON.stringify(filters)} act=${apply} buttons=${{ filter: "Filter" }}>
+      <${Form} inline shows=${JSON.stringify(filters)} act=${apply} buttons=${{ filter: "Filter" }}>
         <${Field} label="Agent" name="agent" value=${query.agent} list="agents" />
         <datalist id="agents">${agents.map(({ name }) => html`<option value=${name} />`)}</datalist>
         <${Field} label="Outcome" name="status" value=${query.status} options=${anyOf(STATUSES)} />

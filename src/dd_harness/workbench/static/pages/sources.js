@@ -17,7 +17,7 @@ const CitedBy = ({ id }) => html`<a href=${link("runs", null, { source: id })}>R
 function Records({ id, q }) {
   const found = useGet(at`sources/${id}/records`, { q, limit: SHOWN });
   return html`<${Card} title="Records" aside=${q ? `The best ${SHOWN} matches at most.` : `The first ${SHOWN} by id. Search for others.`}>
-    <${Form} inline key=${q} act=${({ q }) => go(here({ q: q.trim() }))} buttons=${{ search: "Search" }}>
+    <${Form} inline shows=${q} act=${({ q }) => go(here({ q: q.trim() }))} buttons=${{ search: "Search" }}>
       <${Field} label="Words, or a record's id" name="q" type="search" value=${q} />
     <//>
     <${Loaded} from=${found}>

@@ -1,5 +1,5 @@
 import { at, post, stream } from "../api.js";
-import { Answer, WhyNot } from "../parts/answer.js";
+import { Answer, ReviewLinks, WhyNot } from "../parts/answer.js";
 import { Badge, Card, Empty, Notice, Page, RunLink } from "../parts/basics.js";
 import { Action, Field, Form } from "../parts/forms.js";
 import { Loaded, useGet } from "../parts/loading.js";
@@ -48,7 +48,7 @@ function Reply({ reply }) {
     html`<${Card} title="So far"><${Parts} of=${[...progress, ...[...reply.artifacts.values()].flat()]} /><//>`}
     ${waits
       ? html`<${Notice} tone="warn" title="It waits for a steward">
-          ${envelope.outcome.statement} <a href=${link("reviews", run)}>Open the review</a>
+          ${envelope.outcome.statement} <${ReviewLinks} envelope=${envelope} />
         <//>`
       : envelope && (envelope.problem ? html`<${WhyNot} problem=${envelope.problem} />` : html`<${Answer} envelope=${envelope} />`)}`;
 }

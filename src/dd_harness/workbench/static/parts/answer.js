@@ -34,10 +34,15 @@ const quotesOf = (payload, id) =>
 const partsOf = (reply) =>
   [reply.message, ...(reply.artifacts ?? [])].flatMap((holder) => holder?.parts ?? []);
 
-export const Input = ({ request }) =>
-  request.message?.parts
-    ? html`<${Parts} of=${request.message.parts} />`
-    : html`<${Value} of=${request.input} without=${["schema_class"]} />`;
+/** All of it but its class, since a steward may approve what this shows. */
+export function Input({ request: { message, input } }) {
+  const { schema_class, ...fields } = input ?? {};
+  return message?.parts ? html`<${Parts} of=${message.parts} />` : html`<${Value} of=${fields} />`;
+}
+
+/** A workflow waits for the reviews of its steps; any other run for its own. */
+export const ReviewLinks = ({ envelope }) =>
+  (envelope.awaits ?? [envelope.invocation_id]).map((id) => html`<a href=${link("reviews", id)}>Open the review</a> `);
 
 export const WhyNot = ({ problem }) =>
   html`<${Notice} tone="bad" title=${problem.title}>
@@ -124,7 +129,7 @@ export function Withheld({ withheld: { reply, sources = [], found, late } }) {
   if (!parts.length && !found && !late.length) return null;
   return html`<${Card} title="What was withheld" aside="The caller saw none of this. Do not rely on it.">
     ${result
-      ? html`<${Value} of=${{ statement: result.outcome?.statement ?? null, answer: result.payload ?? null }} without=${PLUMBING} />`
+      ? [result.outcome?.statement, result.payload].map((said) => said != null && html`<${Value} of=${said} without=${PLUMBING} />`)
       : html`<${Parts} of=${parts} />`}
     ${found && html`<${Value} of=${found} />`}
     ${sources.map((check) => {
@@ -149,6 +154,7 @@ export function Withheld({ withheld: { reply, sources = [], found, late } }) {
         </div>
       <//>`;
     })}
+    ${reply && html`<${More} title="The whole reply"><${Value} of=${reply} /><//>`}
     ${late.length > 0 && html`<${More} title="Answers that came too late"><${Value} of=${late} /><//>`}
   <//>`;
 }

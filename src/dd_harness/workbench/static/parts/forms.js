@@ -1,5 +1,5 @@
 // Fields, and forms that write.
-import { html, useId, useState } from "../view.js";
+import { html, useEffect, useId, useRef, useState } from "../view.js";
 import { Failure } from "./loading.js";
 
 /** A labelled input; a select with `options` (a list, or names by value), a textarea with `rows`. */
@@ -42,15 +42,21 @@ function useAction() {
 /**
  * `act(values, button)` may return a sentence to show. A refusal is shown, and what was typed stays.
  * `buttons` maps each button's value to its name; the first is the main one.
+ * When `shows` changes, the fields go back to the values that they are given.
  */
-export function Form({ act, buttons, busy = "Working…", inline, children }) {
+export function Form({ act, buttons, busy = "Working…", inline, shows, children }) {
   const [state, run] = useAction();
+  const [form, shown] = [useRef(), useRef(shows)];
+  useEffect(() => {
+    if (shown.current !== shows) form.current.reset();
+    shown.current = shows;
+  }, [shows]);
   function submit(event) {
     event.preventDefault();
     const values = Object.fromEntries(new FormData(event.target));
     run(() => act(values, event.submitter?.value));
   }
-  return html`<form class=${inline ? "inline" : "stack"} onSubmit=${submit}>
+  return html`<form ref=${form} class=${inline ? "inline" : "stack"} onSubmit=${submit}>
     ${children}
     <div class="row">
       ${Object.entries(buttons).map(

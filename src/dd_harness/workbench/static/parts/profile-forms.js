@@ -42,7 +42,7 @@ export function Approvals({ draft: { agents = {}, actions_requiring_approval: ga
   const set = (name) => (on) => change({ actions_requiring_approval: on ? [...gated, name] : gated.filter((one) => one !== name) });
   return html`<${Card} title="Approvals" aside="These calls wait for a steward, whatever a rule allows.">
     <div class="inline">
-      ${classes.map((name) => html`<${Field} key=${name} type="checkbox" label="Every ${name}" value=${gated.includes(name)} onValue=${set(name)} />`)}
+      ${classes.map((name) => html`<${Field} key=${name} type="checkbox" label="Calls of the class ${name}" value=${gated.includes(name)} onValue=${set(name)} />`)}
     </div>
   <//>`;
 }

@@ -1,0 +1,230 @@
+"""The demo's four people at the workbench, in Chromium."""
+
+import json
+import re
+import zipfile
+
+import httpx
+import pytest
+from playwright.sync_api import expect
+from support.browser import Visitor, chromium
+from support.demo import running_demo
+
+pytestmark = pytest.mark.full
+
+
+@pytest.fixture(scope="module")
+def stage(tmp_path_factory):
+    with running_demo(tmp_path_factory.mktemp("demo"), "--serve", "--port", 0) as demo:
+        with chromium() as browser:
+            yield browser, demo.url()
+        demo.process.terminate()
+        assert demo.process.wait(60) == 0 and demo.left_nothing()
+
+
+@pytest.fixture
+def visitor(stage):
+    made = []
+
+    def visit(person=None, address=""):
+        made.append(Visitor(*stage))
+        return made[-1].sign_in(person, address) if person else made[-1]
+
+    yield visit
+    for one in made:
+        one.context.close()
+        assert one.faults == []
+
+
+def id_in(visitor):
+    return re.search(r"#/\w+/([^?]+)", visitor.page.url)[1]
+
+
+def test_a_steward_finds_a_withheld_run_and_reads_why(visitor):
+    steward = visitor("First steward", "#/runs")
+    steward.fill("Agent", "careless-advisor")
+    steward.main.get_by_label("Outcome").select_option("failed")
+    steward.press("Filter")
+    expect(steward.main.locator("tbody tr")).to_have_count(1)
+    filtered = steward.page.url
+    steward.main.locator("tbody a").click()
+    expect(steward.main.locator(".steps .bad")).to_contain_text("Check sources breaks S1")
+    steward.sees("The pinned copy holds no record with this id", "Open Seismology License")
+    steward.sees("As cited", "As pinned", "No record has this id", "missing", "claimed")
+
+    researcher = visitor("Example researcher", f"#/runs/{id_in(steward)}")
+    researcher.unfold()
+    researcher.sees("breaks S1", "A steward can see what the agent said")
+    assert "Seismology" not in researcher.page.content()
+
+    assert steward.follow("← Runs").page.url == filtered
+    expect(steward.main.get_by_label("Agent")).to_have_value("careless-advisor")
+    steward.follow("Clear the filter")
+    expect(steward.main.get_by_label("Agent")).to_have_value("")
+    expect(steward.main.get_by_label("Outcome")).to_have_value("")
+
+
+def test_a_workflow_s_run_has_its_children_and_downloads(visitor):
+    steward = visitor("First steward", "#/runs?agent=deposit-readiness")
+    with steward.page.expect_download() as export:
+        steward.press("Export as CSV")
+    steward.main.locator("tbody a").last.click()
+    expect(steward.main.locator(".waterfall")).to_contain_text("retrieval CC0-1.0 · witnessed")
+    expect(steward.main.locator(".waterfall a")).to_have_count(2)
+    with steward.page.expect_download() as crate:
+        steward.press("Download crate")
+    with steward.page.expect_download() as receipt:
+        steward.press("Download receipt")
+    assert "ro-crate-metadata.json" in zipfile.ZipFile(crate.value.path()).namelist()
+    run = httpx.get(f"{steward.home.removesuffix('workbench/')}runs/{id_in(steward)}").json()
+    assert receipt.value.path().read_text() == run["receipt"]
+    assert run["invocation_id"] in export.value.path().read_text()
+
+
+def test_whoever_asks_is_refused_and_a_second_person_approves(visitor, stage):
+    first = visitor("First steward", "#/try?agent=depositor")
+    first.fill("Title", "Salinity")
+    first.fill("Name", "s.csv")
+    first.fill("Text", "35")
+    first.press("Send")
+    first.follow("Open the review").sees("It is your own request", "s.csv", "action class deposit")
+    expect(first.main.get_by_role("button", name="Approve")).to_have_count(0)
+    bearer = {"Authorization": first.requests[-1].headers["authorization"]}
+    decision = {"decision": "approve", "reason": "Mine."}
+    anyway = httpx.post(f"{stage[1]}/reviews/{id_in(first)}", json=decision, headers=bearer)
+    assert anyway.json()["type"] == "/problems/own-work"
+
+    second = visitor("Second steward", "#/reviews")
+    second.main.get_by_role("row").filter(has_text="First steward").get_by_role("link").click()
+    second.press("Claim")
+    second.sees("Claimed by")
+    second.fill("Reason", "The consent forms cover it.")
+    second.press("Approve")
+    second.sees("approved by Second steward", "completed")
+    first.open(f"runs/{id_in(first)}").sees("deposit_id", "The consent forms cover it.")
+
+
+def test_a_changed_profile_is_tried_proposed_evaluated_and_published(visitor):
+    steward = visitor("First steward", "#/profile")
+    steward.press("Add a rule")
+    steward.fill("Id", "no-code")
+    steward.fill("When", "has(input.text) && input.text.contains(")
+    steward.fill("Reason that is given", "Ask the software office.")
+    steward.press("Try it on past runs")
+    expect(steward.main.get_by_role("alert")).to_contain_text("condition of 'no-code' is wrong")
+    steward.fill("When", "has(input.text) && input.text == 'The code is BSD'")
+    steward.open("runs").open("profile")  # the draft outlasts a look elsewhere
+    steward.press("Try it on past runs")
+    steward.sees("would have gone otherwise")
+    expect(steward.main.locator("tbody tr")).to_contain_text(
+        [re.compile("abstained.*policy denied")]
+    )
+    steward.fill("What changes, and why", "Software is not ours to advise on.")
+    steward.press("Propose")
+    steward.sees("not evaluated", "no-code", "You cannot publish this now")
+
+    publisher = visitor("Example publisher", f"#/releases/{id_in(steward)}")
+    publisher.sees("has not been evaluated")
+    publisher.press("Evaluate")
+    publisher.main.get_by_role("button", name="Publish").click(timeout=240_000)
+    publisher.sees("went live")
+    publisher.follow("See its cases").sees("passed", "Scenario")
+    steward.open("profile").sees("@v2", "from release")
+    steward.open("try?agent=licence-advisor").fill("Text", "The code is BSD")
+    steward.press("Send")
+    steward.sees("Ask the software office.")
+
+
+def test_a_correction_is_verified_by_another_steward(visitor):
+    first = visitor("First steward", "#/runs?source=CC-BY-4.0")
+    first.main.locator("tbody a").last.click()
+    first.main.get_by_text("Say what the answer should have been").click()
+    first.fill("The records to cite", "CC-BY-4.0\n")
+    first.press("Send correction")
+    first.sees("You reported this, so another steward must verify it.")
+    second = visitor("Second steward", "#/reviews?tab=corrections")
+    second.fill("Reason", "It is so.")
+    second.press("Verify")
+    second.sees("No correction is open")
+    second.follow("Verified").sees("CC-BY-4.0", "It is so.")
+
+
+def test_the_token_is_in_memory_alone_and_a_reload_asks_the_issuer_again(visitor, stage):
+    steward = visitor("First steward", "#/runs?status=failed")
+    token = steward.requests[-1].headers.get("authorization") or next(
+        r.headers["authorization"] for r in steward.requests if "authorization" in r.headers
+    )
+    kept = steward.page.evaluate("JSON.stringify([sessionStorage, localStorage, location.href])")
+    assert token.split(".")[-1] not in kept + json.dumps(steward.context.storage_state())
+    assert "code=" not in kept and "verifier" not in kept
+    steward.page.reload()
+    steward.sees("careless-advisor")
+    assert steward.page.url == f"{steward.home}#/runs?status=failed"
+    assert any("prompt=none" in request.url for request in steward.requests)
+    fetched = [r.url for r in steward.requests if r.resource_type in ("fetch", "script")]
+    assert all(url.startswith(stage[1]) for url in fetched)
+
+    steward.context.clear_cookies()  # the issuer has forgotten them
+    steward.page.reload()
+    expect(steward.page.get_by_role("button", name="Sign in")).to_be_visible()
+
+
+def test_changing_identity_cancels_requests_and_clears_the_page(visitor):
+    steward = visitor("First steward", "#/runs")
+    steward.page.route("**/exports", lambda route: None)  # it never answers
+    with steward.page.expect_request("**/exports"):
+        steward.press("Export as CSV")
+    with steward.page.expect_event("requestfailed") as cancelled:
+        steward.press("Sign out")
+    assert cancelled.value.url.endswith("/exports")
+    assert not re.search("advisor|First steward", steward.page.content())
+    assert steward.axe_findings() == []
+    steward.press("Sign in")
+    expect(steward.main).to_contain_text("Who would you like to be?")
+    assert steward.axe_findings() == []
+    steward.page.get_by_text("Example publisher").click()
+    steward.sees("Your own runs", "No run began in this period")
+    steward.open("sources").sees("needs the role", "Ask whoever keeps the profile")
+
+
+def test_an_answer_to_a_sign_in_that_this_tab_did_not_begin_is_refused(visitor):
+    stranger = visitor()
+    stranger.page.goto(f"{stranger.home}?code=theirs&state=theirs")
+    stranger.sees("does not belong to a sign-in that this tab began")
+    assert all(request.method == "GET" for request in stranger.requests)
+
+
+def test_a_request_is_made_and_rejected_by_keyboard_alone(visitor):
+    def reach(who, name):
+        named = "(e = document.activeElement) => (e.labels?.[0] ?? e).textContent.trim()"
+        who.settled()
+        for _ in range(60):
+            who.page.keyboard.press("Tab")
+            if re.fullmatch(name, who.page.evaluate(f"({named})()")):
+                return who.page.keyboard
+        pytest.fail(f"Tab does not reach {name}")
+
+    def signed_in(person):
+        who = visitor()
+        who.page.goto(who.home)
+        reach(who, "Sign in").press("Enter")
+        who.sees("Who would you like to be?")
+        reach(who, f"{person} .*").press("Enter")
+        who.sees("Overview")
+        return who
+
+    researcher = signed_in("Example researcher")
+    reach(researcher, "Try an agent").press("Enter")
+    expect(researcher.main).to_be_focused()
+    reach(researcher, "Agent").type("depositor", delay=0)
+    expect(researcher.main.get_by_label("Agent")).to_be_focused()
+    researcher.sees("Stores text files")
+    reach(researcher, "Title").type("By keyboard")
+    reach(researcher, "Send").press("Enter")
+    researcher.sees("It waits for a steward")
+    steward = signed_in("Second steward")
+    reach(steward, "Reviews").press("Enter")
+    reach(steward, "depositor: the request").press("Enter")
+    reach(steward, "Reason").type("No consent.")
+    reach(steward, "Reject").press("Space")
+    steward.sees("rejected by Second steward")
