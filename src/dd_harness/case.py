@@ -49,6 +49,8 @@ class Standing:
     refusal: Failure | None = None
     may_wait: bool = False
     """A step of a workflow: it may wait for a steward although it has a parent."""
+    unapproved: str | None = None
+    """In an evaluation: why the profile in force would have a steward decide this call."""
 
     def stored(self) -> Json:
         fields = {**vars(self), "refusal": vars(self.refusal) if self.refusal else None}

@@ -105,11 +105,10 @@ def _guarded(subject: Subject, live: Profile) -> Subject:
         for name, terms in profile.agents.items()
         if name in live.agents and live.agents[name].action_class in needing
     }
-    if needing <= set(profile.actions_requiring_approval):
-        return subject
-    both = {"actions_requiring_approval": sorted({*needing, *profile.actions_requiring_approval})}
-    stricter = Profile.model_validate(profile.document | both)
-    return replace(subject, snapshot=replace(subject.snapshot, profile=stricter))
+    if not needing <= set(profile.actions_requiring_approval):
+        both = sorted({*needing, *profile.actions_requiring_approval})
+        profile = Profile.model_validate(profile.document | {"actions_requiring_approval": both})
+    return replace(subject, snapshot=replace(subject.snapshot, profile=profile, live_profile=live))
 
 
 class _Trial:

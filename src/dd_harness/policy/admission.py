@@ -6,6 +6,7 @@ from datetime import timedelta
 from dd_harness.agents.cards import MESSAGE_SCHEMAS, Card
 from dd_harness.case import Case, Failure, Referral
 from dd_harness.policy.options import Stage
+from dd_harness.policy.profile import Profile
 from dd_harness.policy.rules import Ruling, apply_rules
 from dd_sdk.documents import Json
 
@@ -28,7 +29,30 @@ def admit_request(case: Case) -> Admission:
     grounds = {}
     if action in case.profile.actions_requiring_approval:
         grounds[f"action:{action}"] = f"The action class {action!r} needs a steward's approval."
+    if case.standing.unapproved and not (grounds or ruling.referral):
+        grounds["in-force"] = case.standing.unapproved
     return Admission(ruling.denial or _refer(case, "request", ruling, grounds), ruling)
+
+
+def approval_under(live: Profile, case: Case) -> str | None:
+    """Why `live` would not make another profile's call without a steward."""
+    if (terms := live.agents.get(case.agent_id)) is None:
+        return None
+    if terms.action_class in live.actions_requiring_approval:
+        return f"The action class {terms.action_class!r} needs a steward's approval."
+    guards = {guard.agent for other in live.agents.values() for guard in other.guards}
+    # A denial may be lifted for measuring, and must not hide a referral that stands behind it.
+    rules = tuple(rule for rule in live.rules if rule.then != "deny")
+    as_now = replace(
+        case,
+        profile=live.model_copy(update={"rules": rules}),
+        principal=live.with_roles(case.principal),
+        is_guard=case.is_guard and case.agent_id in guards,
+    )
+    ruling = apply_rules(as_now, "request")
+    if ruling.denial:
+        return f"In the profile in force, {ruling.denial.detail}."
+    return ruling.referral.reason if ruling.referral else None
 
 
 def admit_result(case: Case, answer: Json) -> Admission:

@@ -12,6 +12,7 @@ ACTIONS: tuple[Action, ...] = get_args(Action)
 """From the most lenient to the strictest."""
 KINDS = ("email", "phone", "card", "iban", "api_key")
 BINARY = "binary"
+MAX_REGIONS = 8
 
 
 def _regions(given: tuple[str, ...]) -> tuple[str, ...]:
@@ -33,7 +34,7 @@ class Policy(Section):
     api_key: Action = "allow"
     binary: Action | None = None
     """For a file that is not text, and so cannot be read. Unset: the strictest of the others."""
-    phone_regions: Annotated[Words, Field(max_length=8), AfterValidator(_regions)] = ()
+    phone_regions: Annotated[Words, Field(max_length=MAX_REGIONS), AfterValidator(_regions)] = ()
     """Where a number is a phone number even with no country code, label or usual grouping."""
 
     @model_validator(mode="before")

@@ -87,6 +87,8 @@ class Freezer:
             parts["profile"] = _read("profile", proposal.profile, Profile).document
         if proposal.sources is not None:
             parts["sources"] = _pins(proposal.sources)
+            for pin in parts["sources"]["sources"]:
+                self._check_opens_nothing(pin)
         if proposal.workflows is not None:
             parts["workflows"] = {n: _workflow(n, one) for n, one in proposal.workflows.items()}
         if proposal.agents is not None:
@@ -154,6 +156,25 @@ class Freezer:
         remedy = "only the operator connects the server to something: change that file first"
         raise Refused("forbidden", f"{file}: {repr(name)[:130]} {cause}; {remedy}")
 
+    def _check_opens_nothing(self, pin: Json) -> None:
+        """Else evaluating it would show its sender data that is closed to them."""
+        what, held = f"the source {pin['snapshot_refs'][0]!r}", False
+        for other in (one for one in self._known_pins() if one["sha256"] == pin["sha256"]):
+            if _no_wider(pin, other):
+                return
+            held = True
+        if held:
+            remedy = "only the operator opens data: change the server's own file first"
+            raise Refused("forbidden", f"{what} is sent with other tenants or scope; {remedy}")
+        cause = f"the server does not have {what} with the sha256 {pin['sha256']}"
+        raise HarnessError(cause, "pin it there first, with `dd-harness source add`")
+
+    def _known_pins(self) -> Iterator[Json]:
+        """The files come last, so that they need not load where the release has the pin."""
+        if self._published:
+            yield from self._published.sources["sources"]
+        yield from self._files.sources["sources"]
+
     def _keep(self, digest: str, suffix: str, what: str) -> None:
         copy = self._kept / f"{digest}{suffix}"
         if copy.is_file() and file_hash(copy) == digest:
@@ -210,6 +231,13 @@ def _pins(sent: Json) -> Json:
     pins = _read("sources", document, SourcesFile).sources
     bare = (pin.model_dump(mode="json", exclude={*_PLACES}, exclude_defaults=True) for pin in pins)
     return {"sources": list(bare)}
+
+
+def _no_wider(pin: Json, known: Json) -> bool:
+    if known.get("scope") not in (None, pin.get("scope")):
+        return False
+    tenants, allowed = pin.get("tenants"), known.get("tenants")
+    return allowed is None or (tenants is not None and set(tenants) <= set(allowed))
 
 
 def _workflow(name: str, sent: Json) -> Json:

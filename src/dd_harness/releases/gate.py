@@ -8,18 +8,21 @@ from pydantic import ValidationError
 
 from dd_harness.config import explain
 from dd_harness.errors import HarnessError, Refused
-from dd_harness.evaluation.cases import Dataset, load_dataset
+from dd_harness.evaluation.cases import Case, Dataset, load_dataset
 from dd_harness.feedback.cases import SCENARIO, verified_cases
 from dd_harness.identity.principal import Principal
 from dd_harness.policy.profile import Profile
+from dd_harness.privacy.rules import ACTIONS, MAX_REGIONS, Policy
 from dd_harness.releases.history import Trial
 from dd_harness.runs.frozen import Manifest
+from dd_harness.runs.record import Record
 from dd_harness.runs.snapshot import Snapshot
 from dd_harness.runs.view import tenant_of
 from dd_harness.settings import Settings
 from dd_harness.sources.library import Sources
 from dd_harness.sources.table import Source
 from dd_harness.store.protocol import Reader
+from dd_sdk.documents import Json
 
 
 async def required_dataset(store: Reader, settings: Settings, manifest: Manifest) -> Dataset:
@@ -38,12 +41,23 @@ async def required_dataset(store: Reader, settings: Settings, manifest: Manifest
         raise Refused("release-not-ready", detail)
     tenant = tenant_of(store.keys, Principal("", "", tenant=settings.release_tenant))
     permitted = manifest.profile.get("agents", {})
-    learnt = [case async for case in verified_cases(store, tenant) if case.agent in permitted]
+    learnt = [
+        case
+        async for case in verified_cases(store, tenant)
+        if case.agent in permitted and await _can_pass(store, case)
+    ]
     try:
         return Dataset.model_validate(dataset.document | {"cases": (*dataset.cases, *learnt)})
     except ValidationError as error:
         cause = explain(error.errors()[0])[1]
         raise Refused("release-not-ready", f"with the verified corrections, {cause}") from None
+
+
+async def _can_pass(store: Reader, case: Case) -> bool:
+    """An evaluation asks no steward, so it never gets an answer that had to wait for one."""
+    record = await Record.load(store, str(case.run))
+    waited = record and record.of_kind("referral")
+    return not waited or bool(case.expect.problem) or case.expect.outcome in ("referred", "failed")
 
 
 def too_few(measured: Mapping[str, int], minimum: int) -> Iterator[str]:
@@ -73,13 +87,9 @@ def on_trial(candidate: Snapshot, live: Snapshot, caller: Principal) -> Snapshot
     Otherwise a mere proposal could send personal data out, or read data that is closed to its
     author. `evaluate` does the same for approvals.
     """
-    privacy = candidate.profile.privacy
-    external = privacy.external.model_dump() | {
-        kind: action
-        for kind, action in live.profile.privacy.external.actions.items()
-        if kind not in privacy.external.actions
-    }
-    cautious = {"privacy": {"stored": privacy.stored, "external": external}}
+    new, now = candidate.profile.privacy, live.profile.privacy
+    stored, external = _stricter(new.stored, now.stored), _stricter(new.external, now.external)
+    cautious = {"privacy": {"stored": stored, "external": external}}
     opened = {s.pin.sha256 for s in live.sources.of_tenant(caller.tenant) if _in_scope(s, caller)}
     closed = {source.pin.sha256 for source in live.sources} - opened
     return replace(
@@ -88,6 +98,17 @@ def on_trial(candidate: Snapshot, live: Snapshot, caller: Principal) -> Snapshot
         sources=Sources(source for source in candidate.sources if source.pin.sha256 not in closed),
         require_release=True,
     )
+
+
+def _stricter(new: Policy, now: Policy) -> Json:
+    actions = {
+        kind: max(action, new.actions.get(kind, "allow"), key=ACTIONS.index)
+        for kind, action in now.actions.items()
+        if action != new.actions.get(kind)
+    }
+    added = [region for region in new.phone_regions if region not in now.phone_regions]
+    regions = [*now.phone_regions, *added][:MAX_REGIONS]
+    return new.model_dump() | actions | {"phone_regions": regions}
 
 
 def _in_scope(source: Source, caller: Principal) -> bool:

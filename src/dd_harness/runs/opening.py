@@ -14,6 +14,7 @@ from dd_harness.case import Case, Failure, Standing
 from dd_harness.clock import now, uuid7
 from dd_harness.errors import Refused
 from dd_harness.identity.principal import Principal
+from dd_harness.policy.admission import approval_under
 from dd_harness.policy.circuit import Circuits
 from dd_harness.policy.profile import Profile
 from dd_harness.review.approvals import approved_stages, binding, last_referral, unspent_decision
@@ -136,6 +137,8 @@ class Opener:
                 earlier_artifacts=where.earlier.get("artifacts", ()),
                 standing=replace(standing, refusal=refusal) if refusal else standing,
             )
+            if snapshot.live_profile and (why := approval_under(snapshot.live_profile, case)):
+                case = replace(case, standing=replace(case.standing, unapproved=why))
             run = Run(
                 request=screened.sent,
                 kept=screened.kept,

@@ -30,6 +30,8 @@ class Snapshot:
     """The agents that the embedding program gave. They outlast every reload and release."""
     in_force: InForce = field(default_factory=InForce)
     """Shared by a conductor's snapshots, one after another."""
+    live_profile: Profile | None = None
+    """In an evaluation: the profile in force, whose approvals hold beside this one's."""
 
     def permitted(self) -> list[Agent]:
         return [agent for name, agent in self.agents.items() if name in self.profile.agents]
