@@ -6,6 +6,8 @@ workflows: workflows
 runs: runs
 projects_dir: projects
 repositories_dir: repositories
+evals_dir: evals
+release_dataset: evals/licence-advisor.jsonl
 
 # Nobody signs in, so every call acts for this party. Before the server leaves loopback, replace
 # these two lines with oidc_issuer and oidc_client_id.

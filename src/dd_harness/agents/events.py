@@ -92,6 +92,8 @@ class Options(Protocol):
     @property
     def boundary(self) -> str: ...
 
+    def model_dump(self, *, mode: str, exclude_defaults: bool) -> Json: ...
+
 
 @runtime_checkable
 class Agent(Protocol):

@@ -24,7 +24,8 @@ class Output:
 
     def copy(self) -> "Output":
         artifacts = [{**a, "parts": list(a["parts"])} for a in self.artifacts]
-        return Output(**vars(self) | {"history": list(self.history), "artifacts": artifacts})
+        own: Json = {"history": list(self.history), "artifacts": artifacts}
+        return Output(**vars(self) | own)
 
     @property
     def messages(self) -> list[Json]:
