@@ -9,6 +9,9 @@ import pytest
 from playwright.sync_api import expect
 from support.browser import Visitor, chromium
 from support.demo import running_demo
+from support.processes import Deployment
+from support.workbench import with_workbench
+from test_signing_in import provider  # noqa: F401
 
 pytestmark = pytest.mark.full
 
@@ -192,6 +195,36 @@ def test_an_answer_to_a_sign_in_that_this_tab_did_not_begin_is_refused(visitor):
     stranger.page.goto(f"{stranger.home}?code=theirs&state=theirs")
     stranger.sees("does not belong to a sign-in that this tab began")
     assert all(request.method == "GET" for request in stranger.requests)
+
+
+def test_another_maker_s_issuer_signs_people_in(stage, provider, tmp_path):  # noqa: F811
+    deployment = Deployment(tmp_path, oidc_issuer=provider, oidc_client_id="workbench")
+    with with_workbench(deployment, DD_OIDC_CLIENT_SECRET="any") as server:
+        ada = Visitor(stage[0], server.url)
+        ada.page.route(re.compile("^https:"), lambda route: route.abort())  # the mock's styles
+        ada.page.goto(f"{ada.home}#/conversations")
+        ada.press("Sign in")
+        ada.press("Deny")
+        ada.sees("You are not signed in", "The issuer said")
+        ada.press("Sign in")
+        ada.page.get_by_placeholder("sub").fill("ada")
+        ada.press("Authorize")
+        ada.sees("Conversations", "There are none yet")
+        ada.page.route("**/runs", lambda route: route.continue_(headers={"Authorization": ""}))
+        ada.open("runs").sees("A valid token is needed")
+        ada.press("Sign in again")
+        expect(ada.page.get_by_placeholder("sub")).to_be_visible()
+        ada.context.close()
+
+
+def test_an_exception_needs_a_rule_that_admits_one(visitor):
+    steward = visitor("First steward", "#/reviews?tab=exceptions")
+    steward.unfold()
+    for label in ("Rule's id", "Principal's id", "Why", "Evidence"):
+        steward.fill(label, "unknown")
+    steward.press("Propose")
+    expect(steward.main.get_by_role("alert")).to_contain_text("rule")
+    expect(steward.main.get_by_label("Why")).to_have_value("unknown")
 
 
 def test_a_request_is_made_and_rejected_by_keyboard_alone(visitor):

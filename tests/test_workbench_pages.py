@@ -256,7 +256,7 @@ def test_a_reply_is_shown_while_it_is_streamed(world, visitor):
 
 def test_an_edited_profile_keeps_what_the_forms_do_not_touch(world, visitor):
     visitor.open("profile").press("Move down")
-    visitor.main.get_by_label("plain", exact=True).uncheck()
+    visitor.main.get_by_role("checkbox", name="plain").uncheck()
     visitor.main.get_by_label("Calls of the class advise").check()
     visitor.fill("Auditors", " urn:a \n\nurn:b")
     with visitor.page.expect_request("**/profile/replay") as sent:
@@ -270,7 +270,19 @@ def test_an_edited_profile_keeps_what_the_forms_do_not_touch(world, visitor):
         "roles": before["roles"] | {"auditor": ["urn:a", "urn:b"]},
     }
     visitor.press("Discard the draft")
-    expect(visitor.main.get_by_label("plain", exact=True)).to_be_checked()
+    expect(visitor.main.get_by_role("checkbox", name="plain")).to_be_checked()
+
+
+def test_an_exception_is_proposed_and_revoked(visitor):
+    visitor.open("reviews?tab=exceptions").unfold()
+    visitor.fill("Rule's id", bad("rule"))
+    for label in ("Principal's id", "Why", "Evidence"):
+        visitor.fill(label, "urn:ada")
+    visitor.press("Propose")
+    made = visitor.main.locator("article").filter(has_text="for urn:ada")
+    made.get_by_label("Reason").fill("Not needed.")
+    made.get_by_role("button", name="Revoke").click()
+    expect(made).to_contain_text("revoked")
 
 
 def test_loading_empty_and_error_states_say_what_to_do(visitor):

@@ -4,8 +4,8 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def with_workbench(deployment):
+def with_workbench(deployment, **variables):
     try:
-        yield deployment.start("--workbench")
+        yield deployment.start("--workbench", **variables)
     finally:
         deployment.stop()

@@ -15,6 +15,7 @@ from dd_harness.clock import now, stamp
 from dd_harness.identity.principal import Principal
 from dd_harness.runs import listing
 from dd_harness.runs.record import WAITING
+from dd_harness.runs.recorder import REFERRED
 from dd_harness.runs.view import View, visible_to
 from dd_harness.store.protocol import Query, Reader
 from dd_sdk.contract import Status
@@ -46,7 +47,7 @@ class Figures(BaseModel):
     bucket_s: int
     bucket_count: int
     buckets: list[Bucket] = Field(description="Those that hold a run, oldest first.")
-    waiting: int = Field(description="Runs that wait for a steward, whenever they began.")
+    waiting: int = Field(description="Reviews that wait, whenever they were asked for.")
     sample: Sampled = Field(description=f"Of the period's newest {SAMPLE} runs.")
     agents: dict[str, Sampled] = Field(description="The same sample, by agent.")
 
@@ -70,7 +71,7 @@ async def figures(store: Reader, viewer: Principal, period: str) -> Figures:
         bucket_s=width,
         bucket_count=count,
         buckets=buckets,
-        waiting=await store.count(replace(visible, states=[WAITING])),
+        waiting=await store.count(replace(visible, states=[WAITING], tag=REFERRED)),
         sample=_sampled([seen for runs in by_agent.values() for seen in runs]),
         agents={name: _sampled(runs) for name, runs in sorted(by_agent.items())},
     )

@@ -51,13 +51,13 @@ export const get = async (path, query, signal) =>
 export const post = async (path, body = {}) => (await request(path, { body })).json();
 
 /** The results of a streamed A2A call, one by one. */
-export async function* stream(method, params, signal) {
-  const response = await request("a2a", { body: { jsonrpc: "2.0", id: 1, method, params }, signal });
+export async function* stream(path, method, params, signal) {
+  const response = await request(path, { body: { jsonrpc: "2.0", id: 1, method, params }, signal });
   if (!response.headers.get("content-type").startsWith("text/event-stream")) {
     return yield resultOf(await response.json());
   }
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", read; !(read = await reader.read()).done; ) {
+  for (let rest = "", read; !(read = await reader.read()).done;) {
     const lines = (rest + read.value).split("\n");
     rest = lines.pop();
     for (const line of lines) {
@@ -65,6 +65,9 @@ export async function* stream(method, params, signal) {
     }
   }
 }
+
+export const call = async (path, method, params) =>
+  resultOf(await post(path, { jsonrpc: "2.0", id: 1, method, params }));
 
 function resultOf({ result, error }) {
   if (error) throw new Problem(400, { title: "The call was refused", detail: error.message });

@@ -28,7 +28,8 @@ function Shown({ route, me }) {
   const known = Object.hasOwn(PAGES, route.page);
   const file = (known && route.id && PAGES[route.page].one) || route.page;
   const module = useLoad(file, async () => known && import(`./pages/${file}.js`));
-  if (error) return html`<${Page} title="This page cannot be shown"><${Failure} error=${error} retry=${retry} /><//>`;
+  if (error)
+    return html`<${Page} title="This page cannot be shown"><${Failure} error=${error} retry=${retry} /><//>`;
   if (!known) {
     return html`<${Page} title="There is no such page">
       <${Empty}>Check the link, or go to the <a href="#/">overview</a>.<//>
@@ -71,9 +72,11 @@ function Frame({ me }) {
       <div class="me">
         <strong title=${me.acting_for.principal_id}>${me.acting_for.name}</strong>
         <span class="quiet">${[me.roles.join(", ") || "no role", me.tenant].filter(Boolean).join(" · ")}</span>
-        ${me.signedIn
-          ? html`<button onClick=${leave}>Sign out</button>`
-          : html`<span class="quiet small">Nobody signs in here: whoever opens this page acts as this party.</span>`}
+        ${
+          me.signedIn
+            ? html`<button onClick=${leave}>Sign out</button>`
+            : html`<span class="quiet small">Nobody signs in here: whoever opens this page acts as this party.</span>`
+        }
       </div>
     </header>
     <main ref=${main} tabindex="-1"><${Shown} key=${place} route=${route} me=${me} /></main>
@@ -89,7 +92,10 @@ const Gate = ({ error }) =>
   </main>`;
 
 const show = (me, error) =>
-  render(me ? html`<${Frame} me=${me} />` : html`<${Gate} error=${error} />`, document.getElementById("app"));
+  render(
+    me ? html`<${Frame} me=${me} />` : html`<${Gate} error=${error} />`,
+    document.getElementById("app"),
+  );
 
 begin().then(
   (me) => me === undefined || show(me),

@@ -51,7 +51,8 @@ export async function begin() {
 async function whoami(signedIn) {
   const me = await get("whoami");
   const is = (...roles) => roles.some((role) => me.roles.includes(role));
-  const made = (by) => [by, by?.via].some((one) => one?.principal_id === me.acting_for.principal_id);
+  const made = (by) =>
+    [by, by?.via].some((one) => one?.principal_id === me.acting_for.principal_id);
   return { ...me, signedIn, is, made, oversees: is("auditor", "steward") };
 }
 

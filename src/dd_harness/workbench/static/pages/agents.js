@@ -32,9 +32,14 @@ const Entry = ({ item }) =>
           "Action class": item.action_class,
           Takes: item.consumes.join(", "),
           Gives: item.emits.join(", "),
-          "Rests on": item.knowledge_flow?.grounding_mode && words(item.knowledge_flow.grounding_mode),
+          "Rests on":
+            item.knowledge_flow?.grounding_mode && words(item.knowledge_flow.grounding_mode),
           Sources: item.knowledge_packs.flatMap((pack) => pack.snapshot_refs ?? []).join(", "),
-          Models: item.model_fit && [words(item.model_fit.model_call), ...item.model_targets.map((one) => one.name)].join(", "),
+          Models:
+            item.model_fit &&
+            [words(item.model_fit.model_call), ...item.model_targets.map((one) => one.name)].join(
+              ", ",
+            ),
           Checks: item.applies_to.join(", "),
         }} />
       <//>
@@ -46,26 +51,35 @@ const Entry = ({ item }) =>
     <${Card}><${More} title="Its whole entry in the catalogue"><${Value} of=${item} /><//><//>`;
 
 function Catalogue({ items }) {
-  const [agents, gates] = [false, true].map((gate) => items.filter((item) => (item.kind === "gate") === gate));
+  const [agents, gates] = [false, true].map((gate) =>
+    items.filter((item) => (item.kind === "gate") === gate),
+  );
   return html`<${Card} title="Agents and workflows">
-      ${agents.length
-        ? html`<${Table} label="Agents" rows=${agents} columns=${{
-            Name: (item) => html`<${Name} item=${item} />`,
-            Kind: (item) => html`<${Badge} word=${item.kind === "workflow" ? item.kind : item.tier} title=${TIERS[item.tier]} />`,
-            Card: (item) => html`<${Badge} word=${item.available ? "available" : "down"} />`,
-            "Action class": (item) => item.action_class,
-            "In its own words": (item) => html`<span class="text">${item.description}</span>`,
-          }} />`
-        : html`<${Empty}>The profile permits no agent. Ask a steward to add one.<//>`}
+      ${
+        agents.length
+          ? html`<${Table} label="Agents" rows=${agents} columns=${{
+              Name: (item) => html`<${Name} item=${item} />`,
+              Kind: (item) =>
+                html`<${Badge} word=${item.kind === "workflow" ? item.kind : item.tier} title=${TIERS[item.tier]} />`,
+              Card: (item) => html`<${Badge} word=${item.available ? "available" : "down"} />`,
+              "Action class": (item) => item.action_class,
+              "In its own words": (item) => html`<span class="text">${item.description}</span>`,
+            }} />`
+          : html`<${Empty}>The profile permits no agent. Ask a steward to add one.<//>`
+      }
     <//>
-    ${agents.filter((item) => item.workflow).map(
-      (item) => html`<${Card} title=${item.name} aside="A dashed step is optional."><${Graph} steps=${item.workflow.steps} /><//>`,
-    )}
+    ${agents
+      .filter((item) => item.workflow)
+      .map(
+        (item) =>
+          html`<${Card} title=${item.name} aside="A dashed step is optional."><${Graph} steps=${item.workflow.steps} /><//>`,
+      )}
     <${Card} title="Gates">
       <${Table} label="Gates" rows=${gates} columns=${{
         Name: (item) => html`<${Name} item=${item} />`,
         "What it does": (item) => html`<span class="text">${item.description}</span>`,
-        "Applies to": (item) => item.applies_to.join(", ") || html`<span class="quiet">not in use</span>`,
+        "Applies to": (item) =>
+          item.applies_to.join(", ") || html`<span class="quiet">not in use</span>`,
       }} />
     <//>`;
 }
@@ -78,7 +92,9 @@ export default function Agents({ id }) {
     <//>`;
   }
   const item = catalogue.data?.items.find(({ name }) => name === id);
-  const actions = item?.kind !== "gate" && html`<a class="button" href=${link("runs", null, { agent: id })}>Its runs</a>
+  const actions =
+    item?.kind !== "gate" &&
+    html`<a class="button" href=${link("runs", null, { agent: id })}>Its runs</a>
     ${item && html`<a class="button" href=${link("try", null, { agent: id })}>Try it</a>`}`;
   return html`<${Page} title=${id} about=${item?.description} actions=${actions} back=${{ name: "Agents", href: link("agents") }}>
     <${Loaded} from=${catalogue}>

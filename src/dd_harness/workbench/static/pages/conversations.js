@@ -23,7 +23,10 @@ function Turn({ summary }) {
 }
 
 function address({ context_id, last: { acting_for: who } }) {
-  return link("conversations", context_id, { principal: who?.principal_id, app: who?.via?.principal_id });
+  return link("conversations", context_id, {
+    principal: who?.principal_id,
+    app: who?.via?.principal_id,
+  });
 }
 
 export default function Conversations({ id, query: { principal, app } }) {
@@ -37,13 +40,17 @@ export default function Conversations({ id, query: { principal, app } }) {
   return html`<${Page} title="Conversations" about="One person's runs under one context, with whichever agents.">
     <${Card}>
       <${Paged} path="conversations" empty=${html`There are none yet. <a href=${link("try")}>Try an agent</a>`}>
-        ${(items) => html`<${Table} label="Conversations" rows=${items} columns=${{
-          Conversation: (one) => one.context_id ? html`<a class="mono" href=${address(one)}>${one.context_id}</a>` : "erased",
-          With: (one) => html`<${Who} is=${one.last.acting_for} />`,
-          "Last run": (one) => html`<${Outcome} ...${one.last} /> ${one.last.agent_id}`,
-          Updated: (one) => html`<${When} at=${one.updated} />`,
-          "#Runs": (one) => number(one.runs),
-        }} />`}
+        ${(items) =>
+          html`<${Table} label="Conversations" rows=${items} columns=${{
+            Conversation: (one) =>
+              one.context_id
+                ? html`<a class="mono" href=${address(one)}>${one.context_id}</a>`
+                : "erased",
+            With: (one) => html`<${Who} is=${one.last.acting_for} />`,
+            "Last run": (one) => html`<${Outcome} ...${one.last} /> ${one.last.agent_id}`,
+            Updated: (one) => html`<${When} at=${one.updated} />`,
+            "#Runs": (one) => number(one.runs),
+          }} />`}
       <//>
     <//>
   <//>`;

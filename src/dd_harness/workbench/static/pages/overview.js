@@ -33,13 +33,20 @@ function everyBucket({ buckets, bucket_s, bucket_count }) {
 
 function Chart({ buckets }) {
   const most = Math.max(...buckets.map(total));
-  if (!most) return html`<${Empty}>No run began in this period. <a href=${link("try")}>Try an agent</a><//>`;
-  const totals = OUTCOMES.map((name) => [name, sum(buckets.map(({ counts }) => counts[name] ?? 0))]);
+  if (!most)
+    return html`<${Empty}>No run began in this period. <a href=${link("try")}>Try an agent</a><//>`;
+  const totals = OUTCOMES.map((name) => [
+    name,
+    sum(buckets.map(({ counts }) => counts[name] ?? 0)),
+  ]);
   const present = totals.filter(([, runs]) => runs);
   const columns = present.map(([name]) => [`#${name}`, ({ counts }) => number(counts[name] ?? 0)]);
   return html`<div class="row legend">
       ${present.map(
-        ([name, runs]) => html`<a href=${link("runs", null, { ...filter(name), since: buckets[0].since })}>
+        ([
+          name,
+          runs,
+        ]) => html`<a href=${link("runs", null, { ...filter(name), since: buckets[0].since })}>
           <i class="is-${name}"></i>${name} <strong>${number(runs)}</strong></a>`,
       )}
     </div>
@@ -47,7 +54,11 @@ function Chart({ buckets }) {
       <span class="quiet small">${count(most, "run")}</span>
       <div class="chart">
         ${buckets.map(
-          ({ since, until, counts }) => html`<a tabindex="-1" href=${link("runs", null, { since, until })}
+          ({
+            since,
+            until,
+            counts,
+          }) => html`<a tabindex="-1" href=${link("runs", null, { since, until })}
             title="${moment(since)}: ${count(total({ counts }), "run")}">
             ${OUTCOMES.map((name) => counts[name] && html`<i class="is-${name}" style=${{ height: `${(counts[name] / most) * 100}%` }}></i>`)}
           </a>`,
@@ -57,7 +68,8 @@ function Chart({ buckets }) {
     </div>
     <${More} title="As a table">
       <${Table} label="Runs over time" rows=${buckets.filter(total)} columns=${{
-        From: ({ since, until }) => html`<a href=${link("runs", null, { since, until })}><${When} at=${since} /></a>`,
+        From: ({ since, until }) =>
+          html`<a href=${link("runs", null, { since, until })}><${When} at=${since} /></a>`,
         ...Object.fromEntries(columns),
       }} />
     <//>`;
@@ -65,8 +77,10 @@ function Chart({ buckets }) {
 
 function Health({ sampled }) {
   const catalogue = useGet("api/harnesses", {}, () => REFRESH_MS);
-  const figure = (name, show = number) => (agent) =>
-    Object.hasOwn(sampled, agent.name) ? show(sampled[agent.name][name]) : "–";
+  const figure =
+    (name, show = number) =>
+    (agent) =>
+      Object.hasOwn(sampled, agent.name) ? show(sampled[agent.name][name]) : "–";
   return html`<${Loaded} from=${catalogue}>
     ${({ items }) => {
       const agents = items.filter((item) => item.kind !== "gate");
@@ -94,7 +108,11 @@ const Figure = ({ name, value, href, children }) =>
 export default function Overview({ query, me }) {
   const period = Object.hasOwn(PERIODS, query.period) ? query.period : "day";
   const figures = useGet("overview", { period }, () => REFRESH_MS);
-  const tabs = Object.entries(PERIODS).map(([id, name]) => ({ id, name, href: link("overview", null, { period: id }) }));
+  const tabs = Object.entries(PERIODS).map(([id, name]) => ({
+    id,
+    name,
+    href: link("overview", null, { period: id }),
+  }));
   const keepCheckpoint = async () => save("checkpoint.jws", (await get("checkpoint")).checkpoint);
   return html`<${Page} title="Overview" about=${me.oversees ? "Every run that you oversee." : "Your own runs."}
     actions=${html`<${Tabs} label="Period" current=${period} tabs=${tabs} />`}>
@@ -102,7 +120,8 @@ export default function Overview({ query, me }) {
       ${(data) => {
         const [buckets, { sample }] = [everyBucket(data), data];
         const runs = sum(buckets.map(total));
-        const among = runs > sample.runs ? `in the newest ${number(sample.runs)} runs` : "in this period";
+        const among =
+          runs > sample.runs ? `in the newest ${number(sample.runs)} runs` : "in this period";
         return html`<div class="figures">
             <${Figure} name="Runs" value=${number(runs)} href=${link("runs", null, { since: buckets[0].since })}>
               ${number(sum(buckets.map(({ counts }) => counts.failed ?? 0)))} refused, withheld or failed

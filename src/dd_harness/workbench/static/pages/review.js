@@ -10,7 +10,11 @@ import { html } from "../view.js";
 
 function ground(name) {
   const [, kind, which] = name.match(/^([^:]*):?(.*)/s);
-  return { rule: `the rule ${which}`, action: `the action class ${which}, which needs approval` }[kind] ?? `the review of ${kind}`;
+  return (
+    { rule: `the rule ${which}`, action: `the action class ${which}, which needs approval` }[
+      kind
+    ] ?? `the review of ${kind}`
+  );
 }
 
 function Decision({ review, me, reload }) {
@@ -23,8 +27,10 @@ function Decision({ review, me, reload }) {
       ${me.made(review.acting_for) ? "It is your own request, so another steward must decide it." : sentence(review.why_not)}
     <//>`;
   }
-  return html`${review.profile_changed &&
-    html`<${Notice} tone="warn">The profile has changed since this was asked, so it may come back after approval.<//>`}
+  return html`${
+    review.profile_changed &&
+    html`<${Notice} tone="warn">The profile has changed since this was asked, so it may come back after approval.<//>`
+  }
     <${Decide} key=${review.asked_at} buttons=${{ approve: "Approve", reject: "Reject" }} act=${decide}
       hint="It is recorded, and the requester can read it." />
     <div class="row quiet">
@@ -46,7 +52,9 @@ function Content({ review, me, reload }) {
           "Referred by": review.grounds.map(ground).join("; "),
           "Asked by": html`<${Who} is=${review.acting_for} /> <span class="quiet">${review.acting_for?.principal_id}</span>`,
           Agent: html`<a href=${link("agents", review.agent_id)}>${review.agent_id}</a>, ${review.stage === "result" ? "which has answered" : "which is called only after approval"}`,
-          Project: review.project && html`<a href=${link("projects", review.project)}>${review.project}</a>`,
+          Project:
+            review.project &&
+            html`<a href=${link("projects", review.project)}>${review.project}</a>`,
           Asked: html`<${When} at=${review.asked_at} />`,
           Expires: waiting && html`<${When} at=${review.expires_at} />`,
           "Claimed by": review.claimed_by && html`<${Who} is=${review.claimed_by} />`,

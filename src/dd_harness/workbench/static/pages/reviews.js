@@ -1,6 +1,20 @@
 import { at, post } from "../api.js";
 import { lines, words } from "../format.js";
-import { Badge, Card, Empty, Facts, List, More, Notice, Page, RunLink, Table, Tabs, When, Who } from "../parts/basics.js";
+import {
+  Badge,
+  Card,
+  Empty,
+  Facts,
+  List,
+  More,
+  Notice,
+  Page,
+  RunLink,
+  Table,
+  Tabs,
+  When,
+  Who,
+} from "../parts/basics.js";
 import { Remark } from "../parts/feedback.js";
 import { Decide, Field, Form } from "../parts/forms.js";
 import { Loaded, Paged, useGet } from "../parts/loading.js";
@@ -10,14 +24,16 @@ import { html, useState } from "../view.js";
 const Referrals = ({ state, me }) =>
   html`<${Paged} path="reviews" query=${{ state }}
     empty=${state === "waiting" ? "Nothing waits. A request comes here when the profile asks for a second person." : "No review has ended yet."}>
-    ${(items) => html`<${Table} label="Reviews" rows=${items} columns=${{
-      Review: (one) => html`<a href=${link("reviews", one.invocation_id)}>${one.agent_id}: the ${one.stage ?? "run"}</a>`,
-      "Asked by": (one) => html`<${Who} is=${one.acting_for} />`,
-      Why: (one) => html`<span class="text">${one.reason}</span>`,
-      Asked: (one) => html`<${When} at=${one.asked_at} />`,
-      Standing: (one) => html`<${Badge} word=${one.review} />${" "}
+    ${(items) =>
+      html`<${Table} label="Reviews" rows=${items} columns=${{
+        Review: (one) =>
+          html`<a href=${link("reviews", one.invocation_id)}>${one.agent_id}: the ${one.stage ?? "run"}</a>`,
+        "Asked by": (one) => html`<${Who} is=${one.acting_for} />`,
+        Why: (one) => html`<span class="text">${one.reason}</span>`,
+        Asked: (one) => html`<${When} at=${one.asked_at} />`,
+        Standing: (one) => html`<${Badge} word=${one.review} />${" "}
         ${one.review === "waiting" && html`<span class="quiet">${whoseTurn(one, me)}</span>`}`,
-    }} />`}
+      }} />`}
   <//>`;
 
 function whoseTurn({ acting_for, claimed_by, why_not }, me) {
@@ -48,15 +64,22 @@ function Exception({ one, me, reload }) {
 function Exceptions({ me }) {
   const [round, setRound] = useState(0);
   async function propose({ days, uses, evidence, agent, ...named }) {
-    await post("exceptions", { ...named, agent: agent || null, days: +days, uses: +uses, evidence: lines(evidence) });
+    await post("exceptions", {
+      ...named,
+      agent: agent || null,
+      days: +days,
+      uses: +uses,
+      evidence: lines(evidence),
+    });
     setRound(round + 1);
     return "Proposed. Another steward must approve it.";
   }
   return html`<${Paged} key=${round} path="exceptions" empty="There are none. A rule admits exceptions only if the profile gives it a ceiling.">
       ${(items, reload) => items.map((one) => html`<${Exception} key=${one.id} one=${one} me=${me} reload=${reload} />`)}
     <//>
-    ${me.is("steward") &&
-    html`<${More} title="Propose an exception">
+    ${
+      me.is("steward") &&
+      html`<${More} title="Propose an exception">
       <${Form} act=${propose} buttons=${{ propose: "Propose" }}>
         <div class="inline">
           <${Field} label="Rule's id" name="rule" required />
@@ -68,7 +91,8 @@ function Exceptions({ me }) {
         <${Field} label="Why" name="reason" rows="2" required maxlength="2000" />
         <${Field} label="Evidence" name="evidence" rows="2" required hint="One item a line, such as a ticket's address." />
       <//>
-    <//>`}`;
+    <//>`
+    }`;
 }
 
 const Corrections = ({ state, me }) =>
@@ -78,7 +102,10 @@ const Corrections = ({ state, me }) =>
 
 function Circuits({ me }) {
   const open = useGet("circuits");
-  const reset = (id) => ({ reason }) => post(at`circuits/${id}/reset`, { reason }).then(open.reload);
+  const reset =
+    (id) =>
+    ({ reason }) =>
+      post(at`circuits/${id}/reset`, { reason }).then(open.reload);
   return html`<${Loaded} from=${open}>
     ${({ items }) =>
       items.length

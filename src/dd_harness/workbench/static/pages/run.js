@@ -1,7 +1,20 @@
 import { at, download, get, save } from "../api.js";
 import { count, money, number, short } from "../format.js";
 import { Answer, Findings, Input, ReviewLinks, slugOf, WhyNot, Withheld } from "../parts/answer.js";
-import { Badge, Card, Facts, Hash, More, Notice, Outcome, Page, RunLink, Table, When, Who } from "../parts/basics.js";
+import {
+  Badge,
+  Card,
+  Facts,
+  Hash,
+  More,
+  Notice,
+  Outcome,
+  Page,
+  RunLink,
+  Table,
+  When,
+  Who,
+} from "../parts/basics.js";
 import { Feedback } from "../parts/feedback.js";
 import { Action } from "../parts/forms.js";
 import { Loaded, useLoad } from "../parts/loading.js";
@@ -13,7 +26,10 @@ import { html } from "../view.js";
 const AGAIN_MS = { working: 1000, waiting: 5000 };
 
 function spent({ model_calls, input_tokens, output_tokens, cost }) {
-  const tokens = input_tokens == null || output_tokens == null ? "unknown" : number(input_tokens + output_tokens);
+  const tokens =
+    input_tokens == null || output_tokens == null
+      ? "unknown"
+      : number(input_tokens + output_tokens);
   const amounts = cost?.map(({ currency, amount }) => money({ [currency]: amount })).join(" + ");
   return `${count(model_calls, "call")}, ${tokens} tokens, ${amounts ?? "cost unknown"}`;
 }
@@ -23,20 +39,29 @@ function Particulars({ run }) {
   const who = envelope?.acting_for;
   const whose = { principal: who?.principal_id, app: who?.via?.principal_id };
   return html`<${Facts} of=${{
-    For: who && html`<a href=${link("runs", null, whose)}><${Who} is=${who} /></a> <span class="quiet">${who.assurance}</span>`,
+    For:
+      who &&
+      html`<a href=${link("runs", null, whose)}><${Who} is=${who} /></a> <span class="quiet">${who.assurance}</span>`,
     Agent: html`<a href=${link("agents", run.agent_id)}>${run.agent_id}</a> ${envelope?.agent_version}`,
-    Profile: envelope && html`${envelope.policy_bundle_ref} <${Hash} of=${envelope.policy_digest} />`,
-    Release: envelope?.release && html`<a class="mono" href=${link("releases", envelope.release)}>${envelope.release}</a>`,
+    Profile:
+      envelope && html`${envelope.policy_bundle_ref} <${Hash} of=${envelope.policy_digest} />`,
+    Release:
+      envelope?.release &&
+      html`<a class="mono" href=${link("releases", envelope.release)}>${envelope.release}</a>`,
     Models: envelope?.usage && spent(envelope.usage),
     "Part of": run.parent && html`<${RunLink} id=${run.parent} />`,
-    Conversation: run.context_id && html`<a class="mono" href=${link("conversations", run.context_id, whose)}>${short(run.context_id)}</a>`,
+    Conversation:
+      run.context_id &&
+      html`<a class="mono" href=${link("conversations", run.context_id, whose)}>${short(run.context_id)}</a>`,
     Run: html`<code>${run.invocation_id}</code>`,
     Trace: envelope && html`<code>${envelope.telemetry.trace_id}</code>`,
   }} />`;
 }
 
 function Judgements({ envelope: { checks, reviews = [], redactions, invocation_id } }) {
-  const others = Object.entries({ rules: checks.rules, guards: checks.guards, redactions }).filter(([, some]) => some);
+  const others = Object.entries({ rules: checks.rules, guards: checks.guards, redactions }).filter(
+    ([, some]) => some,
+  );
   if (!reviews.length && !others.length) return null;
   return html`<${Card} title="Rules and reviews" aside=${reviews.length > 0 && html`<a href=${link("reviews", invocation_id)}>Open the review</a>`}>
     ${reviews.map(
@@ -54,7 +79,9 @@ const WorkflowSteps = ({ steps }) =>
       Step: (step) => step.id,
       Status: (step) => html`<${Badge} word=${step.status} />`,
       Why: (step) => html`<span class="text">${step.why}</span>`,
-      Receipts: (step) => step.receipts?.length > 0 && html`<${More} title=${count(step.receipts.length, "call")}><${Value} of=${step.receipts} /><//>`,
+      Receipts: (step) =>
+        step.receipts?.length > 0 &&
+        html`<${More} title=${count(step.receipts.length, "call")}><${Value} of=${step.receipts} /><//>`,
     }} />
   <//>`;
 
@@ -65,17 +92,23 @@ function Content({ run, me }) {
     ${run.state === "working" && html`<${Notice} tone="info" role="status" title="The agent is working">This page follows it.<//>`}
     ${envelope && html`<${Steps} run=${run} />`}
     ${envelope?.problem && html`<${WhyNot} problem=${envelope.problem} />`}
-    ${run.state === "waiting" &&
-    envelope &&
-    html`<${Notice} tone="warn" title="It waits for a steward">
+    ${
+      run.state === "waiting" &&
+      envelope &&
+      html`<${Notice} tone="warn" title="It waits for a steward">
       ${envelope?.outcome.statement} <${ReviewLinks} envelope=${envelope} />
-    <//>`}
-    ${findings.length > 0 &&
-    html`<${Card} title="What the checks found" aside=${!me.oversees && envelope.problem && "A steward can see what the agent said."}>
+    <//>`
+    }
+    ${
+      findings.length > 0 &&
+      html`<${Card} title="What the checks found" aside=${!me.oversees && envelope.problem && "A steward can see what the agent said."}>
       <${Findings} findings=${findings} />
-      ${withheld?.findings?.some((one) => one.found) &&
-      html`<${More} title="The values that were found"><${Value} of=${withheld.findings.map(({ rule, found }) => ({ rule, ...found }))} /><//>`}
-    <//>`}
+      ${
+        withheld?.findings?.some((one) => one.found) &&
+        html`<${More} title="The values that were found"><${Value} of=${withheld.findings.map(({ rule, found }) => ({ rule, ...found }))} /><//>`
+      }
+    <//>`
+    }
     ${withheld && html`<${Withheld} withheld=${withheld} />`}
     ${envelope && !envelope.problem && run.state !== "waiting" && html`<${Answer} envelope=${envelope} reply=${run.reply} />`}
     ${envelope && html`<${Card} title="Trace"><${Waterfall} run=${run} /><//><${Judgements} envelope=${envelope} />`}
@@ -100,9 +133,13 @@ export default function Run({ id, query, me }) {
   }
   const loaded = useLoad(id, read, (run) => AGAIN_MS[run.state]);
   const run = loaded.data;
-  const about = run && html`<${Outcome} state=${run.state} status=${run.envelope?.outcome.status} problem=${slugOf(run.envelope)} />
+  const about =
+    run &&
+    html`<${Outcome} state=${run.state} status=${run.envelope?.outcome.status} problem=${slugOf(run.envelope)} />
     ${" "}${run.agent_id} · <${When} at=${run.started} />`;
-  const actions = run?.receipt && html`<${Action} act=${() => save(`${id}.receipt.jws`, run.receipt)}>Download receipt<//>
+  const actions =
+    run?.receipt &&
+    html`<${Action} act=${() => save(`${id}.receipt.jws`, run.receipt)}>Download receipt<//>
     <${Action} act=${() => download(`${id}.crate.zip`, at`runs/${id}/crate`)}>Download crate<//>`;
   return html`<${Page} title="Run ${short(id)}" about=${about} actions=${actions} back=${{ name: "Runs", href: link("runs", null, query) }}>
     <${Loaded} from=${loaded}>${() => html`<${Content} run=${run} me=${me} />`}<//>

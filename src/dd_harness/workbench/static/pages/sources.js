@@ -12,7 +12,8 @@ const SHOWN = 25;
 /** Versions of one source share what stands before the last colon of their refs. */
 const family = (ref) => ref.replace(/:[^:]*$/, "");
 
-const CitedBy = ({ id }) => html`<a href=${link("runs", null, { source: id })}>Runs that cite it</a>`;
+const CitedBy = ({ id }) =>
+  html`<a href=${link("runs", null, { source: id })}>Runs that cite it</a>`;
 
 function Records({ id, q }) {
   const found = useGet(at`sources/${id}/records`, { q, limit: SHOWN });
@@ -41,9 +42,12 @@ function Changes({ id, against }) {
   return html`<${Loaded} from=${compared}>
     ${({ counts, items }) =>
       items.length
-        ? html`<p>From ${against} to ${id}: ${Object.entries(counts).map(([kind, n]) => `${number(n)} ${kind}`).join(", ")}.</p>
+        ? html`<p>From ${against} to ${id}: ${Object.entries(counts)
+            .map(([kind, n]) => `${number(n)} ${kind}`)
+            .join(", ")}.</p>
             <${Table} label="Changes" rows=${items} columns=${{
-              Record: (one) => html`<a href=${link("sources", one.kind === "removed" ? against : id, { q: one.source_id })}>${one.source_id}</a>`,
+              Record: (one) =>
+                html`<a href=${link("sources", one.kind === "removed" ? against : id, { q: one.source_id })}>${one.source_id}</a>`,
               Change: (one) => html`<${Badge} word=${one.kind} />`,
               Fields: (one) => one.fields.join(", "),
               Runs: (one) => html`<${CitedBy} id=${one.source_id} />`,
@@ -54,7 +58,8 @@ function Changes({ id, against }) {
 
 function Source({ id, sources, query }) {
   const source = sources.find((one) => one.snapshot_refs.includes(id));
-  if (!source) return html`<${Empty}>No source is pinned under this name. Choose one from the list.<//>`;
+  if (!source)
+    return html`<${Empty}>No source is pinned under this name. Choose one from the list.<//>`;
   const others = sources.filter((one) => one !== source).map((one) => one.snapshot_refs[0]);
   const versions = others.filter((ref) => family(ref) === family(id));
   return html`${source.stale && html`<${Notice} tone="warn">${source.stale}<//>`}
@@ -73,16 +78,19 @@ function Source({ id, sources, query }) {
 
 const Listed = ({ sources }) =>
   html`<${Card}>
-    ${sources.length
-      ? html`<${Table} label="Sources" rows=${sources} columns=${{
-          Source: ({ snapshot_refs: refs, stale }) => html`<a href=${link("sources", refs[0])}>${refs.join(", ")}</a> ${stale && html`<${Badge} word="stale" />`}`,
-          "#Records": (one) => number(one.records),
-          Date: (one) => one.date ?? "–",
-          Licence: (one) => one.licence ?? "–",
-          Origin: (one) => html`<span class="text">${one.origin}</span>`,
-          "SHA-256": (one) => html`<${Hash} of=${one.sha256} />`,
-        }} />`
-      : html`<${Empty}>Nothing is pinned. An operator adds a source with <code>dd-harness source add</code>.<//>`}
+    ${
+      sources.length
+        ? html`<${Table} label="Sources" rows=${sources} columns=${{
+            Source: ({ snapshot_refs: refs, stale }) =>
+              html`<a href=${link("sources", refs[0])}>${refs.join(", ")}</a> ${stale && html`<${Badge} word="stale" />`}`,
+            "#Records": (one) => number(one.records),
+            Date: (one) => one.date ?? "–",
+            Licence: (one) => one.licence ?? "–",
+            Origin: (one) => html`<span class="text">${one.origin}</span>`,
+            "SHA-256": (one) => html`<${Hash} of=${one.sha256} />`,
+          }} />`
+        : html`<${Empty}>Nothing is pinned. An operator adds a source with <code>dd-harness source add</code>.<//>`
+    }
   <//>`;
 
 export default function Sources({ id, query }) {

@@ -1,4 +1,4 @@
-import { at, post, stream } from "../api.js";
+import { at, call, get, stream } from "../api.js";
 import { Answer, ReviewLinks, WhyNot } from "../parts/answer.js";
 import { Badge, Card, Empty, Notice, Page, RunLink } from "../parts/basics.js";
 import { Action, Field, Form } from "../parts/forms.js";
@@ -10,20 +10,31 @@ import { randomId } from "../session.js";
 import { html, useEffect, useRef, useState } from "../view.js";
 
 const SPEC = "urn:dd-harness:agent-spec:1";
-const PLAIN = { Message: { properties: { message_text: { type: "string", title: "Message" } }, required: ["message_text"] } };
+const PLAIN = {
+  Message: {
+    properties: { message_text: { type: "string", title: "Message" } },
+    required: ["message_text"],
+  },
+};
 
 /** A reply as it stands after one more event of its stream. */
-function advanced(reply, { task, statusUpdate, artifactUpdate }) {
-  const event = task ?? statusUpdate ?? artifactUpdate ?? {};
+function advanced(reply, { task, statusUpdate, artifactUpdate, message }) {
+  const event = task ?? statusUpdate ?? artifactUpdate ?? message ?? {};
   const next = { ...reply, artifacts: new Map(reply.artifacts) };
   next.taskId = task?.id ?? event.taskId ?? reply.taskId;
   next.contextId = event.contextId ?? reply.contextId;
   next.run = event.metadata?.["dd.invocation_id"] ?? reply.run;
+  if (message) next.state = "completed";
   if (event.status) next.state = event.status.state.replace("TASK_STATE_", "").toLowerCase();
-  if (event.status?.message && next.state === "working") next.progress = [...reply.progress, ...event.status.message.parts];
-  for (const { artifactId, name, parts } of task?.artifacts ?? (artifactUpdate ? [event.artifact] : [])) {
-    if (name === "envelope") next.envelope = parts[0].data;
-    else next.artifacts.set(artifactId, joined(event.append ? (next.artifacts.get(artifactId) ?? []) : [], parts));
+  if (event.status?.message && next.state === "working")
+    next.progress = [...reply.progress, ...event.status.message.parts];
+  for (const { artifactId, name, parts } of task?.artifacts ??
+    (artifactUpdate ? [event.artifact] : [])) {
+    if (name !== "envelope")
+      next.artifacts.set(
+        artifactId,
+        joined(event.append ? (next.artifacts.get(artifactId) ?? []) : [], parts),
+      );
   }
   return next;
 }
@@ -35,26 +46,37 @@ function joined(before, parts) {
   return [...before.slice(0, -1), { text: last.text + first.text }, ...rest];
 }
 
-function Reply({ reply }) {
+function Reply({ reply, door }) {
   const { envelope, run, state, progress } = reply;
   const waits = envelope?.outcome.status === "referred" && !envelope.outcome.final;
-  const cancel = () => post("a2a", { jsonrpc: "2.0", id: 1, method: "CancelTask", params: { id: reply.taskId } });
+  const cancel = () => call(door, "CancelTask", { id: reply.taskId });
   return html`<div class="row" role="status">
       <${Badge} word=${waits ? "waiting" : state === "completed" && envelope ? envelope.outcome.status : state} />
       ${run && html`<span>Run <${RunLink} id=${run} /></span>`}
       ${state === "working" && html`<${Action} act=${cancel}>Cancel the run<//>`}
     </div>
-    ${!envelope && progress.length + reply.artifacts.size > 0 &&
-    html`<${Card} title="So far"><${Parts} of=${[...progress, ...[...reply.artifacts.values()].flat()]} /><//>`}
-    ${waits
-      ? html`<${Notice} tone="warn" title="It waits for a steward">
+    ${
+      !envelope &&
+      progress.length + reply.artifacts.size > 0 &&
+      html`<${Card} title="So far"><${Parts} of=${[...progress, ...[...reply.artifacts.values()].flat()]} /><//>`
+    }
+    ${
+      waits
+        ? html`<${Notice} tone="warn" title="It waits for a steward">
           ${envelope.outcome.statement} <${ReviewLinks} envelope=${envelope} />
         <//>`
-      : envelope && (envelope.problem ? html`<${WhyNot} problem=${envelope.problem} />` : html`<${Answer} envelope=${envelope} />`)}`;
+        : envelope &&
+          (envelope.problem
+            ? html`<${WhyNot} problem=${envelope.problem} />`
+            : html`<${Answer} envelope=${envelope} reply=${reply.released} />`)
+    }`;
 }
 
 function Ask({ agent, card }) {
-  const accepts = card.capabilities.extensions?.find(({ uri }) => uri === SPEC)?.params.accepts ?? PLAIN;
+  const spec = card.capabilities.extensions?.find(({ uri }) => uri === SPEC)?.params;
+  const accepts = spec?.accepts ?? PLAIN;
+  // A plain agent is called as itself, since only there is its text passed on as it comes.
+  const door = spec ? "a2a" : at`agents/${agent}/a2a`;
   const [kind, setKind] = useState(Object.keys(accepts)[0]);
   const [reply, setReply] = useState(null);
   const leaving = useRef(new AbortController()).current;
@@ -65,15 +87,18 @@ function Ask({ agent, card }) {
     const message = {
       messageId: randomId(),
       role: "ROLE_USER",
-      parts: [{ data: { agent_id: agent, input } }],
+      parts: [spec ? { data: { agent_id: agent, input } } : { text: input.message_text }],
       contextId: reply?.contextId,
       taskId: asksMore ? reply.taskId : undefined,
     };
     let now = { state: "submitted", progress: [], artifacts: new Map() };
-    for await (const event of stream("SendStreamingMessage", { message }, leaving.signal)) {
+    for await (const event of stream(door, "SendStreamingMessage", { message }, leaving.signal)) {
       setReply((now = advanced(now, event)));
       if (now.state === "auth_required") break; // a steward may take days
     }
+    if (!now.run) return;
+    const { envelope, reply: released } = await get(at`runs/${now.run}`, {}, leaving.signal);
+    setReply({ ...now, envelope, released });
   }
   return html`<${Card}>
       <p class="quiet">${card.description}</p>
@@ -82,7 +107,7 @@ function Ask({ agent, card }) {
         <${SchemaFields} schema=${accepts[kind]} />
       <//>
     <//>
-    ${reply && html`<${Reply} reply=${reply} />`}`;
+    ${reply && html`<${Reply} reply=${reply} door=${door} />`}`;
 }
 
 function Chosen({ agent, names }) {
@@ -98,7 +123,8 @@ export default function Try({ query }) {
     <${Loaded} from=${catalogue}>
       ${({ items }) => {
         const names = items.filter((item) => item.kind !== "gate").map((item) => item.name);
-        if (!names.length) return html`<${Empty}>The profile permits no agent. Ask a steward to add one.<//>`;
+        if (!names.length)
+          return html`<${Empty}>The profile permits no agent. Ask a steward to add one.<//>`;
         return html`<${Chosen} agent=${names.includes(query.agent) ? query.agent : names[0]} names=${names} />`;
       }}
     <//>

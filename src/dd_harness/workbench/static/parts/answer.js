@@ -22,7 +22,9 @@ export const slugOf = (envelope) => envelope?.problem?.type.split("/").pop();
 /** `grounded_on` may stand at any depth. A withheld payload may have any shape. */
 function references(value) {
   if (!value || typeof value !== "object") return [];
-  const own = Array.isArray(value.grounded_on) ? value.grounded_on.filter((ref) => ref?.source_id) : [];
+  const own = Array.isArray(value.grounded_on)
+    ? value.grounded_on.filter((ref) => ref?.source_id)
+    : [];
   return [...own, ...Object.values(value).flatMap(references)];
 }
 
@@ -42,7 +44,9 @@ export function Input({ request: { message, input } }) {
 
 /** A workflow waits for the reviews of its steps; any other run for its own. */
 export const ReviewLinks = ({ envelope }) =>
-  (envelope.awaits ?? [envelope.invocation_id]).map((id) => html`<a href=${link("reviews", id)}>Open the review</a> `);
+  (envelope.awaits ?? [envelope.invocation_id]).map(
+    (id) => html`<a href=${link("reviews", id)}>Open the review</a> `,
+  );
 
 export const WhyNot = ({ problem }) =>
   html`<${Notice} tone="bad" title=${problem.title}>
@@ -81,9 +85,11 @@ function Citations({ envelope: { evidence = [], payload, checks } }) {
     const item = evidence.find((one) => one.source_id === id && one.snapshot_ref == snapshot);
     const quotes = quotesOf(payload, id);
     return html`<${Citation} id=${id} snapshot=${snapshot} check=${check}>
-      ${item?.content == null
-        ? quotes.map((quote) => html`<p><mark>${quote}</mark></p>`)
-        : html`<${Value} of=${item.content} quotes=${quotes} />`}
+      ${
+        item?.content == null
+          ? quotes.map((quote) => html`<p><mark>${quote}</mark></p>`)
+          : html`<${Value} of=${item.content} quotes=${quotes} />`
+      }
     <//>`;
   })}
   ${own.map((id) =>
@@ -101,17 +107,21 @@ export const Answer = ({ envelope, reply }) =>
 
 export const Findings = ({ findings }) =>
   html`<${Table} label="Findings" rows=${findings} columns=${{
-    Rule: (one) => html`<span class="badge ${one.severity === "error" ? "bad" : "warn"}">${one.rule}</span>`,
+    Rule: (one) =>
+      html`<span class="badge ${one.severity === "error" ? "bad" : "warn"}">${one.rule}</span>`,
     Where: (one) => html`<code>${one.place}</code>`,
     Why: (one) => sentence(one.cause),
     Remedy: (one) => sentence(one.remedy),
-    Found: findings.some((one) => one.found) && ((one) => one.found && html`<${Value} of=${one.found} />`),
+    Found:
+      findings.some((one) => one.found) &&
+      ((one) => one.found && html`<${Value} of=${one.found} />`),
   }} />`;
 
 function Pinned({ check, quotes }) {
   const found = useGet(at`sources/${check.snapshot_ref}/records`, { source_id: check.source_id });
   const search = link("sources", check.snapshot_ref, { q: check.source_id });
-  if (found.error?.status === 404) return html`<${Empty}>This source is not pinned for you now.<//>`;
+  if (found.error?.status === 404)
+    return html`<${Empty}>This source is not pinned for you now.<//>`;
   return html`<${Loaded} from=${found}>
     ${({ items: [record] }) =>
       record
@@ -128,9 +138,13 @@ export function Withheld({ withheld: { reply, sources = [], found, late } }) {
   const evidence = Array.isArray(result?.evidence) ? result.evidence : [];
   if (!parts.length && !found && !late.length) return null;
   return html`<${Card} title="What was withheld" aside="The caller saw none of this. Do not rely on it.">
-    ${result
-      ? [result.outcome?.statement, result.payload].map((said) => said != null && html`<${Value} of=${said} without=${PLUMBING} />`)
-      : html`<${Parts} of=${parts} />`}
+    ${
+      result
+        ? [result.outcome?.statement, result.payload].map(
+            (said) => said != null && html`<${Value} of=${said} without=${PLUMBING} />`,
+          )
+        : html`<${Parts} of=${parts} />`
+    }
     ${found && html`<${Value} of=${found} />`}
     ${sources.map((check) => {
       const item = evidence.find((one) => one?.source_id === check.source_id);
@@ -139,17 +153,21 @@ export function Withheld({ withheld: { reply, sources = [], found, late } }) {
         <div class="halves">
           <div>
             <h4>As cited</h4>
-            ${item?.content == null
-              ? html`<${Empty}>The agent gave only the id.<//>`
-              : html`<${Value} of=${item.content} quotes=${quotes} />
-                  <p class="quiet small">Hash <${Hash} of=${String(item.content_hash)} /></p>`}
+            ${
+              item?.content == null
+                ? html`<${Empty}>The agent gave only the id.<//>`
+                : html`<${Value} of=${item.content} quotes=${quotes} />
+                  <p class="quiet small">Hash <${Hash} of=${String(item.content_hash)} /></p>`
+            }
             ${quotes.map((quote) => html`<p>Quoted: <q class="text">${quote}</q></p>`)}
           </div>
           <div>
             <h4>As pinned</h4>
-            ${check.snapshot_ref
-              ? html`<${Pinned} check=${check} quotes=${quotes} />`
-              : html`<${Empty}>The agent named no source.<//>`}
+            ${
+              check.snapshot_ref
+                ? html`<${Pinned} check=${check} quotes=${quotes} />`
+                : html`<${Empty}>The agent named no source.<//>`
+            }
           </div>
         </div>
       <//>`;

@@ -83,7 +83,8 @@ export function Table({ label, columns, rows, rowKey }) {
 export const Tabs = ({ label, current, tabs }) =>
   html`<nav class="tabs" aria-label=${label}>
     ${tabs.map(
-      ({ id, name, href }) => html`<a href=${href} aria-current=${id === current && "page"}>${name}</a>`,
+      ({ id, name, href }) =>
+        html`<a href=${href} aria-current=${id === current && "page"}>${name}</a>`,
     )}
   </nav>`;
 
@@ -91,8 +92,9 @@ export const When = ({ at }) => html`<time datetime=${at} title=${at}>${moment(a
 
 export const Who = ({ is }) =>
   is
-    ? html`<bdi title="${is.principal_id} (${is.assurance})">${is.name}</bdi>${is.via &&
-        html`<span class="quiet"> through <bdi>${is.via.name}</bdi></span>`}`
+    ? html`<bdi title="${is.principal_id} (${is.assurance})">${is.name}</bdi>${
+        is.via && html`<span class="quiet"> through <bdi>${is.via.name}</bdi></span>`
+      }`
     : html`<span class="quiet">erased</span>`;
 
 export const Hash = ({ of }) => html`<code title=${of}>${of.slice(0, 12)}</code>`;

@@ -8,7 +8,9 @@ import { Loaded, useGet } from "./loading.js";
 import { Value } from "./value.js";
 
 const given = (expect) =>
-  Object.fromEntries(Object.entries(expect).filter(([, value]) => value !== null && JSON.stringify(value) !== "{}"));
+  Object.fromEntries(
+    Object.entries(expect).filter(([, value]) => value !== null && JSON.stringify(value) !== "{}"),
+  );
 
 export function Remark({ remark, me, reload }) {
   const decide = (body) => post(at`feedback/${remark.id}`, body).then(reload);
@@ -23,15 +25,19 @@ export function Remark({ remark, me, reload }) {
     ${remark.comment && html`<p class="text">${remark.comment}</p>`}
     ${remark.expect && html`<h4>It should have been</h4><${Value} of=${given(remark.expect)} />`}
     ${remark.steps.map((step) => html`<p class="quiet"><${Who} is=${step.by} /> chose to ${step.action}: ${step.reason ?? step.release}</p>`)}
-    ${remark.state === "open" &&
-    me.is("steward") &&
-    (me.made(remark.by)
-      ? html`<${Notice}>You reported this, so another steward must verify it.<//>`
-      : html`<${Decide} buttons=${{ verify: "Verify", reject: "Reject" }} act=${decide}
-          hint="Once verified, it is a case that releases must pass." />`)}
-    ${["verified", "resolved"].includes(remark.state) &&
-    me.is("steward") &&
-    html`<${More} title="It no longer holds"><${Decide} buttons=${{ retire: "Retire" }} act=${decide} /><//>`}
+    ${
+      remark.state === "open" &&
+      me.is("steward") &&
+      (me.made(remark.by)
+        ? html`<${Notice}>You reported this, so another steward must verify it.<//>`
+        : html`<${Decide} buttons=${{ verify: "Verify", reject: "Reject" }} act=${decide}
+          hint="Once verified, it is a case that releases must pass." />`)
+    }
+    ${
+      ["verified", "resolved"].includes(remark.state) &&
+      me.is("steward") &&
+      html`<${More} title="It no longer holds"><${Decide} buttons=${{ retire: "Retire" }} act=${decide} /><//>`
+    }
   </article>`;
 }
 
@@ -43,7 +49,13 @@ export function Feedback({ id, me }) {
     await send({ expect, comment: comment.trim() || null });
     return "Sent. A steward will look at it.";
   }
-  const outcomes = { "": "any", succeeded: "an answer", abstained: "an abstention", referred: "a referral", failed: "a refusal or failure" };
+  const outcomes = {
+    "": "any",
+    succeeded: "an answer",
+    abstained: "an abstention",
+    referred: "a referral",
+    failed: "a refusal or failure",
+  };
   return html`<${Card} title="Feedback">
     <div class="row">
       <${Action} act=${() => send({ rating: "up" })}>Helpful<//>

@@ -59,10 +59,12 @@ export function Paged({ path, query, empty, children }) {
   return html`<${Loaded} from=${list}>
     ${({ items, next }) => html`
       ${items.length ? children(items, list.reload) : html`<${Empty}>${empty}<//>`}
-      ${(cursor || next) &&
-      html`<nav class="pager" aria-label="Pages">
+      ${
+        (cursor || next) &&
+        html`<nav class="pager" aria-label="Pages">
         ${cursor && html`<a class="button" href=${here({ cursor: null })}>First page</a>`}
         ${next && html`<a class="button" href=${here({ cursor: next })} onClick=${() => scrollTo(0, 0)}>Next page</a>`}
-      </nav>`}`}
+      </nav>`
+      }`}
   <//>`;
 }

@@ -11,14 +11,16 @@ const ROLES = {
   admin: "Reload, erase, rotate keys.",
 };
 
-const without = (object, key) => Object.fromEntries(Object.entries(object).filter(([name]) => name !== key));
+const without = (object, key) =>
+  Object.fromEntries(Object.entries(object).filter(([name]) => name !== key));
 
 /** A list that is edited as lines. Blank ones stay while typing, and go when the draft is sent. */
 const Lines = ({ list, onList, ...rest }) =>
   html`<${Field} rows="2" value=${(list ?? []).join("\n")} onValue=${(text) => onList(text.split("\n"))} ...${rest} />`;
 
 export function Agents({ draft: { agents = {} }, change, known, original }) {
-  const set = (name, terms) => change({ agents: terms ? { ...agents, [name]: terms } : without(agents, name) });
+  const set = (name, terms) =>
+    change({ agents: terms ? { ...agents, [name]: terms } : without(agents, name) });
   const names = [...new Set([...known, ...Object.keys(original.agents ?? {})])];
   return html`<${Card} title="Agents" aside="An agent that is not permitted is refused.">
     ${names.length === 0 && html`<${Empty}>No agent is configured. Add one to agents.yaml.<//>`}
@@ -28,18 +30,28 @@ export function Agents({ draft: { agents = {} }, change, known, original }) {
       return html`<fieldset class="inline agent" key=${name} aria-label=${name}>
         <${Field} type="checkbox" label=${name} value=${!!terms}
           onValue=${(on) => set(name, on && (original.agents?.[name] ?? { action_class: "" }))} />
-        ${terms &&
-        html`<${Field} label="Action class" value=${terms.action_class} onValue=${edit("action_class")} required />
+        ${
+          terms &&
+          html`<${Field} label="Action class" value=${terms.action_class} onValue=${edit("action_class")} required />
           <${Field} type="checkbox" label="Only witnessed reads count" value=${terms.witnessed} onValue=${edit("witnessed")} />
-          <${Field} type="checkbox" label="A steward reviews each result" value=${terms.review_results} onValue=${edit("review_results")} />`}
+          <${Field} type="checkbox" label="A steward reviews each result" value=${terms.review_results} onValue=${edit("review_results")} />`
+        }
       </fieldset>`;
     })}
   <//>`;
 }
 
-export function Approvals({ draft: { agents = {}, actions_requiring_approval: gated = [] }, change }) {
-  const classes = [...new Set([...Object.values(agents).map((terms) => terms.action_class), ...gated])].filter(Boolean);
-  const set = (name) => (on) => change({ actions_requiring_approval: on ? [...gated, name] : gated.filter((one) => one !== name) });
+export function Approvals({
+  draft: { agents = {}, actions_requiring_approval: gated = [] },
+  change,
+}) {
+  const classes = [
+    ...new Set([...Object.values(agents).map((terms) => terms.action_class), ...gated]),
+  ].filter(Boolean);
+  const set = (name) => (on) =>
+    change({
+      actions_requiring_approval: on ? [...gated, name] : gated.filter((one) => one !== name),
+    });
   return html`<${Card} title="Approvals" aside="These calls wait for a steward, whatever a rule allows.">
     <div class="inline">
       ${classes.map((name) => html`<${Field} key=${name} type="checkbox" label="Calls of the class ${name}" value=${gated.includes(name)} onValue=${set(name)} />`)}
@@ -51,19 +63,26 @@ export const Roles = ({ draft: { roles = {} }, change }) =>
   html`<${Card} title="Roles" aside="One principal's id a line. The issuer may give roles too.">
     <div class="halves">
       ${Object.entries(ROLES).map(
-        ([role, may]) => html`<${Lines} label="${role[0].toUpperCase()}${role.slice(1)}s" hint=${may} list=${roles[role]}
+        ([
+          role,
+          may,
+        ]) => html`<${Lines} label="${role[0].toUpperCase()}${role.slice(1)}s" hint=${may} list=${roles[role]}
           onList=${(ids) => change({ roles: { ...roles, [role]: ids } })} />`,
       )}
     </div>
   <//>`;
 
 function Rule({ rule, onRule, children }) {
-  const field = (key) => ({ value: rule[key], onValue: (value) => onRule({ ...rule, [key]: value }) });
+  const field = (key) => ({
+    value: rule[key],
+    onValue: (value) => onRule({ ...rule, [key]: value }),
+  });
   const ceiling = (key) => ({
     type: "number",
     min: 1,
     value: rule.exceptions?.[key],
-    onValue: (text) => onRule({ ...rule, exceptions: { ...rule.exceptions, [key]: text ? +text : undefined } }),
+    onValue: (text) =>
+      onRule({ ...rule, exceptions: { ...rule.exceptions, [key]: text ? +text : undefined } }),
   });
   return html`<div class="inline">
       <${Field} label="Id" required ...${field("id")} />

@@ -5,7 +5,13 @@ import { html, useState } from "../view.js";
 import { Field } from "./forms.js";
 
 const SHORT_TEXT = 256;
-const WHOLE = { key: null, label: "Input", kind: "json", required: true, schema: { type: "object" } };
+const WHOLE = {
+  key: null,
+  label: "Input",
+  kind: "json",
+  required: true,
+  schema: { type: "object" },
+};
 
 /** A schema without its local reference, or its alternative of null. */
 function plainly(schema, root, depth = 0) {
@@ -13,14 +19,22 @@ function plainly(schema, root, depth = 0) {
   const { $ref, anyOf, ...own } = schema;
   const others = anyOf?.filter((one) => one.type !== "null");
   const meant = $ref?.startsWith("#/")
-    ? $ref.split("/").slice(1).reduce((place, key) => place?.[key], root)
+    ? $ref
+        .split("/")
+        .slice(1)
+        .reduce((place, key) => place?.[key], root)
     : others?.length === 1 && others[0];
   return meant ? { ...plainly(meant, root, depth + 1), ...own } : own;
 }
 
 function isMapOfText({ type, properties, additionalProperties, patternProperties = {} }) {
   const values = [additionalProperties, ...Object.values(patternProperties)].filter(Boolean);
-  return type === "object" && !properties && values.length > 0 && values.every((one) => one.type === "string");
+  return (
+    type === "object" &&
+    !properties &&
+    values.length > 0 &&
+    values.every((one) => one.type === "string")
+  );
 }
 
 function kindOf(schema) {
@@ -39,7 +53,13 @@ function fieldsOf(root) {
     .filter(([key]) => key !== "schema_class")
     .map(([key, given]) => {
       const schema = plainly(given, root);
-      return { key, schema, label: schema.title ?? words(key), kind: kindOf(schema), required: required.includes(key) };
+      return {
+        key,
+        schema,
+        label: schema.title ?? words(key),
+        kind: kindOf(schema),
+        required: required.includes(key),
+      };
     });
 }
 
@@ -49,10 +69,33 @@ const nameOf = (choice) => (typeof choice === "boolean" ? (choice ? "yes" : "no"
 // For each kind of field: its attributes, and how to read what was typed.
 const KINDS = {
   text: [(s) => ({ rows: s.maxLength <= SHORT_TEXT || s.pattern ? undefined : 2 }), (text) => text],
-  number: [(s) => ({ type: "number", step: s.type === "integer" ? 1 : "any", min: s.minimum, max: s.maximum }), Number],
-  choice: [(s) => ({ options: { "": "–", ...Object.fromEntries(choices(s).map((one, n) => [`n${n}`, nameOf(one)])) } }), (text, s) => choices(s)[text.slice(1)]],
+  number: [
+    (s) => ({
+      type: "number",
+      step: s.type === "integer" ? 1 : "any",
+      min: s.minimum,
+      max: s.maximum,
+    }),
+    Number,
+  ],
+  choice: [
+    (s) => ({
+      options: {
+        "": "–",
+        ...Object.fromEntries(choices(s).map((one, n) => [`n${n}`, nameOf(one)])),
+      },
+    }),
+    (text, s) => choices(s)[text.slice(1)],
+  ],
   lines: [() => ({ rows: 3, how: "One a line." }), lines],
-  json: [(s) => ({ rows: 3, class: "mono", how: `As JSON${s.type === "object" ? ', such as {"name": "value"}' : ""}.` }), (text) => JSON.parse(text)],
+  json: [
+    (s) => ({
+      rows: 3,
+      class: "mono",
+      how: `As JSON${s.type === "object" ? ', such as {"name": "value"}' : ""}.`,
+    }),
+    (text) => JSON.parse(text),
+  ],
 };
 
 function Pairs({ label, name, hint }) {
@@ -83,7 +126,8 @@ function pairsIn(values, name) {
 export const SchemaFields = ({ schema }) =>
   fieldsOf(schema).map(({ label, kind, required, schema }, position) => {
     if (kind === "fixed") return null;
-    if (kind === "pairs") return html`<${Pairs} label=${label} name="field-${position}" hint=${schema.description} />`;
+    if (kind === "pairs")
+      return html`<${Pairs} label=${label} name="field-${position}" hint=${schema.description} />`;
     const { how, ...attributes } = KINDS[kind][0](schema);
     const hint = [!required && "Optional.", schema.description, how].filter(Boolean).join(" ");
     return html`<${Field} label=${label} name="field-${position}" required=${required} hint=${hint || undefined} ...${attributes} />`;

@@ -10,11 +10,17 @@ const Rate = ({ of: { rate, passed, measured, interval } }) =>
   html`<strong>${percent(rate)}</strong>${" "}
     <span class="quiet">${number(passed)} of ${number(measured)}${interval && ` (${interval.map((edge) => Math.round(edge * 100)).join("–")}%)`}</span>`;
 
-const cost = ({ spend }) => (spend.model_calls ? (spend.cost ? money(spend.cost) : "unknown") : "–");
+const cost = ({ spend }) =>
+  spend.model_calls ? (spend.cost ? money(spend.cost) : "unknown") : "–";
 
 export function Scores({ report: { scenarios, total, baseline, candidate, dataset } }) {
-  const named = Object.entries(scenarios).map(([name, row]) => ({ ...row, name, needs: dataset.min_pass_rates[name] ?? dataset.min_pass_rate }));
-  const both = (show) => (row) => [row.candidate, row.baseline].filter(Boolean).map(show).join(" / ");
+  const named = Object.entries(scenarios).map(([name, row]) => ({
+    ...row,
+    name,
+    needs: dataset.min_pass_rates[name] ?? dataset.min_pass_rate,
+  }));
+  const both = (show) => (row) =>
+    [row.candidate, row.baseline].filter(Boolean).map(show).join(" / ");
   return html`<p class="quiet">
       The candidate is ${candidate.label}. ${baseline ? `The baseline is ${baseline.label}.` : "There is no baseline."}${" "}
       In brackets: the 95% interval.
@@ -24,7 +30,9 @@ export function Scores({ report: { scenarios, total, baseline, candidate, datase
       "#Needs": (row) => row.needs && percent(row.needs),
       Candidate: (row) => html`<${Rate} of=${row.candidate} />`,
       Baseline: baseline && ((row) => row.baseline && html`<${Rate} of=${row.baseline} />`),
-      "#Regressed": baseline && ((row) => (row.regressions ? html`<span class="badge bad">${row.regressions}</span>` : 0)),
+      "#Regressed":
+        baseline &&
+        ((row) => (row.regressions ? html`<span class="badge bad">${row.regressions}</span>` : 0)),
       "#Mended": baseline && ((row) => row.mended),
       "#Median": both((score) => duration(score.median_ms)),
       "#Cost": both(cost),

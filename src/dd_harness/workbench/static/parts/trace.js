@@ -17,10 +17,18 @@ const NOT_REACHED = ["plain", "not reached"];
 function stepsOf({ envelope, spans, state }) {
   const slug = slugOf(envelope);
   const held = envelope.reviews?.some((review) => review.stage === "result");
-  const took = (name) => held || spans.some((span) => span.origin === "harness" && span.name === name);
+  const took = (name) =>
+    held || spans.some((span) => span.origin === "harness" && span.name === name);
   const stop = slug ? ["bad", words(slug)] : state === "waiting" && ["warn", "waits for a steward"];
-  const after = (...steps) => [...steps, ...Array(6 - steps.length).fill(NOT_REACHED), ["good", "in the ledger"]];
-  const [admitted, accepted] = [["good", "permitted"], ["good", "accepted"]];
+  const after = (...steps) => [
+    ...steps,
+    ...Array(6 - steps.length).fill(NOT_REACHED),
+    ["good", "in the ledger"],
+  ];
+  const [admitted, accepted] = [
+    ["good", "permitted"],
+    ["good", "accepted"],
+  ];
   if (!took("call")) {
     if (slug === "agent-unavailable") return after(admitted, NOT_REACHED, stop);
     if (["input-not-accepted", "privacy-refused"].includes(slug)) return after(admitted, stop);
@@ -28,12 +36,15 @@ function stepsOf({ envelope, spans, state }) {
     return after(stop || admitted);
   }
   const { grounding, sources } = envelope.checks;
-  if (!grounding.length && !sources.length && /^(agent|run)-/.test(slug ?? "")) return after(admitted, accepted, stop);
+  if (!grounding.length && !sources.length && /^(agent|run)-/.test(slug ?? ""))
+    return after(admitted, accepted, stop);
   const judged = (ofSources, otherwise) => {
     const found = grounding.filter(({ rule }) => /^[ST]/.test(rule) === ofSources);
     const rules = [...new Set(found.map(({ rule }) => rule))].join(", ");
     if (!rules) return otherwise;
-    return found.some((one) => one.severity === "error") ? ["bad", `breaks ${rules}`] : ["warn", `warns of ${rules}`];
+    return found.some((one) => one.severity === "error")
+      ? ["bad", `breaks ${rules}`]
+      : ["warn", `warns of ${rules}`];
   };
   const verified = sources.filter((check) => check.status === "verified").length;
   return after(
@@ -63,7 +74,9 @@ async function rowsOf(run, depth, budget, signal) {
   budget.left -= read.length;
   budget.unread += ids.length - read.length;
   const children = await Promise.all(
-    read.map(async (id) => rowsOf(await get(at`runs/${id}`, {}, signal), depth + 2, budget, signal)),
+    read.map(async (id) =>
+      rowsOf(await get(at`runs/${id}`, {}, signal), depth + 2, budget, signal),
+    ),
   );
   const spans = run.spans
     .map(({ name, origin, start, end, attributes = {} }) => ({
@@ -85,7 +98,11 @@ async function rowsOf(run, depth, budget, signal) {
     depth,
   };
   const groups = [...spans.map((span) => [span]), ...children];
-  return [whole, ...groups.sort((a, b) => a[0].start - b[0].start).flat()];
+  // Whatever an agent's clock says, its spans stand under the call.
+  const call = own.find((span) => span.name === "call") ?? whole;
+  const order = ([row]) =>
+    row.origin === "claimed" ? Math.min(Math.max(row.start, call.start), call.end) : row.start;
+  return [whole, ...groups.sort((a, b) => order(a) - order(b)).flat()];
 }
 
 export function Waterfall({ run }) {
@@ -98,11 +115,15 @@ export function Waterfall({ run }) {
       if (rows.length < 2) return html`<${Empty}>No step was timed.<//>`;
       // The run sets the scale: an agent's own spans may come from a clock that is wrong.
       const { start, end } = rows[0];
-      const place = (time) => Math.min(100, Math.max(0, ((time - start) / (end - start || 1)) * 100));
+      const place = (time) =>
+        Math.min(100, Math.max(0, ((time - start) / (end - start || 1)) * 100));
       const hidden = Math.max(0, rows.length - MAX_ROWS);
       return html`<ol class="waterfall">
           ${rows.slice(0, MAX_ROWS).map((row) => {
-            const bar = { left: `${place(row.start)}%`, width: `${place(row.end) - place(row.start)}%` };
+            const bar = {
+              left: `${place(row.start)}%`,
+              width: `${place(row.end) - place(row.start)}%`,
+            };
             return html`<li>
               <span class="name" style=${{ paddingLeft: `${row.depth * 0.9}rem` }}>
                 ${row.href ? html`<a href=${row.href}>${row.name}</a>` : row.name}
@@ -113,8 +134,10 @@ export function Waterfall({ run }) {
             </li>`;
           })}
         </ol>
-        ${unread + hidden > 0 &&
-        html`<p class="quiet small">Not drawn: ${count(unread, "child run")} and ${count(hidden, "span")}.</p>`}`;
+        ${
+          unread + hidden > 0 &&
+          html`<p class="quiet small">Not drawn: ${count(unread, "child run")} and ${count(hidden, "span")}.</p>`
+        }`;
     }}
   <//>`;
 }

@@ -20,14 +20,16 @@ export function Value({ of, quotes = [], without = [] }) {
   const shown = whole || quotes.length ? entries : entries.slice(0, AT_FIRST.items);
   const inner = (value) => html`<${Value} of=${value} quotes=${quotes} without=${without} />`;
   const deep = (value) => value && typeof value === "object" && Object.keys(value).length > 0;
-  return html`${Array.isArray(of)
-    ? html`<ul class="values">${shown.map(([, value]) => html`<li>${inner(value)}</li>`)}</ul>`
-    : html`<dl class="value">
+  return html`${
+    Array.isArray(of)
+      ? html`<ul class="values">${shown.map(([, value]) => html`<li>${inner(value)}</li>`)}</ul>`
+      : html`<dl class="value">
         ${shown.map(
           ([key, value]) => html`<dt class=${deep(value) && "deep"}>${key}</dt>
             <dd class=${deep(value) && "deep"}>${inner(value)}</dd>`,
         )}
-      </dl>`}
+      </dl>`
+  }
   ${shown.length < entries.length && rest(number(entries.length))}`;
 }
 
@@ -46,6 +48,10 @@ function marked(text, quotes) {
 /** The parts of A2A messages or artifacts. A file is named, and never fetched. */
 export const Parts = ({ of }) =>
   of.map((part) => {
-    const file = { file: part.filename ?? "unnamed", type: part.mediaType ?? null, url: part.url ?? null };
+    const file = {
+      file: part.filename ?? "unnamed",
+      type: part.mediaType ?? null,
+      url: part.url ?? null,
+    };
     return html`<div><${Value} of=${part.text ?? part.data ?? file} /></div>`;
   });
