@@ -1,6 +1,6 @@
 """What governance costs, beside forwarders that have none. docs/performance.md has the method.
 
-    python benchmarks/speed.py calls | memory | million | slow  [--count N]
+    python benchmarks/speed.py calls | memory | stored | verify | slow  [--count N] [--folder DIR]
 
 It reads /proc, so it runs on Linux. Everything is on loopback.
 """
@@ -199,19 +199,28 @@ def slow(folder, agent, count):
         )
 
 
-def million(folder, agent, count):
+def filled(folder, agent, count):
     from stored_runs import multiply
 
-    count, config = count or 1_000_000, deploy(folder, agent)
-    with harness(config) as server:
-        send(address(server, "contract", True), "contract", 1, 1)
-    for total in (count // 10, count):
-        multiply(folder / "runs", total)
-        began = time.perf_counter()
-        verifying = subprocess.Popen([*HARNESS, "verify", *config], stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(verifying.pid, 0)
-        took = f"{time.perf_counter() - began:.0f} s, {usage.ru_maxrss / 1024:.0f} MB at most"
-        print(f"verify, {total:,} runs: exit {status}, {took}", flush=True)
+    config = deploy(folder, agent)
+    if not (folder / "runs").exists():
+        with harness(config) as server:
+            send(address(server, "contract", True), "contract", 1, 1)
+    multiply(folder / "runs", count)
+    return config
+
+
+def verify(folder, agent, count):
+    count = count or 1_000_000
+    config, began = filled(folder, agent, count), time.perf_counter()
+    verifying = subprocess.Popen([*HARNESS, "verify", *config], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(verifying.pid, 0)
+    took = f"{time.perf_counter() - began:.0f} s, {usage.ru_maxrss / 1024:.0f} MB at most"
+    print(f"verify, {count:,} runs: exit {status}, {took}")
+
+
+def stored(folder, agent, count):
+    config = filled(folder, agent, count or 1_000_000)
     with harness(config) as server:
         print(f"start-up: {server.startup_s:.1f} s; {server.memory_mb():.0f} MB")
         for query in ("", "agent=contract", "status=failed", "source=MIT", "until=2020-01-01"):
@@ -224,12 +233,13 @@ def million(folder, agent, count):
 
 
 if __name__ == "__main__":
-    scenarios = {scenario.__name__: scenario for scenario in (calls, memory, million, slow)}
+    scenarios = {scenario.__name__: scenario for scenario in (calls, memory, stored, verify, slow)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scenario", choices=scenarios)
     parser.add_argument("--count", type=int, help="calls in a round, or runs")
+    parser.add_argument("--folder", type=Path, help="keep the ledger here, to measure it again")
     options = parser.parse_args()
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65536), hard))
     with tempfile.TemporaryDirectory() as scratch, peer("agent") as the_agent:
-        scenarios[options.scenario](Path(scratch), the_agent, options.count)
+        scenarios[options.scenario](options.folder or Path(scratch), the_agent, options.count)
