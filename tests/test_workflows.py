@@ -285,7 +285,7 @@ async def test_a_model_step_is_reserved_at_its_most_and_charged_what_it_used(tmp
     workflow = flow(
         {"id": "small", "max_tokens": 10, **step},
         {"id": "large", "max_tokens": 4000, "optional": True, **step},
-        gates={"cost": 1},
+        gates={"cost": 3},
         output={"n": "steps.small.payload.data.n"},
     )
     profile = permitting(flow={"models": ["m"]})

@@ -25,6 +25,7 @@ Limit = Annotated[int, typer.Option(help="How many to show, up to 200.")]
 Cursor = Annotated[str | None, typer.Option(help="Go on where a list ended.")]
 
 _POLL_S = 0.05
+_MAX_IDLE_S = 10
 
 
 def ask(url: str | None, settings: Settings, method: str, path: str, given: Json) -> Any:
@@ -118,17 +119,15 @@ async def _here(settings: Settings, method: str, path: str, given: Json) -> Any:
                 return _answer(await client.post(path, json=given))
         if not (path.startswith("/reviews/") and "decision" in given):
             return _answer(await client.post(path, json=given))
-        async with serving_grants(conductor, settings):
-            try:
-                await conductor.upkeep.start()
-                review = _answer(await client.post(path, json=given))
-                while review["state"] == "working":
-                    await asyncio.sleep(_POLL_S)
-                    review = _answer(await client.get(path))
-                return review
-            finally:  # runs that upkeep took up still need their grants
-                await conductor.upkeep.close()
-                await conductor.drain(settings.shutdown_grace_s)
+        # The conductor closes first, since runs that it took up still need their grants.
+        async with serving_grants(conductor, settings), conductor:
+            review, idle_s = _answer(await client.post(path, json=given)), 0.0
+            # An approved step stays "working" for as long as its workflow cannot go on.
+            while (review["state"] == "working" or conductor.live.runs) and idle_s < _MAX_IDLE_S:
+                await asyncio.sleep(_POLL_S)
+                idle_s = 0 if conductor.live.runs else idle_s + _POLL_S
+                review = _answer(await client.get(path))
+            return review
     finally:
         await conductor.close()
         await identity.close()

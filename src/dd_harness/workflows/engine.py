@@ -186,7 +186,8 @@ class Engine:
             "grounded_on": cited,
         }
         lost = [repr(n) for n, e in endings.items() if e.status not in ("succeeded", "skipped")]
-        why = f"Made without the optional step {', '.join(lost)}." if lost else None
+        why = f"{sum(e.succeeded for e in endings.values())} of {len(steps)} steps gave an answer."
+        why += f" The result lacks the optional {', '.join(lost)}." if lost else ""
         return replace(whole, payload=payload, why=why, degraded=whole.degraded or bool(lost))
 
 

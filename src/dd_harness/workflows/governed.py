@@ -241,7 +241,7 @@ def _failed(refused: Refused) -> Json:
 
 
 def _is_our_chat(span: Json) -> bool:
-    return span["name"] == "chat" and span["origin"] == "witnessed"
+    return (span["name"], span["origin"]) == ("chat", "witnessed")
 
 
 def _latency_ms(record: Record) -> int:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 from dd_harness.config import Place
@@ -24,6 +25,7 @@ def expressions_in(template: Any, place: Place = ()) -> Iterator[tuple[Place, st
                 yield from expressions_in(inner, (*place, key))
 
 
+@lru_cache(maxsize=4096)
 def steps_named(source: str) -> list[tuple[str | None, str | None]]:
     """Each step that an expression reads, with the field. A step of `None` may be any."""
     uses = _USE_OF_STEPS.finditer(source)
@@ -65,7 +67,10 @@ def _filled(template: Any, facts: Json) -> Any:
         return [_filled(inner, facts) for inner in template]
     if not isinstance(template, str):
         return template
-    named = {step for step, _ in steps_named(template)}
-    if None not in named:  # CEL copies all that it is given
-        facts = {**facts, "steps": {step: facts["steps"][step] for step in named}}
-    return evaluate(template, facts)
+    read: Json = {}  # CEL copies all that it is given, and takes only so much
+    for step, field in steps_named(template):
+        if step is None:
+            return evaluate(template, facts)
+        wanted = {k: v for k, v in facts["steps"][step].items() if field in (k, None)}
+        read[step] = read.get(step, {}) | wanted
+    return evaluate(template, {**facts, "steps": read})

@@ -72,6 +72,8 @@ async def replay(store: Reader, record: Record) -> Replayed:
     recorded = record.ending.get("envelope", {}).get("workflow")
     if not recorded or not recorded["finished"]:
         raise HarnessError(f"the run {record.id} did not get to its end; it is {record.state}")
+    if record.ending["envelope"].get("redactions", {}).get("stored"):
+        raise HarnessError(f"the privacy gate kept part of the run {record.id} out of the ledger")
     given = record.opening["request"]["input"]
     cited = {"source_id": f"input:{record.id}", "content_hash": content_hash(given)}
     engine = Engine(

@@ -82,7 +82,11 @@ class Tries:
             return list(kept["findings"])
         if verifier.judge is None:
             return verifiers.by_schema(verifier, payload)
-        question = {"schema_class": "GuardQuestion", "stage": "output", "agent_id": ending.agent}
+        question: Json = {
+            "schema_class": "GuardQuestion",
+            "stage": "output",
+            "agent_id": ending.agent,
+        }
         question |= {"input": sent, "payload": payload, "evidence": facts["evidence"]}
         judge = await self._calls.make(key, step, [Member(agent=verifier.judge)], question)
         await self._record(step, judge, judge.ending)
