@@ -18,11 +18,10 @@ from dd_harness.transport.origins import OwnSiteOnly
 from dd_harness.workbench.demo_issuer import CLIENT_ID, DemoIdentity, DemoIssuer
 
 _HOST = "127.0.0.1"
-_CASES = {"evals_dir": "evals", "release_dataset": "evals/licence-advisor.jsonl"}
 
 
 async def _serve(port: int, log: Log) -> None:
-    settings = Settings.from_env(_CASES, config=Path("harness.yaml"))
+    settings = Settings.from_env(config=Path("harness.yaml"))
     researcher = await build_identity(settings).authenticate(None)
     with listen(_HOST, 0) as listener:
         issuer = DemoIssuer(f"http://{_HOST}:{listener.getsockname()[1]}")

@@ -21,7 +21,12 @@ const PAGES = {
   projects: { name: "Projects" },
 };
 
-const Brand = () => html`<div class="brand"><img src="icon.svg" alt="" /> dd-harness</div>`;
+const Brand = () => html`
+  <div class="brand">
+    <img src="icon.svg" alt="" />
+    ${" "}dd-harness
+  </div>
+`;
 
 function Shown({ route, me }) {
   const [error, retry] = useErrorBoundary();
@@ -29,16 +34,26 @@ function Shown({ route, me }) {
   const file = (known && route.id && PAGES[route.page].one) || route.page;
   const module = useLoad(file, async () => known && import(`./pages/${file}.js`));
   if (error)
-    return html`<${Page} title="This page cannot be shown"><${Failure} error=${error} retry=${retry} /><//>`;
+    return html`
+      <${Page} title="This page cannot be shown"><${Failure} error=${error} retry=${retry} /><//>
+    `;
   if (!known) {
-    return html`<${Page} title="There is no such page">
-      <${Empty}>Check the link, or go to the <a href="#/">overview</a>.<//>
-    <//>`;
+    return html`
+      <${Page} title="There is no such page">
+        <${Empty}>
+          Check the link, or go to the${" "}
+          <a href="#/">overview</a>
+          .
+        <//>
+      <//>
+    `;
   }
   // A browser does not ask again for a module that it failed to load.
-  return html`<${Loaded} from=${{ ...module, reload: () => location.reload() }}>
-    ${({ default: Content }) => html`<${Content} id=${route.id} query=${route.query} me=${me} />`}
-  <//>`;
+  return html`
+    <${Loaded} from=${{ ...module, reload: () => location.reload() }}>
+      ${({ default: Content }) => html`<${Content} id=${route.id} query=${route.query} me=${me} />`}
+    <//>
+  `;
 }
 
 function Frame({ me }) {
@@ -56,44 +71,66 @@ function Frame({ me }) {
     history.replaceState(null, "", location.pathname);
     show(null);
   }
-  return html`<div class="frame">
-    <header class="side ${menu ? "opened" : ""}">
-      <button class="skip" onClick=${() => main.current.focus()}>Skip to the content</button>
-      <${Brand} />
-      <button class="menu" aria-expanded=${menu} onClick=${() => setMenu(!menu)}>Menu</button>
-      <nav aria-label="Workbench" onClick=${() => setMenu(false)}>
-        ${Object.entries(PAGES)
-          .filter(([, { roles }]) => !roles || me.is(...roles))
-          .map(
-            ([page, { name, opens }]) => html`${opens && html`<span class="group">${opens}</span>`}
-              <a href=${link(page)} aria-current=${page === route.page && "page"}>${name}</a>`,
-          )}
-      </nav>
-      <div class="me">
-        <strong title=${me.acting_for.principal_id}>${me.acting_for.name}</strong>
-        <span class="quiet">${[me.roles.join(", ") || "no role", me.tenant].filter(Boolean).join(" · ")}</span>
-        ${
-          me.signedIn
-            ? html`<button onClick=${leave}>Sign out</button>`
-            : html`<span class="quiet small">Nobody signs in here: whoever opens this page acts as this party.</span>`
-        }
-      </div>
-    </header>
-    <main ref=${main} tabindex="-1"><${Shown} key=${place} route=${route} me=${me} /></main>
-  </div>`;
+  return html`
+    <div class="frame">
+      <header class="side ${menu ? "opened" : ""}">
+        <button class="skip" onClick=${() => main.current.focus()}>Skip to the content</button>
+        <${Brand} />
+        <button class="menu" aria-expanded=${menu} onClick=${() => setMenu(!menu)}>Menu</button>
+        <nav aria-label="Workbench" onClick=${() => setMenu(false)}>
+          ${Object.entries(PAGES)
+            .filter(([, { roles }]) => !roles || me.is(...roles))
+            .map(
+              ([page, { name, opens }]) => html`
+                ${
+                  opens &&
+                  html`<span class="group">${opens}</span>`
+                }
+                <a href=${link(page)} aria-current=${page === route.page && "page"}>${name}</a>
+              `,
+            )}
+        </nav>
+        <div class="me">
+          <strong title=${me.acting_for.principal_id}>${me.acting_for.name}</strong>
+          <span class="quiet">
+            ${[me.roles.join(", ") || "no role", me.tenant].filter(Boolean).join(" · ")}
+          </span>
+          ${
+            me.signedIn
+              ? html`<button onClick=${leave}>Sign out</button>`
+              : html`
+                  <span class="quiet small">
+                    Nobody signs in here: whoever opens this page acts as this party.
+                  </span>
+                `
+          }
+        </div>
+      </header>
+      <main ref=${main} tabindex="-1"><${Shown} key=${place} route=${route} me=${me} /></main>
+    </div>
+  `;
 }
 
-const Gate = ({ error }) =>
-  html`<main class="gate">
+const Gate = ({ error }) => html`
+  <main class="gate">
     <${Brand} />
-    <${Page} title="Workbench" about="See what agents were asked, what their answers rest on, and what waits for you." />
-    ${error && html`<${Notice} tone="bad" role="alert" title=${error.title}>${error.message}<//>`}
+    <${Page}
+      title="Workbench"
+      about="See what agents were asked, what their answers rest on, and what waits for you."
+    />
+    ${
+      error &&
+      html`<${Notice} tone="bad" role="alert" title=${error.title}>${error.message}<//>`
+    }
     <div class="row"><${Action} main act=${() => signIn()}>Sign in<//></div>
-  </main>`;
+  </main>
+`;
 
 const show = (me, error) =>
   render(
-    me ? html`<${Frame} me=${me} />` : html`<${Gate} error=${error} />`,
+    me
+      ? html`<${Frame} me=${me} />`
+      : html`<${Gate} error=${error} />`,
     document.getElementById("app"),
   );
 

@@ -17,16 +17,37 @@ const TIERS = {
 
 const Checks = ({ of }) =>
   of.length
-    ? html`<${List} items=${of.map(({ by, rules, mode }) => html`${by} <span class="quiet">${rules.join(", ")}${mode === "observe" && " (only recorded)"}</span>`)} />`
+    ? html`
+        <${List}
+          items=${of.map(
+            ({ by, rules, mode }) => html`
+              ${by}${" "}
+              <span class="quiet">
+                ${rules.join(", ")}${mode === "observe" && " (only recorded)"}
+              </span>
+            `,
+          )}
+        />
+      `
     : html`<p class="quiet">None.</p>`;
 
-const Name = ({ item }) => html`<a href=${link("agents", item.name)}>${item.name}</a>`;
+const Name = ({ item }) => html`
+  <a href=${link("agents", item.name)}>${item.name}</a>
+`;
 
-const Entry = ({ item }) =>
-  html`${item.workflow && html`<${Card} title="Steps" aside="A dashed step is optional."><${Graph} steps=${item.workflow.steps} /><//>`}
-    <div class="halves">
-      <${Card} title="What it is">
-        <${Facts} of=${{
+const Entry = ({ item }) => html`
+  ${
+    item.workflow &&
+    html`
+      <${Card} title="Steps" aside="A dashed step is optional.">
+        <${Graph} steps=${item.workflow.steps} />
+      <//>
+    `
+  }
+  <div class="halves">
+    <${Card} title="What it is">
+      <${Facts}
+        of=${{
           Kind: `${item.kind}, ${item.tier}. ${TIERS[item.tier]}`,
           Version: item.version,
           "Action class": item.action_class,
@@ -41,64 +62,113 @@ const Entry = ({ item }) =>
               ", ",
             ),
           Checks: item.applies_to.join(", "),
-        }} />
-      <//>
-      <${Card} title="How it is checked">
-        <h3>What goes in</h3><${Checks} of=${item.input_verification} />
-        <h3>What comes out</h3><${Checks} of=${item.output_verification} />
-      <//>
-    </div>
-    <${Card}><${More} title="Its whole entry in the catalogue"><${Value} of=${item} /><//><//>`;
+        }}
+      />
+    <//>
+    <${Card} title="How it is checked">
+      <h3>What goes in</h3>
+      <${Checks} of=${item.input_verification} />
+      <h3>What comes out</h3>
+      <${Checks} of=${item.output_verification} />
+    <//>
+  </div>
+  <${Card}>
+    <${More} title="Its whole entry in the catalogue"><${Value} of=${item} /><//>
+  <//>
+`;
 
 function Catalogue({ items }) {
   const [agents, gates] = [false, true].map((gate) =>
     items.filter((item) => (item.kind === "gate") === gate),
   );
-  return html`<${Card} title="Agents and workflows">
+  return html`
+    <${Card} title="Agents and workflows">
       ${
         agents.length
-          ? html`<${Table} label="Agents" rows=${agents} columns=${{
-              Name: (item) => html`<${Name} item=${item} />`,
-              Kind: (item) =>
-                html`<${Badge} word=${item.kind === "workflow" ? item.kind : item.tier} title=${TIERS[item.tier]} />`,
-              Card: (item) => html`<${Badge} word=${item.available ? "available" : "down"} />`,
-              "Action class": (item) => item.action_class,
-              "In its own words": (item) => html`<span class="text">${item.description}</span>`,
-            }} />`
+          ? html`
+              <${Table}
+                label="Agents"
+                rows=${agents}
+                columns=${{
+                  Name: (item) => html`<${Name} item=${item} />`,
+                  Kind: (item) => html`
+                    <${Badge}
+                      word=${item.kind === "workflow" ? item.kind : item.tier}
+                      title=${TIERS[item.tier]}
+                    />
+                  `,
+                  Card: (item) => html`<${Badge} word=${item.available ? "available" : "down"} />`,
+                  "Action class": (item) => item.action_class,
+                  "In its own words": (item) => html`<span class="text">${item.description}</span>`,
+                }}
+              />
+            `
           : html`<${Empty}>The profile permits no agent. Ask a steward to add one.<//>`
       }
     <//>
     ${agents
       .filter((item) => item.workflow)
       .map(
-        (item) =>
-          html`<${Card} title=${item.name} aside="A dashed step is optional."><${Graph} steps=${item.workflow.steps} /><//>`,
+        (item) => html`
+          <${Card} title=${item.name} aside="A dashed step is optional.">
+            <${Graph} steps=${item.workflow.steps} />
+          <//>
+        `,
       )}
     <${Card} title="Gates">
-      <${Table} label="Gates" rows=${gates} columns=${{
-        Name: (item) => html`<${Name} item=${item} />`,
-        "What it does": (item) => html`<span class="text">${item.description}</span>`,
-        "Applies to": (item) =>
-          item.applies_to.join(", ") || html`<span class="quiet">not in use</span>`,
-      }} />
-    <//>`;
+      <${Table}
+        label="Gates"
+        rows=${gates}
+        columns=${{
+          Name: (item) => html`<${Name} item=${item} />`,
+          "What it does": (item) => html`<span class="text">${item.description}</span>`,
+          "Applies to": (item) =>
+            item.applies_to.join(", ") ||
+            html`<span class="quiet">not in use</span>`,
+        }}
+      />
+    <//>
+  `;
 }
 
 export default function Agents({ id }) {
   const catalogue = useGet("api/harnesses");
   if (!id) {
-    return html`<${Page} title="Agents" about="What the profile permits, and the gates that check it.">
-      <${Loaded} from=${catalogue}>${({ items }) => html`<${Catalogue} items=${items} />`}<//>
-    <//>`;
+    return html`
+      <${Page} title="Agents" about="What the profile permits, and the gates that check it.">
+        <${Loaded} from=${catalogue}>
+          ${({ items }) => html`<${Catalogue} items=${items} />`}
+        <//>
+      <//>
+    `;
   }
   const item = catalogue.data?.items.find(({ name }) => name === id);
   const actions =
     item?.kind !== "gate" &&
-    html`<a class="button" href=${link("runs", null, { agent: id })}>Its runs</a>
-    ${item && html`<a class="button" href=${link("try", null, { agent: id })}>Try it</a>`}`;
-  return html`<${Page} title=${id} about=${item?.description} actions=${actions} back=${{ name: "Agents", href: link("agents") }}>
-    <${Loaded} from=${catalogue}>
-      ${() => (item ? html`<${Entry} item=${item} />` : html`<${Empty}>The profile in force does not permit this agent. A steward can propose it.<//>`)}
+    html`
+      <a class="button" href=${link("runs", null, { agent: id })}>Its runs</a>
+      ${
+        item &&
+        html`<a class="button" href=${link("try", null, { agent: id })}>Try it</a>`
+      }
+    `;
+  return html`
+    <${Page}
+      title=${id}
+      about=${item?.description}
+      actions=${actions}
+      back=${{ name: "Agents", href: link("agents") }}
+    >
+      <${Loaded} from=${catalogue}>
+        ${() =>
+          item
+            ? html`<${Entry} item=${item} />`
+            : html`
+                <${Empty}>
+                  The profile in force does not permit this agent. A steward can propose it.
+                <//>
+              `}
+      <//>
     <//>
-  <//>`;
+  `;
 }

@@ -31,12 +31,20 @@ const KINDS = {
 
 const Result = ({ of }) =>
   of &&
-  html`<${Badge} word=${of.verdict} />
-    ${of.misses.map(({ field, expected, found }) => html`<p class="text small">${field}: expected ${expected}, found ${found}</p>`)}`;
+  html`
+    <${Badge} word=${of.verdict} />
+    ${of.misses.map(
+      ({ field, expected, found }) => html`
+        <p class="text small">${field}: expected ${expected}, found ${found}</p>
+      `,
+    )}
+  `;
 
 function Cases({ report: { cases, baseline }, query }) {
   if (!cases)
-    return html`<${Empty}>The cases are not shown: the dataset is blind, or the evaluation has not ended.<//>`;
+    return html`
+      <${Empty}>The cases are not shown: the dataset is blind, or the evaluation has not ended.<//>
+    `;
   const kinds = baseline ? Object.keys(KINDS) : ["failed", "all"];
   const [kind, from] = [
     kinds.includes(query.cases) ? query.cases : "failed",
@@ -48,18 +56,38 @@ function Cases({ report: { cases, baseline }, query }) {
     name: `${id} (${cases.filter(KINDS[id]).length})`,
     href: here({ cases: id, from: null }),
   }));
-  return html`<${Tabs} label="Cases" current=${kind} tabs=${tabs} />
+  return html`
+    <${Tabs} label="Cases" current=${kind} tabs=${tabs} />
     ${
       chosen.length
-        ? html`<${Table} label="Cases" rows=${chosen.slice(from, from + CASES_AT_ONCE)} columns=${{
-            Case: (one) => html`${one.id} <p class="quiet small">${one.scenario}</p>`,
-            Input: (one) => html`<code class="text">${one.input}</code>`,
-            Candidate: (one) => html`<${Result} of=${one.candidate} />`,
-            Baseline: baseline && ((one) => html`<${Result} of=${one.baseline} />`),
-          }} />`
+        ? html`
+            <${Table}
+              label="Cases"
+              rows=${chosen.slice(from, from + CASES_AT_ONCE)}
+              columns=${{
+                Case: (one) => html`
+                  ${one.id}${" "}
+                  <p class="quiet small">${one.scenario}</p>
+                `,
+                Input: (one) => html`<code class="text">${one.input}</code>`,
+                Candidate: (one) => html`<${Result} of=${one.candidate} />`,
+                Baseline:
+                  baseline &&
+                  ((one) => html`<${Result} of=${one.baseline} />`),
+              }}
+            />
+          `
         : html`<${Empty}>No case ${kind}.<//>`
     }
-    ${from + CASES_AT_ONCE < chosen.length && html`<div class="pager"><a class="button" href=${here({ from: from + CASES_AT_ONCE })}>Next cases</a></div>`}`;
+    ${
+      from + CASES_AT_ONCE < chosen.length &&
+      html`
+        <div class="pager">
+          <a class="button" href=${here({ from: from + CASES_AT_ONCE })}>Next cases</a>
+        </div>
+      `
+    }
+  `;
 }
 
 function Evaluation({ id, query }) {
@@ -67,46 +95,95 @@ function Evaluation({ id, query }) {
   const report = loaded.data;
   const about =
     report &&
-    html`<${Verdict} report=${report} /> ${report.dataset.name}, ${count(report.dataset.cases, "case")} · <${Who} is=${report.by} /> · <${When} at=${report.started} />`;
-  return html`<${Page} title="Evaluation ${short(id)}" about=${about} back=${{ name: "Evaluations", href: link("evaluations") }}>
-    <${Loaded} from=${loaded}>
-      ${() => html`${report.reasons.length > 0 && html`<${Notice} tone="bad" title="Why it did not pass"><${List} items=${report.reasons} /><//>`}
-        <${Card} title="Scores"><${Scores} report=${report} /><//>
-        <${Card} title="Cases"><${Cases} report=${report} query=${query} /><//>`}
+    html`
+      <${Verdict} report=${report} />
+      ${" "}${report.dataset.name}, ${count(report.dataset.cases, "case")} ·${" "}
+      <${Who} is=${report.by} />
+      ${" "}·${" "}
+      <${When} at=${report.started} />
+    `;
+  return html`
+    <${Page}
+      title="Evaluation ${short(id)}"
+      about=${about}
+      back=${{ name: "Evaluations", href: link("evaluations") }}
+    >
+      <${Loaded} from=${loaded}>
+        ${() => html`
+          ${
+            report.reasons.length > 0 &&
+            html`
+              <${Notice} tone="bad" title="Why it did not pass">
+                <${List} items=${report.reasons} />
+              <//>
+            `
+          }
+          <${Card} title="Scores"><${Scores} report=${report} /><//>
+          <${Card} title="Cases"><${Cases} report=${report} query=${query} /><//>
+        `}
+      <//>
     <//>
-  <//>`;
+  `;
 }
 
 export default function Evaluations({ id, query, me }) {
-  if (id) return html`<${Evaluation} id=${id} query=${query} />`;
+  if (id)
+    return html`<${Evaluation} id=${id} query=${query} />`;
   const run = async ({ dataset }) =>
     go(link("evaluations", (await post("evaluations", { dataset: dataset.trim() })).id));
-  return html`<${Page} title="Evaluations" about="How a configuration did on frozen cases.">
-    <${Card}>
-      <${Paged} path="evaluations" empty=${html`There are none yet. Evaluate a <a href=${link("releases")}>release</a>, or the server's files.`}>
-        ${(items) =>
-          html`<${Table} label="Evaluations" rows=${items} columns=${{
-            Evaluation: (one) =>
-              html`<a class="mono" href=${link("evaluations", one.id)}>${short(one.id)}</a>`,
-            Verdict: (one) => html`<${Verdict} report=${one} />`,
-            Dataset: (one) => one.dataset.name,
-            Candidate: (one) =>
-              html`${percent(one.total?.candidate.rate)} <span class="quiet">${one.candidate.label}</span>`,
-            Baseline: (one) =>
-              one.baseline
-                ? html`${percent(one.total?.baseline?.rate)} <span class="quiet">${one.baseline.label}</span>`
-                : "–",
-            Began: (one) => html`<${When} at=${one.started} />`,
-          }} />`}
-      <//>
-      ${
-        me.is("steward", "publisher", "admin") &&
-        html`<${More} title="Evaluate the server's files">
-        <${Form} act=${run} buttons=${{ run: "Evaluate" }} busy="Running the cases…">
-          <${Field} label="Dataset" name="dataset" required hint="The name of a file in the deployment's evals_dir, without its ending." />
+  return html`
+    <${Page} title="Evaluations" about="How a configuration did on frozen cases.">
+      <${Card}>
+        <${Paged}
+          path="evaluations"
+          empty=${html`
+            There are none yet. Evaluate a${" "}
+            <a href=${link("releases")}>release</a>
+            , or the server's files.
+          `}
+        >
+          ${(items) => html`
+            <${Table}
+              label="Evaluations"
+              rows=${items}
+              columns=${{
+                Evaluation: (one) => html`
+                  <a class="mono" href=${link("evaluations", one.id)}>${short(one.id)}</a>
+                `,
+                Verdict: (one) => html`<${Verdict} report=${one} />`,
+                Dataset: (one) => one.dataset.name,
+                Candidate: (one) => html`
+                  ${percent(one.total?.candidate.rate)}${" "}
+                  <span class="quiet">${one.candidate.label}</span>
+                `,
+                Baseline: (one) =>
+                  one.baseline
+                    ? html`
+                        ${percent(one.total?.baseline?.rate)}${" "}
+                        <span class="quiet">${one.baseline.label}</span>
+                      `
+                    : "–",
+                Began: (one) => html`<${When} at=${one.started} />`,
+              }}
+            />
+          `}
         <//>
-      <//>`
-      }
+        ${
+          me.is("steward", "publisher", "admin") &&
+          html`
+            <${More} title="Evaluate the server's files">
+              <${Form} act=${run} buttons=${{ run: "Evaluate" }} busy="Running the cases…">
+                <${Field}
+                  label="Dataset"
+                  name="dataset"
+                  required
+                  hint="The name of a file in the deployment's evals_dir, without its ending."
+                />
+              <//>
+            <//>
+          `
+        }
+      <//>
     <//>
-  <//>`;
+  `;
 }

@@ -34,45 +34,72 @@ function everyBucket({ buckets, bucket_s, bucket_count }) {
 function Chart({ buckets }) {
   const most = Math.max(...buckets.map(total));
   if (!most)
-    return html`<${Empty}>No run began in this period. <a href=${link("try")}>Try an agent</a><//>`;
+    return html`
+      <${Empty}>
+        No run began in this period.${" "}
+        <a href=${link("try")}>Try an agent</a>
+      <//>
+    `;
   const totals = OUTCOMES.map((name) => [
     name,
     sum(buckets.map(({ counts }) => counts[name] ?? 0)),
   ]);
   const present = totals.filter(([, runs]) => runs);
   const columns = present.map(([name]) => [`#${name}`, ({ counts }) => number(counts[name] ?? 0)]);
-  return html`<div class="row legend">
+  return html`
+    <div class="row legend">
       ${present.map(
-        ([
-          name,
-          runs,
-        ]) => html`<a href=${link("runs", null, { ...filter(name), since: buckets[0].since })}>
-          <i class="is-${name}"></i>${name} <strong>${number(runs)}</strong></a>`,
+        ([name, runs]) => html`
+          <a href=${link("runs", null, { ...filter(name), since: buckets[0].since })}>
+            <i class="is-${name}"></i>
+            ${name}${" "}
+            <strong>${number(runs)}</strong>
+          </a>
+        `,
       )}
     </div>
     <div aria-hidden="true">
       <span class="quiet small">${count(most, "run")}</span>
       <div class="chart">
         ${buckets.map(
-          ({
-            since,
-            until,
-            counts,
-          }) => html`<a tabindex="-1" href=${link("runs", null, { since, until })}
-            title="${moment(since)}: ${count(total({ counts }), "run")}">
-            ${OUTCOMES.map((name) => counts[name] && html`<i class="is-${name}" style=${{ height: `${(counts[name] / most) * 100}%` }}></i>`)}
-          </a>`,
+          ({ since, until, counts }) => html`
+            <a
+              tabindex="-1"
+              href=${link("runs", null, { since, until })}
+              title="${moment(since)}: ${count(total({ counts }), "run")}"
+            >
+              ${OUTCOMES.map(
+                (name) =>
+                  counts[name] &&
+                  html`
+                    <i
+                      class="is-${name}"
+                      style=${{ height: `${(counts[name] / most) * 100}%` }}
+                    ></i>
+                  `,
+              )}
+            </a>
+          `,
         )}
       </div>
-      <div class="axis quiet small"><span>${moment(buckets[0].since)}</span><span>now</span></div>
+      <div class="axis quiet small">
+        <span>${moment(buckets[0].since)}</span>
+        <span>now</span>
+      </div>
     </div>
     <${More} title="As a table">
-      <${Table} label="Runs over time" rows=${buckets.filter(total)} columns=${{
-        From: ({ since, until }) =>
-          html`<a href=${link("runs", null, { since, until })}><${When} at=${since} /></a>`,
-        ...Object.fromEntries(columns),
-      }} />
-    <//>`;
+      <${Table}
+        label="Runs over time"
+        rows=${buckets.filter(total)}
+        columns=${{
+          From: ({ since, until }) => html`
+            <a href=${link("runs", null, { since, until })}><${When} at=${since} /></a>
+          `,
+          ...Object.fromEntries(columns),
+        }}
+      />
+    <//>
+  `;
 }
 
 function Health({ sampled }) {
@@ -81,29 +108,45 @@ function Health({ sampled }) {
     (name, show = number) =>
     (agent) =>
       Object.hasOwn(sampled, agent.name) ? show(sampled[agent.name][name]) : "–";
-  return html`<${Loaded} from=${catalogue}>
-    ${({ items }) => {
-      const agents = items.filter((item) => item.kind !== "gate");
-      if (!agents.length) return html`<${Empty}>The profile permits no agent yet.<//>`;
-      return html`<${Table} label="Agents" rows=${agents} columns=${{
-        Agent: ({ name }) => html`<a href=${link("runs", null, { agent: name })}>${name}</a>`,
-        Card: ({ available }) => html`<${Badge} word=${available ? "available" : "down"} />`,
-        "#Runs": figure("runs"),
-        "#Faults": figure("faults"),
-        "#Withheld": figure("withheld"),
-        "#Median": figure("median_ms", duration),
-        "#p95": figure("p95_ms", duration),
-      }} />`;
-    }}
-  <//>`;
+  return html`
+    <${Loaded} from=${catalogue}>
+      ${({ items }) => {
+        const agents = items.filter((item) => item.kind !== "gate");
+        if (!agents.length)
+          return html`<${Empty}>The profile permits no agent yet.<//>`;
+        return html`
+          <${Table}
+            label="Agents"
+            rows=${agents}
+            columns=${{
+              Agent: ({ name }) => html`<a href=${link("runs", null, { agent: name })}>${name}</a>`,
+              Card: ({ available }) => html`<${Badge} word=${available ? "available" : "down"} />`,
+              "#Runs": figure("runs"),
+              "#Faults": figure("faults"),
+              "#Withheld": figure("withheld"),
+              "#Median": figure("median_ms", duration),
+              "#p95": figure("p95_ms", duration),
+            }}
+          />
+        `;
+      }}
+    <//>
+  `;
 }
 
-const Figure = ({ name, value, href, children }) =>
-  html`<div class="card figure">
-    <span class="quiet">${href ? html`<a href=${href}>${name}</a>` : name}</span>
+const Figure = ({ name, value, href, children }) => html`
+  <div class="card figure">
+    <span class="quiet">
+      ${
+        href
+          ? html`<a href=${href}>${name}</a>`
+          : name
+      }
+    </span>
     <strong>${value}</strong>
     <span class="quiet small">${children}</span>
-  </div>`;
+  </div>
+`;
 
 export default function Overview({ query, me }) {
   const period = Object.hasOwn(PERIODS, query.period) ? query.period : "day";
@@ -114,35 +157,66 @@ export default function Overview({ query, me }) {
     href: link("overview", null, { period: id }),
   }));
   const keepCheckpoint = async () => save("checkpoint.jws", (await get("checkpoint")).checkpoint);
-  return html`<${Page} title="Overview" about=${me.oversees ? "Every run that you oversee." : "Your own runs."}
-    actions=${html`<${Tabs} label="Period" current=${period} tabs=${tabs} />`}>
-    <${Loaded} from=${figures}>
-      ${(data) => {
-        const [buckets, { sample }] = [everyBucket(data), data];
-        const runs = sum(buckets.map(total));
-        const among =
-          runs > sample.runs ? `in the newest ${number(sample.runs)} runs` : "in this period";
-        return html`<div class="figures">
-            <${Figure} name="Runs" value=${number(runs)} href=${link("runs", null, { since: buckets[0].since })}>
-              ${number(sum(buckets.map(({ counts }) => counts.failed ?? 0)))} refused, withheld or failed
-            <//>
-            <${Figure} name="Waiting for a steward" value=${number(data.waiting)} href=${link("reviews")}>now<//>
-            <${Figure} name="Median latency" value=${duration(sample.median_ms)}>p95 ${duration(sample.p95_ms)} ${among}<//>
-            <${Figure} name="Model cost" value=${cost(sample)}>${count(sample.model_calls, "model call")} ${among}<//>
-          </div>
-          <${Card} title="Runs by outcome"><${Chart} buckets=${buckets} /><//>
-          <div class="mostly">
-            <${Card} title="Agents" aside=${among}><${Health} sampled=${data.agents} /><//>
-            <${Card} title="Ledger">
-              <${Facts} of=${{
-                State: html`<${Badge} word=${data.ledger_writable ? "takes entries" : "cannot be written"} tone=${data.ledger_writable ? "good" : "bad"} />`,
-                Id: html`<code>${data.ledger_id}</code>`,
-              }} />
-              <p class="quiet">A checkpoint that you keep elsewhere shows any later change to what is recorded.</p>
-              <div class="row"><${Action} act=${keepCheckpoint}>Download a checkpoint<//></div>
-            <//>
-          </div>`;
-      }}
+  return html`
+    <${Page}
+      title="Overview"
+      about=${me.oversees ? "Every run that you oversee." : "Your own runs."}
+      actions=${html`<${Tabs} label="Period" current=${period} tabs=${tabs} />`}
+    >
+      <${Loaded} from=${figures}>
+        ${(data) => {
+          const [buckets, { sample }] = [everyBucket(data), data];
+          const runs = sum(buckets.map(total));
+          const among =
+            runs > sample.runs ? `in the newest ${number(sample.runs)} runs` : "in this period";
+          return html`
+            <div class="figures">
+              <${Figure}
+                name="Runs"
+                value=${number(runs)}
+                href=${link("runs", null, { since: buckets[0].since })}
+              >
+                ${number(sum(buckets.map(({ counts }) => counts.failed ?? 0)))} refused,
+                withheld or failed
+              <//>
+              <${Figure}
+                name="Waiting for a steward"
+                value=${number(data.waiting)}
+                href=${link("reviews")}
+              >
+                now
+              <//>
+              <${Figure} name="Median latency" value=${duration(sample.median_ms)}>
+                p95 ${duration(sample.p95_ms)} ${among}
+              <//>
+              <${Figure} name="Model cost" value=${cost(sample)}>
+                ${count(sample.model_calls, "model call")} ${among}
+              <//>
+            </div>
+            <${Card} title="Runs by outcome"><${Chart} buckets=${buckets} /><//>
+            <div class="mostly">
+              <${Card} title="Agents" aside=${among}><${Health} sampled=${data.agents} /><//>
+              <${Card} title="Ledger">
+                <${Facts}
+                  of=${{
+                    State: html`
+                      <${Badge}
+                        word=${data.ledger_writable ? "takes entries" : "cannot be written"}
+                        tone=${data.ledger_writable ? "good" : "bad"}
+                      />
+                    `,
+                    Id: html`<code>${data.ledger_id}</code>`,
+                  }}
+                />
+                <p class="quiet">
+                  A checkpoint that you keep elsewhere shows any later change to what is recorded.
+                </p>
+                <div class="row"><${Action} act=${keepCheckpoint}>Download a checkpoint<//></div>
+              <//>
+            </div>
+          `;
+        }}
+      <//>
     <//>
-  <//>`;
+  `;
 }

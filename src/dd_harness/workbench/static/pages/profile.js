@@ -25,23 +25,36 @@ const nextVersion = (version) => (/^\d+$/.test(version) ? String(+version + 1) :
 
 function Consequences({ found: { same, different, unreplayable, items, warnings } }) {
   const compared = same + different;
-  return html`<${Notice} role="status" tone=${different ? "warn" : compared ? "good" : "plain"}
-      title=${compared ? `${number(different)} of ${count(compared, "run")} would have gone otherwise` : "There is no run to try it on"}>
+  return html`
+    <${Notice}
+      role="status"
+      tone=${different ? "warn" : compared ? "good" : "plain"}
+      title=${compared ? `${number(different)} of ${count(compared, "run")} would have gone otherwise` : "There is no run to try it on"}
+    >
       ${unreplayable > 0 && `${number(unreplayable)} more could not be replayed. `}
       ${different > items.length && `The newest ${items.length} are listed.`}
-      ${warnings.map((warning) => html`<p>Perhaps a slip: ${warning}.</p>`)}
+      ${warnings.map(
+        (warning) => html`<p>Perhaps a slip: ${warning}.</p>`,
+      )}
     <//>
     ${
       items.length > 0 &&
-      html`<${Table} label="Runs that would have gone otherwise" rows=${items} columns=${{
-        Run: (one) => html`<${RunLink} id=${one.invocation_id} />`,
-        Agent: (one) => one.agent_id,
-        Began: (one) => html`<${When} at=${one.started} />`,
-        Was: (one) => html`<${Badge} word=${one.was} />`,
-        "Would be": (one) => html`<${Badge} word=${one.would_be} />`,
-        Why: (one) => html`<span class="text">${one.why}</span>`,
-      }} />`
-    }`;
+      html`
+        <${Table}
+          label="Runs that would have gone otherwise"
+          rows=${items}
+          columns=${{
+            Run: (one) => html`<${RunLink} id=${one.invocation_id} />`,
+            Agent: (one) => one.agent_id,
+            Began: (one) => html`<${When} at=${one.started} />`,
+            Was: (one) => html`<${Badge} word=${one.was} />`,
+            "Would be": (one) => html`<${Badge} word=${one.would_be} />`,
+            Why: (one) => html`<span class="text">${one.why}</span>`,
+          }}
+        />
+      `
+    }
+  `;
 }
 
 function Editor({ inForce: { document: original, policy_digest: digest, agents }, me }) {
@@ -72,35 +85,84 @@ function Editor({ inForce: { document: original, policy_digest: digest, agents }
   }
   const rest = Object.entries(original).filter(([key]) => !IN_FORMS.includes(key));
   const parts = { draft, change, known: agents, original };
-  return html`${
-    kept &&
-    html`<${Notice} tone=${kept.of === digest ? "info" : "warn"}
-      title=${kept.of === digest ? "This is a draft, and nothing is in force until it is published" : "The profile has changed since you began this draft"}>
-      <button type="button" class="link" onClick=${() => keep(undefined)}>Discard the draft</button>
-    <//>`
-  }
+  return html`
+    ${
+      kept &&
+      html`
+        <${Notice}
+          tone=${kept.of === digest ? "info" : "warn"}
+          title=${kept.of === digest ? "This is a draft, and nothing is in force until it is published" : "The profile has changed since you began this draft"}
+        >
+          <button type="button" class="link" onClick=${() => keep(undefined)}>
+            Discard the draft
+          </button>
+        <//>
+      `
+    }
     <fieldset class="stack" disabled=${!me.oversees} aria-label="The profile">
-      <${Agents} ...${parts} /><${Approvals} ...${parts} /><${Roles} ...${parts} /><${Rules} ...${parts} />
+      <${Agents} ...${parts} />
+      <${Approvals} ...${parts} />
+      <${Roles} ...${parts} />
+      <${Rules} ...${parts} />
     </fieldset>
-    ${rest.length > 0 && html`<${Card}><${More} title="The rest of the profile, which stays as it is"><${Value} of=${Object.fromEntries(rest)} /><//><//>`}
+    ${
+      rest.length > 0 &&
+      html`
+        <${Card}>
+          <${More} title="The rest of the profile, which stays as it is">
+            <${Value} of=${Object.fromEntries(rest)} />
+          <//>
+        <//>
+      `
+    }
     ${
       me.oversees &&
-      html`<${Card} title="What would have gone otherwise" aside="Stored runs are judged again. No agent is called.">
-      <${Form} inline act=${replay} buttons=${{ replay: "Try it on past runs" }} busy="Replaying…">
-        <${Field} label="Among" name="runs" options=${RUNS} />
-      <//>
-      ${tried.draft === draft && html`<${Consequences} found=${tried.found} />`}
-    <//>`
+      html`
+        <${Card}
+          title="What would have gone otherwise"
+          aside="Stored runs are judged again. No agent is called."
+        >
+          <${Form}
+            inline
+            act=${replay}
+            buttons=${{ replay: "Try it on past runs" }}
+            busy="Replaying…"
+          >
+            <${Field} label="Among" name="runs" options=${RUNS} />
+          <//>
+          ${
+            tried.draft === draft &&
+            html`<${Consequences} found=${tried.found} />`
+          }
+        <//>
+      `
     }
     ${
       me.is("steward") &&
-      html`<${Card} title="Propose it as a release" aside="It is then evaluated, and another person publishes it.">
-      <${Form} act=${propose} buttons=${{ propose: "Propose" }}>
-        <${Field} label="Version" name="version" value=${nextVersion(original.version)} required />
-        <${Field} label="What changes, and why" name="note" rows="2" required maxlength="2000" />
-      <//>
-    <//>`
-    }`;
+      html`
+        <${Card}
+          title="Propose it as a release"
+          aside="It is then evaluated, and another person publishes it."
+        >
+          <${Form} act=${propose} buttons=${{ propose: "Propose" }}>
+            <${Field}
+              label="Version"
+              name="version"
+              value=${nextVersion(original.version)}
+              required
+            />
+            <${Field}
+              label="What changes, and why"
+              name="note"
+              rows="2"
+              required
+              maxlength="2000"
+            />
+          <//>
+        <//>
+      `
+    }
+  `;
 }
 
 export default function Profile({ me }) {
@@ -109,7 +171,21 @@ export default function Profile({ me }) {
   const from = release
     ? html`<a href=${link("releases", release)}>release ${release}</a>`
     : "the server's files";
-  return html`<${Page} title="Profile" about=${ref && html`In force: ${ref} <${Hash} of=${digest} />, from ${from}.`}>
-    <${Loaded} from=${profile}>${(data) => html`<${Editor} inForce=${data} me=${me} />`}<//>
-  <//>`;
+  return html`
+    <${Page}
+      title="Profile"
+      about=${
+        ref &&
+        html`
+          In force: ${ref}${" "}
+          <${Hash} of=${digest} />
+          , from ${from}.
+        `
+      }
+    >
+      <${Loaded} from=${profile}>
+        ${(data) => html`<${Editor} inForce=${data} me=${me} />`}
+      <//>
+    <//>
+  `;
 }

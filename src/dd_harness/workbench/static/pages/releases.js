@@ -8,14 +8,22 @@ import { Value } from "../parts/value.js";
 import { link } from "../router.js";
 import { html, useState } from "../view.js";
 
-const Measured = ({ of }) =>
-  html`<${Badge} word=${!of ? "not evaluated" : !of.evaluation ? "not ended" : of.passed ? "passed" : "failed"} />`;
+const Measured = ({ of }) => html`
+  <${Badge}
+    word=${!of ? "not evaluated" : !of.evaluation ? "not ended" : of.passed ? "passed" : "failed"}
+  />
+`;
 
 function Report({ id }) {
   const report = useGet(at`evaluations/${id}`);
-  return html`<${Loaded} from=${report}>
-    ${(data) => html`<${Scores} report=${data} /><p><a href=${link("evaluations", id)}>See its cases</a></p>`}
-  <//>`;
+  return html`
+    <${Loaded} from=${report}>
+      ${(data) => html`
+        <${Scores} report=${data} />
+        <p><a href=${link("evaluations", id)}>See its cases</a></p>
+      `}
+    <//>
+  `;
 }
 
 function Publishing({ release, me, reload }) {
@@ -26,36 +34,90 @@ function Publishing({ release, me, reload }) {
   }
   const rollBack = ({ decision, reason }) =>
     act("rollback", { reason, withdraw: decision === "withdraw" });
-  return html`${release.changes.map(
-    (change) => html`<p>
-        <${Badge} word=${change.release === release.id ? "went live" : "ceased"} tone=${change.release === release.id ? "good" : "plain"} />${" "}
-        by a ${change.action} of <${Who} is=${change.by} />, <${When} at=${change.at} />. <span class="text">${change.reason}</span>
-      </p>`,
-  )}
-    ${warnings.length > 0 && html`<${Notice} tone="warn" title="About what is now in force"><${List} items=${warnings} /><//>`}
+  return html`
+    ${release.changes.map(
+      (change) => html`
+        <p>
+          <${Badge}
+            word=${change.release === release.id ? "went live" : "ceased"}
+            tone=${change.release === release.id ? "good" : "plain"}
+          />
+          ${" "} by a ${change.action} of${" "}
+          <${Who} is=${change.by} />
+          ,${" "}
+          <${When} at=${change.at} />
+          .${" "}
+          <span class="text">${change.reason}</span>
+        </p>
+      `,
+    )}
+    ${
+      warnings.length > 0 &&
+      html`
+        <${Notice} tone="warn" title="About what is now in force"><${List} items=${warnings} /><//>
+      `
+    }
     ${
       release.state === "published"
         ? me.is("publisher") &&
-          html`<${More} title="Take it out of force">
-          <${Decide} act=${rollBack} buttons=${{ back: "Roll back to the one before", withdraw: "Withdraw, leaving none" }} />
-        <//>`
+          html`
+            <${More} title="Take it out of force">
+              <${Decide}
+                act=${rollBack}
+                buttons=${{ back: "Roll back to the one before", withdraw: "Withdraw, leaving none" }}
+              />
+            <//>
+          `
         : release.why_not
           ? html`<${Notice} title="You cannot publish this now">${sentence(release.why_not)}<//>`
-          : html`<${Form} act=${({ reason }) => act("publish", { reason: reason.trim() || null })} buttons=${{ publish: "Publish" }}>
-            <${Field} label="Reason" name="reason" rows="2" maxlength="2000" hint="Optional. New runs use the release at once." />
-          <//>`
-    }`;
+          : html`
+              <${Form}
+                act=${({ reason }) => act("publish", { reason: reason.trim() || null })}
+                buttons=${{ publish: "Publish" }}
+              >
+                <${Field}
+                  label="Reason"
+                  name="reason"
+                  rows="2"
+                  maxlength="2000"
+                  hint="Optional. New runs use the release at once."
+                />
+              <//>
+            `
+    }
+  `;
 }
 
 function Content({ release, me, reload }) {
   const { id, measured, statements, state } = release;
-  return html`<${Card} title="What it changes" aside="Against what is published now. While nothing is, all is new.">
-      ${release.note && html`<p class="statement text">${release.note}</p>`}
-      ${statements.length ? html`<${List} items=${statements} />` : html`<p class="quiet">Nothing: this is what is published.</p>`}
+  return html`
+    <${Card}
+      title="What it changes"
+      aside="Against what is published now. While nothing is, all is new."
+    >
+      ${
+        release.note &&
+        html`<p class="statement text">${release.note}</p>`
+      }
+      ${
+        statements.length
+          ? html`<${List} items=${statements} />`
+          : html`<p class="quiet">Nothing: this is what is published.</p>`
+      }
       <${More} title="All that it freezes"><${Value} of=${release.manifest} /><//>
     <//>
-    <${Card} title="Evaluation" aside=${html`<${Measured} of=${measured} />`}>
-      ${measured?.reasons.length > 0 && html`<${Notice} tone="bad" title="Why it did not pass"><${List} items=${measured.reasons} /><//>`}
+    <${Card}
+      title="Evaluation"
+      aside=${html`<${Measured} of=${measured} />`}
+    >
+      ${
+        measured?.reasons.length > 0 &&
+        html`
+          <${Notice} tone="bad" title="Why it did not pass">
+            <${List} items=${measured.reasons} />
+          <//>
+        `
+      }
       ${
         measured?.evaluation
           ? html`<${Report} id=${measured.evaluation} />`
@@ -64,14 +126,21 @@ function Content({ release, me, reload }) {
       ${
         state !== "published" &&
         me.is("steward", "publisher") &&
-        html`<div class="row">
-        <${Action} main=${!measured} busy="Running the cases…" act=${() => post(at`releases/${id}/evaluate`).then(reload)}>
-          ${measured ? "Evaluate again" : "Evaluate"}
-        <//>
-      </div>`
+        html`
+          <div class="row">
+            <${Action}
+              main=${!measured}
+              busy="Running the cases…"
+              act=${() => post(at`releases/${id}/evaluate`).then(reload)}
+            >
+              ${measured ? "Evaluate again" : "Evaluate"}
+            <//>
+          </div>
+        `
       }
     <//>
-    <${Card} title="Publication"><${Publishing} release=${release} me=${me} reload=${reload} /><//>`;
+    <${Card} title="Publication"><${Publishing} release=${release} me=${me} reload=${reload} /><//>
+  `;
 }
 
 function Release({ id, me }) {
@@ -79,27 +148,61 @@ function Release({ id, me }) {
   const release = loaded.data;
   const about =
     release &&
-    html`<${Badge} word=${release.state} /> ${release.policy_bundle_ref} · proposed by <${Who} is=${release.proposed_by} /> · <${When} at=${release.proposed_at} />`;
-  return html`<${Page} title="Release ${id}" about=${about} back=${{ name: "Releases", href: link("releases") }}>
-    <${Loaded} from=${loaded}>${() => html`<${Content} release=${release} me=${me} reload=${loaded.reload} />`}<//>
-  <//>`;
+    html`
+      <${Badge} word=${release.state} />
+      ${" "}${release.policy_bundle_ref} · proposed by${" "}
+      <${Who} is=${release.proposed_by} />
+      ${" "}·${" "}
+      <${When} at=${release.proposed_at} />
+    `;
+  return html`
+    <${Page}
+      title="Release ${id}"
+      about=${about}
+      back=${{ name: "Releases", href: link("releases") }}
+    >
+      <${Loaded} from=${loaded}>
+        ${() => html`<${Content} release=${release} me=${me} reload=${loaded.reload} />`}
+      <//>
+    <//>
+  `;
 }
 
 export default function Releases({ id, me }) {
-  if (id) return html`<${Release} id=${id} me=${me} />`;
-  return html`<${Page} title="Releases" about="A frozen configuration: one person proposes it, cases measure it, another person publishes it.">
-    <${Card}>
-      <${Paged} path="releases" empty=${html`There are none yet. A steward proposes one from the <a href=${link("profile")}>profile</a>.`}>
-        ${(items) =>
-          html`<${Table} label="Releases" rows=${items} columns=${{
-            Release: (one) => html`<a class="mono" href=${link("releases", one.id)}>${one.id}</a>`,
-            State: (one) => html`<${Badge} word=${one.state} />`,
-            Evaluation: (one) => html`<${Measured} of=${one.measured} />`,
-            Note: (one) => html`<span class="text">${one.note}</span>`,
-            "Proposed by": (one) => html`<${Who} is=${one.proposed_by} />`,
-            When: (one) => html`<${When} at=${one.proposed_at} />`,
-          }} />`}
+  if (id)
+    return html`<${Release} id=${id} me=${me} />`;
+  return html`
+    <${Page}
+      title="Releases"
+      about="A frozen configuration: one person proposes it, cases measure it, another person publishes it."
+    >
+      <${Card}>
+        <${Paged}
+          path="releases"
+          empty=${html`
+            There are none yet. A steward proposes one from the${" "}
+            <a href=${link("profile")}>profile</a>
+            .
+          `}
+        >
+          ${(items) => html`
+            <${Table}
+              label="Releases"
+              rows=${items}
+              columns=${{
+                Release: (one) => html`
+                  <a class="mono" href=${link("releases", one.id)}>${one.id}</a>
+                `,
+                State: (one) => html`<${Badge} word=${one.state} />`,
+                Evaluation: (one) => html`<${Measured} of=${one.measured} />`,
+                Note: (one) => html`<span class="text">${one.note}</span>`,
+                "Proposed by": (one) => html`<${Who} is=${one.proposed_by} />`,
+                When: (one) => html`<${When} at=${one.proposed_at} />`,
+              }}
+            />
+          `}
+        <//>
       <//>
     <//>
-  <//>`;
+  `;
 }

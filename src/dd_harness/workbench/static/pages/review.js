@@ -23,65 +23,152 @@ function Decision({ review, me, reload }) {
   const decide = (body) => post(path, { ...body, asked_at: review.asked_at }).then(reload);
   const claimed = me.made(review.claimed_by);
   if (review.why_not) {
-    return html`<${Notice} tone="warn" title="You cannot decide this">
-      ${me.made(review.acting_for) ? "It is your own request, so another steward must decide it." : sentence(review.why_not)}
-    <//>`;
+    return html`
+      <${Notice} tone="warn" title="You cannot decide this">
+        ${me.made(review.acting_for) ? "It is your own request, so another steward must decide it." : sentence(review.why_not)}
+      <//>
+    `;
   }
-  return html`${
-    review.profile_changed &&
-    html`<${Notice} tone="warn">The profile has changed since this was asked, so it may come back after approval.<//>`
-  }
-    <${Decide} key=${review.asked_at} buttons=${{ approve: "Approve", reject: "Reject" }} act=${decide}
-      hint="It is recorded, and the requester can read it." />
+  return html`
+    ${
+      review.profile_changed &&
+      html`
+        <${Notice} tone="warn">
+          The profile has changed since this was asked, so it may come back after approval.
+        <//>
+      `
+    }
+    <${Decide}
+      key=${review.asked_at}
+      buttons=${{ approve: "Approve", reject: "Reject" }}
+      act=${decide}
+      hint="It is recorded, and the requester can read it."
+    />
     <div class="row quiet">
-      <${Action} act=${() => post(`${path}/${claimed ? "release" : "claim"}`).then(reload)}>${claimed ? "Give up the claim" : "Claim"}<//>
+      <${Action} act=${() => post(`${path}/${claimed ? "release" : "claim"}`).then(reload)}>
+        ${claimed ? "Give up the claim" : "Claim"}
+      <//>
       A claim keeps other stewards off it for 30 minutes.
-    </div>`;
+    </div>
+  `;
 }
 
 function Content({ review, me, reload }) {
   const { input, parts, held, assessment, decisions } = review;
   const waiting = review.review === "waiting";
-  return html`<div class="halves">
+  return html`
+    <div class="halves">
       <${Card} title="What is asked" aside=${input?.schema_class}>
-        ${input ? html`<${Input} request=${{ input, message: { parts } }} />` : "The run was erased."}
+        ${
+          input
+            ? html`<${Input} request=${{ input, message: { parts } }} />`
+            : "The run was erased."
+        }
       <//>
       <${Card} title="Why it was referred">
         <p class="text">${review.reason}</p>
-        <${Facts} of=${{
-          "Referred by": review.grounds.map(ground).join("; "),
-          "Asked by": html`<${Who} is=${review.acting_for} /> <span class="quiet">${review.acting_for?.principal_id}</span>`,
-          Agent: html`<a href=${link("agents", review.agent_id)}>${review.agent_id}</a>, ${review.stage === "result" ? "which has answered" : "which is called only after approval"}`,
-          Project:
-            review.project &&
-            html`<a href=${link("projects", review.project)}>${review.project}</a>`,
-          Asked: html`<${When} at=${review.asked_at} />`,
-          Expires: waiting && html`<${When} at=${review.expires_at} />`,
-          "Claimed by": review.claimed_by && html`<${Who} is=${review.claimed_by} />`,
-          "Changed since approval": review.changed.map(words).join(", "),
-          Run: html`<${RunLink} id=${review.invocation_id} /> <${Outcome} state=${review.state} problem=${review.problem} />`,
-        }} />
+        <${Facts}
+          of=${{
+            "Referred by": review.grounds.map(ground).join("; "),
+            "Asked by": html`
+              <${Who} is=${review.acting_for} />${" "}
+              <span class="quiet">${review.acting_for?.principal_id}</span>
+            `,
+            Agent: html`
+              <a href=${link("agents", review.agent_id)}>${review.agent_id}</a>
+              , ${review.stage === "result" ? "which has answered" : "which is called only after approval"}
+            `,
+            Project:
+              review.project &&
+              html`<a href=${link("projects", review.project)}>${review.project}</a>`,
+            Asked: html`<${When} at=${review.asked_at} />`,
+            Expires:
+              waiting &&
+              html`<${When} at=${review.expires_at} />`,
+            "Claimed by":
+              review.claimed_by &&
+              html`<${Who} is=${review.claimed_by} />`,
+            "Changed since approval": review.changed.map(words).join(", "),
+            Run: html`
+              <${RunLink} id=${review.invocation_id} />${" "}
+              <${Outcome} state=${review.state} problem=${review.problem} />
+            `,
+          }}
+        />
       <//>
     </div>
-    ${Object.keys(review.metadata ?? {}).length > 0 && html`<${Card} title="Metadata that the agent gets"><${Value} of=${review.metadata} /><//>`}
-    ${review.project_as_asked && html`<${Card} title="The project, as the agent gets it"><${Value} of=${review.project_as_asked} /><//>`}
-    ${held && html`<${Card} title="The held result" aside="The requester sees it only after approval."><${Value} of=${held} /><//>`}
-    ${assessment && html`<${Card} title="The assessor's opinion" aside="The harness has not verified it."><${Value} of=${assessment} /><//>`}
+    ${
+      Object.keys(review.metadata ?? {}).length > 0 &&
+      html`<${Card} title="Metadata that the agent gets"><${Value} of=${review.metadata} /><//>`
+    }
+    ${
+      review.project_as_asked &&
+      html`
+        <${Card} title="The project, as the agent gets it">
+          <${Value} of=${review.project_as_asked} />
+        <//>
+      `
+    }
+    ${
+      held &&
+      html`
+        <${Card} title="The held result" aside="The requester sees it only after approval.">
+          <${Value} of=${held} />
+        <//>
+      `
+    }
+    ${
+      assessment &&
+      html`
+        <${Card} title="The assessor's opinion" aside="The harness has not verified it.">
+          <${Value} of=${assessment} />
+        <//>
+      `
+    }
     <${Card} title="Decision">
       ${decisions.map(
-        (one) => html`<div role="status">
-          <p><${Badge} word=${one.decision === "approve" ? "approved" : "rejected"} /> by ${one.by ? html`<${Who} is=${one.by} />` : "the assessor"}, <${When} at=${one.at} /></p>
-          <p class="text">${one.reason}</p>
-        </div>`,
+        (one) => html`
+          <div role="status">
+            <p>
+              <${Badge} word=${one.decision === "approve" ? "approved" : "rejected"} />
+              ${" "}by ${
+                one.by
+                  ? html`<${Who} is=${one.by} />`
+                  : "the assessor"
+              },${" "}
+              <${When} at=${one.at} />
+            </p>
+            <p class="text">${one.reason}</p>
+          </div>
+        `,
       )}
-      ${waiting ? html`<${Decision} review=${review} me=${me} reload=${reload} />` : !decisions.length && html`<p>Nobody decided: it is ${review.review}.</p>`}
-    <//>`;
+      ${
+        waiting
+          ? html`<${Decision} review=${review} me=${me} reload=${reload} />`
+          : !decisions.length &&
+            html`<p>Nobody decided: it is ${review.review}.</p>`
+      }
+    <//>
+  `;
 }
 
 export default function Review({ id, me }) {
   const review = useGet(at`reviews/${id}`, {}, ({ state }) => state === "working" && 1000);
-  return html`<${Page} title="Review ${short(id)}" back=${{ name: "Reviews", href: link("reviews") }}
-    about=${review.data && html`<${Badge} word=${review.data.review} /> ${review.data.agent_id}`}>
-    <${Loaded} from=${review}>${(data) => html`<${Content} review=${data} me=${me} reload=${review.reload} />`}<//>
-  <//>`;
+  return html`
+    <${Page}
+      title="Review ${short(id)}"
+      back=${{ name: "Reviews", href: link("reviews") }}
+      about=${
+        review.data &&
+        html`
+          <${Badge} word=${review.data.review} />
+          ${" "}${review.data.agent_id}
+        `
+      }
+    >
+      <${Loaded} from=${review}>
+        ${(data) => html`<${Content} review=${data} me=${me} reload=${review.reload} />`}
+      <//>
+    <//>
+  `;
 }

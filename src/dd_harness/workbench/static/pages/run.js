@@ -38,24 +38,46 @@ function Particulars({ run }) {
   const { envelope } = run;
   const who = envelope?.acting_for;
   const whose = { principal: who?.principal_id, app: who?.via?.principal_id };
-  return html`<${Facts} of=${{
-    For:
-      who &&
-      html`<a href=${link("runs", null, whose)}><${Who} is=${who} /></a> <span class="quiet">${who.assurance}</span>`,
-    Agent: html`<a href=${link("agents", run.agent_id)}>${run.agent_id}</a> ${envelope?.agent_version}`,
-    Profile:
-      envelope && html`${envelope.policy_bundle_ref} <${Hash} of=${envelope.policy_digest} />`,
-    Release:
-      envelope?.release &&
-      html`<a class="mono" href=${link("releases", envelope.release)}>${envelope.release}</a>`,
-    Models: envelope?.usage && spent(envelope.usage),
-    "Part of": run.parent && html`<${RunLink} id=${run.parent} />`,
-    Conversation:
-      run.context_id &&
-      html`<a class="mono" href=${link("conversations", run.context_id, whose)}>${short(run.context_id)}</a>`,
-    Run: html`<code>${run.invocation_id}</code>`,
-    Trace: envelope && html`<code>${envelope.telemetry.trace_id}</code>`,
-  }} />`;
+  return html`
+    <${Facts}
+      of=${{
+        For:
+          who &&
+          html`
+            <a href=${link("runs", null, whose)}><${Who} is=${who} /></a>${" "}
+            <span class="quiet">${who.assurance}</span>
+          `,
+        Agent: html`
+          <a href=${link("agents", run.agent_id)}>${run.agent_id}</a>
+          ${" "}${envelope?.agent_version}
+        `,
+        Profile:
+          envelope &&
+          html`
+            ${envelope.policy_bundle_ref}${" "}
+            <${Hash} of=${envelope.policy_digest} />
+          `,
+        Release:
+          envelope?.release &&
+          html`<a class="mono" href=${link("releases", envelope.release)}>${envelope.release}</a>`,
+        Models: envelope?.usage && spent(envelope.usage),
+        "Part of":
+          run.parent &&
+          html`<${RunLink} id=${run.parent} />`,
+        Conversation:
+          run.context_id &&
+          html`
+            <a class="mono" href=${link("conversations", run.context_id, whose)}>
+              ${short(run.context_id)}
+            </a>
+          `,
+        Run: html`<code>${run.invocation_id}</code>`,
+        Trace:
+          envelope &&
+          html`<code>${envelope.telemetry.trace_id}</code>`,
+      }}
+    />
+  `;
 }
 
 function Judgements({ envelope: { checks, reviews = [], redactions, invocation_id } }) {
@@ -63,66 +85,153 @@ function Judgements({ envelope: { checks, reviews = [], redactions, invocation_i
     ([, some]) => some,
   );
   if (!reviews.length && !others.length) return null;
-  return html`<${Card} title="Rules and reviews" aside=${reviews.length > 0 && html`<a href=${link("reviews", invocation_id)}>Open the review</a>`}>
-    ${reviews.map(
-      (review) => html`<p>
-        <${Badge} word=${review.decision === "approve" ? "approved" : "rejected"} /> <span class="text">${review.reason}</span>
-      </p>`,
-    )}
-    ${others.length > 0 && html`<${Value} of=${Object.fromEntries(others)} />`}
-  <//>`;
+  return html`
+    <${Card}
+      title="Rules and reviews"
+      aside=${
+        reviews.length > 0 &&
+        html`<a href=${link("reviews", invocation_id)}>Open the review</a>`
+      }
+    >
+      ${reviews.map(
+        (review) => html`
+          <p>
+            <${Badge} word=${review.decision === "approve" ? "approved" : "rejected"} />${" "}
+            <span class="text">${review.reason}</span>
+          </p>
+        `,
+      )}
+      ${
+        others.length > 0 &&
+        html`<${Value} of=${Object.fromEntries(others)} />`
+      }
+    <//>
+  `;
 }
 
-const WorkflowSteps = ({ steps }) =>
-  html`<${Card} title="Workflow">
-    <${Table} label="The workflow's steps" rows=${steps} columns=${{
-      Step: (step) => step.id,
-      Status: (step) => html`<${Badge} word=${step.status} />`,
-      Why: (step) => html`<span class="text">${step.why}</span>`,
-      Receipts: (step) =>
-        step.receipts?.length > 0 &&
-        html`<${More} title=${count(step.receipts.length, "call")}><${Value} of=${step.receipts} /><//>`,
-    }} />
-  <//>`;
+const WorkflowSteps = ({ steps }) => html`
+  <${Card} title="Workflow">
+    <${Table}
+      label="The workflow's steps"
+      rows=${steps}
+      columns=${{
+        Step: (step) => step.id,
+        Status: (step) => html`<${Badge} word=${step.status} />`,
+        Why: (step) => html`<span class="text">${step.why}</span>`,
+        Receipts: (step) =>
+          step.receipts?.length > 0 &&
+          html`
+            <${More} title=${count(step.receipts.length, "call")}>
+              <${Value} of=${step.receipts} />
+            <//>
+          `,
+      }}
+    />
+  <//>
+`;
 
 function Content({ run, me }) {
   const { envelope, withheld, invocation_id: id } = run;
   const findings = envelope?.checks.grounding ?? [];
-  return html`${run.erased && html`<${Notice} title="This run was erased">The ledger keeps only its ids, states and times.<//>`}
-    ${run.state === "working" && html`<${Notice} tone="info" role="status" title="The agent is working">This page follows it.<//>`}
-    ${envelope && html`<${Steps} run=${run} />`}
-    ${envelope?.problem && html`<${WhyNot} problem=${envelope.problem} />`}
+  return html`
+    ${
+      run.erased &&
+      html`
+        <${Notice} title="This run was erased">The ledger keeps only its ids, states and times.<//>
+      `
+    }
+    ${
+      run.state === "working" &&
+      html`
+        <${Notice} tone="info" role="status" title="The agent is working">This page follows it.<//>
+      `
+    }
+    ${
+      envelope &&
+      html`<${Steps} run=${run} />`
+    }
+    ${
+      envelope?.problem &&
+      html`<${WhyNot} problem=${envelope.problem} />`
+    }
     ${
       run.state === "waiting" &&
       envelope &&
-      html`<${Notice} tone="warn" title="It waits for a steward">
-      ${envelope?.outcome.statement} <${ReviewLinks} envelope=${envelope} />
-    <//>`
+      html`
+        <${Notice} tone="warn" title="It waits for a steward">
+          ${envelope?.outcome.statement}${" "}
+          <${ReviewLinks} envelope=${envelope} />
+        <//>
+      `
     }
     ${
       findings.length > 0 &&
-      html`<${Card} title="What the checks found" aside=${!me.oversees && envelope.problem && "A steward can see what the agent said."}>
-      <${Findings} findings=${findings} />
-      ${
-        withheld?.findings?.some((one) => one.found) &&
-        html`<${More} title="The values that were found"><${Value} of=${withheld.findings.map(({ rule, found }) => ({ rule, ...found }))} /><//>`
-      }
-    <//>`
+      html`
+        <${Card}
+          title="What the checks found"
+          aside=${!me.oversees && envelope.problem && "A steward can see what the agent said."}
+        >
+          <${Findings} findings=${findings} />
+          ${
+            withheld?.findings?.some((one) => one.found) &&
+            html`
+              <${More} title="The values that were found">
+                <${Value} of=${withheld.findings.map(({ rule, found }) => ({ rule, ...found }))} />
+              <//>
+            `
+          }
+        <//>
+      `
     }
-    ${withheld && html`<${Withheld} withheld=${withheld} />`}
-    ${envelope && !envelope.problem && run.state !== "waiting" && html`<${Answer} envelope=${envelope} reply=${run.reply} />`}
-    ${envelope && html`<${Card} title="Trace"><${Waterfall} run=${run} /><//><${Judgements} envelope=${envelope} />`}
-    ${envelope?.workflow?.steps && html`<${WorkflowSteps} steps=${envelope.workflow.steps} />`}
+    ${
+      withheld &&
+      html`<${Withheld} withheld=${withheld} />`
+    }
+    ${
+      envelope &&
+      !envelope.problem &&
+      run.state !== "waiting" &&
+      html`<${Answer} envelope=${envelope} reply=${run.reply} />`
+    }
+    ${
+      envelope &&
+      html`
+        <${Card} title="Trace"><${Waterfall} run=${run} /><//>
+        <${Judgements} envelope=${envelope} />
+      `
+    }
+    ${
+      envelope?.workflow?.steps &&
+      html`<${WorkflowSteps} steps=${envelope.workflow.steps} />`
+    }
     <div class="halves">
       <div class="stack">
-        ${run.request && html`<${Card} title="Request" aside=${run.request.input?.schema_class}><${Input} request=${run.request} /><//>`}
-        ${envelope?.outcome.final && html`<${Feedback} id=${id} me=${me} />`}
+        ${
+          run.request &&
+          html`
+            <${Card} title="Request" aside=${run.request.input?.schema_class}>
+              <${Input} request=${run.request} />
+            <//>
+          `
+        }
+        ${
+          envelope?.outcome.final &&
+          html`<${Feedback} id=${id} me=${me} />`
+        }
       </div>
       <${Card} title="Record">
         <${Particulars} run=${run} />
-        ${envelope && html`<${More} title="The envelope as JSON"><pre>${JSON.stringify(envelope, null, 2)}</pre><//>`}
+        ${
+          envelope &&
+          html`
+            <${More} title="The envelope as JSON">
+              <pre>${JSON.stringify(envelope, null, 2)}</pre>
+            <//>
+          `
+        }
       <//>
-    </div>`;
+    </div>
+  `;
 }
 
 export default function Run({ id, query, me }) {
@@ -135,13 +244,31 @@ export default function Run({ id, query, me }) {
   const run = loaded.data;
   const about =
     run &&
-    html`<${Outcome} state=${run.state} status=${run.envelope?.outcome.status} problem=${slugOf(run.envelope)} />
-    ${" "}${run.agent_id} · <${When} at=${run.started} />`;
+    html`
+      <${Outcome}
+        state=${run.state}
+        status=${run.envelope?.outcome.status}
+        problem=${slugOf(run.envelope)}
+      />
+      ${" "}${run.agent_id} ·${" "}
+      <${When} at=${run.started} />
+    `;
   const actions =
     run?.receipt &&
-    html`<${Action} act=${() => save(`${id}.receipt.jws`, run.receipt)}>Download receipt<//>
-    <${Action} act=${() => download(`${id}.crate.zip`, at`runs/${id}/crate`)}>Download crate<//>`;
-  return html`<${Page} title="Run ${short(id)}" about=${about} actions=${actions} back=${{ name: "Runs", href: link("runs", null, query) }}>
-    <${Loaded} from=${loaded}>${() => html`<${Content} run=${run} me=${me} />`}<//>
-  <//>`;
+    html`
+      <${Action} act=${() => save(`${id}.receipt.jws`, run.receipt)}>Download receipt<//>
+      <${Action} act=${() => download(`${id}.crate.zip`, at`runs/${id}/crate`)}>Download crate<//>
+    `;
+  return html`
+    <${Page}
+      title="Run ${short(id)}"
+      about=${about}
+      actions=${actions}
+      back=${{ name: "Runs", href: link("runs", null, query) }}
+    >
+      <${Loaded} from=${loaded}>
+        ${() => html`<${Content} run=${run} me=${me} />`}
+      <//>
+    <//>
+  `;
 }

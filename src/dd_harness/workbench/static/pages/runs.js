@@ -63,27 +63,79 @@ export default function Runs({ query, me }) {
       }),
     );
   }
-  const actions = html`${filtered && html`<a class="button" href=${link("runs")}>Clear the filter</a>`}
-    <${Action} busy="Exporting…" act=${() => download("runs.csv", "exports", { ...filters, format: "csv" })}>Export as CSV<//>`;
-  return html`<${Page} title="Runs" about="Newest first. The address keeps the filter, so you can pass it on." actions=${actions}>
-    <${Card}>
-      <${Form} inline shows=${JSON.stringify(filters)} act=${apply} buttons=${{ filter: "Filter" }}>
-        <${Field} label="Agent" name="agent" value=${query.agent} list="agents" />
-        <datalist id="agents">${agents.map(({ name }) => html`<option value=${name} />`)}</datalist>
-        <${Field} label="Outcome" name="status" value=${query.status} options=${anyOf(STATUSES)} />
-        <${Field} label="State" name="state" value=${query.state} options=${anyOf(STATES)} />
-        ${me.oversees && html`<${Field} label="Principal's id" name="principal" value=${query.principal} />`}
-        <${Field} label="Cited or run id" name="source" value=${query.source} />
-        <${Field} wide label="Since" name="since" type="datetime-local" value=${inLocalTime(query.since)} />
-        <${Field} wide label="Until" name="until" type="datetime-local" value=${inLocalTime(query.until)} />
-      <//>
-      <${Paged} path="runs" query=${filters} empty=${
-        filtered
-          ? "No run matches. Widen the filter, or clear it."
-          : html`There are no runs yet. <a href=${link("try")}>Try an agent</a>`
-      }>
-        ${(runs) => html`<${RunTable} runs=${runs} query=${query} />`}
+  const actions = html`
+    ${
+      filtered &&
+      html`<a class="button" href=${link("runs")}>Clear the filter</a>`
+    }
+    <${Action}
+      busy="Exporting…"
+      act=${() => download("runs.csv", "exports", { ...filters, format: "csv" })}
+    >
+      Export as CSV
+    <//>
+  `;
+  return html`
+    <${Page}
+      title="Runs"
+      about="Newest first. The address keeps the filter, so you can pass it on."
+      actions=${actions}
+    >
+      <${Card}>
+        <${Form}
+          inline
+          shows=${JSON.stringify(filters)}
+          act=${apply}
+          buttons=${{ filter: "Filter" }}
+        >
+          <${Field} label="Agent" name="agent" value=${query.agent} list="agents" />
+          <datalist id="agents">
+            ${agents.map(
+              ({ name }) => html`<option value=${name} />`,
+            )}
+          </datalist>
+          <${Field}
+            label="Outcome"
+            name="status"
+            value=${query.status}
+            options=${anyOf(STATUSES)}
+          />
+          <${Field} label="State" name="state" value=${query.state} options=${anyOf(STATES)} />
+          ${
+            me.oversees &&
+            html`<${Field} label="Principal's id" name="principal" value=${query.principal} />`
+          }
+          <${Field} label="Cited or run id" name="source" value=${query.source} />
+          <${Field}
+            wide
+            label="Since"
+            name="since"
+            type="datetime-local"
+            value=${inLocalTime(query.since)}
+          />
+          <${Field}
+            wide
+            label="Until"
+            name="until"
+            type="datetime-local"
+            value=${inLocalTime(query.until)}
+          />
+        <//>
+        <${Paged}
+          path="runs"
+          query=${filters}
+          empty=${
+            filtered
+              ? "No run matches. Widen the filter, or clear it."
+              : html`
+                  There are no runs yet.${" "}
+                  <a href=${link("try")}>Try an agent</a>
+                `
+          }
+        >
+          ${(runs) => html`<${RunTable} runs=${runs} query=${query} />`}
+        <//>
       <//>
     <//>
-  <//>`;
+  `;
 }

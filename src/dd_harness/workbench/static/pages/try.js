@@ -50,26 +50,48 @@ function Reply({ reply, door }) {
   const { envelope, run, state, progress } = reply;
   const waits = envelope?.outcome.status === "referred" && !envelope.outcome.final;
   const cancel = () => call(door, "CancelTask", { id: reply.taskId });
-  return html`<div class="row" role="status">
-      <${Badge} word=${waits ? "waiting" : state === "completed" && envelope ? envelope.outcome.status : state} />
-      ${run && html`<span>Run <${RunLink} id=${run} /></span>`}
-      ${state === "working" && html`<${Action} act=${cancel}>Cancel the run<//>`}
+  return html`
+    <div class="row" role="status">
+      <${Badge}
+        word=${waits ? "waiting" : state === "completed" && envelope ? envelope.outcome.status : state}
+      />
+      ${
+        run &&
+        html`
+          <span>
+            Run${" "}
+            <${RunLink} id=${run} />
+          </span>
+        `
+      }
+      ${
+        state === "working" &&
+        html`<${Action} act=${cancel}>Cancel the run<//>`
+      }
     </div>
     ${
       !envelope &&
       progress.length + reply.artifacts.size > 0 &&
-      html`<${Card} title="So far"><${Parts} of=${[...progress, ...[...reply.artifacts.values()].flat()]} /><//>`
+      html`
+        <${Card} title="So far">
+          <${Parts} of=${[...progress, ...[...reply.artifacts.values()].flat()]} />
+        <//>
+      `
     }
     ${
       waits
-        ? html`<${Notice} tone="warn" title="It waits for a steward">
-          ${envelope.outcome.statement} <${ReviewLinks} envelope=${envelope} />
-        <//>`
+        ? html`
+            <${Notice} tone="warn" title="It waits for a steward">
+              ${envelope.outcome.statement}${" "}
+              <${ReviewLinks} envelope=${envelope} />
+            <//>
+          `
         : envelope &&
           (envelope.problem
             ? html`<${WhyNot} problem=${envelope.problem} />`
             : html`<${Answer} envelope=${envelope} reply=${reply.released} />`)
-    }`;
+    }
+  `;
 }
 
 function Ask({ agent, card }) {
@@ -100,33 +122,67 @@ function Ask({ agent, card }) {
     const { envelope, reply: released } = await get(at`runs/${now.run}`, {}, leaving.signal);
     setReply({ ...now, envelope, released });
   }
-  return html`<${Card}>
+  return html`
+    <${Card}>
       <p class="quiet">${card.description}</p>
-      ${Object.keys(accepts).length > 1 && html`<${Field} label="Kind of request" options=${Object.keys(accepts)} value=${kind} onValue=${setKind} />`}
-      <${Form} key=${kind} act=${send} buttons=${{ send: asksMore ? "Reply" : "Send" }} busy="Waiting for the agent…">
+      ${
+        Object.keys(accepts).length > 1 &&
+        html`
+          <${Field}
+            label="Kind of request"
+            options=${Object.keys(accepts)}
+            value=${kind}
+            onValue=${setKind}
+          />
+        `
+      }
+      <${Form}
+        key=${kind}
+        act=${send}
+        buttons=${{ send: asksMore ? "Reply" : "Send" }}
+        busy="Waiting for the agent…"
+      >
         <${SchemaFields} schema=${accepts[kind]} />
       <//>
     <//>
-    ${reply && html`<${Reply} reply=${reply} door=${door} />`}`;
+    ${
+      reply &&
+      html`<${Reply} reply=${reply} door=${door} />`
+    }
+  `;
 }
 
 function Chosen({ agent, names }) {
   const card = useGet(at`agents/${agent}/.well-known/agent-card.json`);
   const choose = (name) => go(link("try", null, { agent: name }));
-  return html`<${Card}><${Field} label="Agent" options=${names} value=${agent} onValue=${choose} /><//>
-    <${Loaded} from=${card}>${(data) => html`<${Ask} key=${agent} agent=${agent} card=${data} />`}<//>`;
+  return html`
+    <${Card}><${Field} label="Agent" options=${names} value=${agent} onValue=${choose} /><//>
+    <${Loaded} from=${card}>
+      ${(data) => html`<${Ask} key=${agent} agent=${agent} card=${data} />`}
+    <//>
+  `;
 }
 
 export default function Try({ query }) {
   const catalogue = useGet("api/harnesses");
-  return html`<${Page} title="Try an agent" about="This is a real call: the profile applies, and the run is recorded in your name.">
-    <${Loaded} from=${catalogue}>
-      ${({ items }) => {
-        const names = items.filter((item) => item.kind !== "gate").map((item) => item.name);
-        if (!names.length)
-          return html`<${Empty}>The profile permits no agent. Ask a steward to add one.<//>`;
-        return html`<${Chosen} agent=${names.includes(query.agent) ? query.agent : names[0]} names=${names} />`;
-      }}
+  return html`
+    <${Page}
+      title="Try an agent"
+      about="This is a real call: the profile applies, and the run is recorded in your name."
+    >
+      <${Loaded} from=${catalogue}>
+        ${({ items }) => {
+          const names = items.filter((item) => item.kind !== "gate").map((item) => item.name);
+          if (!names.length)
+            return html`<${Empty}>The profile permits no agent. Ask a steward to add one.<//>`;
+          return html`
+            <${Chosen}
+              agent=${names.includes(query.agent) ? query.agent : names[0]}
+              names=${names}
+            />
+          `;
+        }}
+      <//>
     <//>
-  <//>`;
+  `;
 }

@@ -39,96 +39,161 @@ const partsOf = (reply) =>
 /** All of it but its class, since a steward may approve what this shows. */
 export function Input({ request: { message, input } }) {
   const { schema_class, ...fields } = input ?? {};
-  return message?.parts ? html`<${Parts} of=${message.parts} />` : html`<${Value} of=${fields} />`;
+  return message?.parts
+    ? html`<${Parts} of=${message.parts} />`
+    : html`<${Value} of=${fields} />`;
 }
 
 /** A workflow waits for the reviews of its steps; any other run for its own. */
 export const ReviewLinks = ({ envelope }) =>
   (envelope.awaits ?? [envelope.invocation_id]).map(
-    (id) => html`<a href=${link("reviews", id)}>Open the review</a> `,
+    (id) => html`
+      <a href=${link("reviews", id)}>Open the review</a>${" "}
+    `,
   );
 
-export const WhyNot = ({ problem }) =>
-  html`<${Notice} tone="bad" title=${problem.title}>
-    <p>${sentence(problem.detail)} ${problem.instead} ${problem.retryable && "It may work if it is sent again."}</p>
-  <//>`;
+export const WhyNot = ({ problem }) => html`
+  <${Notice} tone="bad" title=${problem.title}>
+    <p>
+      ${sentence(problem.detail)} ${problem.instead} ${problem.retryable && "It may work if it is sent again."}
+    </p>
+  <//>
+`;
 
 export function Said({ envelope, reply }) {
   const { outcome, payload, problem } = envelope;
-  if (problem) return html`<${WhyNot} problem=${problem} />`;
-  if (reply && partsOf(reply).length) return html`<${Parts} of=${partsOf(reply)} />`;
-  return html`${outcome.statement && html`<p class="statement text">${outcome.statement}</p>`}
-  ${outcome.degraded && html`<p><${Badge} word="degraded" /> An optional part is lacking.</p>`}
-  ${payload && html`<${Value} of=${payload} without=${PLUMBING} />`}`;
+  if (problem)
+    return html`<${WhyNot} problem=${problem} />`;
+  if (reply && partsOf(reply).length)
+    return html`<${Parts} of=${partsOf(reply)} />`;
+  return html`
+    ${
+      outcome.statement &&
+      html`<p class="statement text">${outcome.statement}</p>`
+    }
+    ${
+      outcome.degraded &&
+      html`
+        <p>
+          <${Badge} word="degraded" />
+          ${" "}An optional part is lacking.
+        </p>
+      `
+    }
+    ${
+      payload &&
+      html`<${Value} of=${payload} without=${PLUMBING} />`
+    }
+  `;
 }
 
 function Citation({ id, snapshot, check, children }) {
   const marks = [check?.status, check?.retrieval].filter(Boolean);
-  return html`<article class="record">
-    <header>
-      <h3>${id}</h3>
-      <span class="quiet">${snapshot}</span>
-      ${marks.map((word) => html`<${Badge} word=${word} title=${MEANINGS[word]} />`)}
-    </header>
-    ${children}
-    <p class="quiet small">${marks.map((word) => MEANINGS[word]).join(" ")}</p>
-  </article>`;
+  return html`
+    <article class="record">
+      <header>
+        <h3>${id}</h3>
+        <span class="quiet">${snapshot}</span>
+        ${marks.map(
+          (word) => html`<${Badge} word=${word} title=${MEANINGS[word]} />`,
+        )}
+      </header>
+      ${children}
+      <p class="quiet small">${marks.map((word) => MEANINGS[word]).join(" ")}</p>
+    </article>
+  `;
 }
 
 function Citations({ envelope: { evidence = [], payload, checks } }) {
   const own = [...new Set(references(payload).map((ref) => ref.source_id))].filter((id) =>
     /^(input|invocation):/.test(id),
   );
-  if (!checks.sources.length && !own.length) return html`<${Empty}>It cites no record.<//>`;
-  return html`${checks.sources.map((check) => {
-    const { source_id: id, snapshot_ref: snapshot } = check;
-    const item = evidence.find((one) => one.source_id === id && one.snapshot_ref == snapshot);
-    const quotes = quotesOf(payload, id);
-    return html`<${Citation} id=${id} snapshot=${snapshot} check=${check}>
-      ${
-        item?.content == null
-          ? quotes.map((quote) => html`<p><mark>${quote}</mark></p>`)
-          : html`<${Value} of=${item.content} quotes=${quotes} />`
-      }
-    <//>`;
-  })}
-  ${own.map((id) =>
-    id.startsWith("input:")
-      ? html`<p>It rests on the request itself.</p>`
-      : html`<p>It rests on the child run <${RunLink} id=${id.slice("invocation:".length)} />.</p>`,
-  )}`;
+  if (!checks.sources.length && !own.length)
+    return html`<${Empty}>It cites no record.<//>`;
+  return html`
+    ${checks.sources.map((check) => {
+      const { source_id: id, snapshot_ref: snapshot } = check;
+      const item = evidence.find((one) => one.source_id === id && one.snapshot_ref == snapshot);
+      const quotes = quotesOf(payload, id);
+      return html`
+        <${Citation} id=${id} snapshot=${snapshot} check=${check}>
+          ${
+            item?.content == null
+              ? quotes.map(
+                  (quote) => html`<p><mark>${quote}</mark></p>`,
+                )
+              : html`<${Value} of=${item.content} quotes=${quotes} />`
+          }
+        <//>
+      `;
+    })}
+    ${own.map((id) =>
+      id.startsWith("input:")
+        ? html`<p>It rests on the request itself.</p>`
+        : html`
+            <p>
+              It rests on the child run${" "}
+              <${RunLink} id=${id.slice("invocation:".length)} />
+              .
+            </p>
+          `,
+    )}
+  `;
 }
 
-export const Answer = ({ envelope, reply }) =>
-  html`<div class="halves">
-    <${Card} title="Answer" aside=${envelope.payload?.schema_class}><${Said} envelope=${envelope} reply=${reply} /><//>
+export const Answer = ({ envelope, reply }) => html`
+  <div class="halves">
+    <${Card} title="Answer" aside=${envelope.payload?.schema_class}>
+      <${Said} envelope=${envelope} reply=${reply} />
+    <//>
     <${Card} title="Cited records"><${Citations} envelope=${envelope} /><//>
-  </div>`;
+  </div>
+`;
 
-export const Findings = ({ findings }) =>
-  html`<${Table} label="Findings" rows=${findings} columns=${{
-    Rule: (one) =>
-      html`<span class="badge ${one.severity === "error" ? "bad" : "warn"}">${one.rule}</span>`,
-    Where: (one) => html`<code>${one.place}</code>`,
-    Why: (one) => sentence(one.cause),
-    Remedy: (one) => sentence(one.remedy),
-    Found:
-      findings.some((one) => one.found) &&
-      ((one) => one.found && html`<${Value} of=${one.found} />`),
-  }} />`;
+export const Findings = ({ findings }) => html`
+  <${Table}
+    label="Findings"
+    rows=${findings}
+    columns=${{
+      Rule: (one) => html`
+        <span class="badge ${one.severity === "error" ? "bad" : "warn"}">${one.rule}</span>
+      `,
+      Where: (one) => html`<code>${one.place}</code>`,
+      Why: (one) => sentence(one.cause),
+      Remedy: (one) => sentence(one.remedy),
+      Found:
+        findings.some((one) => one.found) &&
+        ((one) =>
+          one.found &&
+          html`<${Value} of=${one.found} />`),
+    }}
+  />
+`;
 
 function Pinned({ check, quotes }) {
   const found = useGet(at`sources/${check.snapshot_ref}/records`, { source_id: check.source_id });
   const search = link("sources", check.snapshot_ref, { q: check.source_id });
   if (found.error?.status === 404)
     return html`<${Empty}>This source is not pinned for you now.<//>`;
-  return html`<${Loaded} from=${found}>
-    ${({ items: [record] }) =>
-      record
-        ? html`<${Value} of=${record.content} quotes=${quotes} />
-            <p class="quiet small">Hash <${Hash} of=${record.content_hash} /></p>`
-        : html`<${Empty}>No record has this id. <a href=${search}>Search the source</a><//>`}
-  <//>`;
+  return html`
+    <${Loaded} from=${found}>
+      ${({ items: [record] }) =>
+        record
+          ? html`
+              <${Value} of=${record.content} quotes=${quotes} />
+              <p class="quiet small">
+                Hash${" "}
+                <${Hash} of=${record.content_hash} />
+              </p>
+            `
+          : html`
+              <${Empty}>
+                No record has this id.${" "}
+                <a href=${search}>Search the source</a>
+              <//>
+            `}
+    <//>
+  `;
 }
 
 /** For an auditor or a steward: what the agent said, and what it cited against what is pinned. */
@@ -137,42 +202,69 @@ export function Withheld({ withheld: { reply, sources = [], found, late } }) {
   const result = parts.find((part) => part.data?.result)?.data.result;
   const evidence = Array.isArray(result?.evidence) ? result.evidence : [];
   if (!parts.length && !found && !late.length) return null;
-  return html`<${Card} title="What was withheld" aside="The caller saw none of this. Do not rely on it.">
-    ${
-      result
-        ? [result.outcome?.statement, result.payload].map(
-            (said) => said != null && html`<${Value} of=${said} without=${PLUMBING} />`,
-          )
-        : html`<${Parts} of=${parts} />`
-    }
-    ${found && html`<${Value} of=${found} />`}
-    ${sources.map((check) => {
-      const item = evidence.find((one) => one?.source_id === check.source_id);
-      const quotes = quotesOf(result?.payload, check.source_id);
-      return html`<${Citation} id=${check.source_id} snapshot=${check.snapshot_ref} check=${check}>
-        <div class="halves">
-          <div>
-            <h4>As cited</h4>
-            ${
-              item?.content == null
-                ? html`<${Empty}>The agent gave only the id.<//>`
-                : html`<${Value} of=${item.content} quotes=${quotes} />
-                  <p class="quiet small">Hash <${Hash} of=${String(item.content_hash)} /></p>`
-            }
-            ${quotes.map((quote) => html`<p>Quoted: <q class="text">${quote}</q></p>`)}
-          </div>
-          <div>
-            <h4>As pinned</h4>
-            ${
-              check.snapshot_ref
-                ? html`<${Pinned} check=${check} quotes=${quotes} />`
-                : html`<${Empty}>The agent named no source.<//>`
-            }
-          </div>
-        </div>
-      <//>`;
-    })}
-    ${reply && html`<${More} title="The whole reply"><${Value} of=${reply} /><//>`}
-    ${late.length > 0 && html`<${More} title="Answers that came too late"><${Value} of=${late} /><//>`}
-  <//>`;
+  return html`
+    <${Card} title="What was withheld" aside="The caller saw none of this. Do not rely on it.">
+      ${
+        result
+          ? [result.outcome?.statement, result.payload].map(
+              (said) =>
+                said != null &&
+                html`<${Value} of=${said} without=${PLUMBING} />`,
+            )
+          : html`<${Parts} of=${parts} />`
+      }
+      ${
+        found &&
+        html`<${Value} of=${found} />`
+      }
+      ${sources.map((check) => {
+        const item = evidence.find((one) => one?.source_id === check.source_id);
+        const quotes = quotesOf(result?.payload, check.source_id);
+        return html`
+          <${Citation} id=${check.source_id} snapshot=${check.snapshot_ref} check=${check}>
+            <div class="halves">
+              <div>
+                <h4>As cited</h4>
+                ${
+                  item?.content == null
+                    ? html`<${Empty}>The agent gave only the id.<//>`
+                    : html`
+                        <${Value} of=${item.content} quotes=${quotes} />
+                        <p class="quiet small">
+                          Hash${" "}
+                          <${Hash} of=${String(item.content_hash)} />
+                        </p>
+                      `
+                }
+                ${quotes.map(
+                  (quote) => html`
+                    <p>
+                      Quoted:${" "}
+                      <q class="text">${quote}</q>
+                    </p>
+                  `,
+                )}
+              </div>
+              <div>
+                <h4>As pinned</h4>
+                ${
+                  check.snapshot_ref
+                    ? html`<${Pinned} check=${check} quotes=${quotes} />`
+                    : html`<${Empty}>The agent named no source.<//>`
+                }
+              </div>
+            </div>
+          <//>
+        `;
+      })}
+      ${
+        reply &&
+        html`<${More} title="The whole reply"><${Value} of=${reply} /><//>`
+      }
+      ${
+        late.length > 0 &&
+        html`<${More} title="Answers that came too late"><${Value} of=${late} /><//>`
+      }
+    <//>
+  `;
 }

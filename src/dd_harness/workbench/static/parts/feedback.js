@@ -14,31 +14,67 @@ const given = (expect) =>
 
 export function Remark({ remark, me, reload }) {
   const decide = (body) => post(at`feedback/${remark.id}`, body).then(reload);
-  return html`<article class="record">
-    <header>
-      <h3>${remark.expect ? "Correction" : remark.rating === "up" ? "Helpful" : "Not helpful"}</h3>
-      <span class="quiet">
-        <${RunLink} id=${remark.invocation_id} /> of ${remark.agent_id} · <${Who} is=${remark.by} /> · <${When} at=${remark.at} />
-      </span>
-      ${remark.expect && html`<${Badge} word=${remark.state} />`}
-    </header>
-    ${remark.comment && html`<p class="text">${remark.comment}</p>`}
-    ${remark.expect && html`<h4>It should have been</h4><${Value} of=${given(remark.expect)} />`}
-    ${remark.steps.map((step) => html`<p class="quiet"><${Who} is=${step.by} /> chose to ${step.action}: ${step.reason ?? step.release}</p>`)}
-    ${
-      remark.state === "open" &&
-      me.is("steward") &&
-      (me.made(remark.by)
-        ? html`<${Notice}>You reported this, so another steward must verify it.<//>`
-        : html`<${Decide} buttons=${{ verify: "Verify", reject: "Reject" }} act=${decide}
-          hint="Once verified, it is a case that releases must pass." />`)
-    }
-    ${
-      ["verified", "resolved"].includes(remark.state) &&
-      me.is("steward") &&
-      html`<${More} title="It no longer holds"><${Decide} buttons=${{ retire: "Retire" }} act=${decide} /><//>`
-    }
-  </article>`;
+  return html`
+    <article class="record">
+      <header>
+        <h3>
+          ${remark.expect ? "Correction" : remark.rating === "up" ? "Helpful" : "Not helpful"}
+        </h3>
+        <span class="quiet">
+          <${RunLink} id=${remark.invocation_id} />
+          ${" "}of ${remark.agent_id} ·${" "}
+          <${Who} is=${remark.by} />
+          ${" "}·${" "}
+          <${When} at=${remark.at} />
+        </span>
+        ${
+          remark.expect &&
+          html`<${Badge} word=${remark.state} />`
+        }
+      </header>
+      ${
+        remark.comment &&
+        html`<p class="text">${remark.comment}</p>`
+      }
+      ${
+        remark.expect &&
+        html`
+          <h4>It should have been</h4>
+          <${Value} of=${given(remark.expect)} />
+        `
+      }
+      ${remark.steps.map(
+        (step) => html`
+          <p class="quiet">
+            <${Who} is=${step.by} />
+            ${" "}chose to ${step.action}: ${step.reason ?? step.release}
+          </p>
+        `,
+      )}
+      ${
+        remark.state === "open" &&
+        me.is("steward") &&
+        (me.made(remark.by)
+          ? html`<${Notice}>You reported this, so another steward must verify it.<//>`
+          : html`
+              <${Decide}
+                buttons=${{ verify: "Verify", reject: "Reject" }}
+                act=${decide}
+                hint="Once verified, it is a case that releases must pass."
+              />
+            `)
+      }
+      ${
+        ["verified", "resolved"].includes(remark.state) &&
+        me.is("steward") &&
+        html`
+          <${More} title="It no longer holds">
+            <${Decide} buttons=${{ retire: "Retire" }} act=${decide} />
+          <//>
+        `
+      }
+    </article>
+  `;
 }
 
 export function Feedback({ id, me }) {
@@ -56,20 +92,27 @@ export function Feedback({ id, me }) {
     referred: "a referral",
     failed: "a refusal or failure",
   };
-  return html`<${Card} title="Feedback">
-    <div class="row">
-      <${Action} act=${() => send({ rating: "up" })}>Helpful<//>
-      <${Action} act=${() => send({ rating: "down" })}>Not helpful<//>
-    </div>
-    <${More} title="Say what the answer should have been">
-      <${Form} act=${correct} buttons=${{ send: "Send correction" }}>
-        <${Field} label="The right outcome" name="outcome" options=${outcomes} />
-        <${Field} label="The records to cite" name="cited" rows="2" hint="One id a line." />
-        <${Field} label="Comment" name="comment" rows="2" maxlength="2000" />
+  return html`
+    <${Card} title="Feedback">
+      <div class="row">
+        <${Action} act=${() => send({ rating: "up" })}>Helpful<//>
+        <${Action} act=${() => send({ rating: "down" })}>Not helpful<//>
+      </div>
+      <${More} title="Say what the answer should have been">
+        <${Form} act=${correct} buttons=${{ send: "Send correction" }}>
+          <${Field} label="The right outcome" name="outcome" options=${outcomes} />
+          <${Field} label="The records to cite" name="cited" rows="2" hint="One id a line." />
+          <${Field} label="Comment" name="comment" rows="2" maxlength="2000" />
+        <//>
+      <//>
+      <${Loaded} from=${remarks}>
+        ${({ items }) =>
+          items.map(
+            (remark) => html`
+              <${Remark} key=${remark.id} remark=${remark} me=${me} reload=${remarks.reload} />
+            `,
+          )}
       <//>
     <//>
-    <${Loaded} from=${remarks}>
-      ${({ items }) => items.map((remark) => html`<${Remark} key=${remark.id} remark=${remark} me=${me} reload=${remarks.reload} />`)}
-    <//>
-  <//>`;
+  `;
 }

@@ -15,14 +15,25 @@ export function Field({ label, hint, options, value, onValue, wide, ...rest }) {
   };
   const named = Array.isArray(options) ? options.map((o) => [o, o]) : Object.entries(options ?? {});
   const control = options
-    ? html`<select ...${shared} ...${onValue && { value }}>
-        ${named.map(([key, name]) => html`<option value=${key} defaultSelected=${key === value}>${name}</option>`)}
-      </select>`
+    ? html`
+        <select ...${shared} ...${onValue && { value }}>
+          ${named.map(
+            ([key, name]) => html`
+              <option value=${key} defaultSelected=${key === value}>${name}</option>
+            `,
+          )}
+        </select>
+      `
     : html`<${rest.rows ? "textarea" : "input"} ...${shared} ...${{ [held]: value ?? "" }} />`;
-  return html`<div class="field ${box ? "box" : ""} ${wide ? "wide" : ""}">
-    <label for=${id}>${label}</label>
-    ${control} ${hint && html`<small id="${id}-hint">${hint}</small>`}
-  </div>`;
+  return html`
+    <div class="field ${box ? "box" : ""} ${wide ? "wide" : ""}">
+      <label for=${id}>${label}</label>
+      ${control} ${
+        hint &&
+        html`<small id="${id}-hint">${hint}</small>`
+      }
+    </div>
+  `;
 }
 
 function useAction() {
@@ -56,30 +67,51 @@ export function Form({ act, buttons, busy = "Working…", inline, shows, childre
     const values = Object.fromEntries(new FormData(event.target));
     run(() => act(values, event.submitter?.value));
   }
-  return html`<form ref=${form} class=${inline ? "inline" : "stack"} onSubmit=${submit}>
-    ${children}
-    <div class="row">
-      ${Object.entries(buttons).map(
-        ([value, name], position) =>
-          html`<button value=${value} class=${position ? "" : "main"} aria-disabled=${state.busy}>${name}</button>`,
-      )}
-      <span role="status" class="quiet">${state.busy ? busy : typeof state.said === "string" && state.said}</span>
-    </div>
-    ${state.error && html`<${Failure} error=${state.error} />`}
-  </form>`;
+  return html`
+    <form ref=${form} class=${inline ? "inline" : "stack"} onSubmit=${submit}>
+      ${children}
+      <div class="row">
+        ${Object.entries(buttons).map(
+          ([value, name], position) => html`
+            <button value=${value} class=${position ? "" : "main"} aria-disabled=${state.busy}>
+              ${name}
+            </button>
+          `,
+        )}
+        <span role="status" class="quiet">
+          ${state.busy ? busy : typeof state.said === "string" && state.said}
+        </span>
+      </div>
+      ${
+        state.error &&
+        html`<${Failure} error=${state.error} />`
+      }
+    </form>
+  `;
 }
 
 /** A button that does one thing, and says so if it fails. */
 export function Action({ act, busy, main, children }) {
   const [state, run] = useAction();
-  return html`<button type="button" class=${main && "main"} aria-disabled=${state.busy} onClick=${() => run(act)}>
+  return html`
+    <button
+      type="button"
+      class=${main && "main"}
+      aria-disabled=${state.busy}
+      onClick=${() => run(act)}
+    >
       ${(state.busy && busy) || children}
     </button>
-    ${state.error && html`<${Failure} error=${state.error} />`}`;
+    ${
+      state.error &&
+      html`<${Failure} error=${state.error} />`
+    }
+  `;
 }
 
 /** A reason, and a button for each decision. Enter makes a new line, so it decides nothing. */
-export const Decide = ({ buttons, hint = "It is recorded.", act }) =>
-  html`<${Form} buttons=${buttons} act=${({ reason }, decision) => act({ decision, reason })}>
+export const Decide = ({ buttons, hint = "It is recorded.", act }) => html`
+  <${Form} buttons=${buttons} act=${({ reason }, decision) => act({ decision, reason })}>
     <${Field} label="Reason" name="reason" rows="2" required maxlength="2000" hint=${hint} />
-  <//>`;
+  <//>
+`;

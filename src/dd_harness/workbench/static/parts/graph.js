@@ -37,21 +37,34 @@ export function Graph({ steps }) {
   const said = steps
     .map(({ id, needs }) => (needs.length ? `${id} after ${needs.join(" and ")}` : id))
     .join("; ");
-  return html`<div class="scroll" role="group" aria-label="The workflow's graph" tabindex="0">
-    <svg class="graph" role="img" aria-label=${said} width=${furthest("x") + WIDTH + 2} height=${furthest("y") + HEIGHT + DOWN}>
-      ${steps.flatMap(({ id, needs }) => needs.map((need) => html`<path d=${arrow(places.get(need), places.get(id))} />`))}
-      ${steps.map(
-        ({
-          id,
-          agents,
-          optional,
-        }) => html`<g class=${optional && "optional"} transform="translate(${places.get(id).x} ${places.get(id).y})">
-          <title>${id}${optional && " (optional)"}: ${agents.join(", ")}</title>
-          <rect width=${WIDTH} height=${HEIGHT} rx="7" />
-          <text x="12" y="21">${fitted(id)}</text>
-          <text x="12" y="38">${fitted(agents.join(", "))}</text>
-        </g>`,
-      )}
-    </svg>
-  </div>`;
+  return html`
+    <div class="scroll" role="group" aria-label="The workflow's graph" tabindex="0">
+      <svg
+        class="graph"
+        role="img"
+        aria-label=${said}
+        width=${furthest("x") + WIDTH + 2}
+        height=${furthest("y") + HEIGHT + DOWN}
+      >
+        ${steps.flatMap(({ id, needs }) =>
+          needs.map(
+            (need) => html`<path d=${arrow(places.get(need), places.get(id))} />`,
+          ),
+        )}
+        ${steps.map(
+          ({ id, agents, optional }) => html`
+            <g
+              class=${optional && "optional"}
+              transform="translate(${places.get(id).x} ${places.get(id).y})"
+            >
+              <title>${id}${optional && " (optional)"}: ${agents.join(", ")}</title>
+              <rect width=${WIDTH} height=${HEIGHT} rx="7" />
+              <text x="12" y="21">${fitted(id)}</text>
+              <text x="12" y="38">${fitted(agents.join(", "))}</text>
+            </g>
+          `,
+        )}
+      </svg>
+    </div>
+  `;
 }

@@ -3,7 +3,7 @@ import { get } from "../api.js";
 import { sentence } from "../format.js";
 import { currentRoute, here } from "../router.js";
 import { signIn } from "../session.js";
-import { html, useEffect, useState } from "../view.js";
+import { html, useLayoutEffect, useState } from "../view.js";
 import { Empty, Notice } from "./basics.js";
 
 /**
@@ -14,7 +14,8 @@ export function useLoad(key, load, again) {
   const [state, setState] = useState({});
   const [round, setRound] = useState(0);
   const reload = () => setRound((before) => before + 1);
-  useEffect(() => {
+  // Not useEffect, which would wait for the next paint before it asks.
+  useLayoutEffect(() => {
     const reading = new AbortController();
     let timer;
     const settle = (result) => reading.signal.aborted || setState({ key, ...result });
@@ -36,19 +37,38 @@ export const useGet = (path, query, again) =>
 
 export function Failure({ error, retry }) {
   const { status } = error;
-  return html`<${Notice} tone="bad" role="alert" title=${error.title ?? "Something went wrong"}>
-    <p>${sentence(error.message)}</p>
-    ${status === 401 && html`<button type="button" onClick=${() => signIn()}>Sign in again</button>`}
-    ${status === 403 && retry && html`<p>Ask whoever keeps the profile for the role.</p>`}
-    ${status === 404 && retry && html`<p>Check the link, and whether it is yours to see.</p>`}
-    ${retry && ![401, 403, 404].includes(status) && html`<button type="button" onClick=${retry}>Try again</button>`}
-  <//>`;
+  return html`
+    <${Notice} tone="bad" role="alert" title=${error.title ?? "Something went wrong"}>
+      <p>${sentence(error.message)}</p>
+      ${
+        status === 401 &&
+        html`<button type="button" onClick=${() => signIn()}>Sign in again</button>`
+      }
+      ${
+        status === 403 &&
+        retry &&
+        html`<p>Ask whoever keeps the profile for the role.</p>`
+      }
+      ${
+        status === 404 &&
+        retry &&
+        html`<p>Check the link, and whether it is yours to see.</p>`
+      }
+      ${
+        retry &&
+        ![401, 403, 404].includes(status) &&
+        html`<button type="button" onClick=${retry}>Try again</button>`
+      }
+    <//>
+  `;
 }
 
 /** Its child is a function of the data. */
 export function Loaded({ from, children }) {
-  if (from.error) return html`<${Failure} error=${from.error} retry=${from.reload} />`;
-  if (from.data === undefined) return html`<p class="loading" role="status">Loading…</p>`;
+  if (from.error)
+    return html`<${Failure} error=${from.error} retry=${from.reload} />`;
+  if (from.data === undefined)
+    return html`<p class="loading" role="status">Loading…</p>`;
   return children(from.data);
 }
 
@@ -56,15 +76,34 @@ export function Loaded({ from, children }) {
 export function Paged({ path, query, empty, children }) {
   const { cursor } = currentRoute().query;
   const list = useGet(path, { ...query, cursor });
-  return html`<${Loaded} from=${list}>
-    ${({ items, next }) => html`
-      ${items.length ? children(items, list.reload) : html`<${Empty}>${empty}<//>`}
-      ${
-        (cursor || next) &&
-        html`<nav class="pager" aria-label="Pages">
-        ${cursor && html`<a class="button" href=${here({ cursor: null })}>First page</a>`}
-        ${next && html`<a class="button" href=${here({ cursor: next })} onClick=${() => scrollTo(0, 0)}>Next page</a>`}
-      </nav>`
-      }`}
-  <//>`;
+  return html`
+    <${Loaded} from=${list}>
+      ${({ items, next }) => html`
+        ${
+          items.length
+            ? children(items, list.reload)
+            : html`<${Empty}>${empty}<//>`
+        }
+        ${
+          (cursor || next) &&
+          html`
+            <nav class="pager" aria-label="Pages">
+              ${
+                cursor &&
+                html`<a class="button" href=${here({ cursor: null })}>First page</a>`
+              }
+              ${
+                next &&
+                html`
+                  <a class="button" href=${here({ cursor: next })} onClick=${() => scrollTo(0, 0)}>
+                    Next page
+                  </a>
+                `
+              }
+            </nav>
+          `
+        }
+      `}
+    <//>
+  `;
 }

@@ -100,18 +100,24 @@ const KINDS = {
 
 function Pairs({ label, name, hint }) {
   const [rows, setRows] = useState(1);
-  return html`<fieldset class="stack pairs">
-    <legend>${label}</legend>
-    ${Array.from(
-      { length: rows },
-      (_, row) => html`<div class="inline">
-        <${Field} label="Name" name="${name}-key-${row}" /><${Field} wide label="Text" name="${name}-text-${row}" rows="1" />
-      </div>`,
-    )}
-    <div class="row">
-      <button type="button" onClick=${() => setRows(rows + 1)}>Add another</button><small class="quiet">${hint}</small>
-    </div>
-  </fieldset>`;
+  return html`
+    <fieldset class="stack pairs">
+      <legend>${label}</legend>
+      ${Array.from(
+        { length: rows },
+        (_, row) => html`
+          <div class="inline">
+            <${Field} label="Name" name="${name}-key-${row}" />
+            <${Field} wide label="Text" name="${name}-text-${row}" rows="1" />
+          </div>
+        `,
+      )}
+      <div class="row">
+        <button type="button" onClick=${() => setRows(rows + 1)}>Add another</button>
+        <small class="quiet">${hint}</small>
+      </div>
+    </fieldset>
+  `;
 }
 
 /** A text without a name is sent as it is, for the harness to refuse, and not dropped. */
@@ -130,7 +136,15 @@ export const SchemaFields = ({ schema }) =>
       return html`<${Pairs} label=${label} name="field-${position}" hint=${schema.description} />`;
     const { how, ...attributes } = KINDS[kind][0](schema);
     const hint = [!required && "Optional.", schema.description, how].filter(Boolean).join(" ");
-    return html`<${Field} label=${label} name="field-${position}" required=${required} hint=${hint || undefined} ...${attributes} />`;
+    return html`
+      <${Field}
+        label=${label}
+        name="field-${position}"
+        required=${required}
+        hint=${hint || undefined}
+        ...${attributes}
+      />
+    `;
   });
 
 export function documentOf(root, values) {

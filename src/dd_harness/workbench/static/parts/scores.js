@@ -3,12 +3,16 @@ import { duration, money, number, percent } from "../format.js";
 import { html } from "../view.js";
 import { Badge, Table } from "./basics.js";
 
-export const Verdict = ({ report: { state, passed } }) =>
-  html`<${Badge} word=${state === "finished" ? (passed ? "passed" : "failed") : state} />`;
+export const Verdict = ({ report: { state, passed } }) => html`
+  <${Badge} word=${state === "finished" ? (passed ? "passed" : "failed") : state} />
+`;
 
-const Rate = ({ of: { rate, passed, measured, interval } }) =>
-  html`<strong>${percent(rate)}</strong>${" "}
-    <span class="quiet">${number(passed)} of ${number(measured)}${interval && ` (${interval.map((edge) => Math.round(edge * 100)).join("–")}%)`}</span>`;
+const Rate = ({ of: { rate, passed, measured, interval } }) => html`
+  <strong>${percent(rate)}</strong>${" "}
+  <span class="quiet">
+    ${number(passed)} of ${number(measured)}${interval && ` (${interval.map((edge) => Math.round(edge * 100)).join("–")}%)`}
+  </span>
+`;
 
 const cost = ({ spend }) =>
   spend.model_calls ? (spend.cost ? money(spend.cost) : "unknown") : "–";
@@ -21,20 +25,44 @@ export function Scores({ report: { scenarios, total, baseline, candidate, datase
   }));
   const both = (show) => (row) =>
     [row.candidate, row.baseline].filter(Boolean).map(show).join(" / ");
-  return html`<p class="quiet">
-      The candidate is ${candidate.label}. ${baseline ? `The baseline is ${baseline.label}.` : "There is no baseline."}${" "}
+  return html`
+    <p class="quiet">
+      The candidate
+      is ${candidate.label}. ${baseline ? `The baseline is ${baseline.label}.` : "There is no baseline."}${" "}
       In brackets: the 95% interval.
     </p>
-    <${Table} label="Scores" rows=${[...named, ...(total ? [{ ...total, name: html`<strong>All</strong>` }] : [])]} columns=${{
-      Scenario: (row) => row.name,
-      "#Needs": (row) => row.needs && percent(row.needs),
-      Candidate: (row) => html`<${Rate} of=${row.candidate} />`,
-      Baseline: baseline && ((row) => row.baseline && html`<${Rate} of=${row.baseline} />`),
-      "#Regressed":
-        baseline &&
-        ((row) => (row.regressions ? html`<span class="badge bad">${row.regressions}</span>` : 0)),
-      "#Mended": baseline && ((row) => row.mended),
-      "#Median": both((score) => duration(score.median_ms)),
-      "#Cost": both(cost),
-    }} />`;
+    <${Table}
+      label="Scores"
+      rows=${[
+        ...named,
+        ...(total
+          ? [
+              {
+                ...total,
+                name: html`<strong>All</strong>`,
+              },
+            ]
+          : []),
+      ]}
+      columns=${{
+        Scenario: (row) => row.name,
+        "#Needs": (row) => row.needs && percent(row.needs),
+        Candidate: (row) => html`<${Rate} of=${row.candidate} />`,
+        Baseline:
+          baseline &&
+          ((row) =>
+            row.baseline &&
+            html`<${Rate} of=${row.baseline} />`),
+        "#Regressed":
+          baseline &&
+          ((row) =>
+            row.regressions
+              ? html`<span class="badge bad">${row.regressions}</span>`
+              : 0),
+        "#Mended": baseline && ((row) => row.mended),
+        "#Median": both((score) => duration(score.median_ms)),
+        "#Cost": both(cost),
+      }}
+    />
+  `;
 }

@@ -57,15 +57,19 @@ function stepsOf({ envelope, spans, state }) {
   );
 }
 
-export const Steps = ({ run }) =>
-  html`<ol class="steps" aria-label="The seven steps">
+export const Steps = ({ run }) => html`
+  <ol class="steps" aria-label="The seven steps">
     ${stepsOf(run).map(
-      ([tone, said], position) => html`<li class=${tone}>
-        <span class="sign" aria-hidden="true">${SIGNS[tone]}</span>
-        <strong>${STEPS[position]}</strong> <span class="quiet">${said}</span>
-      </li>`,
+      ([tone, said], position) => html`
+        <li class=${tone}>
+          <span class="sign" aria-hidden="true">${SIGNS[tone]}</span>
+          <strong>${STEPS[position]}</strong>${" "}
+          <span class="quiet">${said}</span>
+        </li>
+      `,
     )}
-  </ol>`;
+  </ol>
+`;
 
 /** The rows of a run and of the runs below it. `budget.left` bounds how many are read. */
 async function rowsOf(run, depth, budget, signal) {
@@ -110,34 +114,52 @@ export function Waterfall({ run }) {
     const budget = { left: MAX_CHILDREN, unread: 0 };
     return { rows: await rowsOf(run, 0, budget, signal), unread: budget.unread };
   });
-  return html`<${Loaded} from=${trace}>
-    ${({ rows, unread }) => {
-      if (rows.length < 2) return html`<${Empty}>No step was timed.<//>`;
-      // The run sets the scale: an agent's own spans may come from a clock that is wrong.
-      const { start, end } = rows[0];
-      const place = (time) =>
-        Math.min(100, Math.max(0, ((time - start) / (end - start || 1)) * 100));
-      const hidden = Math.max(0, rows.length - MAX_ROWS);
-      return html`<ol class="waterfall">
-          ${rows.slice(0, MAX_ROWS).map((row) => {
-            const bar = {
-              left: `${place(row.start)}%`,
-              width: `${place(row.end) - place(row.start)}%`,
-            };
-            return html`<li>
-              <span class="name" style=${{ paddingLeft: `${row.depth * 0.9}rem` }}>
-                ${row.href ? html`<a href=${row.href}>${row.name}</a>` : row.name}
-                <span class="quiet"> ${String(row.about ?? "")} ${/claimed|witnessed/.test(row.origin) && `· ${row.origin}`}</span>
-              </span>
-              <span class="track"><span class="bar by-${row.origin}" style=${bar}></span></span>
-              <span class="number quiet">${duration(row.end - row.start)}</span>
-            </li>`;
-          })}
-        </ol>
-        ${
-          unread + hidden > 0 &&
-          html`<p class="quiet small">Not drawn: ${count(unread, "child run")} and ${count(hidden, "span")}.</p>`
-        }`;
-    }}
-  <//>`;
+  return html`
+    <${Loaded} from=${trace}>
+      ${({ rows, unread }) => {
+        if (rows.length < 2)
+          return html`<${Empty}>No step was timed.<//>`;
+        // The run sets the scale: an agent's own spans may come from a clock that is wrong.
+        const { start, end } = rows[0];
+        const place = (time) =>
+          Math.min(100, Math.max(0, ((time - start) / (end - start || 1)) * 100));
+        const hidden = Math.max(0, rows.length - MAX_ROWS);
+        return html`
+          <ol class="waterfall">
+            ${rows.slice(0, MAX_ROWS).map((row) => {
+              const bar = {
+                left: `${place(row.start)}%`,
+                width: `${place(row.end) - place(row.start)}%`,
+              };
+              return html`
+                <li>
+                  <span class="name" style=${{ paddingLeft: `${row.depth * 0.9}rem` }}>
+                    ${
+                      row.href
+                        ? html`<a href=${row.href}>${row.name}</a>`
+                        : row.name
+                    }
+                    <span class="quiet">
+                      ${" "}${String(row.about ?? "")} ${/claimed|witnessed/.test(row.origin) && `· ${row.origin}`}
+                    </span>
+                  </span>
+                  <span class="track"><span class="bar by-${row.origin}" style=${bar}></span></span>
+                  <span class="number quiet">${duration(row.end - row.start)}</span>
+                </li>
+              `;
+            })}
+          </ol>
+          ${
+            unread + hidden > 0 &&
+            html`
+              <p class="quiet small">
+                Not
+                drawn: ${count(unread, "child run")} and ${count(hidden, "span")}.
+              </p>
+            `
+          }
+        `;
+      }}
+    <//>
+  `;
 }
