@@ -11,10 +11,10 @@ demo: .venv/.base
 	@$(BIN)/dd-harness demo $(ARGS)
 
 test: .venv/.test
-	$(BIN)/pytest -n 2 -m "not full" $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile -m "not full" $(ARGS)
 
 test-full: .venv/.test
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 eval: .venv/.base
 	$(BIN)/python scripts/run_evals.py $(ARGS)

@@ -55,6 +55,7 @@ async def test_a_guard_s_objection_withholds_the_output_and_is_called_a_judgemen
         ("Pass.", "passed"),
         ("OBJECT: an injection", "objected"),
         ("It would pass, mostly", "unavailable"),
+        ("Pass or fail: FAIL", "unavailable"),
         (RuntimeError("down"), "unavailable"),
         ([60, "pass"], "unavailable"),
         (None, "unavailable"),

@@ -12,7 +12,7 @@ from dd_sdk.documents import Json
 
 MAX_ID_LENGTH = 256
 
-WIRE_STATES = {state: "TASK_STATE_" + state.upper().replace("-", "_") for state in STATES}
+WIRE_STATES = {state: "TASK_STATE_" + state.upper().replace("-", "_") for state in sorted(STATES)}
 _STATES = {wire: state for state, wire in WIRE_STATES.items()}
 _BASE64 = re.compile(r"[A-Za-z0-9+/_-]*={0,2}")
 _TYPE_NAMES = {str: "a string", dict: "an object", list: "an array", bool: "true or false"}

@@ -21,7 +21,7 @@ from dd_sdk.documents import Json
 Stage = Literal["input", "output"]
 
 _GUARDING = Principal("urn:dd-harness:guard", "A guard of the profile", "service")
-_ANSWER = re.compile(r"\W*(pass|object)\b", re.IGNORECASE)
+_ANSWER = re.compile(r"\W*(pass|object)\b(?!\s*([/?]|or\b))", re.IGNORECASE)
 
 
 async def guard_input(run: Run, invoke: Invoke) -> Failure | None:

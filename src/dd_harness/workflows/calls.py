@@ -1,7 +1,7 @@
 """One call of a workflow: the gates before it, the choice of whom to ask, and the answer."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -10,7 +10,7 @@ from typing import Any
 from dd_harness.grounding.account import is_own
 from dd_harness.workflows import gates, pools
 from dd_harness.workflows.definition import Definition, Member, Step
-from dd_harness.workflows.journal import Journal
+from dd_harness.workflows.journal import Journal, Waiting
 from dd_sdk.documents import DocumentError, Json, check_contract, parse
 from dd_sdk.hashing import content_hash
 
@@ -57,6 +57,8 @@ class Called:
     member: Json | None = None
     """The survey of whoever was called. `None` if nobody was."""
     problem: Json = field(default_factory=dict)
+    unjudged: Ending | None = None
+    """Of a judge that gave no answer, which is not the fault of whoever was called."""
 
 
 class Calls:
@@ -67,11 +69,21 @@ class Calls:
         self._places = asyncio.Semaphore(definition.max_parallel)
 
     async def make(
-        self, key: str, step: Step, members: Sequence[Member], sent: Json, retry: bool = False
+        self,
+        key: str,
+        step: Step,
+        members: Sequence[Member],
+        sent: Json,
+        tried: Set[str] = frozenset(),
     ) -> Called:
+        retry = bool(tried)
         async with self._places:
+            known = self._journal.values
+            planned = known.get(f"{key}/plan", {}).get("chosen")
+            if planned and HALT in known and f"{key}/answer" not in known:
+                raise Waiting  # an earlier attempt planned it, and it ends with the run
             seen = await self._look(key, step, members, sent)
-            chosen, passed, refusal = self._choose(step, members, seen, retry)
+            chosen, passed, refusal = self._choose(step, members, seen, tried)
             most = seen["members"][chosen.name]["most"] if chosen else None
             plan = {"seen": seen, "chosen": chosen and chosen.name, "reserved": most or "0"}
             await self._journal.decide(f"{key}/plan", plan | {"retry": retry and bool(chosen)})
@@ -93,6 +105,7 @@ class Calls:
             "latency_ms": answer["latency_ms"],
         }
         member = {"name": chosen.name, **seen["members"][chosen.name]}
+        member["untried"] = "standings" in seen and chosen.name not in seen["standings"]
         return Called(ending, receipt, member, envelope.get("problem", {}))
 
     async def _look(self, key: str, step: Step, members: Sequence[Member], sent: Json) -> Json:
@@ -100,6 +113,7 @@ class Calls:
         journal = self._journal
         if plan := journal.values.get(f"{key}/plan"):
             return dict(plan["seen"])
+        await self._world.meet(step, members)
         known = {"standings": await self._world.standings(step)} if len(members) > 1 else {}
         return {
             **known,
@@ -110,11 +124,11 @@ class Calls:
         }
 
     def _choose(
-        self, step: Step, members: Sequence[Member], seen: Json, retry: bool
+        self, step: Step, members: Sequence[Member], seen: Json, tried: Set[str]
     ) -> tuple[Member | None, list[Json], Ending]:
         if seen["halted"]:
             return None, [], Ending("blocked", "a required step had ended without an answer")
-        if retry and seen["retries"] >= self._definition.retries:
+        if tried and seen["retries"] >= self._definition.retries:
             return None, [], Ending("blocked", "the workflow's retries are spent")
         committed, passed = Decimal(seen["committed"]), {}
         for member in members:
@@ -125,7 +139,8 @@ class Calls:
                 passed[member.name] = list(gates.before(*limits, about["risk"], most, committed))
         if fit := [name for name, each in passed.items() if not gates.first_closed(each)]:
             weights = step.pool.weights if step.pool else pools.Weights()
-            name = pools.choose(fit, seen.get("standings", {}), weights)
+            fresh = [name for name in fit if name not in tried] or fit
+            name = pools.choose(fresh, seen.get("standings", {}), weights)
             return next(m for m in members if m.name == name), passed[name], Ending("succeeded")
         shut = [gate | {"member": name} for name, each in passed.items() for gate in each]
         if gate := gates.first_closed(shut):

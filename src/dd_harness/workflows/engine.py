@@ -74,12 +74,17 @@ class Engine:
     async def _in_turn(self, step: Step) -> None:
         for name in step.waits_for:
             await self._ended[name].wait()
-        ending = self._held_back(step) or await _caught(self._step(step))
-        if ending.status in _NO_ANSWER and not step.optional and HALT not in self._journal.values:
-            await self._journal.decide(HALT, {"step": step.id})
+        ending = self._held_back(step) or await self._halting(step, self._step(step))
         self._endings[step.id] = ending
         self._journal.world.tell(step.id, ending.status)
         self._ended[step.id].set()
+
+    async def _halting(self, step: Step, work: Coroutine[Any, Any, Ending]) -> Ending:
+        """One item without an answer is enough, since its step needs them all."""
+        ending = await _caught(work)
+        if ending.status in _NO_ANSWER and not step.optional and HALT not in self._journal.values:
+            await self._journal.decide(HALT, {"step": step.id})
+        return ending
 
     def _held_back(self, step: Step) -> Ending | None:
         before = {name: self._endings[name].status for name in step.waits_for}
@@ -105,7 +110,7 @@ class Engine:
         if not isinstance(items, list) or len(items) > MAX_ITEMS:
             raise Unevaluable(f"`each` gave no list of up to {MAX_ITEMS} items")
         endings = await _together(
-            _caught(self._one(f"{step.id}[{position}]", step, {**facts, "item": item}))
+            self._halting(step, self._one(f"{step.id}[{position}]", step, {**facts, "item": item}))
             for position, item in enumerate(items)
         )
         return _gravest(endings) or replace(_joined(endings), items=[e.payload for e in endings])

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from decimal import Decimal
@@ -43,6 +43,7 @@ class Governed:
         self._run = grant.run
         self._store = grant.recorder.store
         self._earlier: set[str] = set()
+        self._delegating: set[str] = set()
 
     def recall(self, values: dict[str, Json]) -> None:
         """Make what earlier attempts did this attempt's own."""
@@ -62,6 +63,16 @@ class Governed:
         self._grant.check_alive()
         await self._grant.recorder.note(self._run, journal.KIND, {}, {"key": key, "value": value})
 
+    async def meet(self, step: Step, members: Sequence[Member]) -> None:
+        """Only an agent's card says that it can spend through other agents."""
+        limited = step.gates.cost is not None or self._definition.gates.cost is not None
+        for member in members if limited and step.reserve is None else ():
+            if member.agent and (agent := self._run.snapshot.agents.get(member.agent)):
+                with suppress(AgentFailed):  # its run will record why
+                    spec = (await agent.card()).spec
+                    if spec and spec.grounding_mode == "delegation":
+                        self._delegating.add(member.agent)
+
     def survey(self, step: Step, member: Member, sent: Json) -> Json:
         snapshot, profile = self._run.snapshot, self._run.case.profile
         about: Json = {"ready": True, "idempotent": True, "acts": step.side_effect}
@@ -75,13 +86,15 @@ class Governed:
         agent, terms = snapshot.agents.get(member.agent), profile.agents.get(member.agent)
         approved = terms is not None and terms.action_class in profile.actions_requiring_approval
         stated = terms.risk if terms else None
+        most = costs.most_of_agent(self._definition, step, member.agent, snapshot)
+        unknown = step.reserve is None and member.agent in self._delegating
         return {
             "ready": bool(agent and terms)
             and getattr(agent, "health", "up") not in ("open", "disabled"),
             "idempotent": agent is not None and agent.options.idempotent,
-            "acts": step.side_effect or approved or _has_effects(agent),
+            "acts": step.side_effect or approved or _has_effects(agent, snapshot.agents),
             "risk": APPROVAL_RISK * approved if stated is None else stated,
-            "most": _money(costs.most_of_agent(self._definition, step, member.agent, snapshot)),
+            "most": None if unknown else _money(most),
         }
 
     async def standings(self, step: Step) -> dict[str, Standing]:
@@ -147,6 +160,8 @@ class Governed:
             text = {"message_text": orjson.dumps(sent).decode()} if is_question else sent
             return {"schema_class": "Message", **text}
         classes = list(card.spec.accepts.declared)
+        if (own := self._run.case.input.get("schema_class")) in classes:
+            return {"schema_class": own, **sent}
         return {"schema_class": classes[0], **sent} if len(classes) == 1 else sent
 
     async def _ask_model(self, key: str, step: Step, member: Member, sent: Json) -> Json:
@@ -219,9 +234,10 @@ class Governed:
         return next((t for t in targets_of(self._grant) if t.name == member.model), None)
 
 
-def _has_effects(agent: object) -> bool:
-    """A second try of a workflow would repeat each of its steps."""
-    return getattr(agent, "has_effects", False)
+def _has_effects(agent: object, agents: Mapping[str, object]) -> bool:
+    """A second try of a workflow would repeat each of its steps, and theirs."""
+    below = (agents.get(name) for name in getattr(agent, "callees", ()))
+    return getattr(agent, "has_effects", False) or any(_has_effects(a, agents) for a in below)
 
 
 def _chat(step: Step, member: Member, sent: Json) -> Json:

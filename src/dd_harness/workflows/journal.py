@@ -4,7 +4,7 @@ Whatever comes from outside is written once, under a key. Every decision is a fu
 values, so going through the graph again reaches the same point and calls nobody on the way.
 """
 
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from decimal import Decimal
 from typing import Protocol
 
@@ -26,6 +26,9 @@ class World(Protocol):
     """All that a workflow can ask or do."""
 
     async def write(self, key: str, value: Json) -> None: ...
+
+    async def meet(self, step: Step, members: Sequence[Member]) -> None:
+        """Fetch what `survey` needs, since that may not wait."""
 
     def survey(self, step: Step, member: Member, sent: Json) -> Json:
         """A member's `risk`, `most` (cost), and whether it is `ready`, `idempotent`, `acts`."""

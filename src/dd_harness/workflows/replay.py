@@ -1,5 +1,6 @@
 """Takes a stored run through its graph again, from the recorded outputs. It calls nobody."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -40,6 +41,9 @@ class _Recorded:
 
     async def write(self, key: str, value: Json) -> NoReturn:
         raise _Unrecorded(key)
+
+    async def meet(self, step: Step, members: Sequence[Member]) -> NoReturn:
+        raise _Unrecorded(step.id)
 
     def survey(self, step: Step, member: Member, sent: Json) -> NoReturn:
         raise _Unrecorded(step.id)

@@ -30,8 +30,7 @@ class Tries:
         ending, previous, tried = Ending("blocked"), None, set[str]()
         for number in range(1, step.tries + 1):
             sent = _input(step, {**facts, "findings": findings, "previous": previous})
-            fresh = [member for member in members if member.name not in tried] or members
-            called = await self._calls.make(f"{key}#{number}", step, fresh, sent, number > 1)
+            called = await self._calls.make(f"{key}#{number}", step, members, sent, tried)
             if called.member is None:
                 await self._record(step, called, called.ending)
                 spent = number > 1 and called.ending.status == "blocked"
@@ -55,7 +54,7 @@ class Tries:
                 if verifier.judge and findings:
                     continue  # a judge is paid, and the answer has failed already
                 key = f"{called.receipt['call']}:verify{position}"
-                found = await self._findings(key, step, verifier, sent, ending, facts)
+                found = await self._findings(key, step, verifier, sent, called, facts)
                 checked.append(
                     {"verifier": position, "kind": verifier.kind, "findings": len(found)}
                 )
@@ -66,13 +65,15 @@ class Tries:
             called.receipt |= {"verifiers": checked, "confidence": confidence}
             if gate := gates.first_closed(called.receipt["gates"]):
                 ending, findings = closed(gate), findings or [gates.explain(gate)]
-        if step.pool and (ending.slug in _FAULTS or called.ending.slug is None):
+            if called.unjudged:
+                ending.why = f"{ending.why}; as for its judge, {called.unjudged.why}"
+        if step.pool and _tells_of_member(called):
             await self._learn(step, called, pools.quality(ending.succeeded, confidence))
         await self._record(step, called, ending)
         return ending, findings
 
     async def _findings(
-        self, key: str, step: Step, verifier: Verifier, sent: Json, ending: Ending, facts: Json
+        self, key: str, step: Step, verifier: Verifier, sent: Json, called: Called, facts: Json
     ) -> list[str]:
         payload, world = facts["payload"], self._journal.world
         if verifier.holds:
@@ -85,11 +86,13 @@ class Tries:
         question: Json = {
             "schema_class": "GuardQuestion",
             "stage": "output",
-            "agent_id": ending.agent,
+            "agent_id": called.ending.agent,
         }
         question |= {"input": sent, "payload": payload, "evidence": facts["evidence"]}
         judge = await self._calls.make(key, step, [Member(agent=verifier.judge)], question)
         await self._record(step, judge, judge.ending)
+        if not judge.ending.succeeded:
+            called.unjudged = judge.ending
         return verifiers.by_judge(judge.ending.payload or {})
 
     async def _learn(self, step: Step, called: Called, quality: float) -> None:
@@ -133,9 +136,16 @@ def _confidence(step: Step, facts: Json) -> float | None:
     return said if is_number and 0 <= said <= 1 else None  # type: ignore[operator]
 
 
+def _tells_of_member(called: Called) -> bool:
+    """A refusal counts only for an untried member, which would otherwise stay first for ever."""
+    slug, untried = called.ending.slug, (called.member or {})["untried"]
+    refused_at_first = untried and slug != "run-cancelled"
+    return not called.unjudged and (slug is None or slug in _FAULTS or refused_at_first)
+
+
 def _may_try_again(step: Step, called: Called, ending: Ending) -> bool:
     member = called.member or {}
-    if ending.succeeded or member["acts"]:
+    if ending.succeeded or member["acts"] or called.unjudged:
         return False
     if called.ending.succeeded or ending.slug == "grounding-violation":  # it answered, and badly
         return True

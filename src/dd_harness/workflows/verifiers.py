@@ -18,7 +18,7 @@ MAX_FINDINGS = 10
 """Of one verifier."""
 MAX_FINDING_LENGTH = 1000
 
-_VERDICT = re.compile(r"\W*(pass|object)\b\W*(.*)", re.IGNORECASE | re.DOTALL)
+_VERDICT = re.compile(r"\W*(pass|object)\b(?!\s*[/?])\W*(.*)", re.IGNORECASE | re.DOTALL)
 
 log = logging.getLogger(__name__)
 
