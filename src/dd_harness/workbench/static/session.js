@@ -32,13 +32,14 @@ export async function begin() {
   history.replaceState(null, "", HOME + (location.hash || (pending?.hash ?? "")));
   const way = await get("workbench/sign-in");
   if (!way.issuer) return whoami(false);
-  if (!answer.has("state")) return take(SIGNED_IN) ? signIn("none") : null;
-  if (answer.get("state") !== pending?.state || (answer.get("iss") ?? way.issuer) !== way.issuer) {
-    throw failed("That answer does not belong to a sign-in that this tab began.");
-  }
-  if (!answer.has("code")) {
+  if (pending && answer.has("error")) {
+    // Before the state is checked, since some issuers leave it out of a refusal.
     if (pending.prompt === "none") return null;
     throw failed(`The issuer said: ${answer.get("error_description") ?? answer.get("error")}`);
+  }
+  if (!answer.has("code")) return take(SIGNED_IN) ? signIn("none") : null;
+  if (answer.get("state") !== pending?.state || (answer.get("iss") ?? way.issuer) !== way.issuer) {
+    throw failed("That answer does not belong to a sign-in that this tab began.");
   }
   const proof = { code: answer.get("code"), code_verifier: pending.verifier, redirect_uri: HOME };
   actAs((await post("workbench/sign-in", proof)).id_token);
