@@ -13,6 +13,8 @@ from support.processes import Deployment
 from support.workbench import with_workbench
 from test_signing_in import provider  # noqa: F401
 
+from dd_sdk.client import Client
+
 pytestmark = pytest.mark.full
 
 
@@ -82,6 +84,14 @@ def test_a_workflow_s_run_has_its_children_and_downloads(visitor):
     run = httpx.get(f"{steward.home.removesuffix('workbench/')}runs/{id_in(steward)}").json()
     assert receipt.value.path().read_text() == run["receipt"]
     assert run["invocation_id"] in export.value.path().read_text()
+
+
+def test_a_workflow_whose_step_failed_stops_at_the_call(visitor, stage):
+    with Client(stage[1]) as client:
+        asked = {"schema_class": "Dataset", "description": "Levels.", "creators": 7}
+        run = client.call("deposit-readiness", asked).document["invocation_id"]
+    steps = visitor("First steward", f"#/runs/{run}").main.locator(".steps li")
+    expect(steps).to_contain_text(["permitted", "Call input not accepted", "Lint not reached"])
 
 
 def test_whoever_asks_is_refused_and_a_second_person_approves(visitor, stage):

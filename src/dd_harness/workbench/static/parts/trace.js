@@ -36,8 +36,11 @@ function stepsOf({ envelope, spans, state }) {
     return after(stop || admitted);
   }
   const { grounding, sources } = envelope.checks;
-  if (!grounding.length && !sources.length && /^(agent|run)-/.test(slug ?? ""))
-    return after(admitted, accepted, stop);
+  const stepFailed = slug && envelope.workflow?.steps.some((step) => step.status === "failed");
+  const noAnswer = envelope.awaits || stepFailed || /^(agent|run|input)-/.test(slug ?? "");
+  if (noAnswer && !grounding.length && !sources.length) return after(admitted, accepted, stop);
+  // An answer that was held for a steward has passed, but its checks are told only with it.
+  const untold = (state === "waiting" || (held && slug)) && ["good", "no finding"];
   const judged = (ofSources, otherwise) => {
     const found = grounding.filter(({ rule }) => /^[ST]/.test(rule) === ofSources);
     const rules = [...new Set(found.map(({ rule }) => rule))].join(", ");
@@ -52,7 +55,7 @@ function stepsOf({ envelope, spans, state }) {
     accepted,
     ["good", "answered"],
     judged(false, envelope.grounding_mode ? ["good", "no finding"] : ["plain", "a plain agent"]),
-    judged(true, verified ? ["good", `${verified} verified`] : ["plain", "none compared"]),
+    judged(true, verified ? ["good", `${verified} verified`] : untold || ["plain", "none compared"]),
     slug === "grounding-violation" ? ["plain", "nothing released"] : stop || ["good", "released"],
   );
 }
