@@ -88,7 +88,7 @@ def test_a_workflow_s_run_has_its_children_and_downloads(visitor):
 
 def test_a_workflow_whose_step_failed_stops_at_the_call(visitor, stage):
     with Client(stage[1]) as client:
-        asked = {"schema_class": "Dataset", "description": "Levels.", "creators": 7}
+        asked = {"schema_class": "Dataset", "description": "Levels.", "title": "x" * 1001}
         run = client.call("deposit-readiness", asked).document["invocation_id"]
     steps = visitor("First steward", f"#/runs/{run}").main.locator(".steps li")
     expect(steps).to_contain_text(["permitted", "Call input not accepted", "Lint not reached"])
@@ -115,6 +115,32 @@ def test_whoever_asks_is_refused_and_a_second_person_approves(visitor, stage):
     second.press("Approve")
     second.sees("approved by Second steward", "completed")
     first.open(f"runs/{id_in(first)}").sees("deposit_id", "The consent forms cover it.")
+
+
+def test_a_dataset_is_made_ready_in_the_form_and_its_workflow_waits_and_goes_on(visitor):
+    researcher = visitor("Example researcher", "#/try?agent=deposit-readiness")
+    typed = {"Title": "Tides", "Description": "Water levels. " * 10, "Name": "Ada Byron"}
+    for label, text in (typed | {"Licence": "CC0", "Keywords": "sea", "Issued": "2020"}).items():
+        researcher.fill(label, text)
+    files = researcher.main.get_by_role("group", name="Files")
+    files.get_by_role("button", name="Add another").click()
+    for row in (0, 1):
+        files.get_by_label("Name").nth(row).fill("a.csv")
+        files.get_by_label("Text").nth(row).fill(str(row))
+    researcher.press("Send")
+    researcher.sees('Two are named "a.csv"')
+    files.get_by_label("Name").last.fill("b.csv")
+    researcher.press("Send")
+    researcher.sees("It waits for a steward")
+    researcher.main.get_by_role("status").get_by_role("link").click()
+    expect(researcher.main.locator(".waterfall a").last).to_have_text("depositor")
+
+    steward = visitor("First steward", f"#/runs/{id_in(researcher)}").follow("Open the review")
+    steward.fill("Reason", "It is in order.")
+    steward.press("Approve")
+    researcher.sees("3 of 3 steps gave an answer", "before the wait")
+    rows = researcher.main.locator(".waterfall .name").all_inner_texts()
+    assert [row.strip() for row in rows[:3]] == ["deposit-readiness", "admit", "call"]
 
 
 def test_a_changed_profile_is_tried_proposed_evaluated_and_published(visitor):

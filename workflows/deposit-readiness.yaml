@@ -12,10 +12,21 @@ accepts:
     type: object
     required: [description]
     properties:
-      title: {type: string}
-      description: {type: string}
-      licence: {type: string}
-      files: {type: object, additionalProperties: {type: string}}
+      title: {type: string, title: Title}
+      description: {type: string, title: Description}
+      creators:
+        type: array
+        title: Creators
+        items:
+          type: object
+          required: [name]
+          properties:
+            name: {type: string, title: Name}
+            orcid: {type: [string, "null"], title: ORCID iD}
+      licence: {type: string, title: Licence}
+      keywords: {type: array, title: Keywords, items: {type: string}}
+      issued: {type: string, title: Issued, description: "YYYY, YYYY-MM or YYYY-MM-DD"}
+      files: {type: object, title: Files, additionalProperties: {type: string}}
 emits:
   Readiness:
     type: object

@@ -5,6 +5,7 @@ import { html, useState } from "../view.js";
 import { Field } from "./forms.js";
 
 const SHORT_TEXT = 256;
+const PAIR = [{ label: "Name" }, { label: "Text", wide: true, rows: "1" }];
 const WHOLE = {
   key: null,
   label: "Input",
@@ -37,6 +38,18 @@ function isMapOfText({ type, properties, additionalProperties, patternProperties
   );
 }
 
+const labelOf = (key, schema) => schema.title ?? words(key);
+
+/** The columns of a list of objects that hold nothing but text, such as creators. */
+function columnsOf({ type, items }, root) {
+  if (type !== "array" || !items) return [];
+  const columns = Object.entries(plainly(items, root).properties ?? {}).map(([key, given]) => {
+    const schema = plainly(given, root);
+    return { key, label: labelOf(key, schema), text: [schema.type].flat().includes("string") };
+  });
+  return columns.every(({ text }) => text) ? columns : [];
+}
+
 function kindOf(schema) {
   if ("const" in schema) return "fixed";
   if (schema.enum || schema.type === "boolean") return "choice";
@@ -53,11 +66,13 @@ function fieldsOf(root) {
     .filter(([key]) => key !== "schema_class")
     .map(([key, given]) => {
       const schema = plainly(given, root);
+      const columns = columnsOf(schema, root);
       return {
         key,
         schema,
-        label: schema.title ?? words(key),
-        kind: kindOf(schema),
+        columns,
+        label: labelOf(key, schema),
+        kind: columns.length ? "rows" : kindOf(schema),
         required: required.includes(key),
       };
     });
@@ -98,7 +113,7 @@ const KINDS = {
   ],
 };
 
-function Pairs({ label, name, hint }) {
+function Rows({ label, name, hint, columns }) {
   const [rows, setRows] = useState(1);
   return html`
     <fieldset class="stack pairs">
@@ -107,8 +122,11 @@ function Pairs({ label, name, hint }) {
         { length: rows },
         (_, row) => html`
           <div class="inline">
-            <${Field} label="Name" name="${name}-key-${row}" />
-            <${Field} wide label="Text" name="${name}-text-${row}" rows="1" />
+            ${columns.map(
+              ({ label, wide, rows }, column) => html`
+                <${Field} label=${label} wide=${wide} rows=${rows} name="${name}-${row}-${column}" />
+              `,
+            )}
           </div>
         `,
       )}
@@ -120,20 +138,46 @@ function Pairs({ label, name, hint }) {
   `;
 }
 
-/** A text without a name is sent as it is, for the harness to refuse, and not dropped. */
-function pairsIn(values, name) {
-  const pairs = [];
-  for (let row = 0; `${name}-key-${row}` in values; row++) {
-    pairs.push([values[`${name}-key-${row}`].trim(), values[`${name}-text-${row}`]]);
+/** A row that is partly filled in is sent as it is, for the harness to refuse, and not dropped. */
+function rowsIn(values, name, columns) {
+  const rows = [];
+  for (let row = 0; `${name}-${row}-0` in values; row++) {
+    rows.push(columns.map((_, column) => values[`${name}-${row}-${column}`]));
   }
-  return pairs.filter(([key, text]) => key || text);
+  return rows.filter((cells) => cells.some((cell) => cell.trim()));
 }
 
+function mapIn(values, name, label) {
+  const map = new Map();
+  for (const [typed, text] of rowsIn(values, name, PAIR)) {
+    const key = typed.trim();
+    if (map.has(key)) {
+      const detail = `Two are named "${key}". Give each a name of its own.`;
+      throw new Problem(400, { title: `${label} has a name twice`, detail });
+    }
+    map.set(key, text);
+  }
+  return Object.fromEntries(map);
+}
+
+const listIn = (values, name, columns) =>
+  rowsIn(values, name, columns).map((cells) =>
+    Object.fromEntries(columns.map(({ key }, n) => [key, cells[n]]).filter(([, cell]) => cell)),
+  );
+
 export const SchemaFields = ({ schema }) =>
-  fieldsOf(schema).map(({ label, kind, required, schema }, position) => {
+  fieldsOf(schema).map(({ label, kind, required, schema, columns }, position) => {
     if (kind === "fixed") return null;
-    if (kind === "pairs")
-      return html`<${Pairs} label=${label} name="field-${position}" hint=${schema.description} />`;
+    if (kind === "pairs" || kind === "rows") {
+      return html`
+        <${Rows}
+          label=${label}
+          name="field-${position}"
+          hint=${schema.description}
+          columns=${kind === "pairs" ? PAIR : columns}
+        />
+      `;
+    }
     const { how, ...attributes } = KINDS[kind][0](schema);
     const hint = [!required && "Optional.", schema.description, how].filter(Boolean).join(" ");
     return html`
@@ -148,13 +192,15 @@ export const SchemaFields = ({ schema }) =>
   });
 
 export function documentOf(root, values) {
-  const entries = fieldsOf(root).flatMap(({ key, label, kind, required, schema }, position) => {
+  const entries = fieldsOf(root).flatMap((field, position) => {
+    const { key, label, kind, required, schema, columns } = field;
+    const name = `field-${position}`;
     if (kind === "fixed") return [[key, schema.const]];
-    if (kind === "pairs") {
-      const pairs = pairsIn(values, `field-${position}`);
-      return pairs.length || required ? [[key, Object.fromEntries(pairs)]] : [];
+    if (kind === "pairs" || kind === "rows") {
+      const value = kind === "pairs" ? mapIn(values, name, label) : listIn(values, name, columns);
+      return Object.keys(value).length || required ? [[key, value]] : [];
     }
-    const text = values[`field-${position}`];
+    const text = values[name];
     try {
       const value = text === "" ? undefined : KINDS[kind][1](text, schema);
       return value === undefined ? [] : key === null ? Object.entries(value) : [[key, value]];

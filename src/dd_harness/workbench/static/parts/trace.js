@@ -76,7 +76,8 @@ export const Steps = ({ run }) => html`
 
 /** The rows of a run and of the runs below it. `budget.left` bounds how many are read. */
 async function rowsOf(run, depth, budget, signal) {
-  const ids = run.envelope?.children ?? [];
+  const { children: ended = [], awaits = [] } = run.envelope ?? {};
+  const ids = [...new Set([...ended, ...awaits])];
   const read = ids.slice(0, budget.left);
   budget.left -= read.length;
   budget.unread += ids.length - read.length;
@@ -107,8 +108,12 @@ async function rowsOf(run, depth, budget, signal) {
   const groups = [...spans.map((span) => [span]), ...children];
   // Whatever an agent's clock says, its spans stand under the call.
   const call = own.find((span) => span.name === "call") ?? whole;
+  // So do the children that a workflow ran before it waited, though its spans begin after the wait.
+  for (const [child] of children) if (child.end < whole.start) child.about = "before the wait";
   const order = ([row]) =>
-    row.origin === "claimed" ? Math.min(Math.max(row.start, call.start), call.end) : row.start;
+    ["claimed", "run"].includes(row.origin)
+      ? Math.min(Math.max(row.start, call.start), call.end)
+      : row.start;
   return [whole, ...groups.sort((a, b) => order(a) - order(b)).flat()];
 }
 
