@@ -1,7 +1,11 @@
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+# A background job ignores SIGINT, and the processes that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded",

@@ -12,7 +12,7 @@ from support.processes import Deployment, eventually
 from support.watched import HTTP, SCRAPE_TOKEN, Scrape, call, envelope_in, hold, post
 from support.wire_agent import WireAgent, task
 
-HEALTH = b"GET /healthz HTTP/1.1\r\nHost: h\r\n"
+HEALTH = b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n"
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +60,7 @@ def connect(peers):
 
 def head(length, headers=None):
     more = "".join(f"{name}: {value}\r\n" for name, value in (headers or {}).items())
-    fixed = "POST /a2a HTTP/1.1\r\nHost: h\r\nContent-Type: application/json\r\n"
+    fixed = "POST /a2a HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
     return f"{fixed}Content-Length: {length}\r\n{more}\r\n".encode()
 
 

@@ -1,5 +1,6 @@
 """Keeps other web sites from driving the server through a visitor's browser."""
 
+import re
 from collections.abc import Iterable
 from urllib.parse import urlsplit
 
@@ -9,6 +10,7 @@ from dd_harness.errors import Refused
 from dd_harness.transport.http import problem_response
 from dd_harness.urls import is_loopback, origin
 
+_CARD = re.compile(r"(/agents/[^/]+)?/\.well-known/agent-card\.json")
 _REMEDY = "if that is its public address, set DD_HARNESS_URL"
 
 
@@ -28,7 +30,9 @@ class OwnSiteOnly:
         """The last `Host` that passed. Nearly every request has the same."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        objection = self._objection(scope["headers"])
+        # A card is for anyone, and nothing in it comes from the request.
+        is_card = scope["method"] == "GET" and _CARD.fullmatch(scope["path"])
+        objection = None if is_card else self._objection(scope["headers"])
         answer = problem_response(Refused("forbidden", objection)) if objection else self._app
         await answer(scope, receive, send)
 
