@@ -308,3 +308,16 @@ async def test_a_rotation_that_a_crash_cut_short_is_settled_by_the_ledger(tmp_pa
         assert (len(keys), store.keys.public_jwk) == (1 + published, keys[-1])
     assert not successor.exists()
     assert (audit(tmp_path).findings, audit(tmp_path).notes) == ([], [])
+
+
+@pytest.mark.parametrize(
+    "query",
+    [Query(expired_by="2999"), Query(states=["gone"]), Query(parent="p"), Query(tag="t")],
+    ids=["expiry", "state", "parent", "tag"],
+)
+async def test_what_is_asked_every_second_does_not_read_every_run(store, query):
+    await asyncio.gather(*(store.append(draft(f"r{n}")) for n in range(1000)))
+    steps = []
+    store._index._db.set_progress_handler(lambda: steps.append(1), 1)
+    assert await store.runs(query, limit=64) == []
+    assert len(steps) < 200

@@ -68,7 +68,9 @@ class Filters(BaseModel):
 
     agent: Name | None = Field(None, description="The agent's id.")
     principal: Name | None = Field(None, description="The id of whom the run acted for.")
-    app: Name | None = Field(None, description="The app that named `principal` as its user.")
+    app: Name | None = Field(
+        None, description="The app whose user `principal` is. Alone: the app's own runs."
+    )
     status: Status | None = Field(None, description="The envelope's `outcome.status`.")
     state: State | None = Field(None, description="The task's state, or `waiting` for a steward.")
     since: Moment | None = Field(None, description="Begun at or after this; UTC unless it says.")
@@ -142,7 +144,8 @@ def query_for(keys: Keys, viewer: Principal | None, filters: Filters, tenant: st
     """The store's query. `tenant` is that of `filters.principal`, where the operator asks."""
     query = visible_to(keys, viewer) if viewer else Query()
     states: list[str] | None = [filters.state] if filters.state else None
-    if named := whom(filters.principal, filters.app, viewer.tenant if viewer else tenant):
+    principal, app = (filters.principal, filters.app) if filters.principal else (filters.app, None)
+    if named := whom(principal, app, viewer.tenant if viewer else tenant):
         if query.owner in (None, owner := owner_of(keys, named)):
             query = replace(query, owner=owner)
         else:

@@ -9,6 +9,11 @@ _NARROW = ("id", "task", "parent", "context", "expired_by")
 _BROAD = ("tag", "states", "owner", "status", "agent", "tenant")
 """Likely the most selective first. Either way, each has an index."""
 _SAMPLE = 4000
+_TABLES = {
+    "tag": "tags CROSS JOIN runs USING (position)",
+    # This index is not in order of position, so SQLite would rather read every run than sort.
+    "expired_by": "runs INDEXED BY runs_by_expiry",
+}
 _CONDITIONS = {
     "tag": "EXISTS (SELECT 1 FROM tags WHERE tag = ? AND tags.position = runs.position)",
     "since": "started >= ?",
@@ -62,5 +67,4 @@ def _source(given: dict[str, Any], lead: str | None) -> tuple[str, list[Any]]:
         else:  # a `+` before a column keeps SQLite from using its index
             conditions.append(condition if name == lead else f"+{condition}")
         values.extend(value if name == "states" else [value])
-    tables = "tags CROSS JOIN runs USING (position)" if lead == "tag" else "runs"
-    return f"FROM {tables} WHERE {' AND '.join(conditions)}", values
+    return f"FROM {_TABLES.get(lead or '', 'runs')} WHERE {' AND '.join(conditions)}", values
