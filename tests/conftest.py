@@ -7,6 +7,10 @@ from hypothesis import HealthCheck, settings
 # A background job ignores SIGINT, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# What `make test` was given must not reach a make that a test runs.
+for name in ("MAKEFLAGS", "MFLAGS", "MAKELEVEL", "ARGS"):
+    os.environ.pop(name, None)
+
 settings.register_profile(
     "seeded",
     derandomize=True,
