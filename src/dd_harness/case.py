@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 
-from dd_harness.agents.cards import Card
+from dd_harness.agents.cards import Card, Spec
 from dd_harness.identity.principal import Principal
 from dd_harness.policy.options import Rule
 from dd_harness.policy.profile import Guard, Profile, Terms
@@ -86,6 +86,11 @@ class Case:
     """Those that the task had before this turn."""
 
     @property
+    def spec(self) -> Spec | None:
+        """The agent's contract. `None` for a plain agent, and where there is no card."""
+        return self.card.spec if isinstance(self.card, Card) else None
+
+    @property
     def is_plain(self) -> bool:
         return isinstance(self.card, Card) and self.card.spec is None
 
@@ -105,7 +110,7 @@ class Case:
     def terms(self) -> Terms:
         """Only for an agent that the profile permits. Naming it as a guard permits that use."""
         if self.is_guard and self.agent_id not in self.profile.agents:
-            spec = self.card.spec if isinstance(self.card, Card) else None
+            spec = self.spec
             return Terms(action_class=spec.action_class if spec else "guard")
         return self.profile.agents[self.agent_id]
 

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Coroutine
 from typing import Any, Literal, Protocol, TypeVar
 
-from dd_harness.agents.cards import Card
 from dd_harness.background import Background
 from dd_harness.clock import stamp
 from dd_harness.errors import Refused
@@ -73,7 +72,7 @@ class Grant:
     async def delegate(self, request: Request, watch: Watcher | None = None) -> View:
         """A child run for the same principal."""
         run = self.run
-        spec = run.case.card.spec if isinstance(run.case.card, Card) else None
+        spec = run.case.spec
         if spec is None or spec.grounding_mode != "delegation":
             raise Refused("forbidden", "only an agent in the mode delegation may delegate")
         self.use("children")

@@ -87,7 +87,7 @@ def holds_output(case: Case, sources: Sources) -> bool:
 def judge(case: Case, reply: Reply, sources: Sources) -> Verdict:
     if reply.failure:
         return Verdict(reply.failure, withheld=True)
-    spec = case.card.spec if isinstance(case.card, Card) else None
+    spec = case.spec
     verdict = _of_contract(case, spec, reply, sources) if spec else _of_plain(case, reply, sources)
     verdict.findings += _model_was_called(case, reply, verdict)
     verdict.findings.sort(key=lambda finding: finding.warning)

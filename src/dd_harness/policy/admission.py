@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
-from dd_harness.agents.cards import MESSAGE_SCHEMAS, Card
+from dd_harness.agents.cards import MESSAGE_SCHEMAS
 from dd_harness.case import Case, Failure, Referral
 from dd_harness.policy.options import Stage
 from dd_harness.policy.profile import Profile
@@ -93,7 +93,7 @@ def _permitted(case: Case) -> Failure | None:
 
 def _check_input(case: Case) -> Failure | None:
     """The input is of a class that the agent accepts, and fits that class's schema."""
-    spec = case.card.spec if isinstance(case.card, Card) else None
+    spec = case.spec
     accepts = spec.accepts if spec else MESSAGE_SCHEMAS
     schema = accepts.of(case.input)
     if schema is None:

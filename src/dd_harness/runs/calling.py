@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from dd_harness.agents.cards import Card
 from dd_harness.agents.events import PAUSED, SETTLED, TERMINAL, Agent, AgentFailed, Call
 from dd_harness.agents.output import Output
 from dd_harness.background import Background
@@ -38,7 +37,7 @@ class Caller:
 
     async def call(self, run: Run) -> Reply | Failure:
         """A `Failure` means that the agent was not called."""
-        grant = self.grants.issue(run) if _has_contract(run) or run.agent.options.grant else None
+        grant = self.grants.issue(run) if run.case.spec or run.agent.options.grant else None
         try:
             spent = await self._recorder.intent(run, grant.digest if grant else None)
             objection = spent or await guard_input(run, self._invoke)
@@ -86,7 +85,7 @@ class Caller:
         given = without_reserved(request.message)
         message: Json = {"messageId": given.get("messageId", run.id), "role": "ROLE_USER"}
         metadata: Json = {}
-        if _has_contract(run):
+        if run.case.spec:
             data = {"invocation_id": run.id, "agent_id": case.agent_id, "input": case.input}
             message["parts"] = [{"data": data}]
             metadata = {"dd.input_ref": case.input_ref, "dd.input_hash": case.input_hash}
@@ -140,7 +139,3 @@ async def cancel_upstream(agent: Agent, task_id: str) -> None:
     with suppress(AgentFailed, TimeoutError):
         async with asyncio.timeout(CANCEL_TIMEOUT_S):
             await agent.cancel(task_id)
-
-
-def _has_contract(run: Run) -> bool:
-    return isinstance(run.case.card, Card) and run.case.card.spec is not None

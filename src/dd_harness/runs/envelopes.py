@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from dd_harness.agents.cards import Card
 from dd_harness.case import Case, Failure, Referral
 from dd_harness.grounding.findings import public_place
 from dd_harness.grounding.verdict import Reply, Verdict
@@ -80,7 +79,7 @@ def _checks(case: Case, verdict: Verdict) -> Json:
     if not verdict.withheld:
         grounding = [finding.in_full() for finding in verdict.findings]
         return {"grounding": grounding, "sources": [c.in_full() for c in verdict.sources]}
-    spec = case.card.spec if isinstance(case.card, Card) else None
+    spec = case.spec
     declared = spec.emits.keys if spec else frozenset()
     return {
         "grounding": [finding.of_withheld(declared) for finding in verdict.findings],
