@@ -25,3 +25,17 @@ settings.load_profile("seeded")
 def no_settings_from_outside(monkeypatch):
     for name in [name for name in os.environ if name.startswith("DD_")]:
         monkeypatch.delenv(name)
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """A test that stops it starts it again."""
+    from support.postgres import Postgres
+
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture
+def database(postgres):
+    return postgres.new_database()

@@ -10,6 +10,7 @@ from dd_harness.case import Failure, Referral
 from dd_harness.errors import HarnessError, Refused
 from dd_harness.grounding.verdict import Reply, Verdict, judge
 from dd_harness.identity.principal import Principal
+from dd_harness.jobs import Jobs, LocalJobs
 from dd_harness.review.approvals import unspent_decision
 from dd_harness.review.assessor import assess, decision_of
 from dd_harness.review.desk import Desk
@@ -47,6 +48,7 @@ class Conductor:
         self.snapshot = snapshot
         self.store = store
         self.live = Live()
+        self.jobs: Jobs = LocalJobs()
         self.slots = Slots(limits)
         self.closers: list[Callable[[], Awaitable[None]]] = []
         """Awaited on closing, after the last run and before the ledger."""
@@ -170,6 +172,7 @@ class Conductor:
     async def __aenter__(self) -> Self:
         await self._pauses.start()
         await self.upkeep.start()
+        await self.jobs.start()
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -178,6 +181,7 @@ class Conductor:
     async def drain(self, grace_s: float) -> None:
         """Take no new work, let runs end, and interrupt those that outlast the grace."""
         self.closing = True
+        await self.jobs.stop()
         await self._running.wait(grace_s)
         self._cut_off = True
         for run in self.live.runs.values():
@@ -192,6 +196,7 @@ class Conductor:
         await self._retiring.close()
         while self.closers:
             await self.closers.pop()()
+        await self.jobs.close()
         await self.snapshot.close()
         await self.store.close()
 

@@ -1,0 +1,1 @@
+"""Several processes on one PostgreSQL database. docs/replicas.md gives the rules."""

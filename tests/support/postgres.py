@@ -1,0 +1,93 @@
+"""A throwaway PostgreSQL server on loopback."""
+
+import itertools
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+
+import psycopg
+
+from support.processes import eventually, free_port
+
+PASSWORD = "throwaway-password"
+
+
+def program(name):
+    """Debian keeps the server's programs off the PATH."""
+    folders = sorted(Path("/usr/lib/postgresql").glob("*/bin"), key=lambda p: float(p.parent.name))
+    folders += [Path(found).resolve().parent] if (found := shutil.which("initdb")) else []
+    assert folders, "PostgreSQL is missing: install Debian's or conda-forge's `postgresql`"
+    return str(folders[-1] / name)
+
+
+class Postgres:
+    """`settings` are the server's own, such as `fsync="on"`."""
+
+    def __init__(self, **settings):
+        self.port, self.process = free_port(), None
+        self._settings = {"fsync": "off", "max_connections": 200, **settings}
+        self._names = (f"test_{n}" for n in itertools.count(1))
+        self._folder = Path(tempfile.mkdtemp(prefix="dd-postgres-"))
+        self.log_file = self._folder / "log"
+        (self._folder / "password").write_text(PASSWORD)
+        self._as = {"cwd": self._folder}
+        if os.geteuid() == 0:  # PostgreSQL refuses to run as root
+            self._as["user"] = "nobody"
+            for path in (self._folder, self._folder / "password"):
+                shutil.chown(path, "nobody")
+        options = "-D data -U harness -A scram-sha-256 --pwfile password -E UTF8 --no-locale -N"
+        made = subprocess.run(
+            [program("initdb"), *options.split()], capture_output=True, text=True, **self._as
+        )
+        assert made.returncode == 0, made.stderr
+
+    def url(self, name="postgres"):
+        return f"postgresql://harness:{PASSWORD}@127.0.0.1:{self.port}/{name}"
+
+    def new_database(self):
+        """The URL of an empty one."""
+        name = next(self._names)
+        sql(self.url(), f"CREATE DATABASE {name}")
+        return self.url(name)
+
+    def start(self):
+        settings = {"listen_addresses": "127.0.0.1", "unix_socket_directories": ""}
+        settings |= {"port": self.port, **self._settings}
+        with self.log_file.open("a") as log:
+            self.process = subprocess.Popen(
+                [program("postgres"), "-D", "data", *(f"--{k}={v}" for k, v in settings.items())],
+                stdout=log,
+                stderr=log,
+                **self._as,
+            )
+        eventually(self._answers, timeout=90)
+        return self
+
+    def stop(self, *, crash=False):
+        """With `crash` it writes nothing more, and has to recover when it next starts."""
+        self.process.send_signal(signal.SIGQUIT if crash else signal.SIGINT)
+        self.process.wait(60)
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *_):
+        self.stop(crash=True)
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _answers(self):
+        assert self.process.poll() is None, self.log_file.read_text()
+        try:
+            return sql(self.url(), "SELECT 1")
+        except psycopg.OperationalError:
+            return False
+
+
+def sql(url, statement, values=None):
+    """Run one statement, and give its rows."""
+    with psycopg.connect(url, autocommit=True, connect_timeout=10) as connection:
+        cursor = connection.execute(statement, values)
+        return cursor.fetchall() if cursor.description else []
