@@ -35,6 +35,9 @@ class Jobs(Protocol):
         A job is dropped if its equal is still waiting. Arguments hold nothing that users wrote.
         """
 
+    async def defer_here(self, name: str, key: str, /, **arguments: Argument) -> None:
+        """For work that needs this process's memory. Another gets it only once it was cut off."""
+
     async def pending(self, name: str, key: str) -> bool:
         """Whether such a job is waiting or running."""
 
@@ -83,6 +86,8 @@ class LocalJobs:
             if len(kind.waiting[key]) >= MAX_WAITING:
                 raise Refused("overloaded", f"{MAX_WAITING} jobs named {name!r} are waiting")
             kind.waiting[key].append(arguments)
+
+    defer_here = defer
 
     async def pending(self, name: str, key: str) -> bool:
         return key in self._kinds[name].waiting
