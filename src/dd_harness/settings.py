@@ -32,6 +32,7 @@ from dd_harness.runs.snapshot import Snapshot
 from dd_harness.sources.library import Sources, file_hash
 from dd_harness.store.jsonl import JsonlStore
 from dd_harness.store.keys import Keys
+from dd_harness.store.opening import DatabaseUrl
 from dd_harness.store.reading import CHAIN, LEDGER_DIR, JsonlReader
 from dd_harness.urls import HttpUrl, SecureUrl
 from dd_harness.workflows.agent import Workflow
@@ -64,6 +65,12 @@ class Settings(Limits, OidcOptions):
     models: FilePath | None = None
     workflows: FilePath | None = None
     keys_dir: FilePath | None = None
+    database_url: DatabaseUrl | None = None
+    """Keeps the ledger in PostgreSQL, where any number of replicas share it."""
+    replica_url: HttpUrl | None = None
+    """Where the other replicas reach this one."""
+    replica_timeout_s: float = Field(10, ge=1, le=3600)
+    """How long a replica may be silent before the others take over its runs."""
     principal_id: str | None = Field(None, min_length=1, max_length=256)
     principal_name: str | None = Field(None, max_length=256)
     principal_kind: Literal["person", "accountable_role"] = "person"
@@ -114,9 +121,6 @@ class Settings(Limits, OidcOptions):
         from_env = {key: os.environ[name] for name, key in keys.items() if os.environ.get(name)}
         if "oidc_issuer" in from_env:  # signing in replaces the principal of a starter file
             given.pop("principal_id", None)
-        if os.environ.get("DD_DATABASE_URL"):
-            cause = "this release keeps its ledger in JSONL files only"
-            raise ConfigError("DD_DATABASE_URL", None, cause, "unset it")
         try:
             settings = cls.model_validate(given | from_env)
         except ValidationError as error:
