@@ -8,12 +8,17 @@ from urllib.parse import parse_qsl, urlsplit
 import httpx
 import pytest
 from authlib.oauth2.rfc7636 import create_s256_code_challenge
+from starlette.applications import Starlette
+from starlette.responses import JSONResponse
+from starlette.routing import Route
 from support.accounts import ISC, MIT
 from support.doubles import serving
+from support.issuer import Issuer
 from support.processes import ROOT, Deployment
 from support.wire_agent import WireAgent, task
 from support.workbench import with_workbench
 
+from dd_harness.identity import flows
 from dd_harness.workbench.demo_issuer import CLIENT_ID, DemoIssuer
 from dd_harness.workbench.files import STATIC
 
@@ -62,13 +67,14 @@ def authorize(client, **changes):
         "redirect_uri": str(client.base_url.join("/workbench/")),
         "code_challenge": create_s256_code_challenge(VERIFIER),
         "code_challenge_method": "S256",
+        "nonce": create_s256_code_challenge(VERIFIER),
         "person": "steward",
     }
     return httpx.get(way["authorization_endpoint"], params=asked | changes)
 
 
-def proof(client):
-    back, _, query = authorize(client).headers["location"].partition("?")
+def proof(client, **changes):
+    back, _, query = authorize(client, **changes).headers["location"].partition("?")
     return {"code": dict(parse_qsl(query))["code"], "code_verifier": VERIFIER, "redirect_uri": back}
 
 
@@ -132,6 +138,35 @@ def test_a_code_is_redeemed_once_and_only_with_its_verifier(signing):
     bearer = {"Authorization": f"Bearer {right.json()['id_token']}"}
     assert signing.get("/whoami", headers=bearer).json()["acting_for"]["name"] == "First steward"
     assert signing.post("/workbench/sign-in", json=given).status_code == 401
+
+
+def test_a_token_is_given_only_to_the_sign_in_whose_nonce_it_has(signing):
+    """This is all that binds a code to its tab where the issuer ignores PKCE."""
+    reply = signing.post("/workbench/sign-in", json=proof(signing, nonce="another tab's"))
+    assert reply.status_code == 401 and "nonce" in reply.text and "eyJ" not in reply.text
+
+
+@pytest.mark.parametrize(
+    ("listed", "in_header"),
+    [
+        (None, True),
+        (["client_secret_post", "client_secret_basic"], True),
+        (["client_secret_post"], False),
+    ],
+)
+def test_the_client_s_secret_is_sent_in_a_way_that_the_issuer_lists(listed, in_header, monkeypatch):
+    async def token(request):
+        sent.append((request.headers.get("authorization"), (await request.body()).decode()))
+        return JSONResponse({"id_token": Issuer().token("ada")})
+
+    sent = []
+    monkeypatch.setenv("DD_OIDC_CLIENT_SECRET", "hush")
+    with serving(lambda _: Starlette(routes=[Route("/", token, methods=["POST"])])) as url:
+        document = {"token_endpoint": f"{url}/", "token_endpoint_auth_methods_supported": listed}
+        flows.redeemed(flows.Provider(document).session("app", "id_token"), "code", VERIFIER, url)
+    ((header, form),) = sent
+    assert header == ("Basic YXBwOmh1c2g=" if in_header else None)
+    assert ("client_secret=hush" in form) != in_header
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from authlib.oauth2.rfc7636 import create_s256_code_challenge
 from dd_harness.errors import HarnessError, Refused
 from dd_harness.identity.issuer import MAX_DOCUMENT_BYTES
 from dd_harness.identity.oidc import unverified
-from dd_harness.identity.sessions import Session
+from dd_harness.identity.sessions import Session, TokenKind
 from dd_harness.urls import is_loopback, secure_url
 from dd_sdk.documents import DocumentError, Json, parse
 
@@ -56,6 +56,14 @@ class Provider:
     def endpoint(self, name: str) -> str:
         return _secure(f"{name}_endpoint", self.document.get(f"{name}_endpoint"))
 
+    def session(self, client_id: str, kind: TokenKind) -> Session:
+        """One with no token yet. HTTP Basic is the default, which ORCID does not list."""
+        session = Session(token_endpoint=self.endpoint("token"), client_id=client_id, kind=kind)
+        listed = self.document.get("token_endpoint_auth_methods_supported")
+        if isinstance(listed, list) and session.secret_by not in listed:
+            session.secret_by = "client_secret_post"
+        return session
+
     @property
     def takes_devices(self) -> bool:
         return bool(self.document.get("device_authorization_endpoint"))
@@ -71,7 +79,7 @@ def by_device(
 ) -> Session:
     """`asked` holds the scope and any audience. `show` gets an address, and the code to enter."""
     url = provider.endpoint("device_authorization")
-    begun = _ask(url, session.client_id, asked)
+    begun = _ask(url, session, asked)
     try:
         page = begun.get("verification_uri") or begun["verification_url"]  # Google's spelling
         pause, code = max(0.1, float(begun.get("interval", 5))), begun["device_code"]
@@ -122,7 +130,7 @@ def renewed(session: Session) -> Session:
 
 
 def _fetched(session: Session, **grant: Any) -> Session:
-    tokens = _ask(session.token_endpoint, session.client_id, grant)
+    tokens = _ask(session.token_endpoint, session, grant)
     if not isinstance(token := tokens.get(session.kind), str):
         raise HarnessError(f"the provider gave no {session.kind}")
     refresh = tokens.get("refresh_token") or session.refresh_token
@@ -141,19 +149,19 @@ def _secure(name: str, url: object) -> str:
         raise HarnessError(f"the provider's {name} is {url!r:.300}", str(error)) from None
 
 
-def _ask(url: str, client_id: str = "", form: Json | None = None) -> Json:
+def _ask(url: str, client: Session | None = None, form: Json | None = None) -> Json:
     """The provider's document, or its answer to a form. No error quotes a token."""
     headers, body = {"Accept": "application/json"}, None
-    if form is not None:
+    if client and form:
         secret = os.environ.get("DD_OIDC_CLIENT_SECRET")
-        auth = ClientAuth(client_id, secret, "client_secret_basic" if secret else "none")
+        auth = ClientAuth(client.client_id, secret, client.secret_by if secret else "none")
         headers["Content-Type"] = "application/x-www-form-urlencoded"
         _, headers, body = auth.prepare("POST", url, headers, urlencode(form))  # type: ignore[no-untyped-call]
     direct, raw = is_loopback(urlsplit(url).hostname or ""), b""
     try:
         with (
-            httpx.Client(timeout=TIMEOUT_S, trust_env=not direct) as client,
-            client.stream("POST" if form else "GET", url, headers=headers, content=body) as reply,
+            httpx.Client(timeout=TIMEOUT_S, trust_env=not direct) as pool,
+            pool.stream("POST" if form else "GET", url, headers=headers, content=body) as reply,
         ):
             for chunk in reply.iter_bytes():
                 if len(raw := raw + chunk) > MAX_DOCUMENT_BYTES:

@@ -17,11 +17,14 @@ from dd_harness.urls import origin
 EARLY_S = 30
 """A token is renewed this long before it expires."""
 
+TokenKind = Literal["id_token", "access_token"]
+
 
 class Session(BaseModel):
     token_endpoint: str
     client_id: str
-    kind: Literal["id_token", "access_token"]
+    kind: TokenKind
+    secret_by: Literal["client_secret_basic", "client_secret_post"] = "client_secret_basic"
     token: str = Field("", repr=False, pattern=r"^[!-~]*$")
     refresh_token: str | None = Field(None, repr=False)
     expires: float = 0

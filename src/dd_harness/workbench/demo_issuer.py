@@ -119,6 +119,7 @@ class DemoIssuer:
         (name, roles, _), issued = PEOPLE[asked["person"]], int(time.time())
         claims = {"iss": self.url, "aud": CLIENT_ID, "iat": issued, "exp": issued + TOKEN_S}
         claims |= {"sub": asked["person"], "name": name, "roles": roles}
+        claims |= {"nonce": asked["nonce"]} if "nonce" in asked else {}
         token = jwt.encode({"alg": "ES256", "kid": self._key.kid}, claims, self._key)
         return JSONResponse({"id_token": token, "access_token": token, "token_type": "Bearer"})
 

@@ -1,7 +1,8 @@
 """The server's half of the authorization code flow.
 
 The page keeps the PKCE verifier and the token. The code is redeemed from here, so that the page
-talks to no other origin and the issuer needs no CORS. Nothing is kept.
+talks to no other origin and the issuer needs no CORS. Nothing is kept, so any replica can end
+a sign-in that another began.
 """
 
 import asyncio
@@ -10,6 +11,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from authlib.oauth2.rfc7636 import create_s256_code_challenge
 from pydantic import BaseModel, Field
 from starlette.responses import Response
 from starlette.routing import BaseRoute
@@ -17,7 +19,7 @@ from starlette.routing import BaseRoute
 from dd_harness.errors import HarnessError, Refused
 from dd_harness.identity import flows
 from dd_harness.identity.issuer import FRESH_S
-from dd_harness.identity.sessions import Session
+from dd_harness.identity.oidc import unverified
 from dd_harness.transport import http
 from dd_harness.transport.operations import Given, Operations
 
@@ -36,7 +38,7 @@ class WayIn(BaseModel):
 
 class Redemption(Given):
     code: str = Field(min_length=1, max_length=8192)
-    code_verifier: str = Field(min_length=43, max_length=128)
+    code_verifier: str = Field(pattern=r"^[A-Za-z0-9._~-]{43,128}$")
     redirect_uri: str = Field(max_length=2048, pattern=r"^https?://[^?#]+/workbench/$")
 
 
@@ -45,26 +47,30 @@ class Token(BaseModel):
 
 
 class _Issuer:
-    def __init__(self, url: str, client_id: str | None) -> None:
+    def __init__(self, url: str, client_id: str) -> None:
         self._url, self._client_id = url, client_id
         self._provider, self._found = flows.Provider({}), -math.inf
         self._asking = asyncio.Semaphore(MAX_AT_ONCE)
 
     async def way_in(self) -> WayIn:
-        page = await self._endpoint("authorization")
+        page = await self._read(lambda provider: provider.endpoint("authorization"))
         scope = self._provider.usual_scope.removesuffix(" offline_access")
         return WayIn(
             issuer=self._url, authorization_endpoint=page, client_id=self._client_id, scope=scope
         )
 
     async def redeem(self, asked: Redemption) -> Token:
-        endpoint = await self._endpoint("token")
-        session = Session(client_id=self._client_id, token_endpoint=endpoint, kind="id_token")
+        session = await self._read(lambda provider: provider.session(self._client_id, "id_token"))
         proof = asked.code, asked.code_verifier, asked.redirect_uri
         redeemed = await self._ask("unauthenticated", lambda: flows.redeemed(session, *proof))
+        # An issuer may ignore PKCE, and this route would then lend the client's secret to whoever
+        # has seen a code. So the page sends its challenge as the nonce too.
+        nonce = unverified(redeemed.token.encode())[1].get("nonce")
+        if nonce != create_s256_code_challenge(asked.code_verifier):  # type: ignore[no-untyped-call]
+            raise Refused("unauthenticated", "the token's nonce is not that of this sign-in")
         return Token(id_token=redeemed.token)
 
-    async def _endpoint(self, name: str) -> str:
+    async def _read(self, part: Callable[[flows.Provider], T]) -> T:
         if not self._client_id:
             raise Refused("not-found", "people sign in as a client; set DD_OIDC_CLIENT_ID")
         if time.monotonic() - self._found > FRESH_S:
@@ -73,7 +79,7 @@ class _Issuer:
             )
             self._provider, self._found = found, time.monotonic()
         try:
-            return self._provider.endpoint(name)
+            return part(self._provider)
         except HarnessError as error:
             raise Refused("issuer-unavailable", str(error)) from None
 
@@ -89,7 +95,7 @@ class _Issuer:
 
 def routes(site: http.Site) -> list[BaseRoute]:
     api, url = Operations(site), site.settings.oidc_issuer
-    issuer = _Issuer(url, site.settings.oidc_client_id) if url else None
+    issuer = _Issuer(url, site.settings.oidc_client_id or "") if url else None
     path, refuses = "/workbench/sign-in", ["not-found", "issuer-unavailable", "overloaded"]
 
     @api.route(
