@@ -1,14 +1,18 @@
 """Serves the workbench's files. They are read once, so no request names a path on disk."""
 
 import hashlib
+import json
 from pathlib import Path
+from typing import get_args
 
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.routing import BaseRoute, Route
 
 from dd_harness.errors import Refused
+from dd_harness.runs.listing import State
 from dd_harness.transport import http
+from dd_sdk.contract import Status
 
 STATIC = Path(__file__).parent / "static"
 POLICY = (
@@ -34,9 +38,18 @@ _TYPES = {
 }
 
 
+def _vocabulary() -> bytes:
+    """The one module that is not a file: the words that the routes take, for the pages to offer."""
+    lists = {"STATES": get_args(State), "STATUSES": get_args(Status)}
+    return "".join(
+        f"export const {n} = {json.dumps(words)};\n" for n, words in lists.items()
+    ).encode()
+
+
 def routes() -> list[BaseRoute]:
     paths = (path for path in STATIC.rglob("*") if path.suffix in _TYPES)
     files = {path.relative_to(STATIC).as_posix(): path.read_bytes() for path in paths}
+    files["vocabulary.js"] = _vocabulary()
     tags = {name: f'"{hashlib.sha256(raw).hexdigest()[:32]}"' for name, raw in files.items()}
 
     async def get_file(request: Request) -> Response:

@@ -5,9 +5,10 @@ import { Action } from "../parts/forms.js";
 import { Loaded, useGet } from "../parts/loading.js";
 import { link } from "../router.js";
 import { html } from "../view.js";
+import { STATUSES } from "../vocabulary.js";
 
 const PERIODS = { day: "24 hours", week: "7 days", month: "30 days" };
-const OUTCOMES = ["succeeded", "abstained", "referred", "suspended", "failed", "working"];
+const OUTCOMES = [...STATUSES, "working"];
 const REFRESH_MS = 30_000;
 
 const sum = (values) => values.reduce((a, b) => a + b, 0);

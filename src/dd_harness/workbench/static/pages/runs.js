@@ -5,6 +5,7 @@ import { Paged, useGet } from "../parts/loading.js";
 import { RunTable } from "../parts/run-table.js";
 import { go, link } from "../router.js";
 import { html } from "../view.js";
+import { STATES, STATUSES } from "../vocabulary.js";
 
 const FILTERS = [
   "agent",
@@ -16,17 +17,6 @@ const FILTERS = [
   "conversation",
   "since",
   "until",
-];
-const STATUSES = ["succeeded", "abstained", "referred", "suspended", "failed"];
-const STATES = [
-  "working",
-  "waiting",
-  "input-required",
-  "auth-required",
-  "completed",
-  "rejected",
-  "failed",
-  "canceled",
 ];
 const RUN_ID = /^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$/i;
 
