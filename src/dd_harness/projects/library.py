@@ -1,21 +1,24 @@
 """All the projects of a deployment, and who may do what with each.
 
-The methods that are not coroutines wait for the disk; a server calls them in a thread.
+The methods that are not coroutines block; a server calls them `in_thread`.
 """
 
 import asyncio
-import re
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 import orjson
 
 from dd_harness.clock import uuid7
-from dd_harness.errors import HarnessError, Refused
+from dd_harness.errors import Refused
 from dd_harness.identity.principal import Principal
 from dd_harness.projects import inventory, lookup, shapes
 from dd_harness.projects.log import Broken, Chain, Log
 from dd_harness.projects.requirements import requirements_for
+from dd_harness.projects.shelf import HASH, ID, DirectoryShelf, Shelf
 from dd_harness.projects.state import State, data_of, described, items_in
 from dd_harness.runs import listing
 from dd_harness.runs.view import OVERSEERS, in_project, visible_to
@@ -27,40 +30,36 @@ MAX_INVENTORIES = 16
 MAX_FIELD_BYTES = 2**17
 MAX_RUNS = 200
 
-_HASH = re.compile(r"[0-9a-f]{64}")
-_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+T = TypeVar("T")
+
+_THREADS = ThreadPoolExecutor(6, "projects")
 
 
 class NoProject(Refused):
     def __init__(self, project: str, damage: str | None = None) -> None:
         super().__init__("not-found", f"there is no project with the id {project[:64]!r}")
         self.damage = damage
-        """Why its owner cannot be told. It is only for someone who holds the files."""
+        """Why its owner cannot be told. It is only for someone who could read it anyway."""
 
 
 class Projects:
-    def __init__(self, directory: Path) -> None:
-        self._directory = directory
+    def __init__(self, shelf: Shelf | Path) -> None:
+        self._shelf = DirectoryShelf(shelf) if isinstance(shelf, Path) else shelf
 
     def create(self, caller: Principal, asked: shapes.NewProject) -> Json:
-        log = Log(self._directory / uuid7())
+        log = Log(self._shelf, uuid7())
         body = {"title": asked.title, "tenant": caller.tenant, "owner": list(caller.key)}
         return State(log, [log.append("created", caller, body)]).row()
 
     def page(self, caller: Principal, paging: listing.Paging) -> Json:
         """Newest first, as ids begin with their time."""
-        if paging.cursor and not _ID.fullmatch(paging.cursor):
+        if paging.cursor and not ID.fullmatch(paging.cursor):
             raise Refused("invalid-params", "cursor is not the `next` of a page")
-        try:
-            names = [path.name for path in self._directory.iterdir()]
-        except FileNotFoundError:
-            names = []
-        except OSError as error:
-            raise HarnessError(f"{self._directory} cannot be read ({error.strerror})") from None
         rows: list[Json] = []
-        for name in sorted((n for n in names if n < (paging.cursor or "z")), reverse=True):
+        for name, first in self._shelf.firsts(paging.cursor):
+            log = Log(self._shelf, name)
             try:
-                log = self._open(caller, name)
+                _admit(caller, name, log.chain_of([first]))
             except NoProject:
                 continue
             if len(rows) == paging.limit:
@@ -90,8 +89,9 @@ class Projects:
         if not asked.replace and len({*state.inventories, asked.name}) > MAX_INVENTORIES:
             detail = f"a project has at most {MAX_INVENTORIES} inventories; replace one"
             raise Refused("too-large", detail)
+        sent = log.digests()
         for part in asked.parts:
-            if not log.has(part) or not inventory.is_part(log.blob(part)):
+            if part not in sent or not inventory.is_part(log.blob(part)):
                 raise Refused("invalid-params", f"the part {part} has not been sent")
         parts = [*asked.parts, *([log.put(inventory.packed(asked.files))] if asked.files else ())]
         body = asked.model_dump(include={"name", "origin", "replace"})
@@ -100,7 +100,7 @@ class Projects:
 
     def part(self, caller: Principal, project: str, digest: str) -> Json:
         log = self._open(caller, project)
-        data = log.blob(digest) if _HASH.fullmatch(digest) and log.has(digest) else b""
+        data = log.blob(digest) if digest in log.digests() else b""
         if not inventory.is_part(data):
             raise Refused("not-found", f"the project has no part {digest[:64]!r}")
         return {"files": inventory.unpacked(data)}
@@ -124,12 +124,12 @@ class Projects:
 
     async def summary_for(self, principal: Principal, project: str) -> Json:
         """What an agent gets when a call names the project."""
-        return await asyncio.to_thread(lambda: _state(self._open(principal, project)).summary())
+        return await in_thread(lambda: _state(self._open(principal, project)).summary())
 
     async def show(self, caller: Principal, project: str, ledger: Reader | None) -> Json:
         """A `ProjectState`."""
-        state = await asyncio.to_thread(lambda: _state(self._open(caller, project)))
-        shown = state.row() | {"updated": state.last.at} | await asyncio.to_thread(state.summary)
+        state = await in_thread(lambda: _state(self._open(caller, project)))
+        shown = state.row() | {"updated": state.last.at} | await in_thread(state.summary)
         if ledger is None:
             return shown | {"runs": [], "run_count": 0}
         query = _runs_of(ledger, caller, project)
@@ -141,11 +141,11 @@ class Projects:
         self, caller: Principal, project: str, kept: shapes.KeptHead, ledger: Reader | None
     ) -> Json:
         """A `ProjectHistory`. A chain cannot show that its end was cut; a kept head can."""
-        log = await asyncio.to_thread(self._open, caller, project)
+        log = await in_thread(self._open, caller, project)
         # The runs first: each head that they hold is then in the chain that is read after them.
         heads = await _heads_in(ledger, caller, project) if ledger else {}
-        chain = await asyncio.to_thread(log.read)
-        findings = await asyncio.to_thread(lambda: list(log.findings(chain)))
+        chain = await in_thread(log.read)
+        findings = await in_thread(lambda: list(log.findings(chain)))
         hashes = {event.hash for event in chain.events}
         for holder, head in [*heads.items(), *([("you", kept.head)] if kept.head else ())]:
             if head not in hashes:
@@ -158,18 +158,27 @@ class Projects:
         }
 
     def _open(self, caller: Principal, project: str, *, write: bool = False) -> Log:
-        """Its creator writes it, and its tenant's overseers read it. To others it is not there."""
-        log = Log(self._directory / project)
-        first = log.first() if _ID.fullmatch(project) else Chain()
-        if not first.events:
-            raise NoProject(project, "event 1 was cut short" if first.torn else first.damage)
-        created = data_of(first.events[0])
-        if created["owner"] != list(caller.key):
-            if not (caller.roles & OVERSEERS and created["tenant"] == caller.tenant):
-                raise NoProject(project)
-            if write:
-                raise Refused("forbidden", "only its creator may change a project")
+        log = Log(self._shelf, project)
+        first = log.read(first_only=True) if ID.fullmatch(project) else Chain()
+        _admit(caller, project, first, write=write)
         return log
+
+
+async def in_thread(work: Callable[..., T], *arguments: object) -> T:
+    """Not in the loop's own threads, which a connection that the work waits for may need."""
+    return await asyncio.get_running_loop().run_in_executor(_THREADS, work, *arguments)
+
+
+def _admit(caller: Principal, project: str, first: Chain, *, write: bool = False) -> None:
+    """Its creator writes it, and its tenant's overseers read it. To others it is not there."""
+    if not first.events:
+        raise NoProject(project, "event 1 was cut short" if first.torn else first.damage)
+    created = data_of(first.events[0])
+    if created["owner"] != list(caller.key):
+        if not (caller.roles & OVERSEERS and created["tenant"] == caller.tenant):
+            raise NoProject(project)
+        if write:
+            raise Refused("forbidden", "only its creator may change a project")
 
 
 def _state(log: Log) -> State:
@@ -189,6 +198,6 @@ async def _heads_in(ledger: Reader, caller: Principal, project: str) -> dict[str
     for row in await ledger.runs(_runs_of(ledger, caller, project), limit=MAX_RUNS):
         request = (await listing.find(ledger, caller, row.id)).request or {}
         head = request.get("options", {}).get("project", {}).get("head", "")
-        if _HASH.fullmatch(head):
+        if HASH.fullmatch(head):
             heads[f"run {row.id}"] = head
     return heads

@@ -23,6 +23,7 @@ from dd_harness.privacy.gate import screen
 from dd_harness.privacy.rules import Policy
 from dd_harness.runs import frozen
 from dd_harness.runs.frozen import LISTS, Manifest
+from dd_harness.runs.kept import Kept
 from dd_harness.runs.snapshot import Snapshot
 from dd_harness.settings import Settings, load_snapshot
 from dd_harness.sources.library import file_hash
@@ -72,14 +73,14 @@ class Freezer:
         self._own = own
         self._settings = settings
         self._published = published
-        self._kept = settings.path("runs") / frozen.KEPT_DIR
+        self._kept = Kept(settings.path("runs"), settings.database_url)
         self.opened: Snapshot | None = None
         """The server's files, if they had to be loaded. The caller closes it."""
         self._originals: dict[str, Path] = {}
         """By the name of its copy, each file of data or code that the server's files name."""
 
     def freeze(self, proposal: Proposal) -> Manifest:
-        """The manifest, still without cards, once all that it names is kept on disk."""
+        """The manifest, still without cards, once all that it names is kept."""
         check_size(proposal.model_dump())
         base = self._published if proposal.base == "current" and self._published else self._files
         parts = base.model_dump(exclude={"cards"})
@@ -98,10 +99,12 @@ class Freezer:
         manifest = Manifest(**parts)
         check_size(manifest.model_dump())
         _check_no_secrets(manifest)
+        self._kept.fetch(manifest.kept)
         for pin in manifest.sources["sources"]:
             self._keep(pin["sha256"], "", f"the source {pin['snapshot_refs'][0]!r}")
         for name, digest in manifest.code.items():
             self._keep(digest, ".py", f"the code of {name!r}")
+        self._kept.share(manifest.kept)
         return manifest
 
     @cached_property
@@ -176,7 +179,7 @@ class Freezer:
         yield from self._files.sources["sources"]
 
     def _keep(self, digest: str, suffix: str, what: str) -> None:
-        copy = self._kept / f"{digest}{suffix}"
+        copy = self._kept.directory / f"{digest}{suffix}"
         if copy.is_file() and file_hash(copy) == digest:
             return
         original = self._files and self._originals.get(copy.name)
@@ -184,7 +187,7 @@ class Freezer:
             cause = f"the server does not have {what} with the sha256 {digest}"
             raise HarnessError(cause, "pin it there first, with `dd-harness source add`")
         try:
-            self._kept.mkdir(parents=True, exist_ok=True)
+            copy.parent.mkdir(parents=True, exist_ok=True)
             with original.open("rb") as read, replacing(copy, mode=0o600) as written:
                 copied = hashlib.sha256()
                 while block := read.read(2**20):
@@ -193,7 +196,7 @@ class Freezer:
                 if copied.hexdigest() != digest:
                     raise HarnessError(f"{what} changed while it was copied", "try again")
         except OSError as error:
-            cause = f"{what} cannot be copied to {self._kept} ({error.strerror})"
+            cause = f"{what} cannot be copied to {copy.parent} ({error.strerror})"
             raise HarnessError(cause, "check rights and space") from None
 
 

@@ -21,6 +21,8 @@ KEPT_DIR = "released"
 """Under the runs directory: the source data and model code that releases name, by SHA-256."""
 PUBLICATIONS = "publications"
 """Counts publications and rollbacks. Each holds the key `publication:<its number>`."""
+SWITCHES = "switches"
+"""Counts whatever every replica must load: those, and reloads."""
 QUERY = "?<query>"
 """Stands for a URL's query, where some hosts take their key."""
 LISTS = {"agents": "agents", "models": "targets"}
@@ -55,6 +57,12 @@ class Manifest(BaseModel):
     def id(self) -> str:
         return self.hash[:16]
 
+    @property
+    def kept(self) -> list[str]:
+        """The names of its files in `KEPT_DIR`."""
+        data = [pin["sha256"] for pin in self.sources["sources"]]
+        return [*data, *(f"{digest}.py" for digest in self.code.values())]
+
     def entries(self, file: str) -> list[Json]:
         listed: list[Json] = getattr(self, file).get(LISTS[file]) or []
         return listed
@@ -78,10 +86,14 @@ class Manifest(BaseModel):
 
 @dataclass
 class InForce:
-    """What a reload loads. The ledger's writer keeps it, as a second reader may lag behind."""
+    """What a reload loads. A conductor's follower keeps it up to date."""
 
     manifest: Manifest | None = None
     """`None`: the files."""
+    switches: int = 0
+    """The counter `SWITCHES`, as it was before the snapshot in use was loaded."""
+    shared: bool = False
+    """Other processes write the ledger too, so it may change at any time."""
 
 
 def write_document(folder: Path, name: str, document: Json) -> Path:
@@ -109,6 +121,11 @@ async def published(store: Reader) -> Manifest | None:
     if last is None or last.facts["release"] is None:
         return None
     return manifest_in(await store.holder(release_key(last.facts["release"])))
+
+
+async def in_force(store: Reader) -> InForce:
+    switches = await store.counter(SWITCHES)  # first, so that a switch meanwhile is not missed
+    return InForce(await published(store), switches)
 
 
 def manifest_in(entry: Entry | None) -> Manifest:

@@ -1,13 +1,11 @@
 """The routes of projects. A client sends an inventory: no path that a caller names is opened."""
 
-from asyncio import to_thread
-
 from starlette.routing import BaseRoute
 
 from dd_harness.errors import Refused
 from dd_harness.identity.principal import Principal
 from dd_harness.projects import shapes
-from dd_harness.projects.library import Projects
+from dd_harness.projects.library import Projects, in_thread
 from dd_harness.runs.listing import Paging
 from dd_harness.settings import open_projects
 from dd_harness.transport import http
@@ -32,7 +30,7 @@ def routes(site: http.Site) -> list[BaseRoute]:
     )
     async def list_projects(caller: Principal, query: Paging) -> Json:
         """Newest first: the caller's own or, for an auditor or a steward, their tenant's."""
-        return await to_thread(projects().page, caller, query)
+        return await in_thread(projects().page, caller, query)
 
     @api.route(
         "POST",
@@ -43,7 +41,7 @@ def routes(site: http.Site) -> list[BaseRoute]:
         refuses=[*_OFF, "ledger-unavailable"],
     )
     async def create_project(caller: Principal, body: shapes.NewProject) -> Json:
-        return await to_thread(projects().create, caller, body)
+        return await in_thread(projects().create, caller, body)
 
     @api.route("GET", one, "Read a project", who="principal", reply=shapes.ProjectState)
     async def get_project(caller: Principal, id: str) -> Json:
@@ -59,7 +57,7 @@ def routes(site: http.Site) -> list[BaseRoute]:
 
     @api.route("POST", f"{one}/fields", "Set fields", who="principal", reply=event, refuses=_WRITES)
     async def describe_project(caller: Principal, id: str, body: shapes.NewFields) -> Json:
-        return await to_thread(projects().describe, caller, id, body, conductor.snapshot.sources)
+        return await in_thread(projects().describe, caller, id, body, conductor.snapshot.sources)
 
     @api.route(
         "POST",
@@ -71,13 +69,13 @@ def routes(site: http.Site) -> list[BaseRoute]:
     )
     async def add_part(caller: Principal, id: str, body: shapes.NewPart) -> Json:
         """It counts for nothing until an inventory names it. Sending it again is harmless."""
-        return await to_thread(projects().add_part, caller, id, body)
+        return await in_thread(projects().add_part, caller, id, body)
 
     @api.route(
         "GET", one + "/parts/{sha256}", "Read a part", who="principal", reply=shapes.PartFiles
     )
     async def get_part(caller: Principal, id: str, sha256: str) -> Json:
-        return await to_thread(projects().part, caller, id, sha256)
+        return await in_thread(projects().part, caller, id, sha256)
 
     @api.route(
         "POST",
@@ -88,7 +86,7 @@ def routes(site: http.Site) -> list[BaseRoute]:
         refuses=_WRITES,
     )
     async def add_inventory(caller: Principal, id: str, body: shapes.NewInventory) -> Json:
-        return await to_thread(projects().add_inventory, caller, id, body)
+        return await in_thread(projects().add_inventory, caller, id, body)
 
     @api.route(
         "POST",
@@ -102,6 +100,6 @@ def routes(site: http.Site) -> list[BaseRoute]:
         if (sets := site.settings.repositories_dir) is None:
             raise Refused("not-found", "there are no requirement sets; set DD_REPOSITORIES_DIR")
         sources = conductor.snapshot.sources
-        return await to_thread(projects().choose_repository, caller, id, body, sources, sets)
+        return await in_thread(projects().choose_repository, caller, id, body, sources, sets)
 
     return api.routes

@@ -1,0 +1,113 @@
+"""Keeps a conductor's snapshot in step with the releases and reloads that the ledger holds."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from dd_harness.errors import HarnessError, Refused
+from dd_harness.flight import Flight
+from dd_harness.runs import frozen
+from dd_harness.runs.snapshot import Snapshot
+from dd_harness.store.entries import Draft
+from dd_harness.store.protocol import Store
+from dd_sdk.documents import Json
+
+LOOK_EVERY_S = 1.0
+"""How soon an idle replica begins to load a change, and one that could not tries again."""
+
+log = logging.getLogger(__name__)
+
+
+class Behind(Refused):
+    """The release in force does not load here. `cause` is for the operator, not for callers."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__("release-unavailable", "this server cannot load the release in force")
+        self.cause = cause
+
+
+class Follower:
+    def __init__(
+        self,
+        store: Store,
+        load: Callable[[], Snapshot],
+        snapshot: Callable[[], Snapshot],
+        swap: Callable[[Snapshot], None],
+    ) -> None:
+        self._store = store
+        self._load = load
+        self._snapshot = snapshot
+        self._swap = swap
+        self._in_force = snapshot().in_force
+        self._loading = asyncio.Lock()
+        self._failed: tuple[int, float, str] | None = None
+        """The switch that could not be followed, when, and why."""
+        self._look = Flight(self._looked)
+        self._looks_begun = 0
+
+    async def catch_up(self) -> None:
+        """Return once every switch made before now is in force here, or raise `Refused`."""
+        if self._in_force.shared or self._failed:
+            await self.look()
+
+    async def look(self) -> None:
+        """Callers share one read of the counter, but not a read that began before they came."""
+        needed = self._looks_begun + 1
+        while True:
+            number, cause = await self._look.result()
+            if number >= needed:
+                break
+        if cause:
+            raise Behind(cause)
+
+    async def keep_looking(self) -> None:
+        while True:
+            await asyncio.sleep(LOOK_EVERY_S)
+            with suppress(HarnessError):  # it is logged where it happens
+                await self.catch_up()
+
+    async def reload(self) -> None:
+        """Load what is in force again, here alone, or raise and keep the old snapshot."""
+        async with self._loading:
+            self._swap(await asyncio.to_thread(self._load))
+
+    async def reload_everywhere(self, facts: Json, body: Json) -> None:
+        """Here first, so that a mistake in the files is told to the caller and goes no further."""
+        await self.reload()
+        if self._in_force.shared:
+            counted = facts | {"counts": {frozen.SWITCHES: 1}}
+            before = self._in_force.switches
+            await self._store.append(Draft("reload", None, counted, body))
+            if await self._store.counter(frozen.SWITCHES) == before + 1:  # its own, which is done
+                self._in_force.switches = max(self._in_force.switches, before + 1)
+
+    async def _looked(self) -> tuple[int, str | None]:
+        number = self._looks_begun = self._looks_begun + 1
+        switches = await self._store.counter(frozen.SWITCHES)
+        if switches == self._in_force.switches:
+            return number, None
+        if self._failed:
+            tried, at, cause = self._failed
+            if tried == switches and time.monotonic() < at + LOOK_EVERY_S:
+                return number, cause
+        async with self._loading:
+            return number, await self._follow(switches)
+
+    async def _follow(self, switches: int) -> str | None:
+        """Why calls must be refused, if they must."""
+        manifest = self._in_force.manifest = await frozen.published(self._store)
+        try:
+            self._swap(await asyncio.to_thread(self._load))
+        except HarnessError as error:
+            if self._snapshot().release != (manifest.id if manifest else None):
+                if not self._failed or self._failed[2] != str(error):
+                    log.error("calls are refused until what is in force can be loaded: %s", error)
+                self._failed = switches, time.monotonic(), str(error)
+                return str(error)
+            log.error("not reloaded, and the old configuration stays: %s", error)
+        else:
+            log.info("now under %s", self._snapshot().profile.ref)
+        self._in_force.switches, self._failed = switches, None
+        return None
