@@ -1,61 +1,30 @@
-"""The JSONL store: what it promises under concurrency, and what it makes of a damaged directory."""
+"""What either store promises."""
 
 import asyncio
-import errno
 import itertools
-import os
 import random
-import shutil
-import sqlite3
 
 import pytest
-from support.ledgers import closing, draft, segment_files, store_on, stored
+from support.ledgers import closing, draft, store_in, store_on, winners
 
-from dd_harness.errors import ConfigError, HarnessError, Refused
-from dd_harness.store import batch, jsonl, segments
-from dd_harness.store.audit import audit
-from dd_harness.store.entries import Damaged, Draft, Entry
-from dd_harness.store.index import Index
-from dd_harness.store.jsonl import JsonlStore
-from dd_harness.store.keys import Keys
-from dd_harness.store.lock import Locked
+from dd_harness.errors import Refused
+from dd_harness.store import batch, receipts
+from dd_harness.store.entries import Draft
 from dd_harness.store.protocol import Conflict, Query
-from dd_harness.store.reading import JsonlReader
+
+
+@pytest.fixture(params=["jsonl", pytest.param("postgres", marks=pytest.mark.full)])
+def opening(request, tmp_path):
+    if request.param == "jsonl":
+        return lambda: store_on(tmp_path)
+    url = request.getfixturevalue("database")
+    return lambda: store_in(url)
 
 
 @pytest.fixture
-async def store(tmp_path):
-    async with closing(store_on(tmp_path)) as opened:
+async def store(opening):
+    async with closing(opening()) as opened:
         yield opened
-
-
-async def fill(runs, count=5, prefix="r"):
-    async with closing(store_on(runs)) as store:
-        for n in range(count):
-            await store.append(draft(f"{prefix}{n}", keys=[f"{prefix}{n}"], counts={"c": 1}))
-
-
-async def winners(appends):
-    outcomes = await asyncio.gather(*appends, return_exceptions=True)
-    assert all(isinstance(outcome, Entry | Conflict) for outcome in outcomes)
-    return sum(isinstance(outcome, Entry) for outcome in outcomes)
-
-
-def no_space(*_):
-    raise OSError(errno.ENOSPC, "No space left on device")
-
-
-async def test_concurrent_appends_share_a_sync_and_are_unseen_before_it(store, monkeypatch):
-    loop, seen_at_sync = asyncio.get_running_loop(), []
-
-    def sync(descriptor):
-        seen_at_sync.append(asyncio.run_coroutine_threadsafe(store.count(Query()), loop).result())
-        os.fsync(descriptor)
-
-    monkeypatch.setattr(segments, "_sync", sync)
-    assert await winners(store.append(draft(f"r{n}")) for n in range(200)) == 200
-    assert seen_at_sync == [0]
-    assert await store.count(Query()) == 200
 
 
 @pytest.mark.parametrize("spread", [0, 0.001], ids=["one batch", "many batches"])
@@ -138,186 +107,86 @@ async def test_every_filter_and_page_agrees_with_a_plain_search(store, monkeypat
         assert await store.count(Query(**given)) == len(expected)
 
 
-async def test_files_roll_over_and_the_chain_runs_through_them(tmp_path, monkeypatch):
-    monkeypatch.setattr(segments, "SEGMENT_BYTES", 1500)
-    await fill(tmp_path, 8)
-    (tmp_path / "index.sqlite").unlink()
-    await fill(tmp_path, 8, "s")
-    assert len(segment_files(tmp_path)) > 3
-    report = audit(tmp_path)
-    assert (report.findings, report.notes, report.runs) == ([], [], 16)
+async def test_an_entry_that_loses_takes_nothing_from_the_next(store):
+    await store.append(draft("old"))
+    loser = store.append(draft("old", keys=["k"], counts={"c": 1}), expect=0)
+    winner = store.append(draft("new", keys=["k"], counts={"c": 1}), reserve={"c": 1})
+    third = store.append(draft("third", keys=["k"]))
+    stale, entry, taken = await asyncio.gather(loser, winner, third, return_exceptions=True)
+    assert [(c.what, c.name) for c in (stale, taken)] == [("version", "old"), ("key", "k")]
+    assert (await store.holder("k"), await store.counter("c")) == (entry, 1)
 
 
-async def test_a_torn_last_line_is_set_aside_and_reported(tmp_path, caplog):
-    await fill(tmp_path)
-    with segment_files(tmp_path)[-1].open("ab") as file:
-        file.write(b'{"hash":"12')
-    assert audit(tmp_path).findings == []
-    assert "torn line" in audit(tmp_path).notes[0]
-    await fill(tmp_path, 1, "s")
-    assert [path.read_bytes() for path in (tmp_path / "torn").iterdir()] == [b'{"hash":"12']
-    assert "set aside" in caplog.text
-    assert (audit(tmp_path).findings, audit(tmp_path).notes) == ([], [])
+async def test_a_counter_can_be_required_to_stand_still(store):
+    await store.append(Draft("x", None, {"counts": {"other": 1}}, {}), reserve={"c": 0})
+    await store.append(Draft("x", None, {"counts": {"c": 1}}, {}))
+    with pytest.raises(Conflict, match="counter c"):
+        await store.append(Draft("x", None, {"counts": {"c": 0}}, {}), reserve={"c": 0})
 
 
-def spoil(index, table):
-    """Overwrite the page at a table's root."""
-    db = sqlite3.connect(index)
-    (page,) = db.execute("SELECT rootpage FROM sqlite_schema WHERE name = ?", (table,)).fetchone()
-    (size,) = db.execute("PRAGMA page_size").fetchone()
-    db.close()
-    with index.open("r+b") as file:
-        file.seek((page - 1) * size)
-        file.write(b"\xff" * size)
+async def test_entries_that_expect_nothing_follow_each_other(store):
+    await store.append(draft("r"))
+    entries = await asyncio.gather(*(store.append(draft("r")) for _ in range(3)))
+    assert [entry.facts["version"] for entry in entries] == [2, 3, 4]
+    assert (await store.entries("r"))[1:] == entries
 
 
-HARMS = {
-    "deleted": lambda index: index.unlink(),
-    "emptied": lambda index: index.write_bytes(b""),
-    "rubbish": lambda index: index.write_bytes(b"rubbish" * 999),
-    "cut": lambda index: os.truncate(index, 9000),
-    "stale": lambda index: shutil.copy(index.parents[1] / "stale", index),
-    "foreign": lambda index: shutil.copy(index.parents[1] / "other" / index.name, index),
-    **{
-        f"a page of {table}": lambda index, table=table: spoil(index, table)
-        for table in ("entries", "entries_by_kind", "runs", "keys", "counters", "runs_by_agent")
-    },
-}
+async def test_a_row_is_its_run_s_facts_merged_in_order(store):
+    first = await store.append(draft("r", state="waiting", agent="a", expires="2030", problem="p"))
+    second = await store.append(draft("r", state="input-required", problem=None, tags=["t"]))
+    await store.append(Draft("late", "r", {}, {}))
+    (row,) = await store.runs(Query(tag="t", expired_by="2031", latest=True))
+    assert (row.version, row.agent, row.state, row.problem) == (3, "a", "input-required", None)
+    assert (row.started, row.updated) == (first.at, second.at)
+    await store.append(draft("next", previous="r"))
+    assert [(r.id, r.expires) for r in await store.runs(Query(latest=False))] == [("r", None)]
+    (newest,) = await store.runs(Query(), order="updated", limit=1)
+    assert [row.id for row in await store.runs(Query(), order="updated", after=newest)] == ["r"]
 
 
-@pytest.mark.parametrize("harm", HARMS)
-async def test_a_harmed_index_loses_nothing_for_a_reader_or_a_writer(tmp_path, harm):
-    runs = tmp_path / "runs"
-    await fill(tmp_path / "other", 1)
-    await fill(runs, 2)
-    shutil.copy(runs / "index.sqlite", tmp_path / "stale")
-    await fill(runs, 2, "s")
-    HARMS[harm](runs / "index.sqlite")
-    async with closing(JsonlReader(runs, Keys(runs / "keys"))) as reader:
-        assert [row.id for row in await reader.runs(Query())] == ["s1", "s0", "r1", "r0"]
-        assert ((await reader.holder("s1")).run, await reader.counter("c")) == ("s1", 4)
-    async with closing(store_on(runs)) as store:
-        assert await store.counter("c") == 4
-        with pytest.raises(Conflict):
-            await store.append(draft("t", keys=["s1"]))
-        await store.append(draft("t", agent="a"))
-        assert [row.id for row in await store.runs(Query(agent="a"))] == ["t"]
-        assert await store.count(Query()) == 5
-        assert await store.writable()
-    assert audit(runs).findings == []
+async def test_any_text_is_kept_and_found_as_it_is(store):
+    names = ["a\0b", "a\\0b", "a\\", "a", "%s ' \" é 🙂"]
+    for n, name in enumerate(names, 1):
+        entry = await store.append(draft(name, name, keys=[name], tags=[name], counts={name: n}))
+        assert (await store.entries(name), await store.holder(name)) == ([entry], entry)
+        assert await store.counter(name) == n
+        assert [row.task for row in await store.runs(Query(id=name, tag=name))] == [name]
+        with pytest.raises(Conflict) as conflict:
+            await store.append(draft("other", keys=[name]))
+        assert conflict.value.name == name
 
 
-async def test_a_failed_sync_is_refused_and_leaves_no_entry(store, tmp_path, monkeypatch):
-    monkeypatch.setattr(jsonl, "PROBE_EVERY_S", 0)
-    await store.append(draft("before"))
-    with monkeypatch.context() as full:
-        full.setattr(segments, "_sync", no_space)
-        full.setattr(os, "fsync", no_space)
-        with pytest.raises(Refused, match="cannot be written"):
-            await store.append(draft("lost", keys=["k"]))
-        assert not await store.writable()
-        assert await store.entries("before")
-    async with asyncio.timeout(30):
-        while not await store.writable():
-            await asyncio.sleep(0.01)
-    await store.append(draft("after", keys=["k"]))
-    assert [line["header"]["run"] for line in stored(tmp_path)[2:]] == ["before", "after"]
+async def test_scans_that_are_asked_together_each_get_their_own_page(store):
+    made = [await store.append(Draft("ab"[n % 2], None, {}, {"n": n})) for n in range(6)]
+    await store.append(Draft("a", "of a run", {}, {}))
+    first, other = await asyncio.gather(store.scan("a", limit=2), store.scan("b"))
+    rest = await store.scan("a", after=first[-1][0])
+    assert [entry for _, entry in first + rest + other] == made[::2] + made[1::2]
 
 
-async def test_what_was_answered_can_be_read_while_the_index_has_no_room(store, monkeypatch):
-    add = Index.add
-
-    def full(index, placed, *, save=True):
-        if save:
-            error = sqlite3.OperationalError("database or disk is full")
-            error.sqlite_errorcode = sqlite3.SQLITE_FULL
-            raise error
-        add(index, placed, save=False)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Index, "add", full)
-        entry = await store.append(draft("answered"))
-        assert await store.entries("answered") == [entry]
-        with pytest.raises(Refused):
-            await store.append(draft("refused"))
-        assert await store.entries("answered") == [entry]
-    await store.append(draft("after"))
-    assert [row.id for row in await store.runs(Query())] == ["after", "answered"]
+async def test_an_erasure_takes_the_bodies_that_it_names_and_those_that_come_later(store):
+    kept = await store.append(draft("kept", keys=["p"]))
+    await store.append(draft("gone", ',"seq":4,"v":1}'))
+    await store.append(Draft("push", None, {"keys": ["p:1"]}, {"text": "words"}))
+    erasure = await store.erase(["gone"], ["p:"], {"by": "x"}, {"reason": "asked"})
+    assert erasure.facts["erases"] == {"main": [4, 5]}
+    await store.append(draft("gone"), expect=1)
+    await store.append(draft("gone"))
+    assert [entry.body for entry in await store.entries("gone")] == [None, {}, {}]
+    assert ((await store.holder("p:1")).body, await store.holder("p")) == (None, kept)
+    assert [row.id for row in await store.runs(Query(erased=True))] == ["gone"]
 
 
-async def test_there_is_one_writer_and_any_number_of_readers(store, tmp_path):
-    with pytest.raises(Locked, match=str(os.getpid())):
-        store_on(tmp_path)
-    entry = await store.append(draft("r"))
-    async with closing(JsonlReader(tmp_path, Keys(tmp_path / "nowhere"))) as reader:
-        assert await reader.entries("r") == [entry]
-
-
-@pytest.mark.parametrize("kept", [0, 1, -1], ids=["emptied", "one line", "cut tail"])
-async def test_a_writer_does_not_paper_over_lost_entries(tmp_path, kept):
-    await fill(tmp_path)
-    (file,) = segment_files(tmp_path)
-    file.write_bytes(b"".join(file.read_bytes().splitlines(keepends=True)[:kept]))
-    with pytest.raises(ConfigError, match="names entry 7, which the ledger no longer holds"):
-        store_on(tmp_path)
-
-
-async def test_starting_without_the_checkpoint_stays_on_the_record(tmp_path):
-    await fill(tmp_path)
-    (tmp_path / "checkpoint.jws").unlink()
-    await fill(tmp_path, 0)
-    assert audit(tmp_path).notes == ["entry 8: the harness started without its checkpoint"]
-
-
-async def test_a_changed_body_is_never_served_or_indexed(tmp_path):
-    await fill(tmp_path)
-    (file,) = segment_files(tmp_path)
-    file.write_bytes(file.read_bytes().replace(b"words", b"wards", 1))
-    async with closing(store_on(tmp_path)) as store:
-        with pytest.raises(Damaged, match="digest"):
-            await store.entries("r0")
-    (tmp_path / "index.sqlite").unlink()
-    with pytest.raises(Damaged, match="digest"):
-        store_on(tmp_path)
-
-
-async def test_keys_are_private_can_live_elsewhere_and_must_be_this_ledger_s(tmp_path):
-    runs, vault = tmp_path / "runs", tmp_path / "vault"
-    await JsonlStore(runs, Keys(vault)).close()
-    modes = {path.name: path.stat().st_mode & 0o777 for path in (vault, *vault.iterdir())}
-    assert modes == {"vault": 0o700, "signing.pem": 0o600, "pseudonym.key": 0o600}
-    with pytest.raises(HarnessError, match="DD_KEYS_DIR"):
-        store_on(runs)
-    assert not (runs / "keys").exists()
-    await fill(tmp_path / "other", 0)
-    with pytest.raises(HarnessError, match="another ledger's keys"):
-        JsonlStore(runs, Keys(tmp_path / "other" / "keys"))
-
-
-@pytest.mark.parametrize("published", [False, True])
-async def test_a_rotation_that_a_crash_cut_short_is_settled_by_the_ledger(tmp_path, published):
-    signing, successor = tmp_path / "keys" / "signing.pem", tmp_path / "keys" / "signing.next.pem"
-    async with closing(store_on(tmp_path)) as store:
-        old = signing.read_bytes()
-        await store.rotate_key({}, {}) if published else store.keys.make_successor()
-    if published:
-        signing.replace(successor)
-        signing.write_bytes(old)
-    async with closing(store_on(tmp_path)) as store:
-        keys = await store.public_keys()
-        assert (len(keys), store.keys.public_jwk) == (1 + published, keys[-1])
-    assert not successor.exists()
-    assert (audit(tmp_path).findings, audit(tmp_path).notes) == ([], [])
-
-
-@pytest.mark.parametrize(
-    "query",
-    [Query(expired_by="2999"), Query(states=["gone"]), Query(parent="p"), Query(tag="t")],
-    ids=["expiry", "state", "parent", "tag"],
-)
-async def test_what_is_asked_every_second_does_not_read_every_run(store, query):
-    await asyncio.gather(*(store.append(draft(f"r{n}")) for n in range(1000)))
-    steps = []
-    store._index._db.set_progress_handler(lambda: steps.append(1), 1)
-    assert await store.runs(query, limit=64) == []
-    assert len(steps) < 200
+async def test_the_ledger_and_a_rotated_key_outlast_the_store(opening):
+    async with closing(opening()) as first:
+        entry = await first.append(draft("r"))
+        rotation = await first.rotate_key({}, {})
+        assert first.keys.public_jwk == rotation.facts["jwk"]
+    with pytest.raises(Refused, match="closed"):
+        await first.append(draft("late"))
+    assert not await first.writable()
+    async with closing(opening()) as second:
+        assert (second.ledger_id, await second.entries("r")) == (first.ledger_id, [entry])
+        _, new = await second.public_keys()
+        claims = receipts.claims_of(await second.checkpoint(), receipts.CHECKPOINT, [new])
+        assert claims["chains"] == {"main": rotation.head._asdict()}

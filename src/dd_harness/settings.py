@@ -19,21 +19,22 @@ from dd_harness.agents.registry import load_agents
 from dd_harness.agents.remote import RemoteAgent
 from dd_harness.conductor import Conductor
 from dd_harness.config import ConfigFile, FilePath, Words, explain
-from dd_harness.errors import ConfigError, HarnessError
+from dd_harness.errors import ConfigError, HarnessError, Refused
 from dd_harness.identity.options import OidcOptions
 from dd_harness.identity.principal import Asserted, Identity, Principal
 from dd_harness.models.targets import Targets
 from dd_harness.policy.profile import Profile
 from dd_harness.projects.library import Projects
+from dd_harness.projects.shelf import DirectoryShelf
 from dd_harness.provenance import CrateWriter
 from dd_harness.runs import frozen
+from dd_harness.runs.kept import Kept
 from dd_harness.runs.slots import Limits
 from dd_harness.runs.snapshot import Snapshot
 from dd_harness.sources.library import Sources, file_hash
-from dd_harness.store.jsonl import JsonlStore
 from dd_harness.store.keys import Keys
-from dd_harness.store.opening import DatabaseUrl
-from dd_harness.store.reading import CHAIN, LEDGER_DIR, JsonlReader
+from dd_harness.store.opening import DatabaseUrl, InDatabase, InFiles
+from dd_harness.store.protocol import Reader, Store
 from dd_harness.urls import HttpUrl, SecureUrl
 from dd_harness.workflows.agent import Workflow
 from dd_harness.workflows.loading import joined, load_workflows
@@ -153,6 +154,12 @@ class Settings(Limits, OidcOptions):
     def keys(self) -> Keys:
         return Keys(self.keys_dir or self.path("runs") / "keys")
 
+    @property
+    def ledger(self) -> InFiles | InDatabase:
+        if self.database_url:
+            return InDatabase(self.database_url, self.keys_dir, self.runs)
+        return InFiles(self.path("runs"), self.keys)
+
     def _check_identity(self) -> None:
         audience = self.oidc_client_id or self.oidc_audience
         if self.oidc_issuer and self.principal_id:
@@ -175,8 +182,8 @@ def build_conductor(settings: Settings, agents: Iterable[dd_sdk.Agent | Agent] =
     runs = settings.path("runs")
     # A first start with a mistake in its files leaves no ledger. A later one takes the lock
     # first, so that nothing can be published between reading the ledger and serving.
-    snapshot = None if _has_ledger(settings) else live_snapshot(settings, own)
-    store = JsonlStore(runs, settings.keys)
+    snapshot = None if has_ledger(settings) else live_snapshot(settings, own)
+    store = open_store(settings)
     try:
         first = snapshot or live_snapshot(settings, own)
     except HarnessError:
@@ -186,9 +193,8 @@ def build_conductor(settings: Settings, agents: Iterable[dd_sdk.Agent | Agent] =
     conductor = Conductor(
         lambda: _in_force(settings, kept, in_force), first, store, settings, settings.principal
     )
-    if settings.projects_dir:
-        conductor.project_summary = open_projects(settings).summary_for
-    if settings.write_crate:
+    conductor.project_summary = lambda who, id: open_projects(settings, store).summary_for(who, id)
+    if settings.write_crate and not settings.database_url:
         crates = CrateWriter(store, runs)
         conductor.live.listeners.append(crates.hear)
         conductor.closers.append(crates.close)
@@ -210,8 +216,9 @@ def build_identity(settings: Settings) -> Identity:
 
 def live_snapshot(settings: Settings, own: Iterable[Agent] = ()) -> Snapshot:
     """What is in force: the published release or, where there is none, the files."""
-    manifest = _wait_for(_published(settings)) if _has_ledger(settings) else None
-    return _in_force(settings, tuple(own), frozen.InForce(manifest))
+    in_force = _wait_for(_published(settings)) if has_ledger(settings) else frozen.InForce()
+    in_force.shared = settings.database_url is not None
+    return _in_force(settings, tuple(own), in_force)
 
 
 def _in_force(settings: Settings, own: tuple[Agent, ...], in_force: frozen.InForce) -> Snapshot:
@@ -229,7 +236,9 @@ def _in_force(settings: Settings, own: tuple[Agent, ...], in_force: frozen.InFor
 def release_snapshot(
     settings: Settings, manifest: frozen.Manifest, own: tuple[Agent, ...] = ()
 ) -> Snapshot:
-    kept = settings.path("runs").absolute() / frozen.KEPT_DIR
+    files_kept = Kept(settings.path("runs"), settings.database_url)
+    files_kept.require(manifest.kept)
+    kept = files_kept.directory
     for digest in manifest.code.values():
         if not (path := kept / f"{digest}.py").is_file() or file_hash(path) != digest:
             raise ConfigError(path, None, "is not the file that was released", "restore it")
@@ -280,24 +289,37 @@ def load_sources(settings: Settings) -> Sources:
         raise ConfigError(cache, None, cause, "check DD_RUNS_DIR") from None
 
 
-def open_projects(settings: Settings) -> Projects:
-    return Projects(settings.path("projects_dir"))
+def open_projects(settings: Settings, serving: Reader | None = None) -> Projects:
+    """With `serving`, for the running loop, whose connections to the database it shares."""
+    if settings.database_url is None:
+        if serving and settings.projects_dir is None:
+            raise Refused("not-found", "this harness keeps no projects; set DD_PROJECTS_DIR")
+        return Projects(DirectoryShelf(settings.path("projects_dir")))
+    shared = getattr(serving, "database", None)
+    database = shared or InDatabase(settings.database_url).with_tables()
+    from dd_harness.projects.postgres import DatabaseShelf
+
+    return Projects((DatabaseShelf.serving if shared else DatabaseShelf.commanding)(database))
 
 
-def open_reader(settings: Settings) -> JsonlReader:
+def open_reader(settings: Settings) -> Reader:
     """The ledger, to read, whether or not a server is writing it."""
-    return JsonlReader(settings.path("runs"), settings.keys)
+    return settings.ledger.reader()
 
 
-def _has_ledger(settings: Settings) -> bool:
-    segments = (settings.path("runs") / LEDGER_DIR / CHAIN).glob("*.jsonl")
-    return any(segment.stat().st_size for segment in segments)
+def open_store(settings: Settings) -> Store:
+    """The ledger, to write. It is begun if there is none, and files are locked until it closes."""
+    return settings.ledger.store()
 
 
-async def _published(settings: Settings) -> frozen.Manifest | None:
+def has_ledger(settings: Settings) -> bool:
+    return settings.ledger.exists()
+
+
+async def _published(settings: Settings) -> frozen.InForce:
     reader = open_reader(settings)
     try:
-        return await frozen.published(reader)
+        return await frozen.in_force(reader)
     finally:
         await reader.close()
 

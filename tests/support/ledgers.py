@@ -1,20 +1,28 @@
 """Small ledgers, and the command run in this process, where a test needs it many times."""
 
+import asyncio
 import json
 import sys
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
 import pytest
+from pydantic import SecretStr
 
 from dd_harness.cli import main
-from dd_harness.store.entries import Draft
+from dd_harness.store.entries import Draft, Entry
 from dd_harness.store.jsonl import JsonlStore
 from dd_harness.store.keys import Keys
+from dd_harness.store.opening import InDatabase
+from dd_harness.store.protocol import Conflict
 
 
 def store_on(runs):
     return JsonlStore(runs, Keys(runs / "keys"))
+
+
+def store_in(url, keys_dir=None):
+    return InDatabase(SecretStr(url), keys_dir).store()
 
 
 @asynccontextmanager
@@ -27,6 +35,12 @@ async def closing(store):
 
 def draft(run, text="words", **facts):
     return Draft("result", run, {"state": "completed", "task": run, **facts}, {"text": text})
+
+
+async def winners(appends):
+    outcomes = await asyncio.gather(*appends, return_exceptions=True)
+    assert [one for one in outcomes if not isinstance(one, Entry | Conflict)] == []
+    return sum(isinstance(outcome, Entry) for outcome in outcomes)
 
 
 def segment_files(runs):

@@ -9,10 +9,8 @@ from typing import TypeVar
 
 from dd_harness.errors import HarnessError
 from dd_harness.identity.principal import Principal
-from dd_harness.settings import Settings, open_reader
-from dd_harness.store.jsonl import JsonlStore
+from dd_harness.settings import Settings, has_ledger, open_reader, open_store
 from dd_harness.store.protocol import Reader, Store
-from dd_harness.store.reading import LEDGER_DIR
 
 T = TypeVar("T")
 Opened = TypeVar("Opened", bound=Reader)
@@ -23,11 +21,11 @@ def reading(settings: Settings, work: Callable[[Reader], Awaitable[T]]) -> T:
 
 
 def writing(settings: Settings, work: Callable[[Store], Awaitable[T]]) -> T:
-    """Takes the lock. A mistyped directory is an error, not a new ledger."""
-    runs = settings.path("runs")
-    if not (runs / LEDGER_DIR).is_dir():
-        raise HarnessError(f"there is no ledger in {runs}", "check DD_RUNS_DIR")
-    return asyncio.run(_using(JsonlStore(runs, settings.keys), work))
+    """A mistyped directory or database is an error, not a new ledger."""
+    if not has_ledger(settings):
+        variable = "DD_DATABASE_URL" if settings.database_url else "DD_RUNS_DIR"
+        raise HarnessError(f"there is no ledger in {settings.ledger}", f"check {variable}")
+    return asyncio.run(_using(open_store(settings), work))
 
 
 def operator(settings: Settings, tenant: str = "") -> Principal:

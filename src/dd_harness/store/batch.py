@@ -2,14 +2,23 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from dd_harness.clock import stamp
 from dd_harness.store import segments
-from dd_harness.store.entries import Draft, Entry, Mac, seal
-from dd_harness.store.index import MERGED, Index
+from dd_harness.store.entries import Draft, Entry, Head, Mac, seal
+from dd_harness.store.facts import check_indexable
+from dd_harness.store.index import Index
 from dd_harness.store.protocol import Conflict
 from dd_harness.store.segments import Location
-from dd_sdk.documents import MAX_INTEGER, Json
+
+
+class Append(NamedTuple):
+    """The arguments of `Store.append`."""
+
+    draft: Draft
+    expect: int | None = None
+    reserve: Mapping[str, int] | None = None
 
 
 class Batch:
@@ -32,7 +41,7 @@ class Batch:
         self, draft: Draft, expect: int | None = None, reserve: Mapping[str, int] | None = None
     ) -> Entry:
         """Place a draft, or raise and leave the batch as it was."""
-        _check_indexable(draft.facts)
+        check_indexable(draft.facts)
         keys, counts = draft.facts.get("keys", ()), draft.facts.get("counts", {})
         for key in keys:
             if key in self._keys or self._index.holder(key):
@@ -45,14 +54,12 @@ class Batch:
         version, erased = self._standing.get(run) or self._index.standing(run)
         if expect not in (None, version):
             raise Conflict("version", run)
-        facts = {**draft.facts, "version": version + 1}
-        entry = self._place(Draft(draft.kind, run, facts, {} if erased else draft.body))
+        entry = self._place(draft, (version, erased))
         self._standing[run] = version + 1, erased
         return entry
 
-    def _place(self, draft: Draft) -> Entry:
-        mac = self._mac if "envelope" in draft.body else None
-        entry, line = seal(draft, self._chain, self.head, stamp(), mac)
+    def _place(self, draft: Draft, standing: tuple[int, bool] = (0, False)) -> Entry:
+        entry, line = sealed(draft, self._chain, self.head, standing, self._mac)
         self.placed.append((entry, Location(self.segment, self.offset + len(self.data), len(line))))
         self.data += line
         self.head = entry.head
@@ -61,16 +68,12 @@ class Batch:
         return entry
 
 
-def _check_indexable(facts: Json) -> None:
-    """An entry is for ever, so one that the index cannot take would stop every later start."""
-    for name, value in facts.items():
-        if name in ("keys", "tags"):
-            fits = isinstance(value, list | tuple) and all(isinstance(v, str) for v in value)
-        elif name == "counts":
-            fits = isinstance(value, dict) and all(
-                type(amount) is int and abs(amount) <= MAX_INTEGER for amount in value.values()
-            )
-        else:
-            fits = isinstance(value, str | None) or (name not in MERGED and name != "previous")
-        if not fits:
-            raise ValueError(f"the fact {name!r} has a value that the index cannot hold")
+def sealed(
+    draft: Draft, chain: str, after: Head, standing: tuple[int, bool], mac: Mac | None
+) -> tuple[Entry, bytes]:
+    """`standing` is the version of the draft's run so far, and whether that run is erased."""
+    if draft.run is not None:
+        version, erased = standing
+        facts = {**draft.facts, "version": version + 1}
+        draft = Draft(draft.kind, draft.run, facts, {} if erased else draft.body)
+    return seal(draft, chain, after, stamp(), mac if "envelope" in draft.body else None)

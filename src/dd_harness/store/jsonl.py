@@ -9,13 +9,14 @@ import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from contextlib import asynccontextmanager
 from itertools import islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from dd_harness.background import Background
 from dd_harness.errors import Refused
 from dd_harness.store import receipts
-from dd_harness.store.batch import Batch
+from dd_harness.store.batch import Append, Batch
 from dd_harness.store.entries import Damaged, Draft, Entry
+from dd_harness.store.grouping import Grouped
 from dd_harness.store.index import Index, is_damage
 from dd_harness.store.protocol import Conflict
 from dd_harness.store.reading import CHAIN
@@ -34,13 +35,6 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
-class _Waiting(NamedTuple):
-    draft: Draft
-    expect: int | None
-    reserve: Mapping[str, int] | None
-    done: asyncio.Future[Entry]
-
-
 class JsonlStore(LockedLedger):
     """Checks and indexes on the event loop, where each takes microseconds; syncs in a thread.
 
@@ -48,10 +42,9 @@ class JsonlStore(LockedLedger):
     """
 
     def _open(self) -> None:
-        self._waiting: list[_Waiting] = []
         self._turn = asyncio.Lock()
         self._background = Background()
-        self._committing: asyncio.Task[None] | None = None
+        self._waiting = Grouped[Append, Entry](self._commit, self._background)
         self._checkpointing: asyncio.Task[None] | None = None
         self._mending: asyncio.Task[None] | None = None
         self._closing = asyncio.Event()
@@ -66,11 +59,7 @@ class JsonlStore(LockedLedger):
         self, draft: Draft, *, expect: int | None = None, reserve: Mapping[str, int] | None = None
     ) -> Entry:
         self._check_open()
-        waiting = _Waiting(draft, expect, reserve, asyncio.Future())
-        self._waiting.append(waiting)
-        if self._committing is None or self._committing.done():
-            self._committing = self._background.spawn(self._commit_all())
-        return await waiting.done
+        return await self._waiting.ask(Append(draft, expect, reserve))
 
     async def erase(
         self, runs: Sequence[str], key_prefixes: Sequence[str], facts: Json, body: Json
@@ -215,36 +204,24 @@ class JsonlStore(LockedLedger):
         self.keys.settle_succession(self._public_keys())
         await asyncio.to_thread(self._segments.sync, self._finish_erasure())
 
-    async def _commit_all(self) -> None:
-        while self._waiting:
-            waiting, self._waiting = self._waiting, []
-            outcomes: Sequence[Entry | Exception]
+    async def _commit(self, waiting: list[Append]) -> list[Entry | Exception]:
+        async with self._writing():
             try:
-                async with self._writing():
-                    try:
-                        batch, outcomes = self._batch_of(waiting)
-                    except sqlite3.DatabaseError as error:
-                        if not is_damage(error):
-                            raise
-                        await self._rebuild(error)
-                        batch, outcomes = self._batch_of(waiting)
-                    await self._write(batch)
-            except Exception as error:
-                outcomes = [error] * len(waiting)
-            for one, outcome in zip(waiting, outcomes, strict=True):
-                if one.done.cancelled():
-                    continue
-                if isinstance(outcome, Entry):
-                    one.done.set_result(outcome)
-                else:
-                    one.done.set_exception(outcome)
+                batch, outcomes = self._batch_of(waiting)
+            except sqlite3.DatabaseError as error:
+                if not is_damage(error):
+                    raise
+                await self._rebuild(error)
+                batch, outcomes = self._batch_of(waiting)
+            await self._write(batch)
+        return outcomes
 
-    def _batch_of(self, waiting: list[_Waiting]) -> tuple[Batch, list[Entry | Exception]]:
+    def _batch_of(self, waiting: list[Append]) -> tuple[Batch, list[Entry | Exception]]:
         batch = Batch(CHAIN, self._index, self.keys.mac)
         outcomes: list[Entry | Exception] = []
         for one in waiting:
             try:
-                outcomes.append(batch.add(one.draft, one.expect, one.reserve))
+                outcomes.append(batch.add(*one))
             except (Conflict, TypeError, ValueError) as error:
                 outcomes.append(error)
         return batch, outcomes

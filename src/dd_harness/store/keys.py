@@ -5,6 +5,7 @@ import hashlib
 import hmac
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +22,8 @@ from dd_sdk.hashing import canonical
 SIGNING_FILE = "signing.pem"
 SUCCESSOR_FILE = "signing.next.pem"
 PSEUDONYM_FILE = "pseudonym.key"
+
+_REMEDY = "restore it, or set DD_KEYS_DIR to where this ledger's keys are"
 
 
 class _Pair(NamedTuple):
@@ -40,14 +43,14 @@ class Keys:
             self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
             sync_directory(self.directory.parent)
             if not (self.directory / PSEUDONYM_FILE).exists():
-                self._write(PSEUDONYM_FILE, os.urandom(32).hex().encode())
+                self._write(PSEUDONYM_FILE, new_pseudonym_key())
         self.pseudonym("readable")
         if not (self.directory / SIGNING_FILE).exists():
-            self._generate(SIGNING_FILE)
+            self._write(SIGNING_FILE, new_signing_key())
 
     def make_successor(self) -> Json:
         """Store the next signing key, and give its public half. It signs nothing yet."""
-        self._generate(SUCCESSOR_FILE)
+        self._write(SUCCESSOR_FILE, new_signing_key())
         return self._load(SUCCESSOR_FILE).jwk
 
     def settle_succession(self, published: Sequence[Json]) -> None:
@@ -62,6 +65,24 @@ class Keys:
         else:
             path.unlink()
         sync_directory(self.directory)
+
+    def stage(self, secret: bytes) -> None:
+        """Keep a signing key that one of several replicas is about to publish."""
+        self._write(_staged(public_half(secret)["kid"]), secret)
+
+    def adopt(self, kid: str) -> bool:
+        """Sign with the key that the ledger has published last, if it is here."""
+        with suppress(FileNotFoundError):  # it was never staged here, or another replica was first
+            (self.directory / _staged(kid)).replace(self.directory / SIGNING_FILE)
+            sync_directory(self.directory)
+        return self._take_up(kid)
+
+    def _take_up(self, kid: str) -> bool:
+        pair = self._load(SIGNING_FILE)
+        if pair.jwk["kid"] != kid:
+            return False
+        self._pair = pair
+        return True
 
     def pseudonym(self, *parts: str) -> str:
         """A stable name for the parts that says nothing about them without the key."""
@@ -111,25 +132,11 @@ class Keys:
             raise self._unusable(PSEUDONYM_FILE, "is too short to be the key")
         return key
 
-    def _generate(self, name: str) -> None:
-        pem = Ed25519PrivateKey.generate().private_bytes(
-            serialization.Encoding.PEM,
-            serialization.PrivateFormat.PKCS8,
-            serialization.NoEncryption(),
-        )
-        self._write(name, pem)
-
     def _load(self, name: str) -> _Pair:
         try:
-            private = serialization.load_pem_private_key(self._read(name), password=None)
+            return _pair_of(self._read(name))
         except (ValueError, TypeError):
-            private = None
-        if not isinstance(private, Ed25519PrivateKey):
-            raise self._unusable(name, "is not an unencrypted Ed25519 key in PEM")
-        point = _base64(private.public_key().public_bytes_raw())
-        key = {"kty": "OKP", "crv": "Ed25519", "x": point}
-        kid = _base64(hashlib.sha256(canonical(key)).digest())
-        return _Pair(private, {**key, "kid": kid, "alg": "EdDSA", "use": "sig"})
+            raise self._unusable(name, "is not an unencrypted Ed25519 key in PEM") from None
 
     def _read(self, name: str) -> bytes:
         try:
@@ -142,8 +149,52 @@ class Keys:
             file.write(secret)
 
     def _unusable(self, name: str, cause: str) -> ConfigError:
-        remedy = "restore it, or set DD_KEYS_DIR to where this ledger's keys are"
-        return ConfigError(self.directory / name, None, cause, remedy)
+        return ConfigError(self.directory / name, None, cause, _REMEDY)
+
+
+class HeldKeys(Keys):
+    """Secrets that a database keeps, under the names that their files would have."""
+
+    def __init__(self, secrets: dict[str, bytes]) -> None:
+        self.secrets = secrets
+
+    def adopt(self, kid: str) -> bool:
+        return self._take_up(kid)
+
+    def _read(self, name: str) -> bytes:
+        if name not in self.secrets:
+            raise self._unusable(name, "is not there, or may not be read")
+        return self.secrets[name]
+
+    def _unusable(self, name: str, cause: str) -> ConfigError:
+        return ConfigError(f"{name} in the database", None, cause, _REMEDY)
+
+
+def new_pseudonym_key() -> bytes:
+    return os.urandom(32).hex().encode()
+
+
+def new_signing_key() -> bytes:
+    return Ed25519PrivateKey.generate().private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+
+
+def public_half(secret: bytes) -> Json:
+    return _pair_of(secret).jwk
+
+
+def _pair_of(secret: bytes) -> _Pair:
+    private = serialization.load_pem_private_key(secret, password=None)
+    if not isinstance(private, Ed25519PrivateKey):
+        raise TypeError("not an Ed25519 key")
+    key = {"kty": "OKP", "crv": "Ed25519", "x": _base64(private.public_key().public_bytes_raw())}
+    kid = _base64(hashlib.sha256(canonical(key)).digest())
+    return _Pair(private, {**key, "kid": kid, "alg": "EdDSA", "use": "sig"})
+
+
+def _staged(kid: str) -> str:
+    return f"signing.{kid}.pem"
 
 
 def _base64(raw: bytes) -> str:

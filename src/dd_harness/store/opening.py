@@ -1,11 +1,22 @@
 """Which store a deployment has, and how to open it."""
 
 import re
-from typing import Annotated
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 from pydantic import AfterValidator, SecretStr
 
 from dd_harness.config import Mistake
+from dd_harness.errors import HarnessError
+from dd_harness.store.jsonl import JsonlStore
+from dd_harness.store.keys import Keys
+from dd_harness.store.protocol import Reader, Store
+from dd_harness.store.reading import JsonlReader, holds_ledger
+
+if TYPE_CHECKING:
+    from dd_harness.store.postgres.database import Database
 
 _DATABASE_URL = re.compile(r"postgres(ql)?://([^@/?\s]*@)?[^@\s]*")
 
@@ -23,3 +34,72 @@ def _database_url(url: SecretStr) -> SecretStr:
 
 
 DatabaseUrl = Annotated[SecretStr, AfterValidator(_database_url)]
+
+
+@dataclass(frozen=True)
+class InFiles:
+    runs: Path
+    keys: Keys
+
+    def __str__(self) -> str:
+        return str(self.runs)
+
+    def exists(self) -> bool:
+        return holds_ledger(self.runs)
+
+    def reader(self) -> Reader:
+        return JsonlReader(self.runs, self.keys)
+
+    def store(self) -> Store:
+        return JsonlStore(self.runs, self.keys)
+
+
+@dataclass(frozen=True)
+class InDatabase:
+    """Imports the driver only when it is used."""
+
+    url: SecretStr
+    keys_dir: Path | None = None
+    runs: Path | None = None
+
+    def __str__(self) -> str:
+        return "the database"
+
+    def database(self) -> "Database":
+        if not (find_spec("psycopg") and find_spec("procrastinate")):
+            cause = "DD_DATABASE_URL is set, and the PostgreSQL extra is not installed"
+            raise HarnessError(cause, "run `pip install 'dd-harness[postgres]'`")
+        from dd_harness.store.postgres.database import Database
+
+        return Database(self.url)
+
+    def with_tables(self) -> "Database":
+        """For what keeps its own tables beside the ledger's, and may be the first to come."""
+        database = self.database()
+        from dd_harness.store.postgres import schema
+
+        with database.connect() as connection:
+            schema.upgrade(connection)
+        return database
+
+    def exists(self) -> bool:
+        with self.database().connect() as connection:
+            from dd_harness.store.postgres.reading import ledger_in
+
+            return ledger_in(connection) is not None
+
+    def reader(self) -> Reader:
+        database = self.database()
+        from dd_harness.store.postgres.reading import PostgresReader
+
+        return PostgresReader(database, self.keys_dir)
+
+    def store(self) -> Store:
+        database = self.database()
+        from dd_harness.store.postgres.writing import PostgresStore
+
+        if self.runs and holds_ledger(self.runs) and not self.exists():
+            cause = f"the database has no ledger, and {self.runs} has one"
+            remedy = "move it with `dd-harness store migrate`, or use another runs directory"
+            raise HarnessError(cause, remedy)
+        return PostgresStore(database, self.keys_dir)

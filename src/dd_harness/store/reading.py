@@ -25,6 +25,10 @@ _INDEXED_AT_ONCE = 5000
 T = TypeVar("T")
 
 
+def holds_ledger(directory: Path) -> bool:
+    return any(file.stat().st_size for file in (directory / LEDGER_DIR / CHAIN).glob("*.jsonl"))
+
+
 class JsonlReader:
     ledger_id: str
     _index: Index
