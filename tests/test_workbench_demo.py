@@ -136,6 +136,8 @@ def test_a_dataset_is_made_ready_in_the_form_and_its_workflow_waits_and_goes_on(
     expect(researcher.main.locator(".waterfall a").last).to_have_text("depositor")
 
     steward = visitor("First steward", f"#/runs/{id_in(researcher)}").follow("Open the review")
+    part_of = steward.main.locator("dd").filter(has_text="deposit-readiness, run")
+    expect(part_of.get_by_role("link")).to_have_attribute("href", f"#/runs/{id_in(researcher)}")
     steward.fill("Reason", "It is in order.")
     steward.press("Approve")
     researcher.sees("3 of 3 steps gave an answer", "before the wait")
@@ -172,6 +174,25 @@ def test_a_changed_profile_is_tried_proposed_evaluated_and_published(visitor):
     steward.open("try?agent=licence-advisor").fill("Text", "The code is BSD")
     steward.press("Send")
     steward.sees("Ask the software office.")
+
+    first = publisher.open("releases").main.locator("tbody a").inner_text()
+    publisher.follow(first).unfold()
+    publisher.sees("This release is in force", "none to roll back to")
+    expect(publisher.main.get_by_role("button", name="Roll back")).to_have_count(0)
+    steward.open("profile").fill("Reason that is given", "Ask the library.")
+    steward.fill("What changes, and why", "The office has moved.")
+    steward.press("Propose")
+    steward.sees("not evaluated")
+    publisher.open(f"releases/{id_in(steward)}").press("Evaluate")
+    publisher.main.get_by_role("button", name="Publish").click(timeout=240_000)
+    publisher.main.get_by_text("Take it out of force").click()
+    publisher.fill("Reason", "It has not moved.")
+    publisher.press(f"Roll back to {first}")
+    publisher.sees(f"The release in force is {first}.")
+    publisher.follow(first).main.get_by_text("Take it out of force").click()
+    publisher.fill("Reason", "The files will do.")
+    publisher.press("Withdraw, leaving none")
+    publisher.sees("No release is in force.")
 
 
 def test_a_correction_is_verified_by_another_steward(visitor):

@@ -8,11 +8,15 @@ import { Value } from "../parts/value.js";
 import { link } from "../router.js";
 import { html, useState } from "../view.js";
 
+const ACTS = { publish: "publication", rollback: "rollback", withdraw: "withdrawal" };
+
 const Measured = ({ of }) => html`
   <${Badge}
     word=${!of ? "not evaluated" : !of.evaluation ? "not ended" : of.passed ? "passed" : "failed"}
   />
 `;
+
+const ReleaseLink = ({ id }) => html`<a class="mono" href=${link("releases", id)}>${id}</a>`;
 
 function Report({ id }) {
   const report = useGet(at`evaluations/${id}`);
@@ -34,7 +38,21 @@ function Publishing({ release, me, reload }) {
   }
   const rollBack = ({ decision, reason }) =>
     act("rollback", { reason, withdraw: decision === "withdraw" });
+  const earlier = release.rolls_back_to;
+  const ways = {
+    ...(earlier && { back: `Roll back to ${earlier}` }),
+    withdraw: "Withdraw, leaving none",
+  };
   return html`
+    <p role="status">
+      ${
+        release.in_force === release.id
+          ? "This release is in force."
+          : release.in_force
+            ? html`The release in force is <${ReleaseLink} id=${release.in_force} />.`
+            : "No release is in force."
+      }
+    </p>
     ${release.changes.map(
       (change) => html`
         <p>
@@ -42,7 +60,7 @@ function Publishing({ release, me, reload }) {
             word=${change.release === release.id ? "went live" : "ceased"}
             tone=${change.release === release.id ? "good" : "plain"}
           />
-          ${" "} by a ${change.action} of${" "}
+          ${" "} by a ${ACTS[change.action]} of${" "}
           <${Who} is=${change.by} />
           ,${" "}
           <${When} at=${change.at} />
@@ -62,10 +80,11 @@ function Publishing({ release, me, reload }) {
         ? me.is("publisher") &&
           html`
             <${More} title="Take it out of force">
-              <${Decide}
-                act=${rollBack}
-                buttons=${{ back: "Roll back to the one before", withdraw: "Withdraw, leaving none" }}
-              />
+              ${
+                !earlier &&
+                html`<p>It replaced no release, so there is none to roll back to.</p>`
+              }
+              <${Decide} act=${rollBack} buttons=${ways} />
             <//>
           `
         : release.why_not
@@ -190,9 +209,7 @@ export default function Releases({ id, me }) {
               label="Releases"
               rows=${items}
               columns=${{
-                Release: (one) => html`
-                  <a class="mono" href=${link("releases", one.id)}>${one.id}</a>
-                `,
+                Release: (one) => html`<${ReleaseLink} id=${one.id} />`,
                 State: (one) => html`<${Badge} word=${one.state} />`,
                 Evaluation: (one) => html`<${Measured} of=${one.measured} />`,
                 Note: (one) => html`<span class="text">${one.note}</span>`,

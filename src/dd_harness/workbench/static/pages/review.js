@@ -17,6 +17,12 @@ function ground(name) {
   );
 }
 
+/** The workflow, or the delegating agent, that made the request. */
+function Parent({ id }) {
+  const name = useGet(at`runs/${id}`).data?.agent_id;
+  return html`${name && `${name}, run `}<${RunLink} id=${id} />`;
+}
+
 function Decision({ review, me, reload }) {
   const path = at`reviews/${review.invocation_id}`;
   // With asked_at, a referral that came after this page was read is not decided unseen.
@@ -78,6 +84,9 @@ function Content({ review, me, reload }) {
               <a href=${link("agents", review.agent_id)}>${review.agent_id}</a>
               , ${review.stage === "result" ? "which has answered" : "which is called only after approval"}
             `,
+            "Part of":
+              review.parent &&
+              html`<${Parent} id=${review.parent} />`,
             Project:
               review.project &&
               html`<a href=${link("projects", review.project)}>${review.project}</a>`,
