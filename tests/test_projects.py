@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ import httpx
 import openpyxl
 import pytest
 import yaml
+from pydantic import SecretStr
 from support.issuer import issuer
 from support.processes import ROOT, Deployment, shared_file
 
@@ -22,8 +24,9 @@ from dd_harness.errors import Refused
 from dd_harness.identity.principal import Principal
 from dd_harness.projects import shapes
 from dd_harness.projects.library import Projects
+from dd_harness.projects.shelf import DirectoryShelf
 from dd_harness.runs.request import Request
-from dd_harness.settings import Settings, build_conductor
+from dd_harness.settings import Settings, build_conductor, open_projects
 
 ZENODO, DRYAD, PANGAEA = "r3d100010468", "r3d100000044", "r3d100010134"
 SUM = hashlib.sha256(b"x").hexdigest()
@@ -41,10 +44,25 @@ def cli(monkeypatch, capsys):
     return run
 
 
+@pytest.fixture(
+    scope="module", params=["directory", pytest.param("database", marks=pytest.mark.full)]
+)
+def shelf(request):
+    """The setting that says where projects are kept."""
+    if request.param == "directory":
+        return {"projects_dir": "projects"}
+    return {"database_url": request.getfixturevalue("postgres").new_database()}
+
+
+about_files = pytest.mark.parametrize("shelf", ["directory"], indirect=True)
+
+
 @pytest.fixture
-def home(tmp_path, monkeypatch):
+def home(tmp_path, monkeypatch, shelf):
     write_starter(tmp_path / "home")
-    monkeypatch.setenv("DD_CONFIG", str(tmp_path / "home/harness.yaml"))
+    config = tmp_path / "home/harness.yaml"
+    config.write_text(config.read_text().replace("projects_dir: projects", yaml.safe_dump(shelf)))
+    monkeypatch.setenv("DD_CONFIG", str(config))
     return tmp_path / "home"
 
 
@@ -98,6 +116,7 @@ def test_a_real_dataset_has_its_sizes_hashes_and_columns(project):
         }
 
 
+@about_files
 def test_links_pipes_and_loops_are_reported_and_not_followed(project, tmp_path, monkeypatch):
     folder = folder_of(tmp_path / "data", {"sub/a.txt": b"x", "skip.tmp": b"", ".git/HEAD": b""})
     folder_of(tmp_path / "data-private", {"secret": b"no"})
@@ -130,6 +149,7 @@ def test_odd_names_are_kept_apart_and_stay_text(project, tmp_path):
     assert project.data("files") == listed
 
 
+@about_files
 def test_tables_give_their_columns_however_they_were_saved(project, tmp_path):
     table = "Année;Masse\r\n" + "2007;3,5\r\n" * 200
     files = {f"{name}.csv": table.encode(name) for name in ("utf-16", "utf-16-be", "cp1252")}
@@ -150,6 +170,7 @@ def test_tables_give_their_columns_however_they_were_saved(project, tmp_path):
             assert item.get("columns") == ["Année", "Masse"], item
 
 
+@about_files
 @pytest.mark.parametrize(
     ("name", "text"),
     [
@@ -176,6 +197,7 @@ def test_an_inventory_file_reads_alike_in_every_form(project, tmp_path, name, te
     assert project.data("files") == [wanted]
 
 
+@about_files
 @pytest.mark.parametrize(
     ("text", "said"),
     [
@@ -282,6 +304,7 @@ def test_a_mistake_is_one_line(project, arguments, said):
     assert (done.code, said in done.err, done.err.count("\n")) == (2, True, 1), done.err
 
 
+@about_files
 def test_the_whole_registry_can_be_pinned_and_agrees_with_the_sample(cli, project, home):
     assert project.run("choose-repository", "--re3data", "r3d100010371").code == 2
     pin = ("--ref", "re3data:2024-05", "--id-field", "id", "--id-pattern", r"r3d\d{9}")
@@ -302,7 +325,7 @@ def test_the_sample_withholds_no_answer_about_other_repositories():
 
 
 async def test_any_changed_byte_is_found(tmp_path):
-    projects = Projects(tmp_path)
+    projects = Projects(DirectoryShelf(tmp_path))
     id = projects.create(ME, shapes.NewProject(title="T"))["id"]
     projects.add_inventory(ME, id, shapes.NewInventory(name="n", files=[{"path": "a", "size": 1}]))
 
@@ -322,6 +345,7 @@ async def test_any_changed_byte_is_found(tmp_path):
     assert await holds()
 
 
+@about_files
 def test_a_damaged_project_is_a_finding_and_takes_no_writes(project):
     project.data("describe", "creator=Ada")
     whole = project.log.read_bytes()
@@ -333,6 +357,7 @@ def test_a_damaged_project_is_a_finding_and_takes_no_writes(project):
         assert project.log.read_bytes() == damaged
 
 
+@about_files
 def test_a_torn_event_is_set_aside_and_a_cut_one_is_missed_by_a_kept_head(project):
     head = project.data("describe", "creator=Ada")["hash"]
     project.log.write_bytes(cut := project.log.read_bytes()[:-20])
@@ -342,9 +367,38 @@ def test_a_torn_event_is_set_aside_and_a_cut_one_is_missed_by_a_kept_head(projec
     assert (project.run("events").code, project.run("events", "--head", head).code) == (0, 1)
 
 
-async def test_agents_get_the_summary_and_the_ledger_shows_a_cut_chain(home):
+def test_a_project_that_version_1_wrote_opens_whole_and_goes_on(cli, home, shelf):
+    """The fixture is never written again: every later version must open it as it is."""
+    shutil.copytree(ROOT / "tests/fixtures/v1/projects", home / "projects", dirs_exist_ok=True)
+    if url := shelf.get("database_url"):
+        from dd_harness.projects.postgres import move_projects
+        from dd_harness.store.postgres.database import Database
+
+        assert cli("list").code == 0  # makes the tables
+        assert move_projects(home / "projects", Database(SecretStr(url))) == 1
+        shutil.rmtree(home / "projects")
+    id = "01a2adb2-6bf1-7e42-b270-2d6baf038bdc"
+    head = "b8b73a08d2b8f50d3869ed84c2d0e4c52efe106045d33177eba537888550da3b"
+    shown = json.loads(cli("show", id, "--json").out)
+    assert (shown["title"], shown["head"]) == ("Tide heights at Sainte-Hélène", head)
+    assert (shown["fields"]["subject"], shown["repository"]["name"]) == (
+        ["tides", "coast"],
+        "Zenodo",
+    )
+    assert shown["ready"] and "geo_location" in [gap["name"] for gap in shown["missing"]]
+    files = [json.loads(line) for line in cli("files", id, "--json").out.splitlines()]
+    assert [(file["path"], file.get("columns")) for file in files] == [
+        ("README.md", None),
+        ("raw/heights.csv", ["date", "height_m"]),
+    ]
+    assert cli("describe", id, "language=en").code == 0
+    history = json.loads(cli("events", id, "--head", head, "--json").out)
+    assert (history["verified"], len(history["events"])) == (True, 5)
+
+
+async def test_agents_get_the_summary_and_the_ledger_shows_a_cut_chain(home, shelf):
     without_remote_agents(home)
-    projects = Projects(home / "projects")
+    projects = open_projects(Settings.from_env())
     id = projects.create(ME, shapes.NewProject(title="Penguins"))["id"]
     projects.describe(ME, id, shapes.NewFields(fields={"creator": "Ada", "year": 2020}), None)
     asked = {"schema_class": "DatasetDescription", "description": "word " * 20}
@@ -361,8 +415,13 @@ async def test_agents_get_the_summary_and_the_ledger_shows_a_cut_chain(home):
                 Request("description-checker", asked, project=id), Principal("b", "b")
             )
 
-        (log,) = (home / "projects").rglob("*.jsonl")
-        log.write_bytes(log.read_bytes().splitlines(keepends=True)[0])
+        if url := shelf.get("database_url"):
+            from support.postgres import sql
+
+            sql(url, "DELETE FROM dd_project_events WHERE project = %s AND seq > 1", [id])
+        else:
+            (log,) = (home / "projects").rglob("*.jsonl")
+            log.write_bytes(log.read_bytes().splitlines(keepends=True)[0])
         history = await projects.history(ME, id, shapes.KeptHead(), harness.store)
         assert any(f"run {seen.id} saw" in finding for finding in history["findings"])
 
@@ -372,7 +431,7 @@ async def test_the_depositor_abstains_from_a_project_that_is_not_ready(home, mon
     without_remote_agents(home)
     profile = "profile_id: p\nversion: 1\nagents: {depositor: deposit}"
     (home / "profiles/default.yaml").write_text(profile)
-    id = Projects(home / "projects").create(ME, shapes.NewProject(title="T"))["id"]
+    id = open_projects(Settings.from_env()).create(ME, shapes.NewProject(title="T"))["id"]
     async with build_conductor(Settings.from_env(), [dd_agents.depositor]) as harness:
         seen = await harness.invoke(Request("depositor", {"schema_class": "Deposit"}, project=id))
     assert seen.envelope.outcome.statement.endswith("See to: inventory, repository.")
@@ -380,15 +439,14 @@ async def test_the_depositor_abstains_from_a_project_that_is_not_ready(home, mon
 
 
 @pytest.fixture(scope="module")
-def served(tmp_path_factory):
+def served(tmp_path_factory, shelf):
     with issuer() as idp:
         settings = idp.settings | {"oidc_roles_claim": "roles", "oidc_tenant_claim": "org"}
         deployment = Deployment(
             tmp_path_factory.mktemp("served"),
             sources={"re3data:test": [{"id": ZENODO, "name": "Zenodo"}]},
-            projects_dir="projects",
             repositories_dir=str(ROOT / "repositories"),
-            **settings,
+            **settings | shelf,
         )
         with deployment, httpx.Client(base_url=deployment.url, timeout=60) as client:
 
@@ -468,7 +526,7 @@ def test_the_commands_work_through_a_server_past_its_body_cap(served, cli, tmp_p
 def test_a_command_and_a_server_write_at_once(served):
     made = served.ask("/projects", {"title": "T"}).json()
     ada = Principal(made["owner"]["principal_id"], "Ada", tenant="a")
-    projects, id = Projects(served.folder / "projects"), made["id"]
+    projects, id = open_projects(Settings.from_env(config=served.config)), made["id"]
 
     def write(n):
         fields = {"fields": {f"f{n}": "x"}}

@@ -1,4 +1,4 @@
-"""The two ways in which `dd-harness project` reaches projects: their folder, or a server."""
+"""The two ways in which `dd-harness project` reaches projects: directly, or by a server."""
 
 import asyncio
 import os
@@ -19,10 +19,9 @@ from dd_harness.projects import shapes
 from dd_harness.projects.library import NoProject
 from dd_harness.projects.log import Broken
 from dd_harness.runs.listing import Paging
-from dd_harness.settings import Settings, build_identity, open_projects
+from dd_harness.settings import Settings, build_identity, has_ledger, open_projects
 from dd_harness.sources.library import Sources
 from dd_harness.store.protocol import Reader
-from dd_harness.store.reading import LEDGER_DIR
 from dd_sdk.documents import Json
 
 
@@ -86,10 +85,10 @@ class Local:
         async def without() -> Json:
             return await work(None)
 
-        runs = self._settings.runs
+        settings = self._settings
         try:
-            if runs and (runs / LEDGER_DIR).is_dir():
-                return ledger.reading(self._settings, work)
+            if (settings.runs or settings.database_url) and has_ledger(settings):
+                return ledger.reading(settings, work)
             return asyncio.run(without())
         except NoProject as error:
             raise Broken(error.damage) if error.damage else error from None

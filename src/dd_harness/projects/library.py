@@ -18,7 +18,7 @@ from dd_harness.identity.principal import Principal
 from dd_harness.projects import inventory, lookup, shapes
 from dd_harness.projects.log import Broken, Chain, Log
 from dd_harness.projects.requirements import requirements_for
-from dd_harness.projects.shelf import HASH, ID, DirectoryShelf, Shelf
+from dd_harness.projects.shelf import HASH, ID, Shelf
 from dd_harness.projects.state import State, data_of, described, items_in
 from dd_harness.runs import listing
 from dd_harness.runs.view import OVERSEERS, in_project, visible_to
@@ -43,8 +43,8 @@ class NoProject(Refused):
 
 
 class Projects:
-    def __init__(self, shelf: Shelf | Path) -> None:
-        self._shelf = DirectoryShelf(shelf) if isinstance(shelf, Path) else shelf
+    def __init__(self, shelf: Shelf) -> None:
+        self._shelf = shelf
 
     def create(self, caller: Principal, asked: shapes.NewProject) -> Json:
         log = Log(self._shelf, uuid7())

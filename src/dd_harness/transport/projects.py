@@ -21,9 +21,7 @@ def routes(site: http.Site) -> list[BaseRoute]:
     event = shapes.ProjectEvent
 
     def projects() -> Projects:
-        if site.settings.projects_dir is None:
-            raise Refused("not-found", "this harness keeps no projects; set DD_PROJECTS_DIR")
-        return open_projects(site.settings)
+        return open_projects(site.settings, conductor.store)
 
     @api.route(
         "GET", "/projects", "List projects", who="principal", reply=shapes.ProjectPage, refuses=_OFF
