@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -140,6 +141,21 @@ def test_hanging_up_interrupts_an_evaluation(served, provider):
         return ask(served, provider, "auditor", "/evaluations?limit=1").json()["items"][0]
 
     eventually(lambda: newest()["state"] == "interrupted")
+
+
+def test_a_cancelled_evaluation_keeps_what_it_measured(served, provider):
+    order = {"dataset": cases("a", "stall", name="to cancel")}
+
+    def half_done():
+        listed = ask(served, provider, "auditor", "/evaluations?limit=1").json()["items"]
+        return next((one["id"] for one in listed if one["done"] == 1), None)
+
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(ask, served, provider, "steward", "/evaluations", order)
+        token = provider.token("admin", roles=["admin"])
+        done = served.command("eval", "cancel", eventually(half_done), DD_TOKEN=token)
+    assert done.returncode == 0 and "after 1 of 2 cases: it was cancelled" in done.stdout
+    assert [case["id"] for case in call.result().json()["cases"]] == ["a"]
 
 
 @pytest.mark.parametrize(

@@ -16,4 +16,5 @@ ROWS = [
     Row("POST /evaluations", {"steward", "publisher", "admin", "outsider"}, body=ORDER),
     Row("GET /evaluations", {*ROLES, "outsider"}, private=True),
     Row("GET /evaluations/{id}", set(ROLES), an_evaluation),
+    Row("POST /evaluations/{id}/cancel", {"steward", "publisher", "admin"}, an_evaluation, {}),
 ]

@@ -7,7 +7,6 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import aclosing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
-from urllib.parse import quote
 
 import orjson
 import typer
@@ -16,6 +15,7 @@ from rich.console import Console
 from dd_harness.cli import ledger
 from dd_harness.cli.remote import Remote
 from dd_harness.cli.shared import AsJson, Config, Url, plain, print_json, print_table, settings_from
+from dd_harness.cli.stewarding import path_of
 from dd_harness.errors import ConfigError, HarnessError
 from dd_harness.evaluation import stored, wording
 from dd_harness.evaluation.report import Report
@@ -25,7 +25,7 @@ from dd_harness.identity.principal import Principal
 from dd_harness.policy.profile import Profile
 from dd_harness.settings import Settings, build_conductor, build_identity, live_snapshot
 from dd_harness.store.lock import is_locked
-from dd_harness.store.protocol import Reader
+from dd_harness.store.protocol import Reader, Store
 
 if TYPE_CHECKING:
     from dd_harness.evaluation.orders import Order
@@ -117,6 +117,31 @@ def compare(
 ) -> None:
     """Set two evaluations of one dataset side by side. Exit 1 unless the second passes."""
     _give(_read(url, settings_from(config), after, before), as_json, junit, html)
+
+
+@group.command("cancel")
+def cancel(
+    evaluation: Annotated[str, typer.Argument(help="Its id, from `eval list`.")],
+    as_json: AsJson = False,
+    config: Config = None,
+    url: Url = None,
+) -> None:
+    """Stop an evaluation that is running, and show what it measured."""
+    settings, name = settings_from(config), plain(evaluation)
+
+    async def here(store: Store) -> Report:
+        caller = await _acting(settings, profile)
+        return await stored.cancel(store, caller, name, _lives(settings))
+
+    if server := Remote.writing(url, settings):
+        report = Report.model_validate(server.post(path_of("evaluations", name) + "/cancel", {}))
+    else:
+        profile = live_snapshot(settings).profile
+        report = ledger.writing(settings, here)
+    if as_json:
+        print_json(report.model_dump(mode="json"))
+    else:
+        print_report(report)
 
 
 @group.command("list")
@@ -243,12 +268,15 @@ async def _acting(settings: Settings, profile: Profile) -> Principal:
 def _read(url: str | None, settings: Settings, name: str, beside: str | None = None) -> Report:
     name, beside = plain(name), beside and plain(beside)
     if server := Remote.writing(url, settings):
-        path = f"/evaluations/{quote(name, safe='')}"
+        path = path_of("evaluations", name)
         return Report.model_validate(server.get(path, {"beside": beside}))
+    lives = _lives(settings)
     if beside:
-        return _reading(settings, lambda store, who: stored.compare(store, who, beside, name))
-    report = _reading(settings, lambda store, who: stored.find(store, who, name))
-    if report.ended is None and is_locked(settings.path("runs")):
+        return _reading(
+            settings, lambda store, who: stored.compare(store, who, beside, name, lives)
+        )
+    report = _reading(settings, lambda store, who: stored.find(store, who, name, lives))
+    if report.ended is None and lives is None and is_locked(settings.path("runs")):
         report.reasons.append("another command holds the ledger, and may still be running it")
     return report
 
@@ -260,12 +288,24 @@ def _listed(url: str | None, settings: Settings, limit: int) -> list[Report]:
 
     async def newest(store: Reader, viewer: Principal) -> list[Report]:
         found: list[Report] = []
-        async with aclosing(stored.reports(store, viewer)) as reports:
+        async with aclosing(stored.reports(store, viewer, lives=_lives(settings))) as reports:
             while len(found) < limit and (report := await anext(reports, None)):
                 found.append(report)
         return found
 
     return _reading(settings, newest)
+
+
+def _lives(settings: Settings) -> stored.Lives:
+    if (url := settings.database_url) is None:
+        return None
+
+    async def lives(replica: str) -> bool:
+        from dd_harness.replicas.roster import living
+
+        return replica in await asyncio.to_thread(living, url, settings.replica_timeout_s)
+
+    return lives
 
 
 def _reading(settings: Settings, work: Callable[[Reader, Principal], Awaitable[T]]) -> T:

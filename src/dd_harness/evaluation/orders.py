@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from contextlib import AsyncExitStack
+from functools import partial
 from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
@@ -10,8 +11,16 @@ from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
 from dd_harness.conductor import Conductor
 from dd_harness.errors import HarnessError, Refused
 from dd_harness.evaluation.cases import Dataset, held_path, load_dataset
+from dd_harness.evaluation.dispatch import as_job
 from dd_harness.evaluation.report import Report
-from dd_harness.evaluation.running import CONCURRENCY, MAX_CONCURRENCY, Progress, Subject, evaluate
+from dd_harness.evaluation.running import (
+    CONCURRENCY,
+    MAX_CONCURRENCY,
+    Progress,
+    Subject,
+    Ticket,
+    evaluate,
+)
 from dd_harness.identity.principal import Principal
 from dd_harness.policy.options import Name
 from dd_harness.settings import Settings, live_snapshot, load_snapshot
@@ -36,6 +45,17 @@ async def carry_out(
     conductor: Conductor, settings: Settings, caller: Principal, order: Order, progress: Progress
 ) -> Report:
     """The candidate is the files as they now are, whether or not they have been reloaded."""
+    return await as_job(conductor, partial(_measure, conductor, settings, caller, order, progress))
+
+
+async def _measure(
+    conductor: Conductor,
+    settings: Settings,
+    caller: Principal,
+    order: Order,
+    progress: Progress,
+    ticket: Ticket,
+) -> Report:
     dataset = order.dataset
     if isinstance(dataset, str):
         dataset = await asyncio.to_thread(_held, settings, dataset)
@@ -63,6 +83,7 @@ async def carry_out(
             caller,
             candidate,
             baseline,
+            ticket=ticket,
             held=isinstance(order.dataset, str),
             concurrency=order.concurrency,
             progress=progress,

@@ -111,6 +111,7 @@ class Report(BaseModel):
     reasons: list[str] = Field([], description="Why it did not pass.")
     started: str
     ended: str | None = None
+    done: int | None = Field(None, description="While it runs: the cases that have ended.")
     by: ActingFor
     dataset: Frozen
     scorers: str = Field(description="The hash of the code that scored it.")

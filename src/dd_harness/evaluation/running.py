@@ -3,7 +3,8 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
 from dd_harness.background import Background
 from dd_harness.case import Failure
@@ -27,6 +28,8 @@ from dd_sdk.hashing import canonical
 
 CONCURRENCY = 8
 MAX_CONCURRENCY = 64
+ATTEND_EVERY_S = 1.0
+"""How often the ledger is told of progress, and asked whether to stop."""
 
 Progress = Callable[[int, int], None]
 """Is told how many cases are done, and of how many."""
@@ -51,6 +54,14 @@ class Subject:
         return Side(label=self.label, configuration=self.configuration, agent=self.agent)
 
 
+@dataclass(frozen=True)
+class Ticket:
+    """Names an evaluation before it begins, and lets its job stop it."""
+
+    id: str = field(default_factory=uuid7)
+    cut_off: asyncio.Event = field(default_factory=asyncio.Event)
+
+
 class _Interrupted(Exception):
     """The harness cannot go on, which is no fault of a case."""
 
@@ -62,14 +73,16 @@ async def evaluate(
     candidate: Subject,
     baseline: Subject | None = None,
     *,
+    ticket: Ticket | None = None,
     held: bool = False,
     concurrency: int = CONCURRENCY,
     progress: Progress = lambda done, of: None,
 ) -> Report:
     """The report as the caller may see it, once it is on disk. Cancelling records the stop."""
+    ticket = ticket or Ticket()
     terms = dataset.model_dump(exclude={"description", "agent", "cases"})
     begun = Report(
-        id=uuid7(),
+        id=ticket.id,
         state="running",
         started=stamp(),
         by=ActingFor(**caller.acting_for()),
@@ -82,16 +95,20 @@ async def evaluate(
     live = conductor.snapshot.profile
     candidate, baseline = _guarded(candidate, live), baseline and _guarded(baseline, live)
     trial = _Trial(conductor, dataset, played, candidate, baseline, progress)
+    if replicas := conductor.replicas:
+        await replicas.present()
     with stored.under_way(begun.id):
-        await stored.record_start(conductor.store, begun, caller)
+        await stored.record_start(
+            conductor.store, begun, caller, replicas.name if replicas else None
+        )
         stopped: str | None = "it was stopped"
         try:
-            stopped = await trial.run(concurrency)
+            stopped = await trial.run(concurrency, ticket)
         finally:
             report = concluded(begun, trial.results(), stopped)
             report.ended = stamp()
             try:
-                await asyncio.shield(stored.record_end(conductor.store, report))
+                report = await asyncio.shield(stored.record_end(conductor.store, report))
             finally:
                 await trial.end_runs()
     return report.seen_by(caller)
@@ -133,15 +150,17 @@ class _Trial:
     def results(self) -> list[CaseResult]:
         return [self._done[case.id] for case in self._dataset.cases if case.id in self._done]
 
-    async def run(self, concurrency: int) -> str | None:
+    async def run(self, concurrency: int, ticket: Ticket) -> str | None:
         """Why it could not finish, if it could not."""
         waiting, stopped = iter(self._dataset.cases), None
         self._progress(0, len(self._dataset.cases))
         try:
-            async with asyncio.TaskGroup() as workers:
-                for _ in range(min(concurrency, MAX_CONCURRENCY, *self._agent_limits())):
-                    workers.create_task(self._work(waiting))
-        except* _Interrupted as group:
+            async with asyncio.TaskGroup() as tasks:
+                at_once = min(concurrency, MAX_CONCURRENCY, *self._agent_limits())
+                attending = tasks.create_task(self._attend(ticket))
+                await asyncio.wait([tasks.create_task(self._work(waiting)) for _ in range(at_once)])
+                attending.cancel()
+        except* (_Interrupted, Refused) as group:
             stopped = str(group.exceptions[0])
         return stopped
 
@@ -155,6 +174,18 @@ class _Trial:
                     run.stop(Failure("run-cancelled", "its evaluation was stopped", acted=True))
             await self._calls.wait(0.05)
         await asyncio.sleep(_FAREWELL_S)
+
+    async def _attend(self, ticket: Ticket) -> None:
+        store = self._conductor.store
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(ATTEND_EVERY_S):
+                    await ticket.cut_off.wait()
+                raise _Interrupted("the harness was shut down, or lost its database")
+            with suppress(Refused):  # if the ledger stays away, the cases tell
+                if await stored.is_over(store, ticket.id):
+                    raise _Interrupted("it was cancelled")
+                await stored.record_progress(store, ticket.id, len(self._done))
 
     def _agent_limits(self) -> Iterator[int]:
         """A case that queued for its agent would be timed with its wait, or be turned away."""

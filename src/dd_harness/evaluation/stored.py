@@ -1,18 +1,28 @@
-"""Evaluations in the ledger: one entry at the start, and one at the end."""
+"""Evaluations in the ledger: a start and an end, and between them progress and maybe a stop."""
 
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import contextmanager
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 
+from dd_harness.clock import stamp
 from dd_harness.errors import Refused
 from dd_harness.evaluation.report import Report
 from dd_harness.evaluation.summing import side_by_side
 from dd_harness.identity.principal import Principal
+from dd_harness.runs.erasure import deed
 from dd_harness.runs.view import owner_of, tenant_of
 from dd_harness.store.entries import Draft, Entry
-from dd_harness.store.protocol import Reader, Store
+from dd_harness.store.protocol import Conflict, Reader, Store
+
+CANCEL_S = 10
+"""How long a cancellation waits for the report."""
+
+Lives = Callable[[str], Awaitable[bool]] | None
+"""Whether another replica, by its name, is still there. `None` where there are no replicas."""
 
 _under_way: set[str] = set()
-"""A ledger has one writer, so to that writer a start with no end that is not here was cut off."""
+"""A start with no end was cut off, unless it is here or its replica lives."""
 
 
 @contextmanager
@@ -24,7 +34,9 @@ def under_way(name: str) -> Iterator[None]:
         _under_way.discard(name)
 
 
-async def record_start(store: Store, report: Report, caller: Principal) -> None:
+async def record_start(
+    store: Store, report: Report, caller: Principal, replica: str | None
+) -> None:
     facts = {
         "id": report.id,
         "tenant": tenant_of(store.keys, caller),
@@ -33,21 +45,58 @@ async def record_start(store: Store, report: Report, caller: Principal) -> None:
         "dataset": report.dataset.hash,
         "scorers": report.scorers,
         "keys": [_key(report.id, "start")],
-    }
+    } | ({"replica": replica} if replica else {})
     await store.append(Draft("evaluation", None, facts, report.model_dump(mode="json")))
 
 
-async def record_end(store: Store, report: Report) -> None:
+async def record_progress(store: Store, name: str, done: int) -> None:
+    if (more := done - await store.counter(_key(name, "done"))) > 0:
+        facts = {"id": name, "counts": {_key(name, "done"): more}}
+        await store.append(Draft("evaluation-progress", None, facts, {}))
+
+
+async def cancel(store: Store, caller: Principal, name: str, lives: Lives) -> Report:
+    """Whichever process runs the evaluation sees the entry, and ends it."""
+    deadline = time.monotonic() + CANCEL_S
+    if (report := await find(store, caller, name, lives)).state == "running":
+        facts, body = deed(store, caller)
+        facts |= {"id": name, "keys": [_key(name, "stop")]}
+        with suppress(Conflict):
+            await store.append(Draft("evaluation-stop", None, facts, body))
+    while report.state == "running" and time.monotonic() < deadline:
+        await asyncio.sleep(0.2)
+        report = await find(store, caller, name, lives)
+    return report
+
+
+async def record_end(store: Store, report: Report) -> Report:
+    """The report that stands: a replica that was taken for dead finds another's."""
     facts = {"id": report.id, "ended": report.state, "passed": report.passed}
     body = report.model_dump(mode="json", exclude_defaults=True) | {"v": report.v}
-    await store.append(
-        Draft("evaluation-end", None, facts | {"keys": [_key(report.id, "end")]}, body)
-    )
+    key = _key(report.id, "end")
+    try:
+        await store.append(Draft("evaluation-end", None, facts | {"keys": [key]}, body))
+    except Conflict:
+        earlier = await store.holder(key)
+        assert earlier
+        return _report(earlier)
+    return report
 
 
-async def find(store: Reader, viewer: Principal, name: str) -> Report:
+async def end_if_open(store: Store, name: str) -> None:
+    start = await store.holder(_key(name, "start"))
+    if start and not await store.holder(_key(name, "end")):
+        await record_end(store, _cut_off(_report(start)).model_copy(update={"ended": stamp()}))
+
+
+async def is_over(store: Reader, name: str) -> bool:
+    """Whether it has been stopped or ended, by whichever process."""
+    return bool(await store.holder(_key(name, "stop")) or await store.holder(_key(name, "end")))
+
+
+async def find(store: Reader, viewer: Principal, name: str, lives: Lives = None) -> Report:
     """One evaluation of the viewer's tenant, as they may see it."""
-    return (await _whole(store, viewer, name)).seen_by(viewer)
+    return (await _whole(store, viewer, name, lives)).seen_by(viewer)
 
 
 async def case_passed(store: Reader, viewer: Principal, name: str, case: str) -> bool | None:
@@ -56,14 +105,20 @@ async def case_passed(store: Reader, viewer: Principal, name: str, case: str) ->
     return next((one.candidate.verdict == "PASSED" for one in cases if one.id == case), None)
 
 
-async def compare(store: Reader, viewer: Principal, before: str, after: str) -> Report:
+async def compare(
+    store: Reader, viewer: Principal, before: str, after: str, lives: Lives = None
+) -> Report:
     """Two evaluations of one dataset, the first as the baseline of the second."""
-    both = await _whole(store, viewer, before), await _whole(store, viewer, after)
+    both = await _whole(store, viewer, before, lives), await _whole(store, viewer, after, lives)
     return side_by_side(*both).seen_by(viewer)
 
 
 async def reports(
-    store: Reader, viewer: Principal, configuration: str | None = None, before: str | None = None
+    store: Reader,
+    viewer: Principal,
+    configuration: str | None = None,
+    before: str | None = None,
+    lives: Lives = None,
 ) -> AsyncGenerator[Report, None]:
     """The tenant's evaluations, newest first, without their cases."""
     tenant, position = tenant_of(store.keys, viewer), 0
@@ -75,23 +130,38 @@ async def reports(
     if before and before not in names:
         raise Refused("invalid-params", "cursor is not the `next` of a page")
     for name in reversed(names[: names.index(before)] if before else names):
-        yield await _whole(store, viewer, name, cases=False)
+        yield await _whole(store, viewer, name, lives, cases=False)
 
 
-async def _whole(store: Reader, viewer: Principal, name: str, cases: bool = True) -> Report:
+async def _whole(
+    store: Reader, viewer: Principal, name: str, lives: Lives = None, cases: bool = True
+) -> Report:
     running = name in _under_way  # asked first: it may end while the entries are read
+    start = await _start(store, viewer, name)
+    end = await store.holder(_key(name, "end"))
+    if not (end or running) and lives and "replica" in start.facts:
+        running = await lives(start.facts["replica"])
+        end = await store.holder(_key(name, "end"))  # a command ends it, and then leaves
+    if end:
+        return _report(end, cases)
+    if running:
+        return _report(start).model_copy(update={"done": await store.counter(_key(name, "done"))})
+    return _cut_off(_report(start))
+
+
+async def _start(store: Reader, viewer: Principal, name: str) -> Entry:
     start = await store.holder(_key(name, "start")) if name.isascii() else None
     if start is None or start.facts["tenant"] != tenant_of(store.keys, viewer):
         raise Refused("not-found", f"there is no evaluation with the id {name[:64]!r}")
-    if end := await store.holder(_key(name, "end")):
-        return _report(end, cases)
-    if running:
-        return _report(start, cases)
-    reason = "interrupted: the ledger holds its start and no end"
-    return _report(start, cases).model_copy(update={"state": "interrupted", "reasons": [reason]})
+    return start
 
 
-def _report(entry: Entry, cases: bool) -> Report:
+def _cut_off(begun: Report) -> Report:
+    reason = "interrupted: it was cut off before its report was recorded"
+    return begun.model_copy(update={"state": "interrupted", "reasons": [reason]})
+
+
+def _report(entry: Entry, cases: bool = True) -> Report:
     return Report.model_validate((entry.body or {}) | ({} if cases else {"cases": None}))
 
 

@@ -70,6 +70,8 @@ def facts(report: Report) -> Iterator[tuple[str, str]]:
     for name, side in (("candidate", report.candidate), ("baseline", report.baseline)):
         if side:
             yield name, f"{side.label} ({side.configuration[:12]})"
+    if report.done is not None:
+        yield "progress", f"{report.done} of {dataset.cases} cases"
     yield "scorers", report.scorers[:12]
     if report.baseline and report.total:
         yield "changes", f"{report.total.regressions} regressed, {report.total.mended} mended"

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from pydantic import Field
@@ -11,8 +12,9 @@ from pydantic import Field
 from dd_harness.agents.cards import Card
 from dd_harness.conductor import Conductor
 from dd_harness.errors import HarnessError, Refused
+from dd_harness.evaluation.dispatch import as_job
 from dd_harness.evaluation.report import Report
-from dd_harness.evaluation.running import Subject, evaluate
+from dd_harness.evaluation.running import Subject, Ticket, evaluate
 from dd_harness.feedback.cases import SCENARIO
 from dd_harness.identity.principal import Principal
 from dd_harness.releases import gate, history
@@ -21,6 +23,7 @@ from dd_harness.releases.freezing import Freezer, Proposal, check_size
 from dd_harness.releases.history import Change, Measured, Release
 from dd_harness.review.second_person import second_person
 from dd_harness.runs import frozen
+from dd_harness.runs.following import Behind
 from dd_harness.runs.frozen import FrozenCard, Manifest
 from dd_harness.runs.snapshot import Snapshot
 from dd_harness.settings import Settings, load_snapshot, release_snapshot
@@ -35,6 +38,8 @@ class WholeRelease(Release):
     manifest: Manifest
     statements: list[str] = Field(description="What it changes from the published release.")
     why_not: str | None = Field(description="Why the caller cannot publish it now.")
+    in_force: str | None = Field(description="The published release, which may be another.")
+    rolls_back_to: str | None = Field(description="Null unless it is published, and replaced one.")
 
 
 class Evaluated(Measured):
@@ -54,7 +59,6 @@ class Office:
         self._store = conductor.store
         self._settings = settings
         self._measuring = asyncio.Lock()
-        self._switching = asyncio.Lock()
 
     def admit(self, caller: Principal) -> None:
         """A release governs every tenant, so a role in just any tenant is not enough."""
@@ -97,20 +101,29 @@ class Office:
             await self._passed(manifest, last)
         except Refused as refused:
             why_not = refused.detail
+        in_force = last.facts["release"] if last else None
+        earlier = await self._before(last) if last and in_force == manifest.id else None
         return WholeRelease(
             **vars(await history.describe(self._store, entry)),
             manifest=manifest,
             statements=differences(await frozen.published(self._store), manifest),
             why_not=why_not,
+            in_force=in_force,
+            rolls_back_to=earlier.facts["release"] if earlier else None,
         )
 
     async def evaluate(self, caller: Principal, name: str) -> Evaluated:
         manifest = frozen.manifest_in(await history.find(self._store, name))
         if self._measuring.locked():
             raise Refused("overloaded", "a release is being evaluated; try again when it has ended")
-        async with self._measuring, AsyncExitStack() as stack:
+        async with self._measuring:
+            return await as_job(self._conductor, partial(self._measure, caller, manifest))
+
+    async def _measure(self, caller: Principal, manifest: Manifest, ticket: Ticket) -> Evaluated:
+        async with AsyncExitStack() as stack:
             dataset = await gate.required_dataset(self._store, self._settings, manifest)
             publications = await self._store.counter(frozen.PUBLICATIONS)
+            await self._conductor.follower.catch_up()  # the safeguards are those now in force
             snapshot = await stack.enter_async_context(self._opened(manifest))
             await _check_cards(snapshot, manifest)
             trial = gate.on_trial(snapshot, self._conductor.snapshot, caller)
@@ -123,7 +136,7 @@ class Office:
             terms = {"dataset": dataset.digest, "publications": publications}
             number = await self._begin_trial(manifest.id, terms)
             report = await evaluate(
-                self._conductor, dataset, caller, candidate, baseline, held=True
+                self._conductor, dataset, caller, candidate, baseline, ticket=ticket, held=True
             )
             few = gate.too_few(report.measured, self._settings.release_min_cases)
             reasons = [*report.reasons, *few]
@@ -165,7 +178,7 @@ class Office:
             files = await _loaded("release-not-ready", lambda: load_snapshot(self._settings, own))
             await files.close(keeping=self._conductor.snapshot)
             facts = {"action": "withdraw", "release": None, "back": 0}
-        elif earlier := await self._store.holder(f"publication:{last.facts['back']}"):
+        elif earlier := await self._before(last):
             facts = {"action": "rollback"} | {k: earlier.facts[k] for k in ("release", "back")}
             target = frozen.manifest_in(await history.find(self._store, earlier.facts["release"]))
             async with self._opened(target):
@@ -175,6 +188,10 @@ class Office:
             detail = f"no release was published before {name}; withdraw it, and then {then}"
             raise Refused("release-not-ready", detail)
         return await self._switch(last, facts, {"by": publisher.acting_for(), "reason": reason}, {})
+
+    async def _before(self, publication: Entry) -> Entry | None:
+        """The publication to which a rollback returns."""
+        return await self._store.holder(f"publication:{publication.facts['back']}")
 
     async def _passed(self, manifest: Manifest, last: Entry | None) -> history.Trial:
         if last and last.facts["release"] == manifest.id:
@@ -202,10 +219,11 @@ class Office:
     async def _switch(
         self, last: Entry | None, facts: Json, body: Json, unmoved: dict[str, int]
     ) -> Switched:
-        """The entry's key lets one change follow `last`. Reloads queue, so the last one wins."""
+        """The entry's key lets one change follow `last`."""
         number = _number(last) + 1
         facts |= {"number": number, "replaced": last.facts["release"] if last else None}
-        facts |= {"keys": [f"publication:{number}"], "counts": {frozen.PUBLICATIONS: 1}}
+        counts = dict.fromkeys(unmoved, 0) | {frozen.PUBLICATIONS: 1, frozen.SWITCHES: 1}
+        facts |= {"keys": [f"publication:{number}"], "counts": counts}
         try:
             draft = Draft("publication", None, facts, body)
             entry = await self._store.append(draft, reserve=unmoved)
@@ -213,12 +231,11 @@ class Office:
             what = "publication" if conflict.what == "key" else "evaluation"
             raise Refused("release-not-ready", f"another {what} came first; look again") from None
         try:
-            async with self._switching:
-                self._conductor.snapshot.in_force.manifest = await frozen.published(self._store)
-                await self._conductor.reload()
-        except HarnessError as error:
-            detail = f"it is recorded, and this server has not switched: {error}; then reload"
-            raise Refused("internal-error", detail) from None
+            await self._conductor.follower.look()
+        except Refused as refused:
+            cause = refused.cause if isinstance(refused, Behind) else refused.detail
+            detail = f"it is recorded, and this server takes no calls until it can switch: {cause}"
+            raise Refused("internal-error", detail) from None  # not one to try again
         now = self._conductor.snapshot
         changed = [
             f"{name!r} no longer has the card that the release froze"

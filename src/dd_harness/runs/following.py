@@ -73,9 +73,8 @@ class Follower:
         async with self._loading:
             self._swap(await asyncio.to_thread(self._load))
 
-    async def reload_everywhere(self, facts: Json, body: Json) -> None:
-        """Here first, so that a mistake in the files is told to the caller and goes no further."""
-        await self.reload()
+    async def announce_reload(self, facts: Json, body: Json) -> None:
+        """Have the other replicas do as this one just has."""
         if self._in_force.shared:
             counted = facts | {"counts": {frozen.SWITCHES: 1}}
             before = self._in_force.switches

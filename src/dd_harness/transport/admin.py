@@ -79,13 +79,19 @@ def routes(site: http.Site) -> list[BaseRoute]:
         entry = await store.rotate_key(*deed(store, caller, reason=body.reason))
         return Rotated(kid=entry.facts["jwk"]["kid"])
 
-    @api.route("POST", "/admin/reload", "Reload the files", who=ADMIN, reply=Reloaded)
-    async def reload(body: Nothing) -> Reloaded:
-        """The profile, the agents and the sources: all of them or, on any mistake, none."""
+    @api.route(
+        "POST", "/admin/reload", "Reload the files", who=ADMIN, reply=Reloaded, refuses=WRITES
+    )
+    async def reload(caller: Principal, body: Nothing) -> Reloaded:
+        """The profile, the agents and the sources: all of them or, on any mistake, none.
+
+        Every other replica then reloads its own files, before its next call.
+        """
         try:
             await conductor.reload()
         except HarnessError as error:
             raise Refused("invalid-params", f"the old configuration stays: {error}") from None
+        await conductor.follower.announce_reload(*deed(store, caller))
         profile = conductor.snapshot.profile
         return Reloaded(
             policy_bundle_ref=profile.ref,

@@ -11,6 +11,7 @@ from starlette.routing import BaseRoute
 from dd_harness.background import Background
 from dd_harness.errors import Refused
 from dd_harness.evaluation import stored
+from dd_harness.evaluation.dispatch import define_job
 from dd_harness.evaluation.junit import junit
 from dd_harness.evaluation.orders import Order, carry_out
 from dd_harness.evaluation.page import POLICY, page
@@ -21,7 +22,7 @@ from dd_harness.policy.options import Name
 from dd_harness.problems import problem
 from dd_harness.runs.listing import Paging
 from dd_harness.transport import http
-from dd_harness.transport.admin import WRITES
+from dd_harness.transport.admin import WRITES, Nothing
 from dd_harness.transport.operations import Given, Operations
 from dd_sdk.documents import Json
 
@@ -53,6 +54,8 @@ class Showing(Given):
 def routes(site: http.Site) -> list[BaseRoute]:
     api, store, running = Operations(site), site.conductor.store, Background()
     site.conductor.closers.append(running.close)
+    define_job(site.conductor)
+    lives = site.conductor.replicas.holds if site.conductor.replicas else None
 
     def begin(caller: Principal, order: Order, progress: Progress) -> asyncio.Task[Report]:
         if len(running) >= MAX_AT_ONCE:
@@ -95,7 +98,7 @@ def routes(site: http.Site) -> list[BaseRoute]:
     async def list_evaluations(caller: Principal, query: EvaluationSearch) -> EvaluationPage:
         """The tenant's, newest first, without their cases."""
         items: list[Report] = []
-        async for report in stored.reports(store, caller, query.configuration, query.cursor):
+        async for report in stored.reports(store, caller, query.configuration, query.cursor, lives):
             if len(items) == query.limit:
                 return EvaluationPage(items=items, next=items[-1].id)
             items.append(report)
@@ -105,13 +108,25 @@ def routes(site: http.Site) -> list[BaseRoute]:
     async def get_evaluation(caller: Principal, id: str, query: Showing) -> Report | Response:
         """A blind dataset's cases are left out for whoever may propose a release."""
         if query.beside:
-            report = await stored.compare(store, caller, query.beside, id)
+            report = await stored.compare(store, caller, query.beside, id, lives)
         else:
-            report = await stored.find(store, caller, id)
+            report = await stored.find(store, caller, id, lives)
         if query.format == "html":
             return Response(page(report), 200, {"Content-Security-Policy": POLICY}, "text/html")
         if query.format == "junit":
             return Response(junit(report), media_type="application/xml")
         return report
+
+    @api.route(
+        "POST",
+        "/evaluations/{id}/cancel",
+        "Cancel an evaluation",
+        who=EVALUATORS,
+        reply=Report,
+        refuses=WRITES,
+    )
+    async def cancel_evaluation(caller: Principal, id: str, body: Nothing) -> Report:
+        """Wherever it runs. Answers once it has ended or, after ten seconds, as it then stands."""
+        return await stored.cancel(store, caller, id, lives)
 
     return api.routes

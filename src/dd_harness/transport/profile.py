@@ -77,7 +77,8 @@ def routes(site: http.Site) -> list[BaseRoute]:
         """Which of the tenant's runs it would have decided otherwise. No agent is called."""
         profile, tally = validated(Profile, body.profile), Counter[str]()
         pins = [source.pin for source in conductor.snapshot.sources]
-        replayer, items = Replayer(store, pins, site.settings.path("runs")), []
+        replayer = Replayer(store, pins, site.settings.path("runs"), site.settings.database_url)
+        items = []
         async with replaying:
             for row in await store.runs(visible_to(store.keys, caller), limit=body.runs):
                 await asyncio.sleep(0)  # calls go first
