@@ -316,7 +316,7 @@ async def test_a_review_that_is_about_to_expire_is_warned_of_once(tmp_path):
         async with office(tmp_path, agent, **APPROVAL, review_expires_s=3600) as o:
             run, store = await o.call(), o.conductor.store
             o.amend(review_expires_s=1)  # rounds are frequent, and the warning is far off
-            notices = Notices(store, o.conductor.live, lambda: o.profile, hook.url, "http://h")
+            notices = Notices(store, o.conductor.jobs, lambda: o.profile, hook.url, "http://h")
             telling = asyncio.create_task(notices.keep_telling())
             await until(lambda: hook.calls)
             await asyncio.sleep(0.3)
@@ -327,6 +327,7 @@ async def test_a_review_that_is_about_to_expire_is_warned_of_once(tmp_path):
             await until(lambda: len(hook.calls) > 2)
             telling.cancel()
             await asyncio.wait([telling])
+            await notices.close()
     assert [(seen.rpc["invocation_id"], seen.rpc["event"]) for seen in hook.calls] == [
         (run.id, "review.referred"),
         (run.id, "review.expiring"),

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from dd_harness.background import Background
 from dd_harness.case import Failure, Referral
@@ -17,6 +17,7 @@ from dd_harness.review.desk import Desk
 from dd_harness.review.exceptions import Exceptions
 from dd_harness.runs import current_trace
 from dd_harness.runs.calling import LATE_ANSWER_S, Caller
+from dd_harness.runs.following import Follower
 from dd_harness.runs.gatekeeping import Gatekeeper
 from dd_harness.runs.guarding import guard_output
 from dd_harness.runs.opening import Opener
@@ -33,6 +34,9 @@ from dd_harness.runs.view import View, view
 from dd_harness.store.protocol import Conflict, Store
 from dd_sdk.documents import Json
 
+if TYPE_CHECKING:
+    from dd_harness.replicas.others import Replicas
+
 
 class Conductor:
     """Make one with `build_conductor`, and use it as `async with conductor:`."""
@@ -44,32 +48,42 @@ class Conductor:
         store: Store,
         limits: Limits,
         principal: Principal | None,
+        replicas: "Replicas | None" = None,
     ) -> None:
         self.snapshot = snapshot
         self.store = store
         self.live = Live()
-        self.jobs: Jobs = LocalJobs()
+        self.replicas = replicas
+        self.jobs: Jobs = replicas.jobs if replicas else LocalJobs()
         self.slots = Slots(limits)
         self.closers: list[Callable[[], Awaitable[None]]] = []
         """Awaited on closing, after the last run and before the ledger."""
         self.project_summary: Callable[[Principal, str], Awaitable[Json]] | None = None
         """Raises `Refused` for a project that the principal may not read."""
-        self._load = load
-        self._reloading = asyncio.Lock()
         self._retiring = Background()
         self._principal = principal
         self.exceptions = Exceptions(store)
-        self._opener = Opener(store, self.live, self.slots, self.exceptions)
+        self._opener = Opener(store, self.live, self.slots, self.exceptions, replicas)
         self._gate = Gatekeeper(self.exceptions)
         self._recorder = Recorder(store, self.live)
-        self._caller = Caller(self._recorder, self.live, store.keys, self.invoke)
+        self._caller = Caller(self._recorder, self.live, self.invoke, replicas)
         self.grants = self._caller.grants
-        self.upkeep = Upkeep(store, self.live, self._recorder, lambda: self.snapshot, self.resume)
+        self.upkeep = Upkeep(
+            store,
+            self.live,
+            self._recorder,
+            lambda: self.snapshot,
+            self.resume,
+            self.jobs,
+            replicas,
+        )
+        self.follower = Follower(store, load, lambda: self.snapshot, self.swap)
+        self.upkeep.chores.append(self.follower.keep_looking)
         self.desk = Desk(store, lambda: self.snapshot.profile, self.upkeep.go_on)
-        self._pauses = Pauses(store, self.live, self._recorder, self._woken)
+        self._pauses = Pauses(store, self.live, self._recorder, self._woken, self.jobs)
         self.live.listeners.append(self._pauses.hear)
         self._running = Background()
-        self.closing = self._cut_off = False
+        self.started = self.closing = self._cut_off = False
 
     async def invoke(
         self,
@@ -86,6 +100,8 @@ class Conductor:
         means that no run was made. A caller that stops waiting does not stop the run.
         """
         request.check()
+        if parent is None and snapshot is None:
+            await self.follower.catch_up()
         snapshot = parent.snapshot if parent else snapshot
         caller = self._acting(caller, None if parent else request, snapshot)  # agents name no user
         if request.project is not None:
@@ -141,6 +157,7 @@ class Conductor:
         """Take an approved or interrupted run through the steps again, as they now stand."""
         if "step" in record.facts:
             return self._pauses.hand_to_parent(record)
+        await self.follower.catch_up()
         return await asyncio.shield(self._running.spawn(self._resumed(record, None)))
 
     async def _woken(self, record: Record) -> Record:
@@ -153,8 +170,7 @@ class Conductor:
 
     async def reload(self) -> None:
         """Read the files again and swap all of them in, or raise and keep the old set."""
-        async with self._reloading:
-            self.swap(await asyncio.to_thread(self._load))
+        await self.follower.reload()
 
     def swap(self, snapshot: Snapshot) -> None:
         """Runs under way keep the snapshot that they began with."""
@@ -170,6 +186,9 @@ class Conductor:
             await old.close(keeping=self.snapshot)
 
     async def __aenter__(self) -> Self:
+        if self.replicas:
+            await self.replicas.present()
+        self.started = True
         await self._pauses.start()
         await self.upkeep.start()
         await self.jobs.start()
@@ -197,6 +216,8 @@ class Conductor:
         while self.closers:
             await self.closers.pop()()
         await self.jobs.close()
+        if self.replicas:
+            await self.replicas.close()
         await self.snapshot.close()
         await self.store.close()
 
@@ -238,6 +259,8 @@ class Conductor:
                 record = await self._attempt(request, caller, watch, parent, None, snapshot)
                 return await self._if_assessed(record, watch, parent)
             except Conflict as conflict:
+                if conflict.what == "version" and self.replicas and parent is None:
+                    return await self._opener.outcome(conflict.name, None)  # it was taken over
                 if conflict.what != "key":
                     break
         raise Refused("overloaded", "the run was overtaken by another; try again")
@@ -282,6 +305,8 @@ class Conductor:
     ) -> Record:
         if self.closing and parent is None:
             raise Refused("overloaded", "the harness is shutting down")
+        if self.replicas:
+            await self.replicas.present()
         snapshot = parent.snapshot if parent else snapshot or self.snapshot
         async with self._opener.begin(
             snapshot, request, caller, watch=watch, parent=parent, resume=resume

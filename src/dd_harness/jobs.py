@@ -32,7 +32,7 @@ class Jobs(Protocol):
     async def defer(self, name: str, key: str, /, **arguments: Argument) -> None:
         """Jobs of one name and key run one at a time, in order. Raises `Refused`.
 
-        A job is dropped if its equal is still waiting. Arguments hold nothing that users wrote.
+        A job is dropped if its equal is still waiting. Arguments hold no user's text in the clear.
         """
 
     async def defer_here(self, name: str, key: str, /, **arguments: Argument) -> None:

@@ -104,6 +104,7 @@ PROBLEMS: dict[str, ProblemType] = {
     ),
     "internal-error": ProblemType("The harness failed", http=500, rpc=-32603),
     "overloaded": ProblemType("The harness is busy", None, True, 503, -32603),
+    "release-unavailable": ProblemType("The release cannot be loaded", None, True, 503, -32603),
     "ledger-unavailable": ProblemType("The ledger cannot be written", None, True, 503, -32603),
     "issuer-unavailable": ProblemType("The issuer cannot be reached", None, True, 503, -32603),
     "card-unavailable": ProblemType("The agent's card cannot be read", None, True, 503, -32603),

@@ -11,6 +11,7 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.types import ASGIApp
 
 from dd_harness.agents.events import Agent, AgentFailed
 from dd_harness.background import Background
@@ -37,6 +38,7 @@ from dd_harness.transport import (
     public,
     reading,
     releases,
+    replicas,
     reviews,
     sources,
     whoami,
@@ -56,7 +58,7 @@ log = logging.getLogger(__name__)
 def build_app(site: Site, traffic: Traffic | None = None, *, workbench: bool = False) -> Starlette:
     site.conductor.grants.url = (site.settings.grant_url or site.url).rstrip("/") + GRANT_PATH
     groups = [a2a, catalogue, grants, chat, public, reading, admin, projects, reviews, whoami]
-    groups += [releases, evaluations, feedback, overview, profile, sources]
+    groups += [releases, evaluations, feedback, overview, profile, sources, replicas]
     routes = [route for group in groups for route in group.routes(site)]
     if workbench:
         routes += [*sign_in.routes(site), *files.routes()]
@@ -88,11 +90,21 @@ async def serve(
         url = (settings.harness_url or local).rstrip("/")
         traffic, background = Traffic(), Background()
         stack.push_async_callback(background.close)
-        app = build_app(Site(conductor, identity, url, settings), traffic, workbench=workbench)
-        guarded = OwnSiteOnly(app, [url, settings.grant_url], loopback=is_loopback(host))
+        site = Site(conductor, identity, url, settings)
+        app: ASGIApp = build_app(site, traffic, workbench=workbench)
+        if conductor.replicas:
+            reached_at = settings.replica_url or conductor.replicas.address_of(listener)
+            conductor.replicas.roster.url = reached_at.rstrip("/")
+            log.info(
+                "this is replica %s, at %s for the others", conductor.replicas.name, reached_at
+            )
+            app = replicas.GrantRelay(app, site)
+        else:
+            note_address(settings.path("runs"), local)
+        own = [url, settings.grant_url, settings.replica_url]
+        guarded = OwnSiteOnly(app, own, loopback=is_loopback(host))
         server = Server(guarded, settings, traffic)
         server.fit_file_limit()
-        note_address(settings.path("runs"), local)
         conductor.live.listeners.append(run_log.hear)
         export_traces(conductor)
         _obey_signals(server, conductor, settings, background)

@@ -14,8 +14,9 @@ from google.protobuf.json_format import MessageToDict, ParseDict
 from support.processes import Deployment, eventually, free_port
 from support.sdk_agent import message, send
 
+from dd_harness.testing import make_conductor
 from dd_harness.transport.push import delivery
-from dd_harness.transport.push.configs import Webhook, is_listed
+from dd_harness.transport.push.configs import Configs, Webhook, is_listed
 
 CREATE, DELETE = "CreateTaskPushNotificationConfig", "DeleteTaskPushNotificationConfig"
 SECRETS = {
@@ -140,13 +141,19 @@ def webhook_at(url):
     return Webhook({"taskId": "t", "id": "c", "url": url}, ("JSONRPC", "1"), True)
 
 
-async def test_retries_and_the_backlog_are_bounded(world, hook, name, monkeypatch, caplog):
+async def test_retries_and_the_backlog_are_bounded(
+    world, hook, name, tmp_path, monkeypatch, caplog
+):
     monkeypatch.setattr(delivery, "PAUSES_S", (0, 0, 0))
     world.webhook.statuses[name] = [500] * 4
-    sender = delivery.Delivery()
-    for n in range(delivery.MAX_QUEUED + 2):
-        sender.post(webhook_at(hook["url"]), [{"event": n}], lambda n=n: {"up to": n})
-    await asyncio.wait_for(sender.close(grace_s=30), 60)
+    monkeypatch.setattr(delivery, "CLOSING_GRACE_S", 30)
+    async with make_conductor(tmp_path) as conductor:
+        configs, webhook = Configs(conductor.store), webhook_at(hook["url"])
+        await configs.write("t", "c", webhook)
+        sender = delivery.Delivery(configs, conductor.jobs, ["127.0.0.1"])
+        for n in range(delivery.MAX_QUEUED + 2):
+            sender.post(webhook, [{"event": n}], lambda n=n: {"up to": n}, at_rest=False)
+        await asyncio.wait_for(sender.close(), 60)
     assert world.webhook.bodies(name) == [{"task": {"up to": 64}}] * 4 + [{"event": 65}]
     assert "given up: HTTP 500" in caplog.text
 

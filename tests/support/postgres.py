@@ -30,7 +30,7 @@ class Postgres:
         self.port, self.process = free_port(), None
         self._settings = {"fsync": "off", "max_connections": 200, **settings}
         self._names = (f"test_{n}" for n in itertools.count(1))
-        self._folder = Path(tempfile.mkdtemp(prefix="dd-postgres-"))
+        self._folder = Path(tempfile.mkdtemp(prefix="dd-postgres-", dir=self._room()))
         self.log_file = self._folder / "log"
         (self._folder / "password").write_text(PASSWORD)
         self._as = {"cwd": self._folder}
@@ -77,6 +77,11 @@ class Postgres:
     def __exit__(self, *_):
         self.stop(crash=True)
         shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _room(self):
+        """Memory, where nothing is synced anyway: a database is hundreds of files."""
+        roomy = Path("/dev/shm").is_dir() and shutil.disk_usage("/dev/shm").free > 4 * 2**30
+        return "/dev/shm" if roomy and self._settings["fsync"] == "off" else None
 
     def _answers(self):
         assert self.process.poll() is None, self.log_file.read_text()

@@ -14,13 +14,12 @@ from urllib.parse import quote
 import typer
 
 from dd_harness.agents.events import AgentFailed
-from dd_harness.cli.remote import SIGN_IN, Remote, RemoteRefusal
+from dd_harness.cli.remote import SIGN_IN, Remote, RemoteRefusal, running_server
 from dd_harness.cli.shared import AsJson, Config, Url, plain, print_json, settings_from
 from dd_harness.errors import HarnessError
 from dd_harness.runs.request import Request
 from dd_harness.runs.screening import screen_request
 from dd_harness.settings import Settings, build_conductor, build_identity, live_snapshot
-from dd_harness.store.lock import server_address
 from dd_sdk.client import CallError, Client
 from dd_sdk.contract import AGENT_SPEC, Envelope
 from dd_sdk.documents import DocumentError, Json, check_contract, parse
@@ -67,7 +66,7 @@ def call(
         document = through(url, agent, given, key, project)
     else:
         settings = settings_from(config)
-        if running := server_address(settings.path("runs")):
+        if running := running_server(settings):
             document = through(running, agent, given, key, project)
         else:
             document = asyncio.run(here(settings, agent, given, key, project))
@@ -225,7 +224,9 @@ async def here(
         raise HarnessError(f"DD_TOKEN is refused: {error}") from None
     finally:
         await identity.close()
-    async with build_conductor(settings) as conductor, serving_grants(conductor, settings):
+    conductor = build_conductor(settings)
+    # The conductor starts last and closes first, since runs that it takes up need their grants.
+    async with serving_grants(conductor, settings), conductor:
         if isinstance(given, str):
             card: Json = {}
             for permitted in conductor.snapshot.permitted():

@@ -8,11 +8,10 @@ from typing import Annotated
 
 import typer
 
-from dd_harness.cli.remote import Remote
+from dd_harness.cli.remote import Remote, running_server
 from dd_harness.cli.shared import AsJson, Config, Url, plain, print_json, settings_from
 from dd_harness.errors import ConfigError, HarnessError
 from dd_harness.identity import sessions
-from dd_harness.store.lock import server_address
 from dd_harness.urls import secure_url
 from dd_sdk.documents import Json
 
@@ -58,11 +57,7 @@ def login(
         wanted = "give --client-id" if not client_id else "leave out --client-id"
         raise HarnessError(f"{server.url} takes no token of this client", wanted)
     provider = flows.Provider.discover(terms["issuer"])
-    session = sessions.Session(
-        token_endpoint=provider.endpoint("token"),
-        client_id=client_id,
-        kind="id_token" if own else "access_token",
-    )
+    session = provider.session(client_id, "id_token" if own else "access_token")
     asked = {"scope": " ".join([provider.usual_scope, *(scope or ())])}
     asked |= {} if own else {"audience": terms["audience"]}
     _say(f"Signing in to {server.url} through {terms['issuer']}.")
@@ -90,7 +85,7 @@ def _address(url: str | None, config: Path | None) -> str:
     if url:
         return url
     settings = settings_from(config)
-    if found := (settings.runs and server_address(settings.runs)) or settings.harness_url:
+    if found := (settings.runs and running_server(settings)) or settings.harness_url:
         return found
     raise HarnessError("no server is running on this deployment", "give one with --url")
 

@@ -30,6 +30,17 @@ def token_for(url: str) -> str | None:
     return token or kept_token(url)
 
 
+def running_server(settings: Settings) -> str | None:
+    """Where a server of this deployment listens, if one does."""
+    if settings.database_url is None:
+        return server_address(settings.path("runs"))
+    from dd_harness.replicas.roster import living
+
+    replicas = living(settings.database_url, settings.replica_timeout_s)
+    found = next(filter(None, replicas.values()), None)
+    return found and (settings.harness_url or found)  # replicas may be out of a command's reach
+
+
 class Remote:
     """A harness at a URL, called with the user's token. A refusal is a `HarnessError`."""
 
@@ -44,8 +55,8 @@ class Remote:
 
     @classmethod
     def writing(cls, url: str | None, settings: Settings) -> "Remote | None":
-        """The server at `--url`, else the one that holds the ledger's lock, else `None`."""
-        url = url or server_address(settings.path("runs"))
+        """The server at `--url`, else the deployment's running one, else `None`."""
+        url = url or running_server(settings)
         return cls(url) if url else None
 
     def get(self, path: str, params: Mapping[str, Any] | None = None) -> Any:

@@ -50,7 +50,7 @@ def replay(
         if invocation_id is not None:
             await listing.find(store, None, invocation_id)
         query = replace(listing.query_for(store.keys, None, filters), id=invocation_id)
-        replayer = Replayer(store, _pins(settings), settings.path("runs"))
+        replayer = Replayer(store, _pins(settings), settings.path("runs"), settings.database_url)
         with _progress() as progress:
             bar = progress.add_task("replaying", total=await store.count(query))
             async for row in listing.rows(store, query, order="oldest"):

@@ -10,11 +10,11 @@ import typer
 
 from dd_harness.cli import call, ledger
 from dd_harness.cli.check import print_marked
+from dd_harness.cli.remote import running_server
 from dd_harness.cli.shared import AsJson, Config, Url, plain, print_json, print_table, settings_from
 from dd_harness.errors import HarnessError
 from dd_harness.runs.record import Record
 from dd_harness.settings import Settings, load_snapshot
-from dd_harness.store.lock import server_address
 from dd_harness.store.protocol import Reader
 from dd_harness.workflows import loading, routing
 from dd_harness.workflows.replay import Replayed, replay
@@ -81,7 +81,7 @@ def run(
     if len(accepts := workflow.definition.accepts) == 1:
         given = {"schema_class": next(iter(accepts)), **given}
     settings = None if url else settings_from(config)
-    if running := url or (settings and server_address(settings.path("runs"))):
+    if running := url or (settings and running_server(settings)):
         if call.card_at(running, workflow.name).get("version") != workflow.version:
             cause = f"the server at {running} does not offer {workflow.name!r} as this file has it"
             raise HarnessError(cause, "put the file among its workflows, permit it, and reload")

@@ -5,7 +5,7 @@ import hashlib
 import secrets
 from collections import Counter
 from collections.abc import Coroutine
-from typing import Any, Literal, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
 from dd_harness.background import Background
 from dd_harness.clock import stamp
@@ -17,6 +17,9 @@ from dd_harness.runs.run import Run, Watcher
 from dd_harness.runs.view import View
 from dd_harness.sources.table import Pinned, SearchTooSlow, Source
 from dd_sdk.documents import Json
+
+if TYPE_CHECKING:
+    from dd_harness.replicas.others import Replicas
 
 MAX_HITS = 50
 MAX_QUERY_LENGTH = 1000
@@ -37,10 +40,10 @@ class Invoke(Protocol):
 
 
 class Grant:
-    def __init__(self, run: Run, recorder: Recorder, invoke: Invoke) -> None:
+    def __init__(self, run: Run, recorder: Recorder, invoke: Invoke, token: str) -> None:
         self.run = run
         self.recorder = recorder
-        self.token = f"ddg_{secrets.token_urlsafe(32)}"
+        self.token = token
         self.digest = _digest(self.token)
         self.spans: list[Json] = []
         """What the harness did for the agent. The run's result keeps them."""
@@ -131,7 +134,7 @@ class Grant:
 
     def check_alive(self) -> None:
         if self._revoked or self.run.stopped.done():
-            raise _dead()
+            raise dead_grant()
 
     def _source(self, snapshot_ref: str) -> Source:
         self.use("reads")
@@ -150,15 +153,19 @@ class Grant:
 class Grants:
     """The grants that are alive, by the hash of their token."""
 
-    def __init__(self, recorder: Recorder, invoke: Invoke) -> None:
+    def __init__(self, recorder: Recorder, invoke: Invoke, replicas: "Replicas | None") -> None:
         self.url: str | None = None
         """Where agents call back. Without it, only agents in this process can use a grant."""
         self._recorder = recorder
         self._invoke = invoke
+        self._replicas = replicas
         self._alive: dict[str, Grant] = {}
 
     def issue(self, run: Run) -> Grant:
-        grant = Grant(run, self._recorder, self._invoke)
+        token = f"ddg_{secrets.token_urlsafe(32)}"
+        if self._replicas:
+            token = self._replicas.peers.marked(token, self._replicas.name)
+        grant = Grant(run, self._recorder, self._invoke, token)
         self._alive[grant.digest] = grant
         return grant
 
@@ -169,7 +176,7 @@ class Grants:
     def find(self, token: str | None) -> Grant:
         grant = self._alive.get(_digest(token or ""))
         if grant is None:
-            raise _dead()
+            raise dead_grant()
         return grant
 
 
@@ -177,5 +184,5 @@ def _digest(token: str) -> str:
     return hashlib.sha256(token.encode()).hexdigest()
 
 
-def _dead() -> Refused:
+def dead_grant() -> Refused:
     return Refused("unauthenticated", "this is not the grant of a run that is under way")

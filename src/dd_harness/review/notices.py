@@ -6,7 +6,6 @@ a restart loses none, and repeats at most the one that was in flight.
 
 import asyncio
 import logging
-import math
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
@@ -14,19 +13,22 @@ from datetime import timedelta
 import orjson
 
 from dd_harness import outbound
+from dd_harness.background import Background
 from dd_harness.clock import now, stamp
-from dd_harness.errors import HarnessError
+from dd_harness.errors import Refused
+from dd_harness.jobs import Jobs
 from dd_harness.policy.profile import Profile
 from dd_harness.retry import Retry, retry_after
 from dd_harness.runs import listing
 from dd_harness.runs.pausing import is_paused
 from dd_harness.runs.record import WAITING, Record
 from dd_harness.runs.recorder import REFERRED
-from dd_harness.runs.run import Live, Update
+from dd_harness.runs.run import Update
 from dd_harness.store.entries import Draft
 from dd_harness.store.protocol import Query, Row, Store
 from dd_sdk.documents import Json
 
+JOB = "review-notices"
 RETRY = Retry(attempts=4, first_wait_s=1)
 TIMEOUT_S = 10.0
 PATIENCE_S = 60.0
@@ -34,55 +36,49 @@ PATIENCE_S = 60.0
 MAX_WARNING_S = 86400.0
 """The reminder comes when a quarter of the time is left, but no earlier than this."""
 
-_MAX_FRESH = 1024
 _SAYS = {"review.referred": "waits for a steward", "review.expiring": "will expire unless decided"}
 
 log = logging.getLogger(__name__)
 
 
 class Notices:
+    """One notice at a time: a new referral at once, and the rest on a round of the queue."""
+
     def __init__(
-        self, store: Store, live: Live, profile: Callable[[], Profile], webhook: str, site_url: str
+        self, store: Store, jobs: Jobs, profile: Callable[[], Profile], webhook: str, site_url: str
     ) -> None:
+        jobs.define(JOB, self._tell)
         self._store = store
-        self._live = live
+        self._jobs = jobs
         self._profile = profile
         self._webhook = webhook
         self._site_url = site_url
-        self._fresh = asyncio.Queue[str](_MAX_FRESH)
+        self._transport = outbound.pool()
+        self._deferring = Background()
 
     async def keep_telling(self) -> None:
-        """One notice at a time: a new referral at once, and the rest on a round of the queue."""
-        self._live.listeners.append(self._hear)
-        transport, loop, next_round = outbound.pool(), asyncio.get_running_loop(), -math.inf
-        try:
-            while True:
-                only = None
-                if loop.time() < next_round:
-                    with suppress(TimeoutError):
-                        async with asyncio.timeout_at(next_round):
-                            only = await self._fresh.get()
-                try:
-                    await self._tell(transport, Query(id=only, states=[WAITING], tag=REFERRED))
-                except Exception as error:
-                    unforeseen = not isinstance(error, HarnessError)
-                    log.error("review notices failed: %s", error, exc_info=unforeseen)
-                if only is None:
-                    next_round = loop.time() + min(max(self._warning_s / 4, 0.1), 60)
-        finally:
-            self._live.listeners.remove(self._hear)
-            await transport.aclose()
+        while True:
+            await self._defer(None)
+            await asyncio.sleep(min(max(self._warning_s / 4, 0.1), 60))
+
+    def hear(self, task_id: str, update: Update) -> None:
+        if isinstance(update, Record) and update.state == WAITING:
+            self._deferring.spawn(self._defer(update.id))
+
+    async def close(self) -> None:
+        await self._deferring.close()
+        await self._transport.aclose()
 
     @property
     def _warning_s(self) -> float:
         return min(self._profile().review_expires_s / 4, MAX_WARNING_S)
 
-    def _hear(self, task_id: str, update: Update) -> None:
-        if isinstance(update, Record) and update.state == WAITING:
-            with suppress(asyncio.QueueFull):  # the next round finds it
-                self._fresh.put_nowait(update.id)
+    async def _defer(self, only: str | None) -> None:
+        with suppress(Refused):  # the next round finds it
+            await self._jobs.defer(JOB, "", only=only)
 
-    async def _tell(self, transport: outbound.Transport, query: Query) -> None:
+    async def _tell(self, only: str | None) -> None:
+        query = Query(id=only, states=[WAITING], tag=REFERRED)
         async for row in listing.rows(self._store, query, order="oldest"):
             soon = str(row.expires) <= stamp(now() + timedelta(seconds=self._warning_s))
             for event in _SAYS if soon else ("review.referred",):
@@ -91,7 +87,7 @@ class Notices:
                     continue
                 if not await self._store.writable():  # unmarked, it would be sent on every round
                     return
-                cause = await self._deliver(transport, self._notice(row, event))
+                cause = await self._deliver(self._notice(row, event))
                 if cause:  # the URL may hold a secret, in its host too
                     log.warning("the webhook was not told of review %s: %s", row.id, cause)
                 facts = {"id": row.id, "event": event, "delivered": not cause, "keys": [key]}
@@ -108,7 +104,7 @@ class Notices:
         about = {"invocation_id": row.id, "agent_id": row.agent, "expires_at": row.expires}
         return {"event": event, **about, "url": url, "text": f"A review {_SAYS[event]}: {url}"}
 
-    async def _deliver(self, transport: outbound.Transport, notice: Json) -> str | None:
+    async def _deliver(self, notice: Json) -> str | None:
         """Why it could not be delivered."""
         headers, body = {"Content-Type": "application/json"}, orjson.dumps(notice)
         deadline, attempt = asyncio.get_running_loop().time() + PATIENCE_S, 0
@@ -117,7 +113,9 @@ class Notices:
             try:
                 async with (
                     asyncio.timeout(TIMEOUT_S),
-                    outbound.exchange(transport, "POST", self._webhook, headers, body) as reply,
+                    outbound.exchange(
+                        self._transport, "POST", self._webhook, headers, body
+                    ) as reply,
                 ):
                     if reply.is_success:
                         return None

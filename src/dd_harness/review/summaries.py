@@ -41,6 +41,7 @@ class ReviewPage(BaseModel):
 
 
 class Review(ReviewSummary):
+    parent: str | None = Field(description="The run of which this is a step or a child.")
     grounds: list[str]
     binds: dict[str, Any] | None = Field(description="What an approval is of.")
     input: dict[str, Any] | None
@@ -87,6 +88,7 @@ def particulars_of(record: Record, seen: View) -> Json:
     if held and seen.is_plain:  # its messages on the way are released with its answer
         held = {**held, "messages": asked["reply"].get("history", [])}
     return {
+        "parent": seen.parent,
         "grounds": asked.get("review", {}).get("grounds", []),
         "binds": asked.get("review", {}).get("binds"),
         "input": request.get("input"),

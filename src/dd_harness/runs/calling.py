@@ -3,12 +3,13 @@
 import asyncio
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dd_harness.agents.events import PAUSED, SETTLED, TERMINAL, Agent, AgentFailed, Call
 from dd_harness.agents.output import Output
 from dd_harness.background import Background
 from dd_harness.case import Failure
+from dd_harness.errors import Refused
 from dd_harness.grants.grant import Grant, Grants, Invoke
 from dd_harness.grants.local import LocalGrant
 from dd_harness.grounding.verdict import Reply
@@ -17,8 +18,10 @@ from dd_harness.runs.exchange import Exchange
 from dd_harness.runs.guarding import guard_input
 from dd_harness.runs.recorder import Recorder
 from dd_harness.runs.run import Live, Run
-from dd_harness.store.keys import Keys
 from dd_sdk.documents import Json
+
+if TYPE_CHECKING:
+    from dd_harness.replicas.others import Replicas
 
 CANCEL_TIMEOUT_S = 5.0
 LATE_ANSWER_S = 30.0
@@ -27,11 +30,13 @@ MAX_LATE_LISTENERS = 256
 
 
 class Caller:
-    def __init__(self, recorder: Recorder, live: Live, keys: Keys, invoke: Invoke) -> None:
-        self.grants = Grants(recorder, invoke)
+    def __init__(
+        self, recorder: Recorder, live: Live, invoke: Invoke, replicas: "Replicas | None"
+    ) -> None:
+        self.grants = Grants(recorder, invoke, replicas)
         self._recorder = recorder
         self._live = live
-        self._keys = keys
+        self._keys = recorder.keys
         self._invoke = invoke
         self._abandoned = Background()
 
@@ -124,7 +129,8 @@ class Caller:
             with suppress(TimeoutError):
                 async with asyncio.timeout(patience):
                     await exchange.identified.wait()
-            if (task_id := exchange.output.task_id) and exchange.output.state not in TERMINAL:
+            task_id, going_on = exchange.output.task_id, exchange.output.state not in TERMINAL
+            if task_id and going_on and not await self._sent_again(run):
                 await cancel_upstream(run.agent, task_id)
             await asyncio.wait([listening], timeout=patience)
         finally:
@@ -132,6 +138,14 @@ class Caller:
         if was_listening and exchange.output.state in SETTLED - {"canceled"}:
             await run.ended.wait()
             await self._recorder.late(run, exchange.output)
+
+    async def _sent_again(self, run: Run) -> bool:
+        """Another replica has taken the run over, and the agent may see both calls as one task."""
+        if run.agent.options.idempotent:
+            with suppress(Refused):
+                later = (await self._recorder.store.entries(run.id))[len(run.entries) :]
+                return any(entry.kind == "intent" for entry in later)
+        return False
 
 
 async def cancel_upstream(agent: Agent, task_id: str) -> None:

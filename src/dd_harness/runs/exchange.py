@@ -14,6 +14,7 @@ from dd_harness.grounding.verdict import holds_output
 from dd_harness.runs.recorder import Recorder
 from dd_harness.runs.run import Live, Run
 from dd_harness.scrub import scrub
+from dd_harness.store.protocol import Conflict
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ class Exchange:
                     await self._take(event)
         except AgentFailed as failed:
             return _scrubbed(failed.failure, self._secret)
-        except Refused:
+        except (Refused, Conflict):
             return Failure("run-interrupted", "the ledger could not be written", acted=True)
         except Exception:
             log.exception("calling the agent %r failed", self._run.agent.name)

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from dd_harness.agents.cards import Card
 from dd_harness.agents.events import Agent, AgentFailed
@@ -17,6 +18,7 @@ from dd_harness.identity.principal import Principal
 from dd_harness.policy.admission import approval_under
 from dd_harness.policy.circuit import Circuits
 from dd_harness.policy.profile import Profile
+from dd_harness.replicas.tail import Tail
 from dd_harness.review.approvals import approved_stages, binding, last_referral, unspent_decision
 from dd_harness.review.exceptions import Exceptions
 from dd_harness.review.resuming import answering_card
@@ -34,12 +36,23 @@ from dd_harness.runs.view import owner_of
 from dd_harness.store.protocol import Store
 from dd_sdk.documents import Json
 
+if TYPE_CHECKING:
+    from dd_harness.replicas.others import Replicas
+
 _UNASKED = Failure("agent-unavailable", "the agent was not asked for its card")
 _ORPHAN_WAIT_S = 10
 
 
 class Opener:
-    def __init__(self, store: Store, live: Live, slots: Slots, exceptions: Exceptions) -> None:
+    def __init__(
+        self,
+        store: Store,
+        live: Live,
+        slots: Slots,
+        exceptions: Exceptions,
+        replicas: "Replicas | None",
+    ) -> None:
+        self._replicas = replicas
         self._exceptions = exceptions
         self._store = store
         self._live = live
@@ -61,14 +74,21 @@ class Opener:
             raise Refused("idempotency-conflict", detail)
         if first:
             current_trace.join(first["trace_id"])
+        return await self.outcome(str(holder.run), watch)
+
+    async def outcome(self, invocation_id: str, watch: Watcher | None) -> Record:
+        """A run that somebody else began or took over, once it has an envelope."""
+        if self._replicas:
+            record = Record(await self._store.entries(invocation_id))
+            return await Tail(self._replicas, self._store, self._live, watch).run(record)
         for _ in range(_ORPHAN_WAIT_S * 10):
-            if run := self._live.runs.get(str(holder.run)):
+            if run := self._live.runs.get(invocation_id):
                 if watch:
                     run.watchers.append(watch)
                     if run.entries:
                         watch(run.began())
                 await run.ended.wait()
-            record = Record(await self._store.entries(str(holder.run)))
+            record = Record(await self._store.entries(invocation_id))
             if record.state != WORKING:
                 return record
             await asyncio.sleep(0.1)  # it was cut off, and is about to be recovered
@@ -79,7 +99,11 @@ class Opener:
         holder = await self._store.holder(str(self._idempotency_key(request, caller)))
         if holder and (run := self._live.runs.get(str(holder.run))):
             await run.ended.wait()
-        return await Record.load(self._store, str(holder.run)) if holder else None
+        record = await Record.load(self._store, str(holder.run)) if holder else None
+        undecided = record and not unspent_decision(record)
+        if record and undecided and self._replicas and await self._replicas.held_elsewhere(record):
+            raise Refused("overloaded", "the step is under way on another replica")
+        return record
 
     @asynccontextmanager
     async def begin(

@@ -7,10 +7,12 @@ is only ever resumed by its parent, so it keeps its lineage, its budgets and its
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 
 from dd_harness.background import Background
 from dd_harness.case import Failure
 from dd_harness.errors import Refused
+from dd_harness.jobs import Jobs
 from dd_harness.runs.record import WAITING, WORKING, Record
 from dd_harness.runs.recorder import PAUSE, Recorder
 from dd_harness.runs.run import WITH_PARENT, Live, Update
@@ -34,14 +36,15 @@ class Pauses:
         live: Live,
         recorder: Recorder,
         resume: Callable[[Record], Awaitable[Record]],
+        jobs: Jobs,
     ) -> None:
+        jobs.define("workflow", self._keep_looking)
+        self._jobs = jobs
         self._store = store
         self._live = live
         self._recorder = recorder
         self._resume = resume
-        self._due: dict[str, bool] = {}
-        """The runs being looked at, and whether each needs another look."""
-        self._looking = Background()
+        self._stirring = Background()
         self._open = False
 
     async def start(self) -> None:
@@ -54,7 +57,7 @@ class Pauses:
 
     async def close(self) -> None:
         self._open = False
-        await self._looking.close()
+        await self._stirring.close(grace_s=1)
 
     def hear(self, _: str, update: Update) -> None:
         if isinstance(update, Record):
@@ -79,21 +82,11 @@ class Pauses:
     def _stir(self, invocation_id: str) -> None:
         run = self._live.runs.get(invocation_id)
         if self._open and not (run and run.takes_children):  # its own ending will stir it
-            if invocation_id not in self._due:
-                self._looking.spawn(self._keep_looking(invocation_id))
-            self._due[invocation_id] = True
+            defer = partial(self._jobs.defer, "workflow", invocation_id, id=invocation_id)
+            self._stirring.spawn(_insisting(defer))
 
-    async def _keep_looking(self, invocation_id: str) -> None:
-        try:
-            while self._due[invocation_id]:
-                self._due[invocation_id] = False
-                try:
-                    await self._look(invocation_id)
-                except (Conflict, Refused):  # it moved on, or the harness is busy
-                    self._due[invocation_id] = True
-                    await asyncio.sleep(RETRY_S)
-        finally:
-            del self._due[invocation_id]
+    async def _keep_looking(self, id: str) -> None:
+        await _insisting(partial(self._look, id))
 
     async def _look(self, invocation_id: str) -> None:
         if run := self._live.runs.get(invocation_id):
@@ -127,3 +120,11 @@ class Pauses:
                     )
                     with suppress(Conflict):
                         await self._recorder.settle(step, why)
+
+
+async def _insisting(work: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        try:
+            return await work()
+        except (Conflict, Refused):  # the run moved on, or the harness is busy
+            await asyncio.sleep(RETRY_S)

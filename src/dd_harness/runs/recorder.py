@@ -81,8 +81,10 @@ class Recorder:
         return self.store.keys.pseudonym("scoped", run.id, str(key))
 
     async def late(self, run: Run, output: Output) -> None:
+        """Only beside an ending: a run that another replica has taken up is not to be moved."""
         kept = await screen_output(run.case.profile.privacy.stored, output)
-        await self.store.append(Draft("late", run.id, {}, {"reply": kept.stored()}))
+        if Record(await self.store.entries(run.id)).state != WORKING:
+            await self.store.append(Draft("late", run.id, {}, {"reply": kept.stored()}))
 
     async def referral(
         self, run: Run, referral: Referral, reply: Reply | None, verdict: Verdict, more: Json

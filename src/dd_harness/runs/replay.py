@@ -1,11 +1,14 @@
 """Judges stored runs again. No agent is called and no entry is written."""
 
+import asyncio
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
+
+from pydantic import SecretStr
 
 from dd_harness.agents.cards import Card
 from dd_harness.case import Case, Failure, Referral, Standing
@@ -15,7 +18,7 @@ from dd_harness.identity.principal import Principal
 from dd_harness.policy.admission import admit_request, admit_result
 from dd_harness.policy.profile import Profile
 from dd_harness.runs.decisions import ADMITTED, Decision, as_recorded, differences, of_verdict
-from dd_harness.runs.frozen import KEPT_DIR
+from dd_harness.runs.kept import Kept
 from dd_harness.runs.opening import own_messages
 from dd_harness.runs.record import WORKING, Record
 from dd_harness.runs.recorder import document_key
@@ -70,10 +73,16 @@ class _Attempt:
 class Replayer:
     """`at_hand` says where pinned files are now; a run's own pins choose among them by hash."""
 
-    def __init__(self, store: Reader, at_hand: Iterable[Pin], runs_dir: Path) -> None:
+    def __init__(
+        self,
+        store: Reader,
+        at_hand: Iterable[Pin],
+        runs_dir: Path,
+        database_url: SecretStr | None = None,
+    ) -> None:
         self._store = store
         self._cache = runs_dir / "cache"
-        self._released = runs_dir / KEPT_DIR
+        self._kept = Kept(runs_dir, database_url)
         self._files = {pin.sha256: pin.file(self._cache) for pin in at_hand}
         self._held: dict[str, Any] = {}
 
@@ -192,6 +201,9 @@ class Replayer:
                 raise _Unreplayable(f"the ledger lacks its {what}")
             if len(self._held) >= MAX_HELD:
                 del self._held[next(iter(self._held))]
+            if what == "sources":
+                pinned = [pin["sha256"] for pin in entry.body["sources"]]
+                await asyncio.to_thread(self._kept.fetch, pinned)
             read: Any = {
                 "profile": Profile.model_validate,
                 "card": Card.of,
@@ -208,7 +220,7 @@ class Replayer:
         found, lost = [], []
         for stored in document["sources"]:
             digest = stored["sha256"]
-            places = self._released / digest, self._cache / f"{digest}.download"
+            places = self._kept.directory / digest, self._cache / f"{digest}.download"
             path = next(filter(Path.is_file, places), self._files.get(digest, places[0]))
             pin = Pin.model_validate(stored | {"path": path})
             with suppress(OSError, HarnessError):

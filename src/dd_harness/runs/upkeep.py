@@ -2,22 +2,28 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from dd_harness.agents.events import PAUSED
 from dd_harness.background import Background
 from dd_harness.case import Failure
 from dd_harness.clock import stamp
 from dd_harness.errors import HarnessError, Refused
+from dd_harness.jobs import Jobs
 from dd_harness.review.approvals import unspent_decision
+from dd_harness.runs import listing
 from dd_harness.runs.calling import cancel_upstream
 from dd_harness.runs.placing import own_task, paused_task
 from dd_harness.runs.record import WAITING, WORKING, Record
 from dd_harness.runs.recorder import Recorder
-from dd_harness.runs.run import Live, is_durable
+from dd_harness.runs.run import Live, Run, is_durable
 from dd_harness.runs.snapshot import Snapshot
 from dd_harness.store.protocol import Conflict, Query, Store
+
+if TYPE_CHECKING:
+    from dd_harness.replicas.others import Replicas
 
 SWEEP_EVERY_S = 1.0
 MAX_ATTEMPTS = 3
@@ -27,9 +33,15 @@ INTERRUPTED = Failure(
     "run-interrupted", "the harness stopped before it had recorded an answer", acted=True
 )
 
+OVERTAKEN = Failure("run-interrupted", "another replica has taken the run over", acted=True)
+
 _AT_ONCE = 64
 
 log = logging.getLogger(__name__)
+
+
+def cancelled(*, called: bool) -> Failure:
+    return Failure("run-cancelled", "the caller cancelled the task", acted=called)
 
 
 class Upkeep:
@@ -40,7 +52,12 @@ class Upkeep:
         recorder: Recorder,
         snapshot: Callable[[], Snapshot],
         resume: Callable[[Record], Awaitable[Record]],
+        jobs: Jobs,
+        replicas: "Replicas | None",
     ) -> None:
+        jobs.define("run", self._again)
+        self._jobs = jobs
+        self._replicas = replicas
         self._store = store
         self._live = live
         self._recorder = recorder
@@ -61,14 +78,17 @@ class Upkeep:
 
     async def cancel(self, owner: str, task_id: str, agent: str | None) -> Record:
         """End a task in whatever state it is. Cancelling twice is cancelling once."""
+        replicas = self._replicas
         while True:
             record = await own_task(self._store, owner, task_id, agent)
-            called = bool(record.of_kind("intent"))
-            why = Failure("run-cancelled", "the caller cancelled the task", acted=called)
+            why = cancelled(called=bool(record.of_kind("intent")))
             with suppress(Conflict):  # it moved on meanwhile, so look again
                 if run := self._live.runs.get(record.id):
                     run.stop(why)
                     await run.ended.wait()
+                elif replicas and await replicas.held_elsewhere(record):
+                    await replicas.cancel(record)
+                    replicas = None  # if the holder has not ended it, it is ended here
                 elif record.state in (WORKING, WAITING):
                     return await self._recorder.settle(record, why)
                 elif record.state in PAUSED:
@@ -86,7 +106,7 @@ class Upkeep:
             with suppress(Conflict):
                 await self.act_on(record, lambda: self._resume(record))
         else:
-            self._take_up(record)
+            await self._take_up(record)
 
     async def act_on(self, record: Record, resume: Callable[[], Awaitable[Record]]) -> Record:
         """End a decided run, or resume it."""
@@ -119,23 +139,41 @@ class Upkeep:
             await asyncio.sleep(SWEEP_EVERY_S)
             try:
                 await self._sweep()
+            except Refused:
+                continue  # the store has said why
             except Exception as error:
                 log.error("upkeep failed: %s", error, exc_info=not isinstance(error, HarnessError))
 
     async def _sweep(self) -> None:
-        for query in (Query(states=[WORKING]), Query(expired_by=stamp())):
-            after = None
-            while rows := await self._store.runs(query, limit=_AT_ONCE, after=after):
-                after = rows[-1]
-                idle = (row for row in rows if not self._is_busy(row.id))
-                await asyncio.gather(*(self._end(row.id, row.version) for row in idle))
+        if self._replicas:
+            begun = [run for run in self._live.runs.values() if run.entries]
+            working = await self._replicas.not_held_elsewhere()
+            ours = dict(working)
+            await self._stop_overtaken(run for run in begun if run.id not in ours)
+        else:
+            working = await self._found(Query(states=[WORKING]))
+        for found in (working, await self._found(Query(expired_by=stamp()))):
+            idle = [(name, version) for name, version in found if not self._is_busy(name)]
+            for at in range(0, len(idle), _AT_ONCE):
+                await asyncio.gather(*(self._end(*one) for one in idle[at : at + _AT_ONCE]))
+
+    async def _found(self, query: Query) -> list[tuple[str, int]]:
+        return [(row.id, row.version) async for row in listing.rows(self._store, query)]
+
+    async def _stop_overtaken(self, runs: Iterable[Run]) -> None:
+        """Their next entry would be refused. Stopping them now ends their grants and streams."""
+        for run in runs:
+            if not run.ended.is_set():
+                stored = await self._store.entries(run.id)
+                if len(stored) > len(run.entries) and not run.writing.locked():
+                    run.stop(OVERTAKEN)
 
     def _is_busy(self, invocation_id: str) -> bool:
         return invocation_id in self._live.runs or invocation_id in self._resuming
 
     async def _end(self, invocation_id: str, version: int) -> None:
-        record = await Record.load(self._store, invocation_id)
-        if record is None or record.version != version or self._is_busy(invocation_id):
+        record = await self._idle(invocation_id, version)
+        if record is None or (self._replicas and await self._replicas.held_elsewhere(record)):
             return
         with suppress(Conflict, Refused):  # the next sweep sees what is left
             if record.state == WAITING:
@@ -147,7 +185,7 @@ class Upkeep:
             elif unspent_decision(record):
                 await self.go_on(record)
             elif self.may_repeat(record):
-                self._take_up(record)
+                await self._take_up(record)
             else:
                 await self._recorder.settle(record, INTERRUPTED)
 
@@ -164,13 +202,20 @@ class Upkeep:
         tries_left = len(record.of_kind("intent")) < MAX_ATTEMPTS
         return unseen and tries_left and agent is not None and agent.options.idempotent
 
-    def _take_up(self, record: Record) -> None:
-        self._resuming.add(record.id)
-        self._background.spawn(self._again(record))
+    async def _take_up(self, record: Record) -> None:
+        await self._jobs.defer("run", record.id, id=record.id, version=record.version)
 
-    async def _again(self, record: Record) -> None:
-        with suppress(Conflict):  # it was cancelled meanwhile
-            await self.act_on(record, lambda: self._resume(record))
+    async def _again(self, id: str, version: int) -> None:
+        # If it was cancelled meanwhile, that stands. If there is no room, the next sweep tries.
+        with suppress(Conflict, Refused):
+            if record := await self._idle(id, version):
+                await self.act_on(record, lambda: self._resume(record))
+
+    async def _idle(self, invocation_id: str, version: int) -> Record | None:
+        """The run, if it is still at that version and this process is not at it."""
+        record = await Record.load(self._store, invocation_id)
+        still = record and record.version == version and not self._is_busy(invocation_id)
+        return record if still else None
 
     async def _close(self, record: Record, detail: str) -> Record:
         closed = await self._recorder.close(record, detail)

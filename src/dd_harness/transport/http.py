@@ -44,6 +44,7 @@ class Site:
 
     async def caller(self, request: Request) -> Principal:
         principal = await self.identity.authenticate(bearer(request))
+        await self.conductor.follower.catch_up()  # roles come from the profile in force
         profile = self.conductor.snapshot.profile
         if (named := request.headers.get("dd-on-behalf-of")) is not None:
             return profile.end_user(principal, unquote(named))
@@ -61,12 +62,12 @@ class Site:
             detail = f"the content type is {given[:80]!r}; send application/json"
             raise Refused("content-type-not-supported", detail)
         try:
-            return parse(await self._bytes(request))
+            return parse(await self.raw_body(request))
         except DocumentError as error:
             slug = "not-json" if isinstance(error, NotJson) else "invalid-params"
             raise Refused(slug, str(error)) from None
 
-    async def _bytes(self, request: Request) -> bytes:
+    async def raw_body(self, request: Request) -> bytes:
         cap = self.settings.max_body_bytes
         declared = request.headers.get("content-length", "")
         size, chunks = int(declared) if declared.isdecimal() else 0, []

@@ -80,6 +80,7 @@ class Operation(Route):
     def _own_refusals(self) -> Iterator[str]:
         if self.who != "public":
             yield from ("unauthenticated", "issuer-unavailable")
+            yield from ("ledger-unavailable", "release-unavailable")
         if isinstance(self.who, frozenset):
             yield "forbidden"
         if self.param_convertors:

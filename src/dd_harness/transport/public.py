@@ -42,7 +42,7 @@ def routes(site: http.Site) -> list[BaseRoute]:
         "Ask whether the server takes new runs",
         who="public",
         reply=Healthy,
-        refuses=["overloaded", "ledger-unavailable"],
+        refuses=["overloaded", "ledger-unavailable", "release-unavailable"],
     )
     async def get_readiness() -> Healthy:
         """Not while it shuts down, nor while the ledger cannot be written."""
@@ -50,6 +50,7 @@ def routes(site: http.Site) -> list[BaseRoute]:
             raise Refused("overloaded", "the harness is shutting down")
         if not await conductor.store.writable():
             raise Refused("ledger-unavailable", "the ledger cannot be written; see the log")
+        await conductor.follower.catch_up()
         return Healthy()
 
     @api.route("GET", "/.well-known/jwks.json", "Get the public keys", who="public", reply=KeySet)

@@ -44,9 +44,11 @@ def routes(site: http.Site) -> list[BaseRoute]:
     conductor = site.conductor
     if webhook := site.settings.review_webhook:
         notices = Notices(
-            conductor.store, conductor.live, lambda: conductor.snapshot.profile, webhook, site.url
+            conductor.store, conductor.jobs, lambda: conductor.snapshot.profile, webhook, site.url
         )
         conductor.upkeep.chores.append(notices.keep_telling)
+        conductor.live.listeners.append(notices.hear)
+        conductor.closers.append(notices.close)
     return [*_reviews(site), *_exceptions(site), *_circuits(site)]
 
 

@@ -18,15 +18,16 @@ from dd_harness.protocol import shapes
 from dd_harness.protocol.dialects import DIALECTS
 from dd_harness.protocol.operations import OPERATIONS
 from dd_harness.runs.placing import own_task
-from dd_harness.runs.record import WAITING, WORKING, Record
+from dd_harness.runs.record import WAITING, Record
 from dd_harness.runs.request import Request
-from dd_harness.runs.run import Began, Update, Watcher
+from dd_harness.runs.run import Update, Watcher
 from dd_harness.runs.view import View, context_of, owner_of
 from dd_harness.store.protocol import Query
 from dd_harness.transport import http
 from dd_harness.transport.cards import Cards
 from dd_harness.transport.messages import name_extensions, read_message
 from dd_harness.transport.push.notifier import Inline, Notifier
+from dd_harness.transport.subscribing import updates_of
 from dd_harness.transport.tasks import Narrator, reply_of, task_of
 from dd_harness.transport.visit import Visit
 from dd_sdk.documents import Json
@@ -131,7 +132,7 @@ class Service:
     async def get(self, params: Json, visit: Visit) -> Json:
         given = shapes.fields(params, "params", {"id": str, "historyLength": int}, "id")
         history_length = _history_length(given)
-        return self._task(await self.own_task(given["id"], visit), visit, history_length)
+        return await self._task(await self.own_task(given["id"], visit), visit, history_length)
 
     async def list_tasks(self, params: Json, visit: Visit) -> Json:
         given = shapes.fields(params, "params", _LIST)
@@ -146,12 +147,12 @@ class Service:
                 raise shapes.Malformed("params.pageToken is not one that this server gave")
             after = found[0]._replace(updated=at)
         rows = await self._store.runs(query, limit=size + 1, after=after, order="updated")
-        tasks = []
+        tasks, artifacts = [], given.get("includeArtifacts", False)
         for row in rows[:size]:
             record = await Record.load(self._store, row.id)
             if record and not record.erased:
-                tasks.append(self._task(record, visit, history_length))
-                if not given.get("includeArtifacts"):
+                tasks.append(await self._task(record, visit, history_length, artifacts))
+                if not artifacts:
                     tasks[-1].pop("artifacts", None)
         more = f"{rows[size - 1].updated}_{rows[size - 1].id}" if len(rows) > size else ""
         total = await self._store.count(query)
@@ -160,28 +161,23 @@ class Service:
     async def cancel(self, params: Json, visit: Visit) -> Json:
         task_id = shapes.fields(params, "params", {"id": str}, "id")["id"]
         record = await self._conductor.upkeep.cancel(self._owner(visit), task_id, visit.agent)
-        return self._task(record, visit, None)
+        return await self._task(record, visit, None)
 
     async def subscribe(self, params: Json, visit: Visit) -> AsyncGenerator[Json, None]:
         task_id = shapes.fields(params, "params", {"id": str}, "id")["id"]
         record = await self.own_task(task_id, visit)
         if record.state in TERMINAL:
             raise Refused("unsupported-operation", f"the task is {record.state}; use GetTask")
-        live, updates = self._conductor.live, asyncio.Queue[Update]()
-        with live.watching(task_id, updates.put_nowait):
-            record = await self.own_task(task_id, visit)  # again, now that no update can be missed
-            if (run := live.runs.get(record.id)) and len(run.entries) > record.version:
-                record = Record(run.entries)
-            _drop_told(updates, record)
-            narrator = Narrator(self._store, visit.direct, eager=True)
-            for event in narrator.tell(run.began() if run and record.state == WORKING else record):
-                yield event
-            while record.state not in TERMINAL:
-                update = await updates.get()
+        narrator, first = Narrator(self._store, visit.direct, eager=True), True
+        async with aclosing(updates_of(self._conductor, record)) as updates:
+            async for update in updates:
                 for event in narrator.tell(update):
                     yield event
-                if isinstance(update, Record) and update.state != WAITING:
+                if isinstance(update, Record) and (
+                    update.state in TERMINAL or not (first or update.state == WAITING)
+                ):
                     return
+                first = False
 
     async def own_task(self, task_id: str, visit: Visit) -> Record:
         return await own_task(self._store, self._owner(visit), task_id, visit.agent)
@@ -229,7 +225,8 @@ class Service:
     async def _invoke(self, request: Request, visit: Visit, watch: Watcher | None) -> View:
         if visit.grant:
             return await visit.grant.delegate(request, watch)
-        return await self._conductor.invoke(request, visit.caller, watch=watch)
+        current = self._conductor.snapshot  # brought up to date when the caller was named
+        return await self._conductor.invoke(request, visit.caller, watch=watch, snapshot=current)
 
     async def _sending(self, params: Json, visit: Visit) -> _Sending:
         request, configuration = await read_message(self._conductor.snapshot, params, visit)
@@ -257,25 +254,17 @@ class Service:
                 raise shapes.Malformed("params.statusTimestampAfter must be RFC 3339") from None
         return query
 
-    def _task(self, record: Record, visit: Visit, history_length: int | None) -> Json:
-        run = self._conductor.live.runs.get(record.id)
+    async def _task(
+        self, record: Record, visit: Visit, history_length: int | None, whole: bool = True
+    ) -> Json:
+        run, replicas = self._conductor.live.runs.get(record.id), self._conductor.replicas
         shown = run.shown.copy() if run else None
+        if shown is None and replicas and whole:
+            shown = await replicas.shown(record)
         return task_of(View(self._store, record), visit.direct, history_length, shown)
 
     def _owner(self, visit: Visit) -> str:
         return owner_of(self._store.keys, visit.caller)
-
-
-def _drop_told(updates: asyncio.Queue[Update], told: Record) -> None:
-    """Of the updates that came while the task was read, keep those that the reading lacks."""
-    later = False
-    for update in [updates.get_nowait() for _ in range(updates.qsize())]:
-        record = update.record if isinstance(update, Began) else update
-        if isinstance(record, Record):
-            position = record.opening["turn"], record.version
-            later = later or position > (told.opening["turn"], told.version)
-        if later:
-            updates.put_nowait(update)
 
 
 def _history_length(given: Json) -> int | None:

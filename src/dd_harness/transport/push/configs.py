@@ -90,9 +90,7 @@ class Configs:
             if entry.body is None:  # erased, and it may have been a deletion
                 known.by_id.clear()
                 continue
-            sealed = base64.b64decode(entry.body["sealed"])
-            nonce, secret = sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:]
-            change = orjson.loads(self._cipher.decrypt(nonce, secret, key.encode()))
+            change = self.opened(entry.body["sealed"], key)
             if made := change["webhook"]:
                 made["dialect"] = tuple(made["dialect"])
                 known.by_id[change["id"]] = Webhook(**made)
@@ -109,15 +107,24 @@ class Configs:
             if webhook and known.changes >= MAX_CHANGES:
                 detail = f"a task's push configs can be changed {MAX_CHANGES} times at most"
                 raise Refused("invalid-params", detail)
-            key, nonce = known.next_key, os.urandom(_NONCE_BYTES)
-            change = orjson.dumps({"id": config_id, "webhook": webhook})
-            sealed = nonce + self._cipher.encrypt(nonce, change, key.encode())
-            body = {"sealed": base64.b64encode(sealed).decode()}
+            key = known.next_key
+            body = {"sealed": self.sealed({"id": config_id, "webhook": webhook}, key)}
             try:
                 await self._store.append(Draft("push", None, {"keys": [key]}, body))
             except Conflict:
                 continue
             return
+
+    def sealed(self, document: Json, label: str) -> str:
+        nonce = os.urandom(_NONCE_BYTES)
+        secret = self._cipher.encrypt(nonce, orjson.dumps(document), label.encode())
+        return base64.b64encode(nonce + secret).decode()
+
+    def opened(self, sealed: str, label: str) -> Json:
+        raw = base64.b64decode(sealed)
+        plain = self._cipher.decrypt(raw[:_NONCE_BYTES], raw[_NONCE_BYTES:], label.encode())
+        document: Json = orjson.loads(plain)
+        return document
 
     @cached_property
     def _cipher(self) -> AESGCM:

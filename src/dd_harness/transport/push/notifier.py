@@ -18,8 +18,6 @@ from dd_harness.transport.tasks import Narrator
 from dd_harness.transport.visit import Visit
 from dd_sdk.documents import Json
 
-CLOSING_GRACE_S = 5.0
-
 _WHICH = {"taskId": str, "id": str}
 
 
@@ -53,7 +51,7 @@ class Notifier:
         self._saving: dict[str, asyncio.Task[Json]] = {}
         self._following = Background()
         if hosts:
-            self._delivery = Delivery()
+            self._delivery = Delivery(self._configs, conductor.jobs, hosts)
             conductor.live.listeners.append(self._hear)
             conductor.closers.append(self._close)
 
@@ -77,7 +75,6 @@ class Notifier:
     async def delete(self, params: Json, visit: Visit) -> Json:
         given = await self._which(params, visit, "id")
         await self._configs.write(given["taskId"], given["id"], None)
-        self._delivery.withdraw(given["taskId"], given["id"])
         return {}
 
     async def inline(self, given: Json, task_id: str | None, visit: Visit) -> Inline | None:
@@ -129,6 +126,7 @@ class Notifier:
         try:
             while True:
                 update = await updates.get()
+                at_rest = isinstance(update, Record)
                 if saving := self._saving.get(task_id):
                     await asyncio.wait([saving])
                 for config_id, webhook in (await self._configs.read(known)).by_id.items():
@@ -139,7 +137,7 @@ class Notifier:
                         narrators[which] = Narrator(self._store, webhook.direct, eager=True)
                         events = narrators[which].tell(so_far) if so_far else []
                     if events := events + narrators[which].tell(update):
-                        self._delivery.post(webhook, events, narrators[which].task)
+                        self._delivery.post(webhook, events, narrators[which].task, at_rest)
                 if isinstance(update, Record):
                     if updates.empty():
                         return
@@ -153,4 +151,4 @@ class Notifier:
 
     async def _close(self) -> None:
         await self._following.close(grace_s=1.0)
-        await self._delivery.close(CLOSING_GRACE_S)
+        await self._delivery.close()

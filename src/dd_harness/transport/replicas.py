@@ -1,0 +1,95 @@
+"""What replicas ask of one another. docs/replicas.md says why; none of it is for callers."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import BaseRoute, Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from dd_harness.errors import Refused
+from dd_harness.grants.grant import dead_grant
+from dd_harness.replicas import updates
+from dd_harness.replicas.peers import RELAYED, RUNS_PATH, Unreachable
+from dd_harness.runs.upkeep import cancelled
+from dd_harness.transport import http
+from dd_sdk.documents import Json
+
+_OF_ONE_HOP = frozenset(
+    {"host", "origin", "connection", "keep-alive", "upgrade", "expect", "te", "date", "server"}
+    | {"transfer-encoding", "content-length", "accept-encoding"}
+)
+
+
+def routes(site: http.Site) -> list[BaseRoute]:
+    replicas, live = site.conductor.replicas, site.conductor.live
+    if replicas is None:
+        return []
+
+    async def held_run(request: Request) -> Response:
+        name = request.path_params["id"]
+        if not replicas.peers.is_pass(http.bearer(request), replicas.name, request.method, name):
+            raise Refused("unauthenticated", "this route is for the other replicas")
+        if (run := live.runs.get(name)) is None:
+            raise Refused("not-found", "the run is not under way here")
+        if request.method == "DELETE":
+            run.stop(cancelled(called=True))
+            await run.ended.wait()
+            return Response(status_code=204)
+
+        async def events() -> AsyncGenerator[Json, None]:
+            async with aclosing(updates.of_run(run)) as changes:
+                async for released in changes:
+                    yield updates.written(released)
+
+        return await http.event_stream(events(), lambda _: updates.written(run.shown))
+
+    return [Route(RUNS_PATH + "/{id}", http.answering(held_run), methods=["GET", "DELETE"])]
+
+
+class GrantRelay:
+    """Passes a grant's request to the replica that issued the grant, and its reply back."""
+
+    def __init__(self, app: ASGIApp, site: http.Site) -> None:
+        assert site.conductor.replicas
+        self._app = app
+        self._site = site
+        self._replicas = site.conductor.replicas
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"].startswith(http.GRANT_PATH + "/"):
+            request = Request(scope, receive)
+            issuer = self._replicas.peers.issuer_of(http.bearer(request) or "")
+            if issuer not in (None, self._replicas.name) and RELAYED not in request.headers:
+                return await self._relay(str(issuer), request, send)
+        return await self._app(scope, receive, send)
+
+    async def _relay(self, issuer: str, request: Request, send: Send) -> None:
+        scope, begun = request.scope, False
+        target = b"?".join((scope["raw_path"], scope["query_string"])).decode("latin-1")
+        headers = {name: text for name, text in request.headers.items() if name not in _OF_ONE_HOP}
+        try:
+            if not await self._replicas.holds(issuer):
+                raise dead_grant()
+            body = await self._site.raw_body(request)
+            async with self._replicas.peers.ask(
+                issuer, request.method, target, headers, body
+            ) as reply:
+                passed = [
+                    (name.lower().encode("latin-1"), text.encode("latin-1"))
+                    for name, text in reply.headers.items()
+                    if name.lower() not in _OF_ONE_HOP
+                ]
+                start = {"status": reply.status_code, "headers": passed}
+                await send({"type": "http.response.start", **start})
+                begun = True
+                async for chunk in reply.chunks:
+                    await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            await send({"type": "http.response.body"})
+        except Exception as error:
+            if begun:  # the server closes the connection, so the agent sees that it was cut
+                return
+            if isinstance(error, Unreachable):
+                error = Refused("overloaded", "the replica that holds the run does not answer")
+            await http.problem_response(http.as_refusal(error))(scope, request.receive, send)
