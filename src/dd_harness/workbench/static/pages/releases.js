@@ -60,7 +60,7 @@ function Publishing({ release, me, reload }) {
             word=${change.release === release.id ? "went live" : "ceased"}
             tone=${change.release === release.id ? "good" : "plain"}
           />
-          ${" "} by a ${ACTS[change.action]} of${" "}
+          ${" "} in a ${ACTS[change.action]} by${" "}
           <${Who} is=${change.by} />
           ,${" "}
           <${When} at=${change.at} />
@@ -80,11 +80,13 @@ function Publishing({ release, me, reload }) {
         ? me.is("publisher") &&
           html`
             <${More} title="Take it out of force">
-              ${
-                !earlier &&
-                html`<p>It replaced no release, so there is none to roll back to.</p>`
-              }
-              <${Decide} act=${rollBack} buttons=${ways} />
+              <div class="stack">
+                ${
+                  !earlier &&
+                  html`<p>It replaced no release, so there is none to roll back to.</p>`
+                }
+                <${Decide} act=${rollBack} buttons=${ways} />
+              </div>
             <//>
           `
         : release.why_not
