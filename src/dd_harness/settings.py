@@ -7,8 +7,9 @@ import tempfile
 from collections.abc import Coroutine, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 from pydantic import Field, SecretStr, ValidationError
 
@@ -38,6 +39,9 @@ from dd_harness.store.protocol import Reader, Store
 from dd_harness.urls import HttpUrl, SecureUrl
 from dd_harness.workflows.agent import Workflow
 from dd_harness.workflows.loading import joined, load_workflows
+
+if TYPE_CHECKING:
+    from dd_harness.store.postgres.writing import PostgresStore
 
 T = TypeVar("T")
 
@@ -190,9 +194,14 @@ def build_conductor(settings: Settings, agents: Iterable[dd_sdk.Agent | Agent] =
         _wait_for(store.close())
         raise
     kept, in_force = first.own, first.in_force
-    conductor = Conductor(
-        lambda: _in_force(settings, kept, in_force), first, store, settings, settings.principal
-    )
+    load = partial(_in_force, settings, kept, in_force)
+    replicas = None
+    if settings.database_url:
+        from dd_harness.replicas.others import Replicas  # it needs the extra
+
+        store = cast("PostgresStore", store)
+        replicas = Replicas(store, settings.database_url, settings.replica_timeout_s)
+    conductor = Conductor(load, first, store, settings, settings.principal, replicas)
     conductor.project_summary = lambda who, id: open_projects(settings, store).summary_for(who, id)
     if settings.write_crate and not settings.database_url:
         crates = CrateWriter(store, runs)
