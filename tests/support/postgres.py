@@ -95,4 +95,4 @@ def sql(url, statement, values=None):
     """Run one statement, and give its rows."""
     with psycopg.connect(url, autocommit=True, connect_timeout=10) as connection:
         cursor = connection.execute(statement, values)
-        return cursor.fetchall() if cursor.description else []
+        return cursor.fetchall() if cursor.rownumber is not None else []
