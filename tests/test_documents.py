@@ -2,6 +2,7 @@
 
 import hashlib
 
+import orjson
 import pytest
 import rfc8785
 from hypothesis import given, settings
@@ -25,6 +26,13 @@ documents = st.recursive(
 @settings(max_examples=300)
 def test_the_hash_is_that_of_the_rfc_8785_form(document):
     assert content_hash(document) == hashlib.sha256(rfc8785.dumps(document)).hexdigest()
+
+
+@given(documents)
+@settings(max_examples=300)
+def test_compact_json_reads_as_it_does_with_spaces(document):
+    compact = orjson.dumps(document)
+    assert repr(parse(compact)) == repr(parse(b" " + compact)) == repr(document)
 
 
 def test_keys_beyond_the_basic_plane_sort_by_utf_16():
@@ -59,6 +67,7 @@ def test_what_can_be_carried_exactly_is(text, value):
     [
         (b'{"a": 1,', "not JSON at line 1"),
         (b'{"a": {"b": 1, "b": 2}}', "duplicate key"),
+        (b'{"a":{"b":1,"b":1}}', "duplicate key"),
         (b"[NaN]", "NaN"),
         (b'"\\ud800"', "lone surrogate"),
         (b'{"\\udc00": 1}', "lone surrogate"),

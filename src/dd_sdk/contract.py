@@ -37,6 +37,11 @@ class Evidence(BaseModel):
     content: Any = None
 
 
+def _empty(kind: type) -> Any:
+    """A default of `[]` or `{}`. Written as such, pydantic deep-copies it for each document."""
+    return Field(default_factory=kind, json_schema_extra={"default": kind()})
+
+
 class _Open(BaseModel):
     """Keeps fields that a later harness adds."""
 
@@ -99,8 +104,8 @@ class Judgement(_Open):
 class Checks(_Open):
     grounding: list[Finding]
     sources: list[SourceCheck]
-    guards: list[Judgement] = []
-    rules: list[dict[str, Any]] = []
+    guards: list[Judgement] = _empty(list)
+    rules: list[dict[str, Any]] = _empty(list)
 
 
 class ActingFor(_Open):
@@ -125,7 +130,7 @@ class Envelope(_Open):
     grounding_mode: GroundingMode | None = None
     outcome: Outcome
     payload: dict[str, Any] | None = None
-    evidence: list[Evidence] = []
+    evidence: list[Evidence] = _empty(list)
     problem: Problem | None = None
     checks: Checks
     acting_for: ActingFor
@@ -136,10 +141,10 @@ class Envelope(_Open):
     usage: dict[str, Any] | None = None
     """Tokens and cost of the model calls that went through the grant."""
     parent_invocation_id: str | None = None
-    children: list[str] = []
-    reviews: list[dict[str, Any]] = []
-    redactions: dict[str, dict[str, int]] = {}
+    children: list[str] = _empty(list)
+    reviews: list[dict[str, Any]] = _empty(list)
+    redactions: dict[str, dict[str, int]] = _empty(dict)
     workflow: dict[str, Any] | None = None
     """A workflow's steps, each with the receipts of its calls."""
-    awaits: list[str] = []
+    awaits: list[str] = _empty(list)
     """The reviews that a workflow waits for."""

@@ -3,7 +3,6 @@
 import json
 import math
 import re
-from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
@@ -39,6 +38,18 @@ class NotJson(DocumentError):
 
 def parse(raw: bytes | str) -> Any:
     """Parse JSON, refusing what two readers could read differently."""
+    # Most peers write compactly. What orjson would write in the same way has no duplicate key, no
+    # inexact number and no lone surrogate, and seeing that takes a quarter of the time.
+    try:
+        value = orjson.loads(raw)
+        if orjson.dumps(value) == raw and raw.count(b"{") + raw.count(b"[") <= MAX_WIRE_DEPTH:
+            return value
+    except (orjson.JSONDecodeError, orjson.JSONEncodeError):
+        pass
+    return _parse_strictly(raw)
+
+
+def _parse_strictly(raw: bytes | str) -> Any:
     try:
         text = raw if isinstance(raw, str) else raw.decode("utf-8-sig")
         value = _DECODER.decode(text)
@@ -61,10 +72,12 @@ def parse(raw: bytes | str) -> Any:
 
 def check_contract(value: object, depth: int = 1) -> None:
     """Raise `DocumentError` unless the value is a contract document."""
-    with suppress(orjson.JSONEncodeError):  # the quick way to see that a small document is one
+    try:  # the quick way to see that a small document is one
         form = orjson.dumps(value, option=orjson.OPT_STRICT_INTEGER)
         if form.count(b"{") + form.count(b"[") + depth <= MAX_DEPTH and orjson.loads(form) == value:
             return
+    except orjson.JSONEncodeError:
+        pass
     _check_values(value, depth)
 
 

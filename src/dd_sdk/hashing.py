@@ -7,7 +7,9 @@ from typing import Any
 import orjson
 import rfc8785
 
-_DELIMITERS = bytes.maketrans(b":[]}", b",,,,")
+_DELIMITERS = bytes.maketrans(b":[]}e", b",,,,.")
+_FLOAT = re.compile(rb",\.\.?,")
+"""What is left of one between delimiters, without its digits and signs."""
 _BEYOND_THE_BASIC_PLANE = re.compile(rb"[\xf0-\xf4]")
 
 
@@ -32,8 +34,7 @@ def _is_the_rfc_form(form: bytes, value: Any) -> bool:
     Looking at the bytes is ten times quicker than walking the value. Text that only looks like
     such a thing takes the slow way too, which does no harm.
     """
-    outline = b",%b," % form.translate(_DELIMITERS, b"0123456789+-")
-    if b",.," in outline or b",e," in outline or b",.e," in outline:
+    if _FLOAT.search(b",%b," % form.translate(_DELIMITERS, b"0123456789+-")):
         return False
     if not form.isascii() and _BEYOND_THE_BASIC_PLANE.search(form):
         return False
