@@ -9,6 +9,7 @@ from dd_harness.agents.cards import Card, Spec
 from dd_harness.identity.principal import Principal
 from dd_harness.policy.options import Rule
 from dd_harness.policy.profile import Guard, Profile, Terms
+from dd_harness.values import immutable
 from dd_sdk.documents import Json
 from dd_sdk.hashing import content_hash
 
@@ -37,7 +38,7 @@ class Referral:
     grounds: tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@immutable
 class Standing:
     """What the ledger and the privacy gate said of a call when it began."""
 
@@ -62,7 +63,7 @@ class Standing:
         return replace(cls(**stored), approved=tuple(stored.get("approved", ())), refusal=refusal)
 
 
-@dataclass(frozen=True)
+@immutable
 class Case:
     invocation_id: str
     at: datetime

@@ -1,10 +1,16 @@
-"""Times and time-ordered ids."""
+"""Times, and ids that are random or in order of time."""
 
+import functools
 import os
 import time
 from datetime import UTC, datetime
 
 import orjson
+
+_VARIANT = dict(zip("0123456789abcdef", "89ab" * 4, strict=True))
+
+_drawn: list[str] = []
+os.register_at_fork(after_in_child=_drawn.clear)
 
 
 def now() -> datetime:
@@ -13,15 +19,29 @@ def now() -> datetime:
 
 def stamp(moment: datetime | None = None) -> str:
     """RFC 3339 in UTC at a fixed width, so that stamps sort as text."""
-    moment = moment.astimezone(UTC) if moment else datetime.now(UTC)
+    if moment is None:
+        seconds, micro = divmod(time.time_ns() // 1000, 1_000_000)
+        return f"{_second(seconds)}.{str(micro).zfill(6)}Z"
+    moment = moment.astimezone(UTC)
     whole = orjson.dumps(moment, option=orjson.OPT_UTC_Z)[1:-1].decode()  # quicker than isoformat
     return whole if moment.microsecond else whole[:-1] + ".000000Z"
 
 
+def random_hex() -> str:
+    """128 random bits. A call needs six such, so the system is asked for many at once."""
+    while True:
+        try:
+            return _drawn.pop()
+        except IndexError:
+            _drawn.extend(os.urandom(4096).hex(" ", 16).split())
+
+
 def uuid7() -> str:
     """A UUID version 7 (RFC 9562): 48 bits of milliseconds, then 74 random ones."""
-    raw = bytearray((time.time_ns() // 1_000_000).to_bytes(6) + os.urandom(10))
-    raw[6] = raw[6] & 0x0F | 0x70
-    raw[8] = raw[8] & 0x3F | 0x80
-    text = raw.hex()
-    return f"{text[:8]}-{text[8:12]}-{text[12:16]}-{text[16:20]}-{text[20:]}"
+    at, rest = (time.time_ns() // 1_000_000).to_bytes(6).hex(), random_hex()
+    return f"{at[:8]}-{at[8:]}-7{rest[:3]}-{_VARIANT[rest[3]]}{rest[4:7]}-{rest[7:19]}"
+
+
+@functools.lru_cache(maxsize=1)
+def _second(seconds: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))

@@ -20,12 +20,15 @@ class Output:
     context_id: str | None = None
 
     def stored(self) -> Json:
-        return {name: value for name, value in vars(self.copy()).items() if value}
+        return {name: value for name, value in (vars(self) | self._lists()).items() if value}
 
     def copy(self) -> "Output":
+        return Output(**vars(self) | self._lists())
+
+    def _lists(self) -> Json:
+        """Copies of the lists that `apply` changes in place."""
         artifacts = [{**a, "parts": list(a["parts"])} for a in self.artifacts]
-        own: Json = {"history": list(self.history), "artifacts": artifacts}
-        return Output(**vars(self) | own)
+        return {"history": list(self.history), "artifacts": artifacts}
 
     @property
     def messages(self) -> list[Json]:
@@ -41,13 +44,12 @@ class Output:
         """An event as the steps that bring this output up to it."""
         if not isinstance(event, Result):
             return [event]
-        known = {m["messageId"] for m in (*self.messages, event.status.message) if m}
-        said = (m for m in event.history if m["messageId"] not in known)
-        return [
-            *(Status("working", message) for message in said),
-            *(Chunk(a, last=True) for a in event.artifacts if a not in self.artifacts),
-            event.status,
-        ]
+        changes: list[Status | Chunk] = []
+        if event.history:
+            known = {m["messageId"] for m in (*self.messages, event.status.message) if m}
+            changes += [Status("working", m) for m in event.history if m["messageId"] not in known]
+        changes += [Chunk(a, last=True) for a in event.artifacts if a not in self.artifacts]
+        return [*changes, event.status]
 
     def apply(self, change: Status | Chunk) -> None:
         if isinstance(change, Chunk):

@@ -21,6 +21,7 @@ MAX_ITEMS = 1000
 """References, evidence items or spans in one result."""
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
+_TEXT_OR_NONE = (str, type(None))
 _STATUSES = get_args(Status)
 
 
@@ -34,18 +35,22 @@ class Citation:
     snapshot_ref: str | None = None
     quote: str | None = None
     content: Any = None
+    key: tuple[str, str] = field(init=False)
 
-    @property
-    def key(self) -> tuple[str, str]:
-        return self.source_id, self.content_hash
+    def __post_init__(self) -> None:
+        self.key = self.source_id, self.content_hash
 
     @property
     def found(self) -> Json:
         return {"source_id": self.source_id, "content_hash": self.content_hash}
 
     def evidence_item(self) -> Json:
-        optional = {"snapshot_ref": self.snapshot_ref, "content": self.content}
-        return self.found | {name: value for name, value in optional.items() if value is not None}
+        item = self.found
+        if self.snapshot_ref is not None:
+            item["snapshot_ref"] = self.snapshot_ref
+        if self.content is not None:
+            item["content"] = self.content
+        return item
 
 
 @dataclass(slots=True)
@@ -80,18 +85,13 @@ class Account:
     children: Mapping[str, Json] = field(default_factory=dict)
     """The envelopes of the run's own children, by id."""
     malformed: list[Finding] = field(default_factory=list)
+    retrievals: list[Span] = field(default_factory=list)
+    """Like `chats`, the spans that count: under `witnessed`, only those that the harness saw."""
+    chats: list[Span] = field(default_factory=list)
 
     @property
     def succeeded(self) -> bool:
         return bool(self.outcome["status"] == "succeeded")
-
-    @property
-    def retrievals(self) -> list[Span]:
-        return self._that_count("retrieval")
-
-    @property
-    def chats(self) -> list[Span]:
-        return self._that_count("chat")
 
     @property
     def inherited(self) -> dict[tuple[str, str], str | None]:
@@ -107,9 +107,10 @@ class Account:
                     found[item["source_id"], item["content_hash"]] = how.get(item["source_id"])
         return found
 
-    def _that_count(self, name: str) -> list[Span]:
-        trusted = not self.case.terms.witnessed
-        return [span for span in self.spans if span.name == name and (span.witnessed or trusted)]
+    def add_span(self, span: Span) -> None:
+        self.spans.append(span)
+        if span.witnessed or not self.case.terms.witnessed:
+            (self.chats if span.name == "chat" else self.retrievals).append(span)
 
 
 def is_own(source_id: str) -> bool:
@@ -191,7 +192,7 @@ def _grounded_on(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
     for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
         if key == "grounded_on":
             yield (*path, key), inner
-        if isinstance(inner, dict | list):
+        if isinstance(inner, (dict, list)):
             yield from _grounded_on(inner, (*path, key))
 
 
@@ -201,7 +202,7 @@ def _items(account: Account, path: Path, listed: Any) -> Iterator[tuple[Path, Js
             _g0(account, path, "this is not a list", "give a list of objects")
         return
     for position, item in enumerate(listed):
-        if max(position, len(account.references) - 1) >= MAX_ITEMS:
+        if position >= MAX_ITEMS or len(account.references) > MAX_ITEMS:
             _g0(account, path, f"there are over {MAX_ITEMS} items", "give fewer")
             return
         if isinstance(item, dict):
@@ -221,7 +222,7 @@ def _read_citation(account: Account, into: list[Citation], path: Path, item: Jso
     if not _names_a_record(item):
         remedy = "give source_id as text, and content_hash as 64 lower-case hex digits"
         _g0(account, path, "this does not name a record", remedy)
-    elif not isinstance(ref, str | None) or not isinstance(quote, str | None):
+    elif not isinstance(ref, _TEXT_OR_NONE) or not isinstance(quote, _TEXT_OR_NONE):
         _g0(account, path, "snapshot_ref or quote is not text", "give text, or leave it out")
     else:
         content = item.get("content") if into is account.evidence else None
@@ -240,7 +241,7 @@ def _read_span(account: Account, path: Path, item: Json, *, witnessed: bool) -> 
         remedy = "give source_id and content_hash in its attributes"
         _g0(account, path, "the retrieval does not name a record", remedy)
     else:
-        account.spans.append(Span(path, name, start, end, attributes, witnessed))
+        account.add_span(Span(path, name, start, end, attributes, witnessed))
 
 
 def _time(text: Any) -> datetime | None:

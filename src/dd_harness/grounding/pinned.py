@@ -60,21 +60,21 @@ def check_sources(account: Account, copies: Copies) -> tuple[list[SourceCheck], 
 
 
 def _compare(account: Account, cited: Citation, copies: Copies) -> tuple[str, Finding | None]:
+    pinned = copies.get((cited.snapshot_ref, cited.source_id))
+    if isinstance(pinned, Pinned) and pinned.content_hash == cited.content_hash:
+        return "verified", None
     found = {**cited.found, "snapshot_ref": cited.snapshot_ref}
-    if (cited.snapshot_ref, cited.source_id) not in copies:
+    if pinned is None:
         cause = "the snapshot_ref is not pinned here for this agent"
         remedy = "name a snapshot that sources.yaml pins"
         warning = account.case.terms.unresolved == "warn"
         return "unresolved", Finding("S3", cited.path, cause, remedy, found, warning)
-    pinned = copies[cited.snapshot_ref, cited.source_id]
     if pinned == "barred":
         cause = "the caller lacks the scope that this source requires"
         return "unresolved", Finding("S3", cited.path, cause, "sign in with that scope", found)
     if pinned == "missing":
         cause = "the pinned copy holds no record with this id"
         return "missing", Finding("S1", cited.path, cause, "cite a record that exists", found)
-    if pinned.content_hash != cited.content_hash:
-        cause = "the pinned record has another hash"
-        found["pinned_hash"] = pinned.content_hash
-        return "mismatch", Finding("S2", cited.path, cause, "cite the record unchanged", found)
-    return "verified", None
+    cause = "the pinned record has another hash"
+    found["pinned_hash"] = pinned.content_hash
+    return "mismatch", Finding("S2", cited.path, cause, "cite the record unchanged", found)

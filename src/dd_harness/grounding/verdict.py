@@ -15,6 +15,7 @@ from dd_harness.grounding.quotes import quotes_occur
 from dd_harness.grounding.rules import lint
 from dd_harness.grounding.text import text_of
 from dd_harness.sources.library import Sources
+from dd_harness.values import immutable
 from dd_sdk.documents import Json
 
 MAX_FINDINGS = 100
@@ -22,7 +23,7 @@ _ON_EXACT_TEXT = frozenset({"E1", "R2", "D2", "Q1"})
 """Rules that a redaction breaks, and that no later change of profile or pin can."""
 
 
-@dataclass(frozen=True)
+@immutable
 class Reply:
     """What came of step 3."""
 
@@ -129,15 +130,16 @@ def _of_contract(case: Case, spec: Spec, reply: Reply, sources: Sources) -> Verd
 def _of_plain(case: Case, reply: Reply, sources: Sources) -> Verdict:
     output = reply.output
     mentions = find_mentions(case, output, sources)
-    turn = replace(
-        output, artifacts=[a for a in output.artifacts if a not in case.earlier_artifacts]
-    )
+    turn = output
+    if earlier := case.earlier_artifacts:
+        turn = replace(output, artifacts=[a for a in output.artifacts if a not in earlier])
+    answer = turn.parts
     texts = [text_of(artifact["parts"], "") for artifact in turn.artifacts]
     texts.append(text_of(turn.message["parts"]) if turn.message else "")
-    if not turn.parts:  # all that the agent said, it said while it worked
+    if not answer:  # all that the agent said, it said while it worked
         texts = [text_of(message["parts"]) for message in turn.history]
     payload: Json = {"schema_class": "Message", "message_text": "\n".join(filter(None, texts))}
-    if others := [part for part in turn.parts if "text" not in part]:
+    if others := [part for part in answer if "text" not in part]:
         payload["parts"] = others
     return Verdict(
         failure=_gave_up(output.state),
@@ -145,7 +147,7 @@ def _of_plain(case: Case, reply: Reply, sources: Sources) -> Verdict:
         payload=payload,
         findings=list(identifiers_exist(case, mentions)),
         cited={mention.identifier for mention in mentions if mention.snapshot_ref},
-        on_the_way=[p for m in turn.history for p in m["parts"] if turn.parts or "text" not in p],
+        on_the_way=[p for m in turn.history for p in m["parts"] if answer or "text" not in p],
     )
 
 

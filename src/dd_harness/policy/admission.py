@@ -1,6 +1,6 @@
 """Steps 1 and 2: whether a call may go to its agent, and whether its result may be released."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from datetime import timedelta
 
 from dd_harness.agents.cards import MESSAGE_SCHEMAS
@@ -8,10 +8,11 @@ from dd_harness.case import Case, Failure, Referral
 from dd_harness.policy.options import Stage
 from dd_harness.policy.profile import Profile
 from dd_harness.policy.rules import Ruling, apply_rules
+from dd_harness.values import immutable
 from dd_sdk.documents import Json
 
 
-@dataclass(frozen=True)
+@immutable
 class Admission:
     stop: Failure | Referral | None
     ruling: Ruling = field(default_factory=Ruling)

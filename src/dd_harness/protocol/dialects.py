@@ -9,12 +9,13 @@ from urllib.parse import quote, urlencode
 from dd_harness.protocol.operations import OPERATIONS, REASONS, error_type
 from dd_harness.protocol.shapes import Malformed
 from dd_harness.protocol.translation import CURRENT, LEGACY_PROTO, LEGACY_RPC, Translation
+from dd_harness.values import immutable
 from dd_sdk.documents import Json
 
 _CODES = {name: code for code in REASONS for name in (REASONS[code], error_type(code))}
 
 
-@dataclass(frozen=True)
+@immutable
 class Outgoing:
     method: str
     url: str

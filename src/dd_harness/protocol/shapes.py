@@ -41,15 +41,15 @@ def fields(value: object, place: str, types: Mapping[str, type], *required: str)
         raise Malformed(f"{place} must be an object")
     kept: Json = {}
     for key, item in value.items():
-        name = camel(key)
+        name = camel(key) if "_" in key else key
         if name not in types or item is None:
             continue
-        wanted = types[name]
-        if wanted is int and type(item) is not int and re.fullmatch(r"-?\d{1,10}(\.0)?", str(item)):
+        if type(item) is not (wanted := types[name]):
+            if wanted is not int or not re.fullmatch(r"-?\d{1,10}(\.0)?", str(item)):
+                what = _TYPE_NAMES.get(wanted, "a whole number")
+                raise Malformed(f"{place}.{name} must be {what}")
             item = int(float(item))
-        if type(item) is not wanted:
-            raise Malformed(f"{place}.{name} must be {_TYPE_NAMES.get(wanted, 'a whole number')}")
-        if isinstance(item, str) and name.endswith(("Id", "id")) and len(item) > MAX_ID_LENGTH:
+        if wanted is str and len(item) > MAX_ID_LENGTH and name.endswith(("Id", "id")):
             raise Malformed(f"{place}.{name} is over the limit of {MAX_ID_LENGTH} characters")
         kept[name] = item
     for name in required:
@@ -121,7 +121,7 @@ def _artifact(value: object, place: str) -> Json:
 
 def _with_parts(holder: Json, place: str) -> Json:
     for name in ("extensions", "referenceTaskIds"):
-        if not all(isinstance(item, str) for item in holder.get(name, ())):
+        if name in holder and not all(isinstance(item, str) for item in holder[name]):
             raise Malformed(f"{place}.{name} must hold strings")
     parts = enumerate(holder.get("parts", ()))
     return {**holder, "parts": [_part(part, f"{place}.parts[{n}]") for n, part in parts]}
@@ -135,7 +135,7 @@ def _part(value: Any, place: str) -> Json:
         contents += 1
     if contents != 1:
         raise Malformed(f"{place} must hold exactly one of text, data, raw and url")
-    raw = part.get("raw", "")
-    if not _BASE64.fullmatch(raw) or len(raw.rstrip("=")) % 4 == 1:
+    raw = part.get("raw")
+    if raw and (not _BASE64.fullmatch(raw) or len(raw.rstrip("=")) % 4 == 1):
         raise Malformed(f"{place}.raw must be base64")
     return part

@@ -49,9 +49,8 @@ def of_failure(record: Record, failure: Failure) -> Json:
     before = referred[-1] if referred else {"checks": {"grounding": [], "sources": []}}
     lasting = "usage", "children", "redactions", "workflow"
     kept = {name: before[name] for name in lasting if name in before}
-    return _envelope(
-        record.opening, _failed(failure, None) | kept, before["checks"], record.entries
-    )
+    said, who = _failed(failure, None) | kept, Principal.restored(record.opening["principal"])
+    return _envelope(record.opening, who, said, before["checks"], record.entries)
 
 
 def _of_run(opening: Json, run: Run, reply: Reply | None, answer: Json, checks: Json) -> Json:
@@ -62,7 +61,8 @@ def _of_run(opening: Json, run: Run, reply: Reply | None, answer: Json, checks: 
         "workflow": run.report() if run.report else None,
         "redactions": {where: dict(counts) for where, counts in run.redactions.items() if counts},
     }
-    return _envelope(opening, answer | _given(more), checks | _given(judged), run.entries)
+    said, who = answer | _given(more), run.case.principal
+    return _envelope(opening, who, said, checks | _given(judged), run.entries)
 
 
 def _failed(failure: Failure, remark: str | None) -> Json:
@@ -90,7 +90,9 @@ def _checks(case: Case, verdict: Verdict) -> Json:
     }
 
 
-def _envelope(opening: Json, answer: Json, checks: Json, entries: Sequence[Entry]) -> Json:
+def _envelope(
+    opening: Json, who: Principal, answer: Json, checks: Json, entries: Sequence[Entry]
+) -> Json:
     envelope = {
         "invocation_id": opening["invocation_id"],
         "agent_id": opening["request"]["agent_id"],
@@ -98,7 +100,7 @@ def _envelope(opening: Json, answer: Json, checks: Json, entries: Sequence[Entry
         "grounding_mode": opening.get("grounding_mode"),
         **answer,
         "checks": checks,
-        "acting_for": Principal.restored(opening["principal"]).acting_for(),
+        "acting_for": who.acting_for(),
         "policy_bundle_ref": opening["policy_bundle_ref"],
         "policy_digest": opening["policy_digest"],
         **_given({"release": opening.get("release")}),

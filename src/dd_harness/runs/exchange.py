@@ -30,12 +30,14 @@ class Exchange:
         self._call = call
         self._recorder = recorder
         self._live = live
-        held = run.answers_outward or holds_output(run.case, run.sources)
-        self._early = run.request.early and not held
+        self._early = run.request.early and not (
+            run.answers_outward or holds_output(run.case, run.sources)
+        )
         self.heard = self._announced = False
         earlier = run.place.earlier
         self._told = {message["messageId"] for message in earlier.get("history", ())}
-        self.output = replace(run.shown.copy(), task_id=call.message.get("taskId"))
+        self.output = run.shown.copy()
+        self.output.task_id = call.message.get("taskId")
         self.identified = asyncio.Event()
         """The agent's task id is known, or never will be."""
         if self.output.task_id:

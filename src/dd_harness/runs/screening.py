@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import orjson
@@ -15,6 +15,7 @@ from dd_harness.grounding.verdict import Reply, Verdict
 from dd_harness.privacy.gate import Screened, screen, screen_parts
 from dd_harness.privacy.rules import Policy, Privacy
 from dd_harness.runs.request import Request
+from dd_harness.values import immutable
 from dd_sdk.contract import RESULT_ARTIFACT
 from dd_sdk.documents import Json
 
@@ -22,7 +23,7 @@ Redactions = dict[str, Counter[str]]
 """By `external` and `stored`, then by kind."""
 
 
-@dataclass(frozen=True)
+@immutable
 class ScreenedRequest:
     sent: Request
     kept: Request

@@ -1,16 +1,16 @@
 """The stored form of one ledger entry. docs/ledger.md is its specification."""
 
 import hashlib
-import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import orjson
 
+from dd_harness.clock import random_hex
 from dd_harness.errors import HarnessError
+from dd_harness.values import immutable
 from dd_sdk.documents import Json
 from dd_sdk.hashing import canonical
 
@@ -54,7 +54,7 @@ class Head(NamedTuple):
     hash: str = NO_PREVIOUS
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Draft:
     """An entry before it has a place. `facts` name no one and are kept for ever."""
 
@@ -64,7 +64,7 @@ class Draft:
     body: Json
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Entry:
     chain: str
     seq: int
@@ -96,26 +96,29 @@ def seal(
     draft: Draft, chain: str, after: Head, at: str, mac: Mac | None = None
 ) -> tuple[Entry, bytes]:
     """Give a draft the place after a head: the entry, and its line."""
-    salt, body = os.urandom(16).hex().encode(), orjson.dumps(draft.body)
+    salt, body = random_hex().encode(), orjson.dumps(draft.body)
     body_digest, facts = _sha256(salt + body), draft.facts
     if mac:
         facts = {**facts, "mac": mac(draft.run or "", after.hash, body_digest)}
+    seq, prev = after.seq + 1, after.hash
     fields: Json = {
+        "v": FORMAT,
         "chain": chain,
-        "seq": after.seq + 1,
-        "prev": after.hash,
+        "seq": seq,
+        "prev": prev,
         "at": at,
         "kind": draft.kind,
         "run": draft.run,
         "facts": facts,
         "body_digest": body_digest,
     }
-    header = canonical({"v": FORMAT, **fields})
+    header = canonical(fields)
     if len(_HEADER_END.findall(header)) != 1:
         raise ValueError("facts may not hold an object that ends as a header does")
     digest = _sha256(header)
     line = b"".join((_HASH, digest.encode(), _HEADER, header, _SALT, salt, _BODY, body, _END))
-    return Entry(**fields, hash=digest, body=draft.body), line
+    said = draft.kind, draft.run, facts
+    return Entry(chain, seq, prev, at, *said, digest, draft.body, body_digest), line
 
 
 def unseal(line: bytes) -> Entry:

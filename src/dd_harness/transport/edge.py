@@ -1,11 +1,11 @@
 """The one middleware: gives each request its trace, counts replies, and can end event streams."""
 
 import asyncio
-import os
 from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from dd_harness.clock import random_hex
 from dd_harness.runs import current_trace
 from dd_harness.runs.trace import TRACEPARENT
 from dd_harness.telemetry.metrics import Traffic
@@ -58,4 +58,4 @@ def _trace_id(scope: Scope) -> str:
             if given := TRACEPARENT.match(value.decode("latin-1")):
                 return given[1]
             break
-    return os.urandom(16).hex()
+    return random_hex()

@@ -38,11 +38,10 @@ async def read_message(snapshot: Snapshot, params: Json, visit: Visit) -> tuple[
         asked = _addressed(message)
     else:
         card = await _card(snapshot, visit.agent)
-        _check_required(card, visit.extensions)
+        _check_required(card, extensions := visit.extensions)
         asked = {"agent_id": visit.agent, "input": _input(message, card)}
         metadata = shapes.without_reserved(given).get("metadata")
-        options = {"acceptedOutputModes": modes, "metadata": metadata}
-        options["extensions"] = visit.extensions
+        options = {"acceptedOutputModes": modes, "metadata": metadata, "extensions": extensions}
     request = Request(
         asked["agent_id"],
         asked.get("input"),  # type: ignore[arg-type]  # the conductor refuses what is no object

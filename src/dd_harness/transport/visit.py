@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
 
 from starlette.requests import Request
 
@@ -13,6 +12,7 @@ from dd_harness.problems import PROBLEMS
 from dd_harness.protocol.operations import REASONS
 from dd_harness.protocol.shapes import Malformed
 from dd_harness.transport import http
+from dd_harness.values import immutable
 from dd_sdk.documents import Json
 
 MAX_EXTENSIONS = 32
@@ -20,7 +20,7 @@ MAX_EXTENSIONS = 32
 _VERSION = re.compile(r"1|(1\.0|0\.3)(\.\d+)?")
 
 
-@dataclass(frozen=True)
+@immutable
 class Visit:
     """Who calls, at which door, and in which dialect."""
 
