@@ -7,7 +7,14 @@ call. A test may give an httpx transport in place of a pool, to answer in memory
 import codecs
 import functools
 import ssl
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Mapping
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Mapping,
+)
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
 
@@ -38,12 +45,13 @@ class NoCredentials(Exception):
 
 @dataclass(slots=True)
 class Response:
-    """With its body still unread."""
+    """With its body still unread. `aclose` gives its connection back."""
 
     status_code: int
     headers: Mapping[str, str]
     """Found in any case."""
     chunks: AsyncIterable[bytes]
+    aclose: Callable[[], Awaitable[None]]
 
     @property
     def is_success(self) -> bool:
@@ -105,19 +113,31 @@ async def exchange(
     body: bytes | None = None,
 ) -> AsyncIterator[Response]:
     """One request and its response. The caller sets the deadline."""
+    async with aclosing(await send(transport, method, url, headers, body)) as response:
+        yield response
+
+
+async def send(
+    transport: Transport,
+    method: str,
+    url: str | httpx.URL,
+    headers: Mapping[str, str] | None = None,
+    body: bytes | None = None,
+) -> Response:
+    """As `exchange`, for a caller that closes the response itself."""
     sent = {"Accept-Encoding": "identity", **(headers or {})}
     if isinstance(transport, Pool):
-        async with transport.session.request(
-            method, _parsed(url), headers=sent, data=body or None, allow_redirects=False
-        ) as got:
-            yield Response(got.status, got.headers, got.content.iter_any())
-        return
+        data = aiohttp.BytesPayload(body) if body else None
+        got = await transport.session.request(
+            method, _parsed(url), headers=sent, data=data, allow_redirects=False
+        )
+        close = functools.partial(got.__aexit__, None, None, None)
+        return Response(got.status, got.headers, got.content.iter_any(), close)
     response = await transport.handle_async_request(
         httpx.Request(method, url, headers=sent, content=body)
     )
     assert isinstance(response.stream, httpx.AsyncByteStream)
-    async with aclosing(response):
-        yield Response(response.status_code, response.headers, response.stream)
+    return Response(response.status_code, response.headers, response.stream, response.aclose)
 
 
 def never_sent(error: BaseException) -> bool:
@@ -142,15 +162,22 @@ def describe(error: BaseException) -> str:
 
 
 async def read(response: Response, cap: int) -> bytes:
-    return b"".join([chunk async for chunk in _chunks(response, cap)])
+    body = bytearray()
+    async for chunk in _uncompressed(response):
+        if len(body) + len(chunk) > cap:
+            raise TooLarge(cap)
+        body += chunk
+    return bytes(body)
 
 
 async def sse_data(response: Response, cap: int) -> AsyncGenerator[bytes, None]:
     """The data of each server-sent event. The cap is on the whole stream."""
     partial: list[bytes] = []
     data: list[bytes] = []
-    after_cr = False
-    async for chunk in _chunks(response, cap):
+    after_cr, size = False, 0
+    async for chunk in _uncompressed(response):
+        if (size := size + len(chunk)) > cap:
+            raise TooLarge(cap)
         # The space keeps a last, empty piece after a line's end, which `splitlines` would drop.
         *lines, rest = ((chunk.removeprefix(b"\n") if after_cr else chunk) + b" ").splitlines()
         after_cr = chunk.endswith(b"\r")
@@ -165,12 +192,7 @@ async def sse_data(response: Response, cap: int) -> AsyncGenerator[bytes, None]:
         partial.append(rest[:-1])
 
 
-async def _chunks(response: Response, cap: int) -> AsyncIterator[bytes]:
+def _uncompressed(response: Response) -> AsyncIterable[bytes]:
     if response.headers.get("content-encoding", "").lower() not in ("", "identity"):
         raise httpx.DecodingError("the reply is compressed, which was not asked for")
-    size = 0
-    async for chunk in response.chunks:
-        size += len(chunk)
-        if size > cap:
-            raise TooLarge(cap)
-        yield chunk
+    return response.chunks

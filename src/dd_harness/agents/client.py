@@ -1,7 +1,6 @@
 """The A2A client: one message to an endpoint, followed by stream or by polling until it settles."""
 
 import asyncio
-import itertools
 import re
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing, suppress
@@ -23,6 +22,7 @@ _END_OF_STREAM_S = 0.05
 _FIRST_POLL_S, _SLOWEST_POLL_S = 0.002, 1.0
 _NOT_THE_AGENTS = REFUSED | LOST | {401}
 """Statuses that mean the same whatever error the body holds."""
+_FAILURES = (faults.Fault, *faults.ERRORS)
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 
 
@@ -62,8 +62,18 @@ class Client:
         return follow(params, call.repeatable)
 
     async def ask(self, operation: str, params: Json, repeatable: bool = True) -> Any:
-        async with aclosing(self._results(operation, params, repeatable)) as results:
-            return await anext(results, None)
+        """The result of one request. It is sent again where that is safe."""
+        failures: list[faults.Fault] = []
+        while True:
+            try:
+                async with aclosing(await self._send(operation, params)) as reply:
+                    if _is_stream(reply) or not reply.is_success:
+                        async with aclosing(self._results_in(operation, reply)) as results:
+                            return await anext(results, None)
+                    return self._result(operation, await outbound.read(reply, self._cap))
+            except _FAILURES as error:
+                failures.append(_as_fault(error))
+            await self._before_another(failures, repeatable, heard=False)
 
     async def _streamed(self, params: Json, repeatable: bool) -> AsyncGenerator[Event, None]:
         # A resumed task may first be shown as it was, still paused.
@@ -105,26 +115,34 @@ class Client:
     async def _results(
         self, operation: str, params: Json, repeatable: bool
     ) -> AsyncGenerator[Any, None]:
-        """The result of one request, or each of its stream. Sent again where that is safe."""
-        acted = heard = False
-        for attempt in itertools.count(1):
+        """Each result of a request's stream. It is sent again where that is safe."""
+        failures: list[faults.Fault] = []
+        heard = False
+        while True:
             try:
-                async with aclosing(self._request(operation, params)) as results:
+                async with (
+                    aclosing(await self._send(operation, params)) as reply,
+                    aclosing(self._results_in(operation, reply)) as results,
+                ):
                     async for result in results:
                         heard = True
                         yield result
                 return
-            except faults.ERRORS as error:
-                fault = faults.of_error(error)
-            except faults.Fault as raised:
-                fault = raised
-            acted = acted or fault.failure.acted
-            safe = not heard and (repeatable or not acted)
-            if not safe or fault.wait_s is None or not await self._again(attempt, fault.wait_s):
-                raise fault.after_acting() if acted else fault
+            except _FAILURES as error:
+                failures.append(_as_fault(error))
+            await self._before_another(failures, repeatable, heard=heard)
 
-    async def _request(self, operation: str, params: Json) -> AsyncGenerator[Any, None]:
-        endpoint, dialect, link = self._endpoint, self._endpoint.dialect, self._link
+    async def _before_another(
+        self, failures: list[faults.Fault], repeatable: bool, *, heard: bool
+    ) -> None:
+        """Wait until a failed request may be sent again, or raise its last failure."""
+        fault, acted = failures[-1], any(fault.failure.acted for fault in failures)
+        safe = not heard and (repeatable or not acted)
+        if not safe or fault.wait_s is None or not await self._again(len(failures), fault.wait_s):
+            raise fault.after_acting() if acted else fault
+
+    def _send(self, operation: str, params: Json) -> Awaitable[outbound.Response]:
+        endpoint, dialect = self._endpoint, self._endpoint.dialect
         if endpoint.tenant:
             params = {**params, "tenant": endpoint.tenant}
         out = dialect.request(endpoint.url, operation, params)
@@ -132,16 +150,22 @@ class Client:
         headers = {**self._headers, "A2A-Version": dialect.version, "Accept": accept}
         headers["Content-Type"] = "application/json"
         body = None if out.body is None else orjson.dumps(out.body)
-        async with link.exchange(out.method, out.url, headers, body) as reply:
-            if not reply.is_success:
-                raise await self._refusal(operation, reply)
-            if "text/event-stream" in reply.headers.get("content-type", "").lower():
-                async with aclosing(outbound.sse_data(reply, self._cap)) as stream:
-                    async for data in stream:
-                        yield dialect.result(operation, link.parse(data))
-                return
-            raw = await outbound.read(reply, self._cap)
-        yield dialect.result(operation, link.parse(raw))
+        return self._link.send(out.method, out.url, headers, body)
+
+    async def _results_in(
+        self, operation: str, reply: outbound.Response
+    ) -> AsyncGenerator[Any, None]:
+        if not reply.is_success:
+            raise await self._refusal(operation, reply)
+        if _is_stream(reply):
+            async with aclosing(outbound.sse_data(reply, self._cap)) as stream:
+                async for data in stream:
+                    yield self._result(operation, data)
+        else:
+            yield self._result(operation, await outbound.read(reply, self._cap))
+
+    def _result(self, operation: str, raw: bytes) -> Any:
+        return self._endpoint.dialect.result(operation, self._link.parse(raw))
 
     async def _refusal(self, operation: str, reply: outbound.Response) -> faults.Fault:
         """Raises `ErrorReply` where the body holds an A2A error."""
@@ -156,6 +180,14 @@ class Client:
                 self._endpoint.dialect.result(operation, document)
         found = {"error": self._link.status(reply), "body": self._link.excerpt(text)}
         return faults.of_status(reply, found)
+
+
+def _is_stream(reply: outbound.Response) -> bool:
+    return "text/event-stream" in reply.headers.get("content-type", "").lower()
+
+
+def _as_fault(error: Exception) -> faults.Fault:
+    return error if isinstance(error, faults.Fault) else faults.of_error(error)
 
 
 def _as_sent(value: str) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from contextlib import aclosing
 from dataclasses import dataclass
 from urllib.parse import urljoin, urlsplit
 
@@ -108,7 +109,7 @@ class Discovery:
         try:
             async with asyncio.timeout(CARD_TIMEOUT_S):
                 for url in urls:
-                    async with self._link.exchange("GET", url, headers) as reply:
+                    async with aclosing(await self._link.send("GET", url, headers)) as reply:
                         if reply.is_success:
                             return await outbound.read(reply, MAX_CARD_BYTES)
                     if reply.status_code != 404:

@@ -1,7 +1,7 @@
 """HTTP to one agent: the harness's credentials go out, and none of them comes back in."""
 
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
 from typing import Any
 
 from dd_harness import outbound
@@ -22,18 +22,21 @@ class Link:
     def secrets(self) -> tuple[str, ...]:
         return self._credentials.secrets
 
-    @asynccontextmanager
-    async def exchange(
+    async def send(
         self, method: str, url: str, headers: Mapping[str, str], body: bytes | None = None
-    ) -> AsyncIterator[outbound.Response]:
+    ) -> outbound.Response:
         """A request that meets 401 is sent once more if its credentials could be renewed."""
-        for last in (False, True):
-            own = await self._credentials.headers()
-            sent = {**headers, **own}
-            async with outbound.exchange(self._transport, method, url, sent, body) as reply:
-                if reply.status_code != 401 or last or not await self._credentials.renewed(own):
-                    yield reply
-                    return
+        own = await self._credentials.headers()
+        reply = await outbound.send(self._transport, method, url, {**headers, **own}, body)
+        if reply.status_code != 401:
+            return reply
+        async with AsyncExitStack() as unwanted:
+            unwanted.push_async_callback(reply.aclose)
+            if not await self._credentials.renewed(own):
+                unwanted.pop_all()
+                return reply
+        own = await self._credentials.headers()
+        return await outbound.send(self._transport, method, url, {**headers, **own}, body)
 
     def parse(self, raw: bytes) -> Any:
         """What the agent sent, less any secret. Raises `DocumentError`."""
