@@ -2,11 +2,11 @@ import asyncio
 import hashlib
 import io
 import json
+import os
 import socket
 import threading
 import zipfile
 from dataclasses import replace
-from pathlib import Path
 from urllib.parse import unquote
 
 import jwt
@@ -301,15 +301,15 @@ async def test_a_run_erased_while_queued_has_no_crate(tmp_path):
 
 
 async def test_a_write_under_way_does_not_bring_an_erased_crate_back(tmp_path, monkeypatch):
-    stalled, go_on, write_bytes = threading.Event(), threading.Event(), Path.write_bytes
+    stalled, go_on, os_open = threading.Event(), threading.Event(), os.open
 
-    def slow_disk(path, content):
-        if path.suffix == ".zip":
+    def slow_disk(path, *how, **more):
+        if str(path).endswith(".zip"):
             stalled.set()
             go_on.wait(60)
-        return write_bytes(path, content)
+        return os_open(path, *how, **more)
 
-    monkeypatch.setattr(Path, "write_bytes", slow_disk)
+    monkeypatch.setattr(os, "open", slow_disk)
     async with conductor_on(tmp_path) as conductor:
         writer, (erased, kept) = await queued(conductor, tmp_path, 2)
         assert await asyncio.to_thread(stalled.wait, 60)

@@ -15,7 +15,6 @@ from dd_harness.errors import Refused
 from dd_harness.provenance.packing import pack
 from dd_harness.runs.view import View
 from dd_sdk.documents import Json
-from dd_sdk.hashing import canonical
 
 METADATA = "ro-crate-metadata.json"
 PROFILE = "https://w3id.org/ro/wfrun/process/0.5"
@@ -48,18 +47,22 @@ def _files(seen: View) -> dict[str, bytes]:
     if seen.document is None:
         raise Refused("not-found", "the run is under way, and has no crate until it answers")
     # In its canonical form, the file's SHA-256 is the `envelope_hash` of the receipt.
-    data = {"request.json": _json(seen.request), "envelope.json": canonical(seen.document)}
+    envelope, envelope_hash = seen.canonical_envelope()
+    data = {"request.json": _json(seen.request), "envelope.json": envelope}
     if seen.output:
         data["reply.json"] = _json(seen.output.stored())
     data["trace.json"] = _json({"trace_id": seen.trace_id, "spans": seen.spans})
-    described = {"@context": _CONTEXT, "@graph": _graph(seen, seen.document, data)}
+    parts = {
+        name: _file(name, content, envelope_hash if content is envelope else None)
+        for name, content in data.items()
+    }
+    described = {"@context": _CONTEXT, "@graph": _graph(seen, seen.document, parts)}
     return {METADATA: orjson.dumps(described, option=orjson.OPT_INDENT_2), **data}
 
 
-def _graph(seen: View, envelope: Json, data: dict[str, bytes]) -> list[Json]:
+def _graph(seen: View, envelope: Json, parts: dict[str, Json]) -> list[Json]:
     who, agent, profile = _who(envelope["acting_for"]), _agent(envelope), _profile(envelope)
     cited = _cited(envelope)
-    parts = {name: _file(name, content) for name, content in data.items()}
     if cited:
         parts["envelope.json"]["citation"] = _links(*cited)
     action = _action(seen, envelope) | {
@@ -171,14 +174,14 @@ def _cited(envelope: Json) -> list[Json]:
     return list(records.values())
 
 
-def _file(name: str, content: bytes) -> Json:
+def _file(name: str, content: bytes, sha256: str | None) -> Json:
     return {
         "@id": name,
         "@type": "File",
         "name": _FILES[name],
         "encodingFormat": "application/json",
         "contentSize": str(len(content)),
-        "sha256": hashlib.sha256(content).hexdigest(),
+        "sha256": sha256 or hashlib.sha256(content).hexdigest(),
     }
 
 
@@ -193,7 +196,7 @@ def _link(entity: Json) -> Json:
 
 
 def _links(*entities: Json) -> list[Json]:
-    return [_link(entity) for entity in entities]
+    return [{"@id": entity["@id"]} for entity in entities]
 
 
 def _time(stamp: str) -> str:

@@ -16,14 +16,17 @@ _MADE_ON_UNIX, _PLAIN_FILE = b"\x14\x03", 0o100644 << 16
 
 def pack(files: Mapping[str, bytes]) -> bytes:
     """Uncompressed, since zlib's output differs between its builds. Names are ASCII."""
-    members, directory = bytearray(), bytearray()
+    members: list[bytes] = []
+    directory, offset = b"", 0
     for name, content in files.items():
         encoded, sizes = name.encode("ascii"), (len(content), len(content))
         common = _COMMON.pack(
             _VERSION, 0, _STORED, *_FIRST_OF_1980, zlib.crc32(content), *sizes, len(encoded), 0
         )
-        where = _DIRECTORY_TAIL.pack(0, 0, 0, _PLAIN_FILE, len(members))
+        where = _DIRECTORY_TAIL.pack(0, 0, 0, _PLAIN_FILE, offset)
         directory += b"PK\x01\x02" + _MADE_ON_UNIX + common + where + encoded
-        members += b"PK\x03\x04" + common + encoded + content
-    end = _END.pack(0, 0, len(files), len(files), len(directory), len(members), 0)
-    return b"".join((members, directory, b"PK\x05\x06", end))
+        header = b"PK\x03\x04" + common + encoded
+        members += header, content
+        offset += len(header) + len(content)
+    end = _END.pack(0, 0, len(files), len(files), len(directory), offset, 0)
+    return b"".join((*members, directory, b"PK\x05\x06", end))

@@ -2,11 +2,14 @@
 
 import asyncio
 import logging
+import os
 import re
 import time
 from collections import deque
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import quote
 
 from dd_harness.background import Background
@@ -18,15 +21,18 @@ from dd_harness.runs.view import View
 from dd_harness.store.protocol import Query, Reader
 
 MAX_QUEUED = 10_000
+BUILD_AFTER_S = 0.001
+"""Lets the reply leave first."""
 GATHER_S = 0.1
-"""Lets the reply leave first, and crates share one trip to a thread."""
+"""Lets crates share one trip to a thread."""
 CLOSING_GRACE_S = 10.0
 
 _HELD_WHOLE = 128
 """Beyond these a run is queued by its id, and read from the ledger when its turn comes."""
-_BATCH_BYTES = 2**19
+_MAX_BUILT_BYTES = 2**22
 _BUILT_PER_TURN = 16
 """As many as a busy turn of the event loop may end, so that the queue keeps up."""
+_NOT_STORED = "a crate was not stored, and is built when asked for: %s"
 _UUID7 = re.compile(r"([0-9a-f]{8})-([0-9a-f]{4})-7")
 
 log = logging.getLogger(__name__)
@@ -34,10 +40,20 @@ log = logging.getLogger(__name__)
 
 def crate_path(runs_dir: Path, invocation_id: str) -> Path:
     """Filed under the day and minute (UTC) in the run's id, so that no folder grows large."""
+    return runs_dir / _relative(invocation_id)
+
+
+def _relative(invocation_id: str) -> str:
     timed = _UUID7.match(invocation_id)
     began = time.gmtime(int(timed[1] + timed[2], 16) // 1000 if timed else 0)
-    folder = time.strftime("crates/%Y-%m-%d/%H%M", began)
-    return runs_dir / f"{folder}/{quote(invocation_id, safe='')}.zip"
+    return f"{time.strftime('crates/%Y-%m-%d/%H%M', began)}/{quote(invocation_id, safe='')}.zip"
+
+
+class _Built(NamedTuple):
+    run: str
+    first_seq: int
+    path: str
+    content: bytes
 
 
 class CrateWriter:
@@ -48,7 +64,9 @@ class CrateWriter:
         self._runs_dir = runs_dir
         self._max_queued = max_queued
         self._queue: deque[Record | str] = deque()
-        self._skipped = self._since = 0
+        self._built: list[_Built] = []
+        self._skipped = self._built_bytes = 0
+        self._building: asyncio.Task[None] | None = None
         self._writing: asyncio.Task[None] | None = None
         self._background = Background()
 
@@ -59,64 +77,87 @@ class CrateWriter:
             self._skipped += 1
             return
         self._queue.append(update if len(self._queue) < _HELD_WHOLE else update.id)
-        if self._writing is None or self._writing.done():
-            self._since = update.entries[0].seq
-            self._writing = self._background.spawn(self._write_all())
+        if self._building is None or self._building.done():
+            self._building = self._background.spawn(self._build_all())
 
     async def close(self) -> None:
-        await self._background.close(CLOSING_GRACE_S)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(CLOSING_GRACE_S):
+                while self._background:
+                    await self._background.wait(None)
+        await self._background.close()
+
+    async def _build_all(self) -> None:
+        """At once, while a run's values are still in the processor's cache."""
+        await asyncio.sleep(BUILD_AFTER_S)
+        while self._queue:
+            try:
+                await self._build(self._queue.popleft())
+            except (OSError, HarnessError) as error:
+                log.warning(_NOT_STORED, error)
+            if self._writing is None or self._writing.done():
+                self._writing = self._background.spawn(self._write_all())
+            while self._built_bytes >= _MAX_BUILT_BYTES and not self._writing.done():
+                await asyncio.wait([self._writing], timeout=GATHER_S)
+            if self._queue and len(self._queue) % _BUILT_PER_TURN == 0:
+                await asyncio.sleep(0)
+        if self._skipped:
+            log.warning("%d crates were not stored, as the queue was full", self._skipped)
+            self._skipped = 0
+
+    async def _build(self, queued: Record | str) -> None:
+        record = await Record.load(self._store, queued) if isinstance(queued, str) else queued
+        if record and not record.erased:
+            content = zipped(View(self._store, record))
+            path = f"{self._runs_dir}/{_relative(record.id)}"
+            self._built.append(_Built(record.id, record.entries[0].seq, path, content))
+            self._built_bytes += len(content)
 
     async def _write_all(self) -> None:
-        while self._queue:
-            if len(self._queue) < _BUILT_PER_TURN * 2:
+        while self._built:
+            if self._built_bytes < _MAX_BUILT_BYTES:
                 await asyncio.sleep(GATHER_S)
+            built, self._built, self._built_bytes = self._built, [], 0
             try:
-                await self._write(await self._build_some())
+                await self._write(built)
             except (OSError, HarnessError) as error:
-                log.warning("a crate was not stored, and is built when asked for: %s", error)
-            if self._skipped:
-                log.warning("%d crates were not stored, as the queue was full", self._skipped)
-                self._skipped = 0
+                log.warning(_NOT_STORED, error)
 
-    async def _build_some(self) -> dict[str, tuple[Path, bytes]]:
-        built: dict[str, tuple[Path, bytes]] = {}
-        size = 0
-        while self._queue and size < _BATCH_BYTES:
-            queued = self._queue.popleft()
-            record = await Record.load(self._store, queued) if isinstance(queued, str) else queued
-            if record and not record.erased:
-                content = zipped(View(self._store, record))
-                built[record.id] = crate_path(self._runs_dir, record.id), content
-                size += len(content)
-            if len(self._queue) % _BUILT_PER_TURN == 0:
-                await asyncio.sleep(0)
-        for invocation_id in await self._erased_among(built):
-            del built[invocation_id]
-        return built
-
-    async def _write(self, built: dict[str, tuple[Path, bytes]]) -> None:
+    async def _write(self, built: list[_Built]) -> None:
+        erased = await self._erased_among(built)
         try:
-            await asyncio.to_thread(_store_all, built.values())
+            await asyncio.to_thread(_store_all, (crate for crate in built if crate not in erased))
         finally:
             # An erasure that came too early to find the crate shows here.
-            for invocation_id in await self._erased_among(built):
-                built[invocation_id][0].unlink(missing_ok=True)
+            for crate in await self._erased_among(built):
+                Path(crate.path).unlink(missing_ok=True)
 
-    async def _erased_among(self, runs: Iterable[str]) -> list[str]:
-        """Erasures are rare, so runs are looked up only if one has come since writing began."""
-        if not await self._store.scan("erasure", after=self._since, limit=1):
+    async def _erased_among(self, built: list[_Built]) -> list[_Built]:
+        """Erasures are rare, so runs are looked up only if one has come since they began."""
+        since = min(crate.first_seq for crate in built)
+        if not await self._store.scan("erasure", after=since, limit=1):
             return []
-        return [run for run in runs if await self._store.count(Query(id=run, erased=True))]
+        return [c for c in built if await self._store.count(Query(id=c.run, erased=True))]
 
 
-def _store_all(crates: Iterable[tuple[Path, bytes]]) -> None:
+def _store_all(crates: Iterable[_Built]) -> None:
     """In place: an erasure would not find a temporary file that a crash had left."""
-    folder = None
-    for path, content in crates:
-        if path.parent != folder:
-            (folder := path.parent).mkdir(parents=True, exist_ok=True)
+    for crate in crates:
         try:
-            path.write_bytes(content)
-        except OSError:
-            path.unlink(missing_ok=True)
-            raise
+            _store(crate.path, crate.content)
+        except FileNotFoundError:
+            Path(crate.path).parent.mkdir(parents=True, exist_ok=True)
+            _store(crate.path, crate.content)
+
+
+def _store(path: str, content: bytes) -> None:
+    """With half the system calls of `open`: each makes this thread and the loop trade the GIL."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+    try:
+        while content:
+            content = content[os.write(descriptor, content) :]
+    except OSError:
+        Path(path).unlink(missing_ok=True)
+        raise
+    finally:
+        os.close(descriptor)

@@ -1,11 +1,12 @@
 """A run as the ledger holds it."""
 
+import hashlib
 from collections.abc import Sequence
-from functools import cached_property
 
 from dd_harness.store.entries import Entry
 from dd_harness.store.protocol import Query, Reader
 from dd_sdk.documents import Json
+from dd_sdk.hashing import canonical
 
 WORKING = "working"
 WAITING = "waiting"
@@ -21,8 +22,19 @@ class Record:
         self.entries = tuple(entries)
         self.id = str(entries[0].run)
         self.facts: Json = {}
+        self.opening: Json = {}
+        """What the run's newest attempt began with. Empty once erased."""
+        answer = None
         for entry in entries:
             self.facts |= entry.facts
+            if entry.body and "run" in entry.body:
+                self.opening = entry.body["run"]
+            if entry.kind in ANSWERS:
+                answer = entry
+        self.answer = None if self.facts.get("state") == WORKING else answer
+        """The entry with the envelope that now stands, final or interim."""
+        self.ending: Json = (self.answer.body or {}) if self.answer else {}
+        self._envelope: tuple[bytes, str] | None = None
 
     @classmethod
     async def load(cls, store: Reader, invocation_id: str) -> "Record | None":
@@ -46,22 +58,12 @@ class Record:
     def erased(self) -> bool:
         return self.entries[0].body is None
 
-    @cached_property
-    def opening(self) -> Json:
-        """What the run's newest attempt began with. Empty once erased."""
-        openings = (e.body["run"] for e in reversed(self.entries) if e.body and "run" in e.body)
-        return next(openings, {})
-
-    @cached_property
-    def answer(self) -> Entry | None:
-        """The entry with the envelope that now stands, final or interim."""
-        if self.state == WORKING:
-            return None
-        return next(e for e in reversed(self.entries) if e.kind in ANSWERS)
-
-    @property
-    def ending(self) -> Json:
-        return (self.answer.body or {}) if self.answer else {}
+    def canonical_envelope(self) -> tuple[bytes, str]:
+        """The envelope's canonical form and its SHA-256, which a receipt and a crate both need."""
+        if self._envelope is None:
+            form = canonical(self.ending["envelope"])
+            self._envelope = form, hashlib.sha256(form).hexdigest()
+        return self._envelope
 
     def belongs_to(self, owner: str) -> bool:
         """An app, which could name any of its users, reads their runs without naming them."""

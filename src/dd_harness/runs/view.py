@@ -1,6 +1,5 @@
 """What one principal may see of a run. Tasks, routes, crates, push and delegation all ask here."""
 
-from dataclasses import replace
 from functools import cached_property
 
 from dd_harness.agents.output import Output
@@ -73,6 +72,12 @@ class View:
         self.request: Json | None = record.opening.get("request")
         self.document: Json | None = record.ending.get("envelope")
         """The envelope as JSON. `None` while the run works, and once it is erased."""
+        self.canonical_envelope = record.canonical_envelope
+        self.output: Output | None = None
+        """A plain agent's own messages and artifacts, as far as they were released."""
+        if record.ending.get("released") == "reply":
+            self.output = Output(**record.ending["reply"])
+            self.output.task_id = self.output.context_id = None
 
     def as_caller(self) -> "View":
         """The same run, with nothing that only an overseer sees."""
@@ -111,20 +116,12 @@ class View:
             return None
         if not receipts.is_ours(self._store.keys, self._record.answer):
             return None
-        released = {"envelope_hash": content_hash(self.document)}
+        released = {"envelope_hash": self.canonical_envelope()[1]}
         if self.output:
             released["parts_hash"] = content_hash(self.output.parts)
         return receipts.receipt(
             self._store.keys, self._store.ledger_id, self._record.answer, released
         )
-
-    @cached_property
-    def output(self) -> Output | None:
-        """A plain agent's own messages and artifacts, as far as they were released."""
-        ending = self._record.ending
-        if ending.get("released") != "reply":
-            return None
-        return replace(Output(**ending["reply"]), task_id=None, context_id=None)
 
     @property
     def is_plain(self) -> bool:
