@@ -2,9 +2,13 @@
 
 import sqlite3
 from collections.abc import Iterable
+from dataclasses import replace
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
 from dd_harness.store.entries import Entry, Head
+from dd_harness.store.facts import MERGED, row_changes
 from dd_harness.store.planning import matching
 from dd_harness.store.protocol import Query, Row
 from dd_harness.store.segments import START, Location
@@ -38,10 +42,18 @@ CREATE TABLE counters (name TEXT PRIMARY KEY, value INTEGER) WITHOUT ROWID;
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
-MERGED = Row._fields[Row._fields.index("tenant") : Row._fields.index("erased")]
 _ROW = ", ".join(Row._fields)
+_BEGIN = f"""INSERT INTO runs (
+    version, latest, erased, last_in_conversation,
+    position, id, started, updated, in_order, {", ".join(MERGED)}
+) VALUES (1, 1, 0, 1, ?, ?, ?, ?, ?{", ?" * len(MERGED)})"""
 _SUPERSEDE = """UPDATE runs SET last_in_conversation = 0 WHERE position = (
-    SELECT position FROM runs WHERE context = ? AND +owner = ? ORDER BY position DESC LIMIT 1)"""
+    SELECT position FROM runs WHERE context = ? AND +owner = ? AND position < ?
+    ORDER BY position DESC LIMIT 1)"""
+_FOLLOWED = "UPDATE runs SET latest = 0, expires = NULL WHERE id = ?"
+_COUNT = """INSERT INTO counters VALUES (?, ?)
+    ON CONFLICT DO UPDATE SET value = value + excluded.value"""
+_REMEMBERED_COUNTERS = 4096
 _ORDERS = {
     "newest": ("position DESC", "position < ?"),
     "oldest": ("position", "position > ?"),
@@ -52,6 +64,10 @@ _ORDERS = {
 class Index:
     def __init__(self, connection: sqlite3.Connection, setup: str = "") -> None:
         self._db = connection
+        self._counters: dict[str, int] = {}
+        """Those lately read, since every call asks for one."""
+        self._remembered = 0
+        """How many. Only the one index that writes can know that they still hold."""
         try:
             if setup:
                 self._db.executescript(setup)
@@ -67,7 +83,9 @@ class Index:
     @classmethod
     def to_write(cls, path: Path) -> "Index":
         connection = sqlite3.connect(path, check_same_thread=False)
-        return cls(connection, "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
+        index = cls(connection, "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
+        index._remembered = _REMEMBERED_COUNTERS
+        return index
 
     @classmethod
     def to_read(cls, path: Path) -> "Index":
@@ -93,14 +111,11 @@ class Index:
 
     def add(self, placed: Iterable[tuple[Entry, Location]], *, save: bool = True) -> None:
         """Index entries, all or none. Unsaved, they are known here alone, until `forget`."""
-        entry = None
         try:
-            for entry, location in placed:
-                self._add(entry, location)
-            if entry:
-                self._db.execute(
-                    "REPLACE INTO head (rowid, seq, hash) VALUES (1, ?, ?)", entry.head
-                )
+            if not isinstance(placed, list):  # read from files, its bodies may not fit in memory
+                placed = [(replace(entry, body=None), location) for entry, location in placed]
+            if placed:
+                self._add(placed)
             if save:
                 self._db.commit()
         except BaseException:
@@ -108,45 +123,51 @@ class Index:
             raise
 
     def forget(self) -> None:
+        self._counters.clear()
         self._db.rollback()
 
-    def _add(self, entry: Entry, location: Location) -> None:
-        execute, facts = self._db.execute, entry.facts
-        values = (entry.seq, entry.run, entry.kind, *location)
-        execute("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?)", values)
-        for key in facts.get("keys", ()):
-            execute("INSERT OR IGNORE INTO keys VALUES (?, ?)", (key, entry.seq))
-        for name, amount in facts.get("counts", {}).items():
-            add = "ON CONFLICT DO UPDATE SET value = value + excluded.value"
-            execute(f"INSERT INTO counters VALUES (?, ?) {add}", (name, amount))
-        if entry.run is not None:
-            self._merge(entry)
-        elif entry.kind == "erasure":
-            for run in facts["runs"]:
-                execute("UPDATE runs SET erased = 1 WHERE id = ?", (run,))
+    def _add(self, placed: list[tuple[Entry, Location]]) -> None:
+        """Each statement is run once, for all the entries that need it."""
+        execute, many = self._db.execute, self._db.executemany
+        rows = [(entry.seq, entry.run, entry.kind, *location) for entry, location in placed]
+        many("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?)", rows)
+        if first := [entry for entry, _ in placed if _begins_run(entry)]:
+            self._begin(first)
+        changes: list[tuple[str, tuple[object, ...]]] = []
+        tags: list[tuple[str, str]] = []
+        for entry, _ in placed:
+            facts = entry.facts
+            for key in facts.get("keys", ()):
+                execute("INSERT OR IGNORE INTO keys VALUES (?, ?)", (key, entry.seq))
+            for name, amount in facts.get("counts", {}).items():
+                self._counters.pop(name, None)
+                execute(_COUNT, (name, amount))
+            if entry.run is not None:
+                if facts["version"] != 1:
+                    changes.append(_change(entry))
+                if "previous" in facts:
+                    changes.append((_FOLLOWED, (facts["previous"],)))
+                tags += [(tag, entry.run) for tag in facts.get("tags", ())]
+            elif entry.kind == "erasure":
+                many("UPDATE runs SET erased = 1 WHERE id = ?", [(run,) for run in facts["runs"]])
+        for statement, alike in groupby(changes, itemgetter(0)):
+            many(statement, map(itemgetter(1), alike))
+        if tags:
+            many("INSERT OR IGNORE INTO tags SELECT ?, position FROM runs WHERE id = ?", tags)
+        execute("REPLACE INTO head (rowid, seq, hash) VALUES (1, ?, ?)", placed[-1][0].head)
 
-    def _merge(self, entry: Entry) -> None:
-        execute, facts = self._db.execute, entry.facts
-        row = {name: facts[name] for name in MERGED if name in facts}
-        row["version"] = facts["version"]
-        if "state" in facts:
-            row["updated"] = entry.at
-        if facts["version"] == 1:
-            row |= {"position": entry.seq, "id": entry.run, "started": entry.at}
-            row |= {"latest": True, "erased": False, "last_in_conversation": True}
-            newest = execute("SELECT max(started) FROM runs WHERE in_order = 1").fetchone()[0]
-            row["in_order"] = entry.at >= (newest or "")
-            execute(_SUPERSEDE, (facts.get("context"), facts.get("owner")))
-            marks = ", ".join("?" * len(row))
-            execute(f"INSERT INTO runs ({', '.join(row)}) VALUES ({marks})", (*row.values(),))
-        else:
-            changes = ", ".join(f"{name} = ?" for name in row)
-            execute(f"UPDATE runs SET {changes} WHERE id = ?", (*row.values(), entry.run))
-        if "previous" in facts:
-            execute("UPDATE runs SET latest = 0, expires = NULL WHERE id = ?", (facts["previous"],))
-        if tags := facts.get("tags"):
-            insert = "INSERT OR IGNORE INTO tags SELECT ?, position FROM runs WHERE id = ?"
-            self._db.executemany(insert, [(tag, entry.run) for tag in tags])
+    def _begin(self, entries: list[Entry]) -> None:
+        """Make the rows of runs from their first entries."""
+        (newest,) = self._db.execute("SELECT max(started) FROM runs WHERE in_order = 1").fetchone()
+        rows = []
+        for entry in entries:
+            newest = max(newest or "", entry.at)
+            updated = entry.at if "state" in entry.facts else None
+            merged = map(entry.facts.get, MERGED)
+            rows.append((entry.seq, entry.run, entry.at, updated, entry.at == newest, *merged))
+        self._db.executemany(_BEGIN, rows)
+        talks = [(e.facts.get("context"), e.facts.get("owner"), e.seq) for e in entries]
+        self._db.executemany(_SUPERSEDE, talks)
 
     def standing(self, run: str) -> tuple[int, bool]:
         """A run's version, and whether it is erased."""
@@ -166,7 +187,12 @@ class Index:
         return sorted(seq for (seq,) in found)
 
     def counter(self, name: str) -> int:
-        return self._one("SELECT value FROM counters WHERE name = ?", name) or 0
+        if (value := self._counters.get(name)) is None:
+            value = self._one("SELECT value FROM counters WHERE name = ?", name) or 0
+            self._counters[name] = value
+            if len(self._counters) > self._remembered:
+                self._counters.clear()
+        return value
 
     def at(self, seq: int) -> Location | None:
         return next(iter(self._locations("seq = ?", seq)), None)
@@ -205,6 +231,16 @@ class Index:
     def _one(self, select: str, *values: object) -> int | None:
         row = self._db.execute(select, values).fetchone()
         return int(row[0]) if row else None
+
+
+def _begins_run(entry: Entry) -> bool:
+    return entry.run is not None and entry.facts["version"] == 1
+
+
+def _change(entry: Entry) -> tuple[str, tuple[object, ...]]:
+    """The statement that merges a later entry into its run's row, and its values."""
+    row = row_changes(entry)
+    return f"UPDATE runs SET {' = ?, '.join(row)} = ? WHERE id = ?", (*row.values(), entry.run)
 
 
 def is_damage(error: BaseException) -> bool:
