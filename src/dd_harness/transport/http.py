@@ -9,8 +9,10 @@ from typing import Any
 from urllib.parse import unquote
 
 import orjson
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
+from starlette.types import Receive, Scope
 
 from dd_harness.conductor import Conductor
 from dd_harness.errors import Refused
@@ -75,16 +77,39 @@ class Site:
             if size <= cap:
                 size = 0
                 async with asyncio.timeout(BODY_TIMEOUT_S):
-                    async for chunk in request.stream():
-                        chunks.append(chunk)
-                        if (size := size + len(chunk)) > cap:
-                            break
+                    more = True
+                    while more and size <= cap:
+                        message = await request.receive()
+                        if message["type"] == "http.disconnect":
+                            raise ClientDisconnect
+                        chunks.append(message.get("body", b""))
+                        size, more = size + len(chunks[-1]), message.get("more_body", False)
         except (TimeoutError, ClientDisconnect):
             detail = f"the body did not arrive within {BODY_TIMEOUT_S:g} s"
             raise Refused("request-timeout", detail) from None
         if size > cap:
             raise Refused("too-large", f"the body is over the cap of {cap} bytes")
         return b"".join(chunks)
+
+
+class _Headers(Headers):
+    """Starlette's search the list, and raise and catch an error for each name that is absent."""
+
+    def __init__(self, scope: Scope) -> None:
+        super().__init__(scope=scope)
+        self._first = dict(reversed(self._list))
+
+    def get(self, key: str, default: Any = None) -> Any:
+        found = self._first.get(key.lower().encode("latin-1"))
+        return default if found is None else found.decode("latin-1")
+
+
+class QuickRequest(Request):
+    """For the routes that every call takes, which ask for ten headers."""
+
+    def __init__(self, scope: Scope, receive: Receive) -> None:
+        super().__init__(scope, receive)
+        self._headers = _Headers(scope)
 
 
 def bearer(request: Request) -> str | None:

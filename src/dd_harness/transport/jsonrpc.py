@@ -5,6 +5,7 @@ from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
 from dd_harness.errors import Refused
 from dd_harness.problems import PROBLEMS
@@ -29,6 +30,11 @@ class JsonRpc:
     site: http.Site
     service: Service
     visitor: Visitor
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """As an ASGI application: `answer` raises nothing, so Starlette need not wrap it."""
+        response = await self.answer(http.QuickRequest(scope, receive))
+        await response(scope, receive, send)
 
     async def answer(self, request: Request) -> Response:
         call_id = None
