@@ -2,20 +2,17 @@
 
 import asyncio
 import json
-import os
 import re
 import shlex
-import shutil
 import signal
-import socket
 import ssl
-import subprocess
 from contextlib import contextmanager
 
 import httpx
 import pytest
 import trustme
 from a2a.client import A2ACardResolver, ClientConfig, ClientFactory
+from support.nginx import nginx
 from support.processes import ROOT, Deployment, eventually, free_port
 from support.sdk_agent import SdkAgent, message, send
 from support.wire_agent import WireAgent, task
@@ -63,35 +60,16 @@ def test_the_pages_files_and_commands_catch_an_invented_identifier(tmp_path):
 
 
 @contextmanager
-def nginx(folder, port, upstream):
+def gateway(folder, port, upstream):
     """The page's configuration on loopback, with a certificate from the authority that it gives."""
     authority, pem = trustme.CA(), folder / "gateway.pem"
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
     (server,) = blocks("nginx")
     server = server.replace("listen 443", f"listen 127.0.0.1:{port}")
     server = re.sub(r"/etc/ssl/[^;]+", str(pem), server).replace("http://127.0.0.1:8000", upstream)
-    kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
-    scratch = "".join(f"{kind}_temp_path {folder / kind};" for kind in kinds)
-    (folder / "nginx.conf").write_text(
-        f"daemon off; master_process off; pid {folder}/nginx.pid; error_log stderr; events {{}}\n"
-        f"http {{ access_log off; {scratch}\n{server}}}"
-    )
-    program = shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin")
-    assert program, "this test needs nginx"
-    process = subprocess.Popen([program, "-e", "stderr", "-c", folder / "nginx.conf"])
-
-    def listening():
-        assert process.poll() is None
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
-
-    try:
-        eventually(listening)
-        authority.configure_trust(trust := ssl.create_default_context())
+    authority.configure_trust(trust := ssl.create_default_context())
+    with nginx(folder, server, port):
         yield trust
-    finally:
-        process.kill()
-        process.wait()
 
 
 @pytest.mark.full
@@ -102,7 +80,7 @@ async def test_the_pages_nginx_passes_cards_calls_streams_and_large_messages(tmp
     with (
         SdkAgent().serving() as agent,
         Deployment(tmp_path, {"helpdesk": agent.url}, harness_url=public) as harness,
-        nginx(tmp_path, port, harness.url) as trust,
+        gateway(tmp_path, port, harness.url) as trust,
     ):
         async with httpx.AsyncClient(verify=trust, timeout=60) as http:
             found = await A2ACardResolver(http, base).get_agent_card()
