@@ -305,6 +305,30 @@ async def test_every_run_sees_one_whole_release_while_they_switch(people, deploy
     assert seen == {(old, "1", "Sydney"), (new, "2", "Canberra")}
 
 
+async def test_calls_share_a_look_at_the_ledger_but_none_that_began_before_them(people):
+    store, follower, reads = people.conductor.store, people.conductor.follower, asyncio.Queue()
+    counter = store.counter
+
+    async def slow_counter(name):
+        reads.put_nowait(answer := asyncio.Event())
+        await answer.wait()
+        return await counter(name)
+
+    store.counter = slow_counter
+    early = asyncio.create_task(follower.look())
+    first = await reads.get()
+    late = asyncio.gather(*(follower.look() for _ in range(5)))
+    await asyncio.sleep(0)
+    first.set()
+    await early
+    second = await asyncio.wait_for(reads.get(), 30)
+    assert not late.done()
+    second.set()
+    await asyncio.wait_for(late, 30)
+    assert reads.empty()
+    del store.counter
+
+
 async def test_rollbacks_go_back_one_by_one_and_leave_no_release_only_when_told(people):
     first, second, third = [await people.release(**version(number)) for number in (1, 2, 3)]
     assert (await people.do("pat", f"/releases/{third}/rollback", WHY))["release"] == second

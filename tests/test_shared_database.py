@@ -179,6 +179,18 @@ def test_a_release_s_data_reaches_replicas_that_never_had_it(one, two, replica):
             assert (answer["release"], answer["payload"]["capital"]) == (release, "Canberra")
 
 
+def test_a_replica_replays_the_runs_of_a_release_that_it_never_loaded(one, replica):
+    one.pin(records("Cairns"))
+    one.publish(one.ready())
+    one.pin(records())
+    one.ask()
+    one.do("pat", "/releases/current/rollback", WHY | {"withdraw": True})
+    with replica() as new:
+        tried = new.do("sam", "/profile/replay", {"profile": PROFILE | {"version": 1}, "runs": 1})
+        assert [b"Cairns" in kept.read_bytes() for kept in new.runs.glob("released/*")] == [True]
+    assert (tried["same"], tried["unreplayable"]) == (1, 0)
+
+
 def test_a_replica_that_cannot_load_the_release_fails_closed_until_it_can(one, two):
     one.pin(records("Perth"))
     release = one.ready()
@@ -202,6 +214,7 @@ def test_the_route_reloads_every_replica_and_a_signal_only_its_own(one, two):
     def versions():
         return [each.ask()["policy_bundle_ref"].rpartition("@v")[2] for each in (one, two)]
 
+    assert versions() == ["1", "1"]
     for each in (one, two):
         each.edit("profile.yaml", version=2)
     one.process.send_signal(signal.SIGHUP)
@@ -210,10 +223,10 @@ def test_the_route_reloads_every_replica_and_a_signal_only_its_own(one, two):
     one.do("ada", "/admin/reload", {})
     assert versions() == ["2", "2"]
     one.edit("profile.yaml", version=3)
-    two.edit("profile.yaml", version="three")
+    two.edit("profile.yaml", version=3, agnets={})
     one.do("ada", "/admin/reload", {})
     assert versions() == ["3", "2"] and "the old configuration stays" in two.log
-    two.edit("profile.yaml", version=3)
+    two.write("profile.yaml", PROFILE | {"version": 3})
 
 
 def stalling_cases(text):
@@ -270,6 +283,20 @@ def test_the_gate_of_a_lost_replica_is_ended_by_another_and_calls_nothing_twice(
                 assert call.result().json()["report"] == report
     assert (report["state"], report["passed"], asked[text]) == ("interrupted", False, 1)
     assert "did not pass" in two.send("pat", f"/releases/{release}/publish", {}).text
+
+
+def test_an_evaluation_that_loses_the_database_ends_and_the_next_one_runs(one, two, postgres):
+    text = "stall until the database goes"
+    with evaluating(one, two, text) as (id, call):
+        postgres.stop(crash=True)
+        try:
+            assert call.result(90).status_code == two.send("rita", "/projects").status_code == 503
+        finally:
+            postgres.start()
+    eventually(lambda: two.send("sam", f"/evaluations/{id}").json().get("ended"), timeout=90)
+    assert (two.report(id)["state"], asked[text]) == ("interrupted", 1)
+    eventually(lambda: httpx.get(f"{one.url}/readyz").is_success)
+    assert one.do("sam", "/evaluations", {"dataset": cases() | {"name": "next"}})["passed"]
 
 
 @pytest.mark.parametrize("how", ["killed", "cancelled"])

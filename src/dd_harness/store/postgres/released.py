@@ -45,7 +45,7 @@ def _send(connection: Connection, path: Path) -> None:
     if not _is_whole(path):  # else it would spoil a good copy
         raise HarnessError(f"{path} is not the file that was released", "restore or delete it")
     asked = "SELECT part, sha256(data) FROM dd_released WHERE name = %s"
-    held = dict(connection.execute(asked, (path.name,)).fetchall())
+    held: dict[int, bytes] = dict(connection.execute(asked, (path.name,)).fetchall())
     with path.open("rb") as file:
         for part, data in enumerate(iter(lambda: file.read(PART_BYTES), b"")):
             if held.get(part) != hashlib.sha256(data).digest():
