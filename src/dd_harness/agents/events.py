@@ -5,11 +5,12 @@ Messages, parts and artifacts are A2A 1.0 JSON throughout, so values cross the h
 
 import asyncio
 from collections.abc import AsyncGenerator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Protocol, runtime_checkable
 
 from dd_harness.agents.cards import Card
 from dd_harness.case import Failure
+from dd_harness.values import immutable
 from dd_sdk.documents import Json
 from dd_sdk.grant import Grant
 
@@ -19,7 +20,7 @@ SETTLED = PAUSED | TERMINAL
 STATES = SETTLED | {"submitted", "working"}
 
 
-@dataclass(frozen=True)
+@immutable
 class Status:
     state: str
     message: Json | None = None
@@ -28,7 +29,7 @@ class Status:
     context_id: str | None = None
 
 
-@dataclass(frozen=True)
+@immutable
 class Chunk:
     artifact: Json
     append: bool = False
@@ -36,7 +37,7 @@ class Chunk:
     metadata: Json | None = None
 
 
-@dataclass(frozen=True)
+@immutable
 class Result:
     """The whole task as it now stands."""
 
@@ -50,7 +51,7 @@ class Result:
 Event = Status | Chunk | Result
 
 
-@dataclass(frozen=True)
+@immutable
 class Call:
     """What goes to an agent. Ids in the message are the agent's own."""
 

@@ -18,6 +18,7 @@ from dd_harness.runs.snapshot import Snapshot
 from dd_harness.runs.trace import Trace
 from dd_harness.sources.library import Sources
 from dd_harness.store.entries import Entry
+from dd_harness.values import immutable
 from dd_sdk.documents import Json
 
 MAX_WATCHERS = 64
@@ -26,7 +27,7 @@ MAX_WATCHERS = 64
 WITH_PARENT = Failure("run-cancelled", "its parent run ended", acted=True)
 
 
-@dataclass(frozen=True)
+@immutable
 class Began:
     """A run's intent is on disk. `shown` is what it has released so far."""
 
@@ -34,7 +35,7 @@ class Began:
     shown: Output
 
 
-@dataclass(frozen=True)
+@immutable
 class Progress(Status):
     """The harness's own words on a run's course, which wait for no check."""
 
@@ -44,7 +45,7 @@ Update = Began | Status | Chunk | Record
 Watcher = Callable[[Update], None]
 
 
-@dataclass(frozen=True)
+@immutable
 class Place:
     """Where a run stands among tasks and conversations."""
 

@@ -25,9 +25,9 @@ def routes(site: http.Site) -> list[BaseRoute]:
     rpc, rest = JsonRpc(site, service, visitor), HttpJson(site, service, visitor)
     doors = ("", "/agents/{name}")
     return [
-        *(Route(door + "/a2a", rpc.answer, methods=["POST"]) for door in doors),
-        Route(f"{http.GRANT_PATH}/a2a", JsonRpc(site, service, delegator).answer, methods=["POST"]),
-        *(Route(door + "/a2a/", rpc.answer, methods=["POST"]) for door in doors),
+        *(Route(door + "/a2a", rpc, methods=["POST"]) for door in doors),
+        Route(f"{http.GRANT_PATH}/a2a", JsonRpc(site, service, delegator), methods=["POST"]),
+        *(Route(door + "/a2a/", rpc, methods=["POST"]) for door in doors),
         *(Route(door + "/a2a/{path:path}", rest.answer, methods=VERBS) for door in doors),
         *(
             Route(door + "/.well-known/agent-card.json", http.answering(cards.answer))
