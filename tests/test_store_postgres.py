@@ -9,6 +9,7 @@ import pytest
 from pydantic import SecretStr
 from support.ledgers import closing, draft, store_in, store_on, winners
 from support.postgres import PASSWORD, sql
+from support.processes import eventually
 
 from dd_harness.errors import HarnessError, Refused
 from dd_harness.store import receipts
@@ -168,14 +169,10 @@ async def test_an_erasure_reaches_every_chain_while_they_are_written(stores, dat
 
 
 async def test_chains_are_used_again_and_the_stored_checkpoint_names_them_all(database):
-    free = (
-        "SELECT 1 FROM pg_locks JOIN pg_database d ON d.oid = database WHERE locktype = 'advisory'"
-    )
-    free += " AND datname = current_database()"
     for n in range(3):
         async with closing(store_in(database)) as a, closing(store_in(database)) as b:
             last = [await store.append(draft(f"r{n}")) for store in (a, b)]
-        await until(lambda: asyncio.to_thread(lambda: not sql(database, free)))
+        eventually(lambda: not sql(database, "TABLE dd_writers"))
     ((token,),) = sql(database, "SELECT checkpoint FROM dd_ledger")
     assert receipts.heads_named(token, receipts.CHECKPOINT) == {e.chain: e.head for e in last}
 
@@ -216,6 +213,28 @@ async def test_a_store_with_other_keys_than_the_ledger_s_does_not_write(opened, 
     shutil.copy(tmp_path / "a" / "signing.pem", tmp_path / "b")
     await second.append(draft("r"), expect=0)
     assert await second.writable()
+
+
+async def test_a_lost_signing_key_is_replaced_only_when_nobody_writes(opened, database, tmp_path):
+    async with closing(store_in(database, tmp_path)) as store:
+        await store.append(draft("r"))
+        (tmp_path / "signing.pem").unlink()
+        with pytest.raises(HarnessError, match=r"signing\.pem: cannot be read"):
+            opened(database, tmp_path)
+    eventually(lambda: not sql(database, "TABLE dd_writers"))
+    later = opened(database, tmp_path)
+    assert await later.public_keys() == [store.keys.public_jwk, later.keys.public_jwk]
+
+
+async def test_a_chain_cannot_be_dropped_from_the_checkpoint(stores, database):
+    for store in stores[:2]:
+        await store.append(draft("r"))
+    sql(database, "DELETE FROM dd_chains WHERE name = 'chain-2'")
+    async with asyncio.timeout(60):
+        while await stores[0].writable():
+            await asyncio.sleep(0.02)
+    ((token,),) = sql(database, "SELECT checkpoint FROM dd_ledger")
+    assert "chain-2" in receipts.heads_named(token, receipts.CHECKPOINT)
 
 
 async def test_no_store_papers_over_lost_entries(opened, database):

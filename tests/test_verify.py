@@ -81,7 +81,7 @@ def test_an_intact_ledger_verifies_with_no_key_or_index_and_is_left_alone(cli, r
 def test_the_documented_format_is_enough_for_a_second_verifier(runs, made):
     ledger, hashes, keys = second_verifier.check_ledger(runs)
     said = second_verifier.check_answer(made.old_receipt, made.envelope, keys)
-    assert (said["ledger"], said["hash"]) == (ledger, hashes[said["seq"]])
+    assert (said["ledger"], said["hash"]) == (ledger, hashes[said["chain"], said["seq"]])
     assert said["run"] == made.envelope["invocation_id"]
 
 

@@ -16,6 +16,10 @@ def unbase64(text):
     return base64.urlsafe_b64decode(text + "==")
 
 
+def signer(token):
+    return json.loads(unbase64(token.partition(".")[0]))["kid"]
+
+
 def claims(token, typ, keys):
     header, payload, signature = token.strip().split(".")
     said = json.loads(unbase64(header))
@@ -32,37 +36,55 @@ def check_answer(receipt, envelope, keys):
     return said
 
 
-def check_ledger(runs):
-    """The ledger's id, the hash of each entry by position, and the keys."""
-    ledger, hashes, keys, blank = None, {0: "0" * 64}, [], set()
-    for file in sorted((runs / "ledger" / "main").iterdir()):
-        assert file.name == f"{len(hashes):012d}.jsonl"
+def check_chain(folder):
+    """Each entry's hash and header, and whether it is erased."""
+    prev, seq = "0" * 64, 1
+    for file in sorted(folder.iterdir()):
+        assert file.name == f"{seq:012d}.jsonl"
         for line in file.read_bytes().splitlines(keepends=True):
             entry = json.loads(line)
-            header, seq = entry["header"], len(hashes)
+            header = entry["header"]
             written = rfc8785.dumps(header)
             start = b'{"hash":"%s","header":%s' % (sha256(written).encode(), written)
             assert line.startswith(start)
             assert line.endswith(b"}\n")
-            assert (header["v"], header["chain"], header["seq"]) == (1, "main", seq)
-            assert header["prev"] == hashes[seq - 1]
-            hashes[seq], rest, facts = entry["hash"], line[len(start) : -2], header["facts"]
+            assert (header["v"], header["chain"], header["seq"]) == (1, folder.name, seq)
+            assert header["prev"] == prev
+            rest = line[len(start) : -2]
             if rest.strip(b" "):
                 assert (rest[:9], rest[41:50]) == (b',"salt":"', b'","body":')
                 assert sha256(rest[9:41] + rest[50:]) == header["body_digest"]
-            else:
-                blank.add(seq)
-            if header["kind"] == "chain":
-                ledger = facts["ledger"]
+            prev, seq = entry["hash"], seq + 1
+            yield entry["hash"], header, not rest.strip(b" ")
+
+
+def check_ledger(runs):
+    """The ledger's id, the hash of each entry by chain and position, and the keys."""
+    ledgers, hashes, published, blank, excused = set(), {}, [], set(), set()
+    for folder in (runs / "ledger").iterdir():
+        for digest, header, erased in check_chain(folder):
+            place, facts = (folder.name, header["seq"]), header["facts"]
+            hashes[place] = digest
+            blank |= {place} if erased else set()
+            if header["seq"] == 1:
+                ledgers.add(facts["ledger"])
             elif header["kind"] == "erasure":
-                blank -= set(facts["erases"]["main"])
+                excused |= {(chain, seq) for chain, seqs in facts["erases"].items() for seq in seqs}
             elif header["kind"] == "key":
-                if "vouch" in facts:
-                    said = claims(facts["vouch"], "dd-key+jwt", keys)
-                    assert (said["ledger"], said["jwk"]) == (ledger, facts["jwk"])
+                published.append(facts)
+    assert blank <= excused
+    (ledger,) = ledgers
+    keys = [facts["jwk"] for facts in published if "vouch" not in facts]
+    for key in keys:  # which grows, as each key vouches for the next
+        for facts in published:
+            if "vouch" in facts and signer(facts["vouch"]) == key["kid"]:
+                said = claims(facts["vouch"], "dd-key+jwt", [key])
+                assert (said["ledger"], said["jwk"]) == (ledger, facts["jwk"])
+                assert facts["jwk"] not in keys
                 keys.append(facts["jwk"])
-    assert not blank
+    assert len(keys) == len(published)
     signed = claims((runs / "checkpoint.jws").read_text(), "dd-checkpoint+jwt", keys)
-    head = signed["chains"]["main"]
-    assert (signed["ledger"], hashes[head["seq"]]) == (ledger, head["hash"])
+    assert signed["ledger"] == ledger
+    assert signed["chains"].keys() == {chain for chain, _ in hashes}
+    assert all(hashes[chain, at["seq"]] == at["hash"] for chain, at in signed["chains"].items())
     return ledger, hashes, keys

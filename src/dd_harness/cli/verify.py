@@ -12,7 +12,8 @@ import typer
 from dd_harness.cli.shared import AsJson, Config, plain, print_json, settings_from
 from dd_harness.errors import ConfigError, HarnessError
 from dd_harness.store import receipts
-from dd_harness.store.audit import Fault, Kept, Report, audit
+from dd_harness.store.audit import audit
+from dd_harness.store.findings import Fault, Kept, Report
 from dd_sdk.documents import DocumentError, Json, parse
 from dd_sdk.hashing import content_hash
 
@@ -54,7 +55,8 @@ def verify(
             raise HarnessError("an answer is checked with one --receipt and --jwks", "give both")
         result, summary = _check_answer(kept[0], trusted, answer)
     else:
-        report = audit(settings_from(config).path("runs"), kept, trusted)
+        with settings_from(config).ledger.source() as source:
+            report = audit(source, kept, trusted)
         result, summary = _described(report), _summary(report, len(kept))
     findings: list[Fault] = result["findings"]
     if as_json:

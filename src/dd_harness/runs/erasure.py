@@ -63,7 +63,12 @@ def deed(store: Store, who: Principal, **particulars: object) -> tuple[Json, Jso
 
 
 async def erase(
-    store: Store, runs_dir: Path, wanted: Erasure, who: Principal, *, every_tenant: bool = False
+    store: Store,
+    runs_dir: Path | None,
+    wanted: Erasure,
+    who: Principal,
+    *,
+    every_tenant: bool = False,
 ) -> Erased:
     """Erase within the tenant of `who`. The operator, who holds the files, has `every_tenant`."""
     named = listing.whom(wanted.principal, wanted.app, who.tenant)
@@ -84,7 +89,7 @@ async def erase(
         ids = list({row.id: None for row in batch if not row.erased})
         if not wanted.dry_run:
             # Before, so that a crash leaves none; and after, as one may be written in between.
-            crates = [crate_path(runs_dir, row.id) for row in batch]
+            crates = [crate_path(runs_dir, row.id) for row in batch] if runs_dir else []
             await asyncio.to_thread(_remove, crates)
             if ids:
                 prefixes = {f"push:{row.task}:" for row in batch} | {*map(feedback_prefix, ids)}

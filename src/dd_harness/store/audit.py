@@ -1,122 +1,126 @@
-"""Checks a runs directory from its files alone: no index, no lock and no private key."""
+"""Checks a ledger from its entries alone, wherever they are kept."""
 
 import sqlite3
-import time
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple, Protocol
 
 from dd_harness.errors import HarnessError
 from dd_harness.store import receipts
-from dd_harness.store.entries import BodyDamaged, Damaged, Entry, Head, check_link, unseal
-from dd_harness.store.lock import LOCK_FILE, is_locked
-from dd_harness.store.reading import CHAIN, INDEX_FILE, LEDGER_DIR
-from dd_harness.store.segments import SEGMENT_NAME, START, Location, Segments
+from dd_harness.store.audit_files import Files
+from dd_harness.store.entries import Damaged, Entry, Head, check_link
+from dd_harness.store.findings import Fault, Kept, Report
+from dd_harness.store.reading import CHAIN
 from dd_sdk.documents import Json
 
-MAX_NOTES = 100
-
-_LEFT_BY_FILE_BROWSERS = frozenset({".DS_Store", "Thumbs.db"})
-_SIGNS_OF_A_LEDGER = (LEDGER_DIR, receipts.CHECKPOINT_FILE, INDEX_FILE, LOCK_FILE, "keys")
-
-
-@dataclass(frozen=True)
-class Kept:
-    """A receipt or checkpoint, and what to call it in a finding."""
-
-    name: str
-    typ: str
-    token: str
+# A blank body may be met before or after the erasure that excuses it, and there may be millions.
+_SCRATCH = """
+CREATE TABLE blank (chain, seq, file, line, PRIMARY KEY (chain, seq));
+CREATE TABLE named (chain, seq, by_chain, by_seq);
+"""
+_UNEXCUSED = """SELECT * FROM blank WHERE (chain, seq) IN (
+    SELECT chain, seq FROM blank EXCEPT SELECT chain, seq FROM named) ORDER BY chain, seq LIMIT 1"""
+_UNFINISHED = """SELECT by_chain, by_seq, count(*) FROM named LEFT JOIN blank USING (chain, seq)
+    WHERE blank.seq IS NULL GROUP BY by_chain, by_seq"""
 
 
-@dataclass(frozen=True)
-class Fault:
-    cause: str
-    chain: str | None = None
-    seq: int | None = None
-    file: str | None = None
-    line: int | None = None
+class Source(Protocol):
+    """Where a ledger's entries are read from."""
 
-    def __str__(self) -> str:
-        entry = f"entry {self.seq} of chain {self.chain}" if self.seq else ""
-        file = f"{self.file}:{self.line}" if self.line else self.file
-        place = f"{entry} ({file})" if entry and file else entry or file
-        return f"{place}: {self.cause}" if place else self.cause
+    checkpoint_name: str
+    erases_at_once: bool
 
+    def absence(self) -> tuple[str, str] | None:
+        """A cause and a remedy, if there is no sign of a ledger."""
 
-@dataclass
-class Report:
-    ledger: str | None = None
-    entries: int = 0
-    runs: int = 0
-    erased: int = 0
-    """Entries whose bodies are gone."""
-    chains: dict[str, Head] = field(default_factory=dict)
-    keys: list[Json] = field(default_factory=list)
-    findings: list[Fault] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    """What an auditor should know, though an honest ledger can show it."""
+    def checkpoint(self) -> str | None: ...
 
-    def note(self, text: str) -> None:
-        if len(self.notes) < MAX_NOTES:
-            self.notes.append(text)
+    def chains(self) -> set[str]:
+        """Those that it knows of, whatever the checkpoint says."""
+
+    def is_written(self) -> bool: ...
+
+    def entries(self, chain: str, report: Report) -> Iterator[Entry]:
+        """In their stored order, each checked against its own hashes. Raises `Damaged`."""
+
+    def check_place(self, entry: Entry) -> None:
+        """Raise `Damaged` if the entry last read, which fits its chain, is filed wrongly."""
+
+    def place(self) -> tuple[str | None, int | None]:
+        """The file and line last read."""
+
+    def other_faults(self, report: Report) -> Iterator[Fault]:
+        """In what lies beside the entries."""
 
 
-def audit(directory: Path, kept: Sequence[Kept] = (), trusted: Sequence[Json] = ()) -> Report:
+class _Key(NamedTuple):
+    entry: Entry
+    place: tuple[str | None, int | None]
+
+
+def audit(ledger: Path | Source, kept: Sequence[Kept] = (), trusted: Sequence[Json] = ()) -> Report:
     """With `trusted` keys, only they and the keys that they vouch for may have signed."""
-    if not kept and not any((directory / name).exists() for name in _SIGNS_OF_A_LEDGER):
-        raise HarnessError(f"there is no ledger in {directory}", "check DD_RUNS_DIR")
+    source = Files(ledger) if isinstance(ledger, Path) else ledger
+    if not kept and (absence := source.absence()):
+        raise HarnessError(*absence)
     try:
         with closing(sqlite3.connect("")) as scratch:
-            return _Audit(directory, scratch, trusted).run(kept)
+            return _Audit(source, scratch, trusted).run(kept)
     except (OSError, sqlite3.Error) as error:
         raise HarnessError(f"the ledger cannot be read ({error})", "check rights") from None
 
 
+def is_chain_name(name: str) -> bool:
+    """Whether it is safe as a folder's."""
+    return name.replace("-", "").isalnum()
+
+
 class _Audit:
     def __init__(
-        self, directory: Path, scratch: sqlite3.Connection, trusted: Sequence[Json]
+        self, source: Source, scratch: sqlite3.Connection, trusted: Sequence[Json]
     ) -> None:
-        self._directory = directory
+        self._source = source
         self._report = Report()
         self._trusted = list(trusted)
         self._seen: dict[tuple[str, int], str | None] = {}
         """The hashes of the entries that a receipt or checkpoint names."""
         self._broken: set[str] = set()
-        # A blank body comes before the erasure that excuses it, and there may be millions.
-        self._blank = scratch
-        scratch.execute("CREATE TABLE blank (chain, seq, file, line, PRIMARY KEY (chain, seq))")
+        self._keys: dict[str, deque[_Key]] = {}
+        self._scratch = scratch
+        scratch.executescript(_SCRATCH)
 
     def run(self, kept: Sequence[Kept]) -> Report:
-        report = self._report
+        report, source = self._report, self._source
         stored = self._stored_checkpoint()  # read first, so that a writer cannot outrun the walk
         named = {one: self._heads_named(one) for one in (*stored, *kept)}
         self._seen = {(c, at.seq): None for heads in named.values() for c, at in heads.items()}
         signed = named[stored[0]] if stored else {}
-        chains = sorted({CHAIN, *signed}, key=lambda chain: (chain != CHAIN, chain))
-        for chain in chains:
+        for chain in sorted({CHAIN, *signed, *source.chains()}, key=lambda c: (c != CHAIN, c)):
             self._walk(chain)
+        self._take_keys()
         for one, heads in named.items():
             if heads:
                 self._check_statement(one, heads)
-        if not any(fault.seq for fault in report.findings):  # or the erasure may be what is lost
-            self._check_blanks()
+        if not report.broken:  # or the erasure may be what is lost
+            self._check_erasures()
         report.findings.sort(key=lambda fault: (fault.seq is None, fault.seq))
-        self._check_for_strays(chains)
+        report.findings += list(source.other_faults(report))
         unsigned = sum(report.chains[chain].seq - at.seq for chain, at in signed.items())
-        if unsigned > 0 and not is_locked(self._directory):
+        if unsigned > 0 and not source.is_written():
             report.note(f"the last {unsigned} entries are newer than the checkpoint")
         return report
 
     def _fault(self, fault: Fault) -> None:
         self._report.findings.append(fault)
 
+    def _note(self, chain: str, seq: int, text: str) -> None:
+        self._report.note(f"entry {seq}{f' of chain {chain}' * (chain != CHAIN)}: {text}")
+
     def _stored_checkpoint(self) -> list[Kept]:
-        name = receipts.CHECKPOINT_FILE
-        try:
-            token = (self._directory / name).read_text(errors="replace")
-        except FileNotFoundError:
+        name, token = self._source.checkpoint_name, self._source.checkpoint()
+        if token is None:
             self._fault(Fault("the checkpoint is missing, so a cut tail would not show", file=name))
             return []
         return [Kept(name, receipts.CHECKPOINT, token)]
@@ -124,7 +128,7 @@ class _Audit:
     def _heads_named(self, one: Kept) -> dict[str, Head]:
         try:
             heads = receipts.heads_named(one.token, one.typ)
-            if not heads or not all(name.replace("-", "").isalnum() for name in heads):
+            if not heads or not all(map(is_chain_name, heads)):
                 raise receipts.BadSignature("it names no proper chain")
         except receipts.BadSignature as error:
             self._fault(Fault(str(error), file=one.name))
@@ -133,109 +137,84 @@ class _Audit:
 
     def _walk(self, chain: str) -> None:
         """Follow a chain to its end, or to its first bad entry."""
-        segments = Segments(self._directory / LEDGER_DIR / chain)
-        head, last, number, torn = Head(), START, 0, None
-        # The second pass takes in a file begun meanwhile, which may hold an erasure.
-        for _ in range(2):
-            torn = None
-            for location, line in segments.lines(last):
-                if not torn and not line.endswith(b"\n"):
-                    torn = location
-                    continue
-                at = torn or location
-                number = number + 1 if at.offset else 1
-                try:
-                    if torn:
-                        raise Damaged("the line is not a whole entry")
-                    entry = self._unsealed(segments, location, line)
-                    check_link(entry, chain, head)
-                    if location.offset == 0 and location.segment != entry.seq:
-                        raise Damaged("the file is not named for its first entry")
-                    if entry.body is None:
-                        place = chain, entry.seq, self._name(segments, at), number
-                        self._blank.execute("INSERT INTO blank VALUES (?, ?, ?, ?)", place)
-                    self._take_in(entry)
-                except Damaged as error:
-                    file = self._name(segments, at)
-                    self._fault(Fault(str(error), chain, head.seq + 1, file, number))
-                    self._broken.add(chain)
-                    self._report.chains[chain] = head
-                    return
-                head, last = entry.head, location
-        self._report.chains[chain] = head
-        if head.seq == 0:
-            self._fault(Fault("the chain is missing", chain, 1, f"{LEDGER_DIR}/{chain}"))
-            self._broken.add(chain)
-        elif torn and not is_locked(self._directory):
-            self._report.note(
-                f"{self._name(segments, torn)} ends in a torn line, which is no entry"
-            )
-
-    def _name(self, segments: Segments, location: Location) -> str:
-        return str(segments.path(location.segment).relative_to(self._directory))
-
-    def _unsealed(self, segments: Segments, location: Location, line: bytes) -> Entry:
+        source, head = self._source, Head()
         try:
-            return unseal(line)
-        except BodyDamaged:
-            if not is_locked(self._directory):
-                raise
-            time.sleep(0.2)  # the writer may be blanking this very line
-            return unseal(segments.read(location))
+            for entry in source.entries(chain, self._report):
+                check_link(entry, chain, head)
+                self._take_in(entry)
+                head = entry.head
+            if head.seq == 0:
+                raise Damaged("the chain is missing")
+        except Damaged as error:
+            self._fault(Fault(str(error), chain, head.seq + 1, *source.place()))
+            self._broken.add(chain)
+        self._report.chains[chain] = head
 
     def _take_in(self, entry: Entry) -> None:
-        report = self._report
+        report, facts = self._report, entry.facts
         try:
+            self._source.check_place(entry)
             if entry.seq == 1:
-                report.ledger = report.ledger or entry.facts["ledger"]
-                if entry.kind != "chain" or entry.facts["ledger"] != report.ledger:
+                report.ledger = report.ledger or facts["ledger"]
+                if entry.kind != "chain" or facts["ledger"] != report.ledger:
                     raise Damaged("the chain does not begin as one of this ledger")
             elif entry.kind == "key":
-                self._take_key(entry)
+                if not (isinstance(facts["jwk"]["kid"], str) and isinstance(_vouch(entry), str)):
+                    raise TypeError
+                self._keys.setdefault(entry.chain, deque()).append(
+                    _Key(entry, self._source.place())
+                )
             elif entry.kind == "erasure":
-                self._take_erasure(entry)
+                by = entry.chain, entry.seq
+                named = [(c, seq, *by) for c in facts["erases"] for seq in entry.erases(c)]
+                self._scratch.executemany("INSERT INTO named VALUES (?, ?, ?, ?)", named)
             elif entry.kind == "unanchored":
-                report.note(f"entry {entry.seq}: the harness started without its checkpoint")
-        except (AttributeError, KeyError, TypeError, sqlite3.ProgrammingError):
+                self._note(entry.chain, entry.seq, "the harness started without its checkpoint")
+        except (AttributeError, KeyError, TypeError, ValueError, sqlite3.ProgrammingError):
             raise Damaged(f"the entry lacks the facts of its kind, {entry.kind!r}") from None
+        if entry.body is None:
+            place = entry.chain, entry.seq, *self._source.place()
+            self._scratch.execute("INSERT INTO blank VALUES (?, ?, ?, ?)", place)
         report.entries += 1
-        report.runs += entry.run is not None and entry.facts.get("version") == 1
+        report.runs += entry.run is not None and facts.get("version") == 1
         report.erased += entry.body is None
         if (entry.chain, entry.seq) in self._seen:
             self._seen[entry.chain, entry.seq] = entry.hash
 
-    def _take_key(self, entry: Entry) -> None:
-        jwk, vouch, report = entry.facts["jwk"], entry.facts.get("vouch"), self._report
-        kid = jwk["kid"]
-        if vouch is not None:
-            if not self._vouches(vouch, jwk, report.keys):
-                raise Damaged(f"no earlier key signed the word for key {kid}")
-            if self._vouches(vouch, jwk, self._trusted):
-                self._trusted.append(jwk)
-        elif report.keys:
-            report.note(f"entry {entry.seq}: no earlier key vouches for key {kid}")
-        report.keys.append(jwk)
+    def _take_keys(self) -> None:
+        """Chains have no order among them, so take whichever chain's next key can be taken."""
+        report = self._report
+        while queues := [queue for queue in self._keys.values() if queue]:
+            ready = [queue for queue in queues if self._is_vouched(queue[0].entry, report.keys)]
+            unvouched = [queue for queue in queues if not _vouch(queue[0].entry)]
+            entry, place = (ready or unvouched or queues)[0].popleft()
+            jwk = entry.facts["jwk"]
+            if ready:
+                if self._is_vouched(entry, self._trusted):
+                    self._trusted.append(jwk)
+            elif unvouched:
+                if report.keys:
+                    cause = f"no earlier key vouches for key {jwk['kid']}"
+                    self._note(entry.chain, entry.seq, cause)
+            elif self._broken <= {entry.chain}:  # or that key may lie beyond the damage
+                cause = f"no earlier key signed the word for key {jwk['kid']}"
+                self._fault(Fault(cause, entry.chain, entry.seq, *place))
+            report.keys.append(jwk)
 
-    def _vouches(self, token: str, jwk: Json, keys: Sequence[Json]) -> bool:
+    def _is_vouched(self, entry: Entry, keys: Sequence[Json]) -> bool:
         try:
-            claims = receipts.claims_of(token, receipts.SUCCESSION, keys)
+            claims = receipts.claims_of(_vouch(entry), receipts.SUCCESSION, keys)
         except receipts.BadSignature:
             return False
-        return (claims.get("jwk"), claims.get("ledger")) == (jwk, self._report.ledger)
+        expected = entry.facts["jwk"], self._report.ledger
+        return (claims.get("jwk"), claims.get("ledger")) == expected
 
-    def _take_erasure(self, entry: Entry) -> None:
-        for chain in entry.facts["erases"]:
-            named = [(chain, seq) for seq in entry.erases(chain)]
-            excuse = "DELETE FROM blank WHERE chain = ? AND seq = ?"
-            left = len(named) - self._blank.executemany(excuse, named).rowcount
-            if left and not is_locked(self._directory):
-                self._report.note(
-                    f"entry {entry.seq}: {left} bodies that it erases are still there"
-                )
-
-    def _check_blanks(self) -> None:
-        for place in self._blank.execute("SELECT * FROM blank ORDER BY chain, seq LIMIT 1"):
+    def _check_erasures(self) -> None:
+        for place in self._scratch.execute(_UNEXCUSED):
             self._fault(Fault("the body is gone, and no erasure names it", *place))
+        if self._source.erases_at_once or not self._source.is_written():
+            for chain, seq, left in self._scratch.execute(_UNFINISHED):
+                self._note(chain, seq, f"{left} bodies that it erases are still there")
 
     def _check_statement(self, one: Kept, heads: dict[str, Head]) -> None:
         if self._broken and not any(self._seen[chain, at.seq] for chain, at in heads.items()):
@@ -246,7 +225,7 @@ class _Audit:
                 raise receipts.BadSignature(f"it is of another ledger, {claims.get('ledger')}")
         except receipts.BadSignature as error:
             self._fault(Fault(str(error), file=one.name))
-            if one.name != receipts.CHECKPOINT_FILE or self._trusted:
+            if one.name != self._source.checkpoint_name or self._trusted:
                 return
             # A cut tail can take the key with it, and the place of the cut is still worth naming.
         for chain, at in heads.items():
@@ -258,17 +237,7 @@ class _Audit:
                 cause = f"it is not the entry that {one.name} names; the chain was rewritten"
                 self._fault(Fault(cause, chain, at.seq))
 
-    def _check_for_strays(self, chains: Sequence[str]) -> None:
-        root = self._directory / LEDGER_DIR
-        strays = [path for path in root.glob("*") if path.name not in chains]
-        for chain in chains:
-            for path in (root / chain).glob("*"):
-                if not (SEGMENT_NAME.fullmatch(path.name) and path.is_file()):
-                    strays.append(path)
-                elif chain not in self._broken and path.stat().st_size == 0:
-                    # A first write that failed leaves an empty file, but only after the last entry.
-                    strays += [path] if int(path.stem) <= self._report.chains[chain].seq else []
-        for path in sorted(strays)[:MAX_NOTES]:
-            if path.name not in _LEFT_BY_FILE_BROWSERS:
-                file = str(path.relative_to(self._directory))
-                self._fault(Fault("this is no part of the ledger", file=file))
+
+def _vouch(entry: Entry) -> str:
+    token: str = entry.facts.get("vouch") or ""
+    return token

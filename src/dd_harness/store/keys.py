@@ -70,10 +70,15 @@ class Keys:
         """Keep a signing key that one of several replicas is about to publish."""
         self._write(_staged(public_half(secret)["kid"]), secret)
 
+    def can_sign(self, kid: str) -> bool:
+        """Whether the directory has any signing key, or this one staged."""
+        return any((self.directory / name).exists() for name in (_staged(kid), SIGNING_FILE))
+
     def adopt(self, kid: str) -> bool:
         """Sign with the key that the ledger has published last, if it is here."""
-        with suppress(FileNotFoundError):  # it was never staged here, or another replica was first
-            (self.directory / _staged(kid)).replace(self.directory / SIGNING_FILE)
+        if (staged := self.directory / _staged(kid)).exists():
+            with suppress(FileNotFoundError):  # another replica was first
+                staged.replace(self.directory / SIGNING_FILE)
             sync_directory(self.directory)
         return self._take_up(kid)
 

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from dd_harness.errors import HarnessError
+from dd_harness.files import replacing
 
 LOCK_FILE = "lock"
+RETIRED_FILE = "retired"
 
 
 class Locked(HarnessError):
@@ -33,6 +35,22 @@ def take_lock(directory: Path) -> BinaryIO:
         holder = file.read(32).decode(errors="replace").partition(" ")[0]
     cause = f"the ledger in {directory} is locked by process {holder}"
     raise Locked(cause, "stop that harness, act through it with --url, or use another directory")
+
+
+def retire(directory: Path, why: str) -> None:
+    """From now on only `verify` opens the directory: the ledger goes on elsewhere."""
+    with replacing(directory / RETIRED_FILE) as file:
+        file.write(f"{why}\n".encode())
+
+
+def why_retired(directory: Path) -> str | None:
+    path = directory / RETIRED_FILE
+    return " ".join(path.read_text(errors="replace").split())[:200] if path.is_file() else None
+
+
+def check_not_retired(directory: Path) -> None:
+    if (why := why_retired(directory)) is not None:
+        raise HarnessError(f"the ledger in {directory} {why}", "set DD_DATABASE_URL")
 
 
 def note_address(directory: Path, url: str) -> None:

@@ -1,6 +1,7 @@
 """Which store a deployment has, and how to open it."""
 
 import re
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,8 +11,11 @@ from pydantic import AfterValidator, SecretStr
 
 from dd_harness.config import Mistake
 from dd_harness.errors import HarnessError
+from dd_harness.store.audit import Source
+from dd_harness.store.audit_files import Files
 from dd_harness.store.jsonl import JsonlStore
 from dd_harness.store.keys import Keys
+from dd_harness.store.lock import check_not_retired
 from dd_harness.store.protocol import Reader, Store
 from dd_harness.store.reading import JsonlReader, holds_ledger
 
@@ -48,7 +52,11 @@ class InFiles:
         return holds_ledger(self.runs)
 
     def reader(self) -> Reader:
+        check_not_retired(self.runs)
         return JsonlReader(self.runs, self.keys)
+
+    def source(self) -> AbstractContextManager[Source]:
+        return nullcontext(Files(self.runs))
 
     def store(self) -> Store:
         return JsonlStore(self.runs, self.keys)
@@ -93,6 +101,12 @@ class InDatabase:
         from dd_harness.store.postgres.reading import PostgresReader
 
         return PostgresReader(database, self.keys_dir)
+
+    def source(self) -> AbstractContextManager[Source]:
+        database = self.database()
+        from dd_harness.store.postgres.snapshot import snapshot
+
+        return snapshot(database)
 
     def store(self) -> Store:
         database = self.database()

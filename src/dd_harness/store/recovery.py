@@ -12,7 +12,7 @@ from dd_harness.store import receipts
 from dd_harness.store.batch import Batch
 from dd_harness.store.entries import Damaged, Draft, Head, blanked, unseal
 from dd_harness.store.index import Index, is_damage
-from dd_harness.store.lock import take_lock
+from dd_harness.store.lock import check_not_retired, take_lock
 from dd_harness.store.reading import CHAIN, INDEX_FILE, JsonlReader
 
 TORN_DIR = "torn"
@@ -28,6 +28,7 @@ class LockedLedger(JsonlReader):
             try:
                 self.directory.mkdir(parents=True, exist_ok=True)
                 self._lock = on_failure.enter_context(take_lock(self.directory))
+                check_not_retired(self.directory)
                 on_failure.callback(self._segments.close)
                 on_failure.callback(self._close_index)
                 # A killed writer's last lines may be unsynced, and are about to be signed for.

@@ -51,6 +51,8 @@ class Anchor:
                 signed = {} if old is None else receipts.heads_named(old, receipts.CHECKPOINT)
             except receipts.BadSignature as error:
                 raise self._faulty(f"the stored checkpoint is damaged: {error}") from None
+            if signed.keys() - heads.keys():
+                raise self._faulty(f"{LOST_ENTRIES}; {ACCEPT_LOSS}")
             if signed == heads or (old is None and not anew):
                 break
             new = receipts.checkpoint(self._keys, self._ledger_id, heads, stamp())

@@ -199,6 +199,16 @@ class Database:
             await self._idle.pop().close()
 
 
+def streamed(connection: Connection, select: str, values: Values = None) -> Iterator[TupleRow]:
+    """The rows of a long answer, a few at a time. It needs a transaction, and ends with it."""
+    name = f"rows_{os.urandom(8).hex()}"
+    connection.execute(f"DECLARE {name} NO SCROLL CURSOR FOR {select}", values)
+    while rows := connection.execute(
+        f"FETCH 200 FROM {name}", prepare=False, binary=True
+    ).fetchall():
+        yield from rows
+
+
 def is_ready(connection: AsyncConnection) -> bool:
     """An idle connection has nothing to read, unless its server has said goodbye."""
     if connection.pgconn.transaction_status != psycopg.pq.TransactionStatus.IDLE:

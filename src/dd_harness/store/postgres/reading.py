@@ -19,6 +19,12 @@ from dd_harness.store.postgres.rows import as_json, escaped, matching, row_of
 from dd_harness.store.protocol import Query, Row
 from dd_sdk.documents import Json
 
+NO_LEDGER = "there is no ledger in the database", "check DD_DATABASE_URL, or make a call first"
+HALF_MOVED = (
+    "the database holds a ledger that is only half moved",
+    "let `dd-harness store migrate` finish, or run it again",
+)
+
 _ORDERS = {
     "newest": ("position DESC", "position < %s"),
     "oldest": ("position", "position > %s"),
@@ -50,17 +56,17 @@ def ledger_in(connection: Connection) -> Ledger | None:
     if not schema.has_table(connection, "dd_ledger"):
         return None
     row = connection.execute("SELECT id, kid, checkpoint, moving FROM dd_ledger").fetchone()
+    if row is None and connection.execute("SELECT FROM dd_entries LIMIT 1").rowcount:
+        raise Damaged("the database has entries, and dd_ledger is empty", "restore a backup")
     return Ledger(*row) if row else None
 
 
 def whole_ledger_in(connection: Connection) -> Ledger:
     ledger = ledger_in(connection)
     if ledger is None:
-        remedy = "check DD_DATABASE_URL, or make a call first"
-        raise HarnessError("there is no ledger in the database", remedy)
+        raise HarnessError(*NO_LEDGER)
     if ledger.moving:
-        cause = "the database holds a ledger that is only half moved"
-        raise HarnessError(cause, "let `dd-harness store migrate` finish, or run it again")
+        raise HarnessError(*HALF_MOVED)
     schema.check_current(connection)
     return ledger
 

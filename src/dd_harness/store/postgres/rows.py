@@ -44,7 +44,7 @@ def row_of(fields: Sequence[Any]) -> Row:
 
 
 def derived(entry: Entry) -> Json:
-    """What `dd_insert` makes of an entry."""
+    """What `dd_derive` makes of an entry."""
     facts = entry.facts
     made: Json = {"seq": entry.seq, "kind": _name(entry.kind)}
     if keys := facts.get("keys"):

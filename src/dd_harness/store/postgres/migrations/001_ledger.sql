@@ -119,16 +119,13 @@ BEGIN
     RETURN dd_holds(heads);
 END $$;
 
--- Store one entry, and what is derived from it. `postgres/rows.py` makes `entry`.
-CREATE FUNCTION dd_insert(to_chain text, its_line bytea, entry jsonb) RETURNS void
+-- Store what is derived from the entry at a position. `postgres/rows.py` makes `entry`.
+CREATE FUNCTION dd_derive(to_chain text, place bigint, entry jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     its_seq bigint := entry->'seq';
     its_run text := entry->>'run';
-    place bigint;
 BEGIN
-    INSERT INTO dd_entries (chain, seq, run, kind, line)
-    VALUES (to_chain, its_seq, its_run, entry->>'kind', its_line) RETURNING position INTO place;
     IF entry ? 'keys' THEN
         INSERT INTO dd_keys SELECT key, to_chain, its_seq
         FROM jsonb_array_elements_text(entry->'keys') key ON CONFLICT DO NOTHING;
@@ -164,6 +161,17 @@ BEGIN
     IF entry ? 'kid' THEN
         UPDATE dd_ledger SET kid = entry->>'kid';
     END IF;
+END $$;
+
+CREATE FUNCTION dd_insert(to_chain text, its_line bytea, entry jsonb) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    place bigint;
+BEGIN
+    INSERT INTO dd_entries (chain, seq, run, kind, line)
+    VALUES (to_chain, (entry->'seq')::bigint, entry->>'run', entry->>'kind', its_line)
+    RETURNING position INTO place;
+    PERFORM dd_derive(to_chain, place, entry);
 END $$;
 
 -- Why an entry cannot be written, as [what, name], or NULL. 'stale' asks for it to be sealed again.
@@ -211,6 +219,12 @@ BEGIN
     END IF;
     RETURN NULL;
 END $$;
+
+-- The sessions that hold a chain.
+CREATE VIEW dd_writers AS
+SELECT pid FROM pg_locks
+WHERE locktype = 'advisory' AND classid = 'dd_chains'::regclass AND objsubid = 2
+    AND database = (SELECT oid FROM pg_database WHERE datname = current_database());
 
 -- The line with spaces for all that follows its header.
 CREATE FUNCTION dd_blanked(line bytea, seq bigint) RETURNS bytea LANGUAGE sql STABLE AS $$
