@@ -1,6 +1,7 @@
 """Settings, and configuration files as people save and mistype them."""
 
 import signal
+import sys
 
 import httpx
 import pytest
@@ -153,3 +154,26 @@ def test_a_card_asked_for_with_no_version_has_0_3_s_fields_unless_told_not_to(tm
     with Deployment(tmp_path, legacy_cards=legacy) as deployment:
         card = httpx.get(f"{deployment.url}/.well-known/agent-card.json").json()
     assert ("url" in card, "supportedInterfaces" in card) == (legacy, True)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "mysql://u:hunter2@db/x",
+        "postgres://u:hun@ter2@db",
+        "postgres://u:hun/ter2@db",
+        "postgres://u:hun%ter2@db",
+    ],
+)
+def test_a_malformed_database_url_is_named_and_not_quoted(monkeypatch, url):
+    monkeypatch.setenv("DD_DATABASE_URL", url)
+    with pytest.raises(HarnessError, match=r"^DD_DATABASE_URL: ") as error:
+        Settings.from_env()
+    assert "hun" not in str(error.value)
+
+
+def test_a_database_without_the_extra_says_what_to_install(monkeypatch):
+    monkeypatch.setenv("DD_DATABASE_URL", "postgresql://127.0.0.1/x")
+    monkeypatch.setitem(sys.modules, "psycopg", None)
+    with pytest.raises(HarnessError, match=r"pip install .+\[postgres\]"):
+        Settings.from_env().ledger.store()

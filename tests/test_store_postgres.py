@@ -16,7 +16,7 @@ from dd_harness.store import receipts
 from dd_harness.store.entries import Draft
 from dd_harness.store.opening import InDatabase
 from dd_harness.store.postgres import database as connections
-from dd_harness.store.postgres import schema
+from dd_harness.store.postgres import schema, writing
 from dd_harness.store.protocol import Conflict, Query
 
 pytestmark = pytest.mark.full
@@ -109,6 +109,14 @@ async def test_versions_keys_and_counters_hold_across_stores(stores):
     assert await stores[1].counter("c") == 99
 
 
+async def test_entries_too_large_for_one_statement_go_in_several(opened, database, monkeypatch):
+    monkeypatch.setattr(writing, "BATCH_BYTES", 3000)
+    store = opened(database)
+    appends = (store.append(draft(f"r{n}", "x" * 1000, keys=[f"k{n % 7}"])) for n in range(10))
+    assert await winners(appends) == 7
+    assert sql(database, "SELECT count(DISTINCT xmin::text) FROM dd_runs")[0][0] > 1
+
+
 async def test_a_cursor_misses_nothing_that_other_stores_write(stores):
     async def write(store):
         for _ in range(40):
@@ -117,10 +125,10 @@ async def test_a_cursor_misses_nothing_that_other_stores_write(stores):
                 *(store.append(draft(f"{store.replica}{n}")) for n in range(3)),
             )
 
-    writing, seen = asyncio.gather(*map(write, stores)), []
-    while not writing.done():
+    writers, seen = asyncio.gather(*map(write, stores)), []
+    while not writers.done():
         seen += await stores[0].scan("note", after=seen[-1][0] if seen else 0)
-    await writing
+    await writers
     seen += await stores[0].scan("note", after=seen[-1][0])
     assert len(seen) == 120
 

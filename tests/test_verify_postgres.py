@@ -5,12 +5,15 @@ import json
 import os
 from types import SimpleNamespace
 
+import httpx
 import pytest
 from support import second_verifier
 from support.ledgers import cli, closing, draft, store_in, store_on  # noqa: F401
 from support.postgres import sql
-from support.processes import eventually
+from support.processes import Deployment, eventually
+from support.stored_runs import PROFILE, RECORDS, agents, asking
 
+from dd_harness import Settings, build_conductor
 from dd_harness.errors import HarnessError
 from dd_harness.store import receipts, segments
 from dd_harness.store.entries import Draft
@@ -222,3 +225,29 @@ def test_no_command_begins_a_ledger_in_an_empty_database(cli, postgres, monkeypa
     monkeypatch.setenv("DD_DATABASE_URL", postgres.url())
     done = cli(None, *command.split())
     assert (done.code, done.err[:35]) == (2, "there is no ledger in the database;")
+
+
+def test_commands_and_crates_need_no_ledger_in_the_runs_directory(cli, database, tmp_path):
+    async def call():
+        async with build_conductor(Settings.from_env(config=files.config), agents()) as conductor:
+            return (await conductor.invoke(asking("honest"))).id
+
+    def succeeds(*arguments):
+        done = cli(None, "--config", files.config, *arguments)
+        assert done.code == 0, done.err
+        return done.out
+
+    pins = {"licences:1": RECORDS}
+    profile = PROFILE | {"roles": {"admin": ["urn:test:researcher"]}}
+    files = Deployment(tmp_path, profile=profile, sources=pins, database_url=database)
+    run = asyncio.run(call())
+    with files:
+        assert httpx.get(f"{files.url}/runs/{run}/crate", timeout=60).content[:2] == b"PK"
+        assert "ro-crate-metadata.json" in succeeds("crate", run, "--out", tmp_path / "crate")
+        assert run in succeeds("runs", "export")
+        kid = json.loads(succeeds("store", "rotate-key", "--json"))["kid"]
+        signed = httpx.get(f"{files.url}/checkpoint", timeout=60).json()["checkpoint"]
+        assert second_verifier.signer(signed) == kid
+        assert "erased 1 run" in succeeds("runs", "erase", run, "--reason", "asked")
+    assert {path.name for path in files.runs.iterdir()} <= {"cache"}
+    assert "(1 run" in succeeds("verify")

@@ -76,7 +76,7 @@ class InDatabase:
     def database(self) -> "Database":
         if not (find_spec("psycopg") and find_spec("procrastinate")):
             cause = "DD_DATABASE_URL is set, and the PostgreSQL extra is not installed"
-            raise HarnessError(cause, "run `pip install 'dd-harness[postgres]'`")
+            raise HarnessError(cause, "run `pip install '.[postgres]'` in its source tree")
         from dd_harness.store.postgres.database import Database
 
         return Database(self.url)

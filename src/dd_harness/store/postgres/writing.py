@@ -31,6 +31,8 @@ from dd_sdk.documents import Json
 
 BATCH = 128
 """Each entry takes a few locks, of which a server has room for some thousands."""
+BATCH_BYTES = 32 * 2**20
+"""A batch takes no further entry once it is this large."""
 WATCH_EVERY_S = 1.0
 
 Standing = dict[str, tuple[int, bool]]
@@ -216,11 +218,13 @@ class PostgresStore(PostgresReader):
         while left:
             await self._hold_chain(until)
             batch: dict[int, Sealed] = {}
-            head, standing = self._chain.head, dict(known)
+            head, standing, size = self._chain.head, dict(known), 0
             for n, one in list(left.items()):
+                if size >= BATCH_BYTES:
+                    break
                 try:
                     batch[n] = self._seal(one, head, standing)
-                    head = batch[n].entry.head
+                    head, size = batch[n].entry.head, size + len(batch[n].line)
                 except (TypeError, ValueError) as error:
                     unfit[n] = error
                     del left[n]
