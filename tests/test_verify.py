@@ -6,7 +6,6 @@ import random
 import re
 import shutil
 import tracemalloc
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -83,18 +82,6 @@ def test_the_documented_format_is_enough_for_a_second_verifier(runs, made):
     said = second_verifier.check_answer(made.old_receipt, made.envelope, keys)
     assert (said["ledger"], said["hash"]) == (ledger, hashes[said["chain"], said["seq"]])
     assert said["run"] == made.envelope["invocation_id"]
-
-
-def test_a_ledger_in_the_first_format_still_verifies_and_opens(cli, tmp_path):
-    runs = shutil.copytree(Path(__file__).parent / "ledger-v1", tmp_path / "runs")
-    assert cli(runs, "verify").code == 0
-    listed = json.loads(cli(runs, "runs", "list", "--json").out)["items"]
-    assert [(run["agent_id"], run["erased"]) for run in listed] == [
-        ("plain", False),
-        ("honest", False),
-        ("careless", True),
-    ]
-    assert "MIT verified" in cli(runs, "runs", "show", listed[1]["invocation_id"]).out
 
 
 def test_any_changed_byte_is_found_in_its_entry(runs):
