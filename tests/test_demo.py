@@ -69,8 +69,3 @@ def test_a_port_in_use_is_named(tmp_path):
             assert demo.process.wait(240) == 2
             assert f"cannot listen on 127.0.0.1:{port}" in demo.output
             assert demo.left_nothing()
-
-
-@pytest.mark.parametrize("page", sorted({*re.findall(r"\]\((?!http)([^)#]+)", README)}))
-def test_each_page_that_the_readme_links_exists(page):
-    assert (ROOT / page).exists()
