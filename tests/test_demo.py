@@ -8,7 +8,6 @@ import socket
 import subprocess
 import sys
 
-import pytest
 from support.demo import running_demo
 from support.processes import ROOT, environment, eventually
 
