@@ -49,7 +49,11 @@ class Section(BaseModel):
     """A mapping in a configuration file. An unknown key is an error; an empty one is left out."""
 
     model_config = ConfigDict(
-        extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False
+        extra="forbid",
+        frozen=True,
+        coerce_numbers_to_str=True,
+        allow_inf_nan=False,
+        defer_build=True,  # a process reads few of the kinds of file, and building takes time
     )
 
     @model_validator(mode="before")

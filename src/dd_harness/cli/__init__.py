@@ -1,63 +1,71 @@
 """The `dd-harness` command. Exit 0 is success, 1 a finding, 2 wrong usage or settings."""
 
+import atexit
+import gc
 import sys
+from importlib import import_module
+from typing import Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
-from dd_harness.cli import (
-    call,
-    characterize,
-    check,
-    crate,
-    demo,
-    evaluate,
-    feedback,
-    init,
-    login,
-    project,
-    release,
-    review,
-    runs,
-    serve,
-    shared,
-    source,
-    store,
-    verify,
-    workflow,
-)
+from dd_harness.cli import shared
 from dd_harness.errors import HarnessError
 
+COMMANDS = {
+    "serve": ("serve", "Serve the agents that the profile permits."),
+    "demo": ("demo", "Start the harness and five agents, and question them."),
+    "init": ("init", "Write a starter deployment."),
+    "check": ("check", "Check the settings, profile, pins, agents and database."),
+    "call": ("call", "Make one governed call."),
+    "runs": ("runs", "List, read, export, replay and erase runs."),
+    "verify": ("verify", "Check the ledger, or one answer against its receipt."),
+    "crate": ("crate", "Write a run's Process Run Crate."),
+    "source": ("source", "Import, pin, search and compare sources."),
+    "store": ("store", "The ledger's checkpoints, keys and storage."),
+    "project": ("project", "Keep the record of a dataset's way to deposit."),
+    "review": ("review", "Decide what waits for a steward."),
+    "login": ("login", "Sign in to a server."),
+    "whoami": ("login", "Say whom a server takes you for."),
+    "eval": ("evaluate", "Measure a configuration on frozen cases."),
+    "characterize": ("characterize", "Replay scenarios, and report any difference."),
+    "release": ("release", "Freeze, measure and publish the configuration."),
+    "feedback": ("feedback", "Rate and correct runs, and verify corrections."),
+    "workflow": ("workflow", "Check, draw, run and replay workflows."),
+}
+"""Each command's module in this package, and its line in `--help`."""
+
+
+class _OnDemand(TyperGroup):
+    """Imports only the command that is run, since importing them all takes over a second."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        for name, (_, summary) in COMMANDS.items():
+            self.add_command(TyperCommand(name, help=summary))
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        if args[0] in COMMANDS:
+            module = import_module(f"{__name__}.{COMMANDS[args[0]][0]}")
+            self.add_command(typer.main.get_group(module.app).commands[args[0]])
+        return super().resolve_command(ctx, args)
+
+
 app = typer.Typer(
+    cls=_OnDemand,
     help="Govern A2A agents: apply a profile, check citations, keep a verifiable ledger.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
 app.callback()(shared.leading_options)
-for commands in (
-    serve,
-    demo,
-    init,
-    check,
-    call,
-    runs,
-    verify,
-    crate,
-    source,
-    store,
-    project,
-    review,
-    login,
-    evaluate,
-    characterize,
-    release,
-    feedback,
-    workflow,
-):
-    app.add_typer(commands.app)
 
 
 def main() -> None:
+    # httpx would import its own command line, and with it click, rich and pygments.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+    gc.set_threshold(20_000)  # imports make many objects and no garbage
+    atexit.register(gc.freeze)  # or the interpreter searches them all for cycles as it exits
     try:
         app(prog_name="dd-harness")
     except HarnessError as error:

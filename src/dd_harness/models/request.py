@@ -30,7 +30,7 @@ _DROPPED = frozenset(
 
 
 class _Shape(BaseModel):
-    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, defer_build=True)
 
 
 class _Image(_Shape):
