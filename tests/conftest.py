@@ -1,8 +1,15 @@
+import functools
+import io
 import os
 import signal
+import sys
+from types import SimpleNamespace
 
+import httpx
 import pytest
 from hypothesis import HealthCheck, settings
+
+from dd_harness.cli import main
 
 # A background job ignores SIGINT, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -21,10 +28,38 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@functools.cache
+def _tls_context(*trusted, **given):
+    return httpx.create_ssl_context(**given)
+
+
+# Every `httpx.get` would read all the authorities' certificates again, which takes 30 ms.
+httpx._transports.default.create_ssl_context = lambda **given: _tls_context(
+    os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"), **given
+)
+
+
 @pytest.fixture(autouse=True)
 def no_settings_from_outside(monkeypatch):
     for name in [name for name in os.environ if name.startswith("DD_")]:
         monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """The command's entry point in this process, which saves starting one for each case."""
+
+    def run(*arguments, stdin=b"", **variables):
+        capsys.readouterr()
+        with monkeypatch.context() as patch, pytest.raises(SystemExit) as end:
+            patch.setattr(sys, "argv", ["dd-harness", *map(str, arguments)])
+            patch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+            for name, value in variables.items():
+                patch.setenv(name, str(value))
+            main()
+        return SimpleNamespace(code=end.value.code, **capsys.readouterr()._asdict())
+
+    return run
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,6 @@ import jsonschema_rs
 import pytest
 import yaml
 from support.processes import ROOT, Deployment
-from support.terminal import cli  # noqa: F401
 
 from dd_harness.cli.schemas import FILES, schema_files
 
@@ -22,7 +21,7 @@ def deposit(**fields):
 
 
 @pytest.fixture
-def explain(tmp_path, cli):  # noqa: F811
+def explain(tmp_path, cli):
     agents = {
         name: {"url": "http://127.0.0.1:8101", "disabled": True} for name in ("depositor", "new")
     }
@@ -165,7 +164,7 @@ def test_a_schema_and_the_harness_agree(schemas, name, text, valid):
             FILES[name].model_validate(as_text)
 
 
-def test_the_command_writes_schemas_with_descriptions_and_needs_no_settings(tmp_path, cli):  # noqa: F811
+def test_the_command_writes_schemas_with_descriptions_and_needs_no_settings(tmp_path, cli):
     assert cli("check", "--schemas", tmp_path / "new").code == 0
     assert sorted(path.name.split(".")[0] for path in (tmp_path / "new").iterdir()) == sorted(FILES)
     profile = json.loads((tmp_path / "new" / "profile.schema.json").read_text())

@@ -15,11 +15,8 @@ from starlette.routing import Route
 from support.doubles import serving
 from support.issuer import CLIENT_ID, Issuer
 from support.processes import Deployment
-from support.terminal import cli  # noqa: F401
 
 from dd_harness.identity.sessions import path_for
-
-# ruff: noqa: F811
 
 
 class Provider(Issuer):

@@ -1,17 +1,14 @@
 """`init`, `check` and `call`, on the deployment that `init` writes."""
 
-import io
 import json
 import re
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 from support.issuer import issuer
 from support.processes import Deployment, free_port
 
-from dd_harness.cli import main
 from dd_harness.cli.init import write_starter
 
 QUESTION = '{"schema_class": "Question", "text": "cc by 4 — naïve"}'
@@ -29,20 +26,6 @@ def agent_urls(tmp_path_factory):
             yield dict(agents.stdout.readline().strip().split(" is serving on ") for _ in range(5))
         finally:
             agents.terminate()
-
-
-@pytest.fixture
-def cli(monkeypatch, capsys):
-    """The command's entry point in this process, which saves starting one for each case."""
-
-    def run(*arguments, stdin=b""):
-        monkeypatch.setattr(sys, "argv", ["dd-harness", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
-        with pytest.raises(SystemExit) as end:
-            main()
-        return SimpleNamespace(code=end.value.code, **capsys.readouterr()._asdict())
-
-    return run
 
 
 @pytest.fixture
