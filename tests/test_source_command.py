@@ -7,7 +7,8 @@ import pty
 import subprocess
 
 import pytest
-from support.processes import COMMAND, command, environment
+from support.issuer import issuer
+from support.processes import COMMAND, Deployment, command, environment
 
 from dd_harness.runs.request import Request
 from dd_harness.testing import ScriptedAgent, make_conductor
@@ -64,6 +65,44 @@ def test_show_exits_1_for_a_missing_record_and_2_for_a_missing_ref(folder):
     record, ref = source(folder, "show", "r:2", "gone"), source(folder, "show", "r:3")
     assert (record.returncode, ref.returncode) == (1, 2)
     assert "it has r:1, r:2" in ref.stderr
+
+
+def test_a_server_s_sources_read_as_the_files_do(folder, tmp_path, cli):
+    def both(*arguments):
+        here = cli("source", *arguments, DD_SOURCES_CONFIG=folder / "sources.yaml")
+        there = cli("source", *arguments, "--url", served.url, DD_TOKEN=token)
+        assert here.code == there.code, there.err
+        return here, there
+
+    with issuer() as provider:
+        token = provider.token("audrey", roles=["auditor"])
+        served = Deployment(tmp_path, **provider.settings)
+        served.start(DD_SOURCES_CONFIG=folder / "sources.yaml")
+        try:
+            for arguments in (
+                ("list",),
+                ("show", "r:2", "kept"),
+                ("show", "r:2", "universite"),
+                ("show", "r:2", ""),
+                ("search", "r:1", "old"),
+                ("search", "r:1", "old", "--limit", "1", "--json"),
+                ("search", "r:1", ""),
+            ):
+                here, there = both(*arguments)
+                assert here == there
+            here, there = (json.loads(done.out) for done in both("show", "r:1", "--json"))
+            assert there["records"] == 4 and there.items() <= here.items()
+            for limit in ("1", "9"):
+                here, there = both("diff", "r:1", "r:2", "--limit", limit)
+                assert here.out.splitlines()[:-1] == there.out.splitlines()[:-1]
+                assert "names no runs" in there.out
+            for arguments in (("show", "r/3"), ("search", "r/3", "x"), ("diff", "r:1", "r/3")):
+                assert "no source is pinned as 'r/3'" in both(*arguments)[1].err
+            assert cli("source", "search", "r:1", "\udcff", "--url", served.url).code == 2
+            outsider = cli("source", "list", "--url", served.url, DD_TOKEN=provider.token("rita"))
+            assert (outsider.code, "403" in outsider.err) == (2, True)
+        finally:
+            served.stop()
 
 
 def citing(ref, code, name):

@@ -3,7 +3,6 @@
 import asyncio
 import codecs
 import json
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,12 +13,13 @@ from urllib.parse import quote
 import typer
 
 from dd_harness.agents.events import AgentFailed
+from dd_harness.cli import ledger
 from dd_harness.cli.remote import SIGN_IN, Remote, RemoteRefusal, running_server
 from dd_harness.cli.shared import AsJson, Config, Url, plain, print_json, settings_from
 from dd_harness.errors import HarnessError
 from dd_harness.runs.request import Request
 from dd_harness.runs.screening import screen_request
-from dd_harness.settings import Settings, build_conductor, build_identity, live_snapshot
+from dd_harness.settings import Settings, build_conductor, live_snapshot
 from dd_sdk.client import CallError, Client
 from dd_sdk.contract import AGENT_SPEC, Envelope
 from dd_sdk.documents import DocumentError, Json, check_contract, parse
@@ -217,13 +217,7 @@ async def here(
 ) -> Json:
     from dd_harness.server import serving_grants  # the other commands start faster without it
 
-    identity = build_identity(settings)
-    try:
-        caller = await identity.authenticate(os.environ.get("DD_TOKEN", "").strip())
-    except HarnessError as error:
-        raise HarnessError(f"DD_TOKEN is refused: {error}") from None
-    finally:
-        await identity.close()
+    caller = await ledger.signed_in(settings)
     conductor = build_conductor(settings)
     # The conductor starts last and closes first, since runs that it takes up need their grants.
     async with serving_grants(conductor, settings), conductor:

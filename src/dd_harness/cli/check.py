@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
+from pydantic import SecretStr
 
 from dd_harness import clock
 from dd_harness.agents.events import AgentFailed
@@ -17,18 +18,19 @@ from dd_harness.agents.registry import load_agents
 from dd_harness.agents.remote import RemoteAgent
 from dd_harness.cli.explain import Supposed, explanation, in_words
 from dd_harness.cli.schemas import write_schemas
-from dd_harness.cli.shared import AsJson, Config, plain, print_json, settings_from
+from dd_harness.cli.shared import AsJson, Config, plain, print_json, print_marked, settings_from
 from dd_harness.errors import HarnessError
 from dd_harness.policy.profile import Profile
-from dd_harness.settings import Settings, build_identity, load_snapshot, load_sources
+from dd_harness.settings import Settings, build_identity, has_ledger, load_snapshot, load_sources
 from dd_harness.sources.library import Sources
 from dd_harness.store.lock import is_locked, server_address
+from dd_harness.store.opening import InDatabase
+from dd_harness.store.reading import holds_ledger
 
 Status = Literal["ok", "warning", "failed", "invalid"]
 """`invalid` is a mistake in the settings, which would stop `serve`."""
 
 _MARKS = {"ok": "✓", "warning": "!", "failed": "✗", "invalid": "✗"}
-_COLOURS = {"✓": "green", "!": "yellow", "✗": "red"}
 
 app = typer.Typer()
 
@@ -83,7 +85,7 @@ def check(
     as_json: AsJson = False,
     config: Config = None,
 ) -> None:
-    """Check the settings, profile, pins, agents and issuer. A server may be running."""
+    """Check the settings, profile, pins, agents, issuer and database. A server may be running."""
     if token == "-":
         token = sys.stdin.buffer.read(2**20).decode("utf-8-sig", errors="replace")
     if schemas is not None:
@@ -112,14 +114,6 @@ def check(
     raise typer.Exit(code)
 
 
-def print_marked(mark: str, text: str) -> None:
-    """A tick, a cross or a warning, in whatever the terminal can show."""
-    encoding = sys.stdout.encoding
-    shown = mark if encoding.lower().startswith("utf") else {"✓": "+", "✗": "x"}.get(mark, mark)
-    text = plain(text).encode(encoding, "backslashreplace").decode(encoding)
-    typer.echo(f"{typer.style(shown, fg=_COLOURS[mark], bold=True)} {text}")
-
-
 async def _examine(report: Report, settings: Settings, token: str | None) -> None:
     profile: Profile | None = None
     with report.of("settings") as tick:
@@ -130,6 +124,9 @@ async def _examine(report: Report, settings: Settings, token: str | None) -> Non
         return
     with report.of("runs") as tick:
         tick(_runs(settings))
+    if settings.database_url:
+        with report.of("database", "failed"):
+            _database(report, settings, settings.database_url)
     with report.of("profile") as tick:
         profile = Profile.load(settings.path("profile"))
         tick(f"{profile.ref} permits {', '.join(profile.agents) or 'no agent'}")
@@ -153,9 +150,31 @@ def _runs(settings: Settings) -> str:
     nearest = next(folder for folder in (runs, *runs.parents) if os.path.lexists(folder))
     if not (os.access(nearest, os.W_OK | os.X_OK) and nearest.is_dir()):
         raise HarnessError(f"{nearest} is not a folder that can be written", "check DD_RUNS_DIR")
-    if is_locked(runs):
+    if settings.database_url is None and is_locked(runs):
         return f"{runs} is in use by {server_address(runs) or 'another command'}"
     return f"{runs} can be written"
+
+
+def _database(report: Report, settings: Settings, url: SecretStr) -> None:
+    """Only reads. It is a server's start that makes the tables and applies migrations."""
+    database = InDatabase(url).database()
+    from dd_harness.replicas.roster import living  # these need the extra
+    from dd_harness.store.postgres.reading import whole_ledger_in
+
+    with database.connect() as connection:
+        version = connection.info.server_version // 10_000
+        report.append(Line("database", "ok", f"PostgreSQL {version} answers"))
+        with report.of("schema", "failed") as tick:
+            if has_ledger(settings):
+                tick(f"current, with the ledger {whole_ledger_in(connection).id}")
+            elif holds_ledger(settings.path("runs")):
+                cause = f"the database has no ledger, and {settings.runs} has one"
+                raise HarnessError(cause, "move it with `dd-harness store migrate`")
+            else:
+                tick("there is no ledger yet; the first start makes it")
+    replicas = [at or "a command" for at in living(url, settings.replica_timeout_s).values()]
+    alive = f"{len(replicas)} alive: {', '.join(sorted(replicas))}" if replicas else "none alive"
+    report.append(Line("replicas", "ok", alive))
 
 
 def _pins(sources: Sources) -> Iterator[Line]:

@@ -18,8 +18,8 @@ import typer
 import yaml
 
 from dd_harness.cli.call import summary
-from dd_harness.cli.check import print_marked
 from dd_harness.cli.init import program, write_starter
+from dd_harness.cli.shared import print_marked
 from dd_harness.errors import HarnessError
 from dd_sdk.client import CallError, Client, Result
 from dd_sdk.documents import Json

@@ -23,7 +23,7 @@ from dd_harness.evaluation.running import CONCURRENCY, MAX_CONCURRENCY, Progress
 from dd_harness.files import replacing
 from dd_harness.identity.principal import Principal
 from dd_harness.policy.profile import Profile
-from dd_harness.settings import Settings, build_conductor, build_identity, live_snapshot
+from dd_harness.settings import Settings, build_conductor, live_snapshot
 from dd_harness.store.lock import is_locked
 from dd_harness.store.protocol import Reader, Store
 
@@ -257,12 +257,7 @@ async def _run_here(settings: Settings, order: "Order", progress: Progress) -> R
 
 
 async def _acting(settings: Settings, profile: Profile) -> Principal:
-    identity = build_identity(settings)
-    try:
-        token = os.environ.get("DD_TOKEN", "").strip() or None
-        return profile.with_roles(await identity.authenticate(token))
-    finally:
-        await identity.close()
+    return profile.with_roles(await ledger.signed_in(settings))
 
 
 def _read(url: str | None, settings: Settings, name: str, beside: str | None = None) -> Report:

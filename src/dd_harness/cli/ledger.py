@@ -9,11 +9,23 @@ from typing import TypeVar
 
 from dd_harness.errors import HarnessError
 from dd_harness.identity.principal import Principal
-from dd_harness.settings import Settings, has_ledger, open_reader, open_store
+from dd_harness.settings import Settings, build_identity, has_ledger, open_reader, open_store
 from dd_harness.store.protocol import Reader, Store
 
 T = TypeVar("T")
 Opened = TypeVar("Opened", bound=Reader)
+
+
+def is_at_hand(settings: Settings) -> bool:
+    """For a command that can do without a ledger, and so without the settings that name one."""
+    return bool(settings.runs or settings.database_url) and has_ledger(settings)
+
+
+def require(settings: Settings) -> None:
+    """A mistyped directory or database is an error, not a new ledger."""
+    if not has_ledger(settings):
+        variable = "DD_DATABASE_URL" if settings.database_url else "DD_RUNS_DIR"
+        raise HarnessError(f"there is no ledger in {settings.ledger}", f"check {variable}")
 
 
 def reading(settings: Settings, work: Callable[[Reader], Awaitable[T]]) -> T:
@@ -21,10 +33,7 @@ def reading(settings: Settings, work: Callable[[Reader], Awaitable[T]]) -> T:
 
 
 def writing(settings: Settings, work: Callable[[Store], Awaitable[T]]) -> T:
-    """A mistyped directory or database is an error, not a new ledger."""
-    if not has_ledger(settings):
-        variable = "DD_DATABASE_URL" if settings.database_url else "DD_RUNS_DIR"
-        raise HarnessError(f"there is no ledger in {settings.ledger}", f"check {variable}")
+    require(settings)
     return asyncio.run(_using(open_store(settings), work))
 
 
@@ -35,6 +44,17 @@ def operator(settings: Settings, tenant: str = "") -> Principal:
     except (KeyError, OSError):
         login = str(os.getuid())
     return replace(settings.principal or Principal(f"login:{login}", login), tenant=tenant)
+
+
+async def signed_in(settings: Settings) -> Principal:
+    """Whom DD_TOKEN names or, where nobody signs in, the configured principal."""
+    identity = build_identity(settings)
+    try:
+        return await identity.authenticate(os.environ.get("DD_TOKEN", "").strip())
+    except HarnessError as error:
+        raise HarnessError(f"DD_TOKEN is refused: {error}") from None
+    finally:
+        await identity.close()
 
 
 async def _using(store: Opened, work: Callable[[Opened], Awaitable[T]]) -> T:

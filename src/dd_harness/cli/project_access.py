@@ -1,7 +1,6 @@
 """The two ways in which `dd-harness project` reaches projects: directly, or by a server."""
 
 import asyncio
-import os
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from urllib.parse import quote
@@ -12,14 +11,12 @@ from dd_harness.cli import ledger
 from dd_harness.cli.remote import Remote
 from dd_harness.cli.shared import settings_from
 from dd_harness.cli.source_import import cache_of
-from dd_harness.errors import HarnessError
-from dd_harness.identity.principal import Principal
 from dd_harness.policy.profile import Profile
 from dd_harness.projects import shapes
 from dd_harness.projects.library import NoProject
 from dd_harness.projects.log import Broken
 from dd_harness.runs.listing import Paging
-from dd_harness.settings import Settings, build_identity, has_ledger, open_projects
+from dd_harness.settings import Settings, open_projects
 from dd_harness.sources.library import Sources
 from dd_harness.store.protocol import Reader
 from dd_sdk.documents import Json
@@ -35,7 +32,7 @@ class Local:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._projects = open_projects(settings)
-        who = asyncio.run(_signed_in(settings)) if settings.oidc_issuer else None
+        who = asyncio.run(ledger.signed_in(settings)) if settings.oidc_issuer else None
         who = who or ledger.operator(settings)
         self._me = Profile.load(settings.profile).with_roles(who) if settings.profile else who
 
@@ -87,7 +84,7 @@ class Local:
 
         settings = self._settings
         try:
-            if (settings.runs or settings.database_url) and has_ledger(settings):
+            if ledger.is_at_hand(settings):
                 return ledger.reading(settings, work)
             return asyncio.run(without())
         except NoProject as error:
@@ -136,13 +133,3 @@ def _path(project: str) -> str:
     if not project.strip("./"):  # an unset variable, say, which would name another route
         raise NoProject(project)
     return f"/projects/{quote(project, safe='', errors='replace')}"
-
-
-async def _signed_in(settings: Settings) -> Principal:
-    identity = build_identity(settings)
-    try:
-        return await identity.authenticate(os.environ.get("DD_TOKEN", "").strip())
-    except HarnessError as error:
-        raise HarnessError(f"DD_TOKEN is refused: {error}") from None
-    finally:
-        await identity.close()

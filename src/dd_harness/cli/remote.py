@@ -1,11 +1,11 @@
 """Lets a command act through a running server."""
 
 import os
+import ssl
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import httpx
 import orjson
 
 from dd_harness.cli.shared import plain
@@ -15,9 +15,12 @@ from dd_harness.settings import Settings
 from dd_harness.store.lock import server_address
 from dd_harness.urls import http_url, is_loopback
 
-TIMEOUT = httpx.Timeout(600, connect=10)
-"""Seconds of silence. Erasing many runs takes a while."""
+if TYPE_CHECKING:
+    import httpx  # slow to import, and many commands reach no server
 
+SILENCE_S = 600
+"""Erasing many runs takes a while."""
+CONNECT_S = 10
 
 SIGN_IN = "run `dd-harness login`, or set DD_TOKEN to a valid token"
 
@@ -41,10 +44,19 @@ def running_server(settings: Settings) -> str | None:
     return found and (settings.harness_url or found)  # replicas may be out of a command's reach
 
 
+def sendable(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that are given. One that a terminal has garbled is an error."""
+    if any(str(one).encode(errors="replace").decode() != str(one) for one in options.values()):
+        raise HarnessError("an option is not valid UTF-8", "check the terminal's encoding")
+    return {name: value for name, value in options.items() if value is not None}
+
+
 class Remote:
     """A harness at a URL, called with the user's token. A refusal is a `HarnessError`."""
 
     def __init__(self, url: str, *, token: str | None = None) -> None:
+        import httpx
+
         try:
             self.url = http_url(url).rstrip("/")
             self._local = is_loopback(httpx.URL(url).host) or httpx.URL(url).host == "0.0.0.0"
@@ -61,18 +73,22 @@ class Remote:
 
     def get(self, path: str, params: Mapping[str, Any] | None = None) -> Any:
         """The JSON at a path. Parameters that are `None` are left out."""
-        given = {name: value for name, value in (params or {}).items() if value is not None}
-        return self._json("GET", path, params=given)
+        return self._json("GET", path, params=sendable(params or {}))
 
     def post(self, path: str, body: Any) -> Any:
         return self._json("POST", path, json=body)
 
     @contextmanager
-    def stream(self, method: str, path: str, **request: Any) -> Iterator[httpx.Response]:
+    def stream(self, method: str, path: str, **request: Any) -> Iterator["httpx.Response"]:
         """A successful response, with its body still unread."""
+        import httpx
+
+        timeout = httpx.Timeout(SILENCE_S, connect=CONNECT_S)
+        # Plain HTTP is spared reading the authorities' certificates, by a context that trusts none.
+        verify = httpx.URL(self.url).scheme == "https" or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         try:
             with (
-                httpx.Client(timeout=TIMEOUT, trust_env=not self._local) as client,
+                httpx.Client(timeout=timeout, verify=verify, trust_env=not self._local) as client,
                 client.stream(method, self.url + path, headers=self._headers, **request) as reply,
             ):
                 if not reply.is_success:
@@ -89,7 +105,7 @@ class Remote:
             except orjson.JSONDecodeError:
                 raise HarnessError(f"{self.url} did not answer in JSON", "check --url") from None
 
-    def _refusal(self, reply: httpx.Response) -> "RemoteRefusal":
+    def _refusal(self, reply: "httpx.Response") -> "RemoteRefusal":
         try:
             detail = plain(orjson.loads(reply.read())["detail"])
         except (orjson.JSONDecodeError, KeyError, TypeError):

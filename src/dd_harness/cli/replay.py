@@ -4,25 +4,26 @@ import sys
 from collections import Counter
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import orjson
 import typer
 from pydantic import ValidationError
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
 from dd_harness.cli import ledger
 from dd_harness.cli.shared import Config, plain, settings_from
 from dd_harness.config import ConfigFile, explain
 from dd_harness.errors import HarnessError
-from dd_harness.policy.profile import Profile
 from dd_harness.runs import listing
 from dd_harness.runs.record import Record
-from dd_harness.runs.replay import Replayed, Replayer
 from dd_harness.settings import Settings
-from dd_harness.sources.pins import Pin, SourcesFile
 from dd_harness.store.protocol import Reader
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+    from dd_harness.runs.replay import Replayed
+    from dd_harness.sources.pins import Pin
 
 
 def replay(
@@ -39,6 +40,9 @@ def replay(
     config: Config = None,
 ) -> None:
     """Run the checks again on stored runs, calling no agent. Exits 1 on a difference."""
+    from dd_harness.policy.profile import Profile  # `runs list` starts faster without these
+    from dd_harness.runs.replay import Replayer
+
     try:
         filters = listing.Filters(since=since, until=until, agent=agent)
     except ValidationError as error:
@@ -73,14 +77,19 @@ def replay(
     raise typer.Exit(int(bool(tally["differs"]) or not tally["same"]))
 
 
-def _pins(settings: Settings) -> tuple[Pin, ...]:
+def _pins(settings: Settings) -> tuple["Pin", ...]:
     """Where the files are now. An auditor may have only the ledger; each run says what lacks."""
+    from dd_harness.sources.pins import SourcesFile
+
     if settings.sources and settings.sources.exists():
         return ConfigFile(settings.sources).read(SourcesFile).sources
     return ()
 
 
-def _progress() -> Progress:
+def _progress() -> "Progress":
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
     return Progress(
         *Progress.get_default_columns(),
         MofNCompleteColumn(),
@@ -91,7 +100,7 @@ def _progress() -> Progress:
     )
 
 
-def _in_words(done: Replayed) -> str:
+def _in_words(done: "Replayed") -> str:
     said = {"same": "the same", "differs": "different", "unreplayable": "cannot be replayed"}
     head = f"{done.invocation_id}  {done.started[:19]}  {done.agent_id}  {said[done.result]}"
     lines = list(done.differences)

@@ -1,10 +1,9 @@
 """`dd-harness runs`."""
 
 import re
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, TypeVar
@@ -24,9 +23,10 @@ from dd_harness.cli.shared import (
     output_file,
     plain,
     print_json,
-    print_table,
     settings_from,
+    spread,
 )
+from dd_harness.cli.stewarding import Cursor, print_page
 from dd_harness.clock import now, stamp
 from dd_harness.errors import ConfigError, HarnessError
 from dd_harness.runs import erasure, listing
@@ -35,17 +35,9 @@ from dd_harness.runs.view import OVERSEERS
 from dd_harness.store.protocol import Reader, Store
 from dd_sdk.documents import Json
 
-Agent = Annotated[str | None, typer.Option(help="Runs of this agent.")]
 Who = Annotated[str | None, typer.Option(help="Runs for the principal with this id.")]
 App = Annotated[str | None, typer.Option(help="The app that named --principal as its user.")]
-Status = Annotated[
-    str | None, typer.Option(help="succeeded, abstained, referred, suspended or failed.")
-]
-State = Annotated[str | None, typer.Option(help="The task's state, or `waiting` for a steward.")]
-Since = Annotated[str | None, typer.Option(help="Begun at or after this date or time (UTC).")]
 Until = Annotated[str | None, typer.Option(help="Begun before this date or time (UTC).")]
-Source = Annotated[str | None, typer.Option(help="Runs that cite the record with this id.")]
-Conversation = Annotated[str | None, typer.Option(help="Runs with this A2A contextId.")]
 Tenant = Annotated[str, typer.Option(help="The tenant of --principal, where there is no server.")]
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -57,40 +49,48 @@ app = typer.Typer()
 app.add_typer(commands, name="runs")
 
 
+@dataclass(frozen=True)
+class Filters:
+    agent: Annotated[str | None, typer.Option(help="Runs of this agent.")] = None
+    principal: Who = None
+    app: App = None
+    status: Annotated[
+        str | None, typer.Option(help="succeeded, abstained, referred, suspended or failed.")
+    ] = None
+    state: Annotated[
+        str | None, typer.Option(help="The task's state, or `waiting` for a steward.")
+    ] = None
+    since: Annotated[
+        str | None, typer.Option(help="Begun at or after this date or time (UTC).")
+    ] = None
+    until: Until = None
+    source: Annotated[str | None, typer.Option(help="Runs that cite the record with this id.")] = (
+        None
+    )
+    conversation: Annotated[str | None, typer.Option(help="Runs with this A2A contextId.")] = None
+
+
 @commands.command("list")
+@spread
 def list_runs(
-    agent: Agent = None,
-    principal: Who = None,
-    app: App = None,
-    status: Status = None,
-    state: State = None,
-    since: Since = None,
-    until: Until = None,
-    source: Source = None,
-    conversation: Conversation = None,
+    filters: Filters,
     tenant: Tenant = "",
     limit: Annotated[int, typer.Option(help=f"Runs to show, up to {listing.MAX_PAGE}.")] = 50,
-    cursor: Annotated[str | None, typer.Option(help="Go on where a list ended.")] = None,
+    cursor: Cursor = None,
     url: Url = None,
     as_json: AsJson = False,
     config: Config = None,
 ) -> None:
     """List runs, newest first."""
-    search = _from_options(listing.Search, locals())
+    search = _from_options(listing.Search, asdict(filters) | {"limit": limit, "cursor": cursor})
     if url:
         page = Remote(url).get("/runs", search.model_dump())
     else:
         settings = settings_from(config)
         page = ledger.reading(settings, lambda s: listing.page(s, None, search, tenant=tenant))
-    if as_json:
-        print_json(page)
-    elif page["items"]:
-        headings = ("RUN", "STARTED (UTC)", "AGENT", "OUTCOME", "FOR")
-        print_table(headings, map(_row, page["items"]))
-        if page["next"]:
-            print(f"there are more: add --cursor {plain(page['next'])}", file=sys.stderr)
-    else:
-        print("no runs match", file=sys.stderr)
+    print_page(
+        page, as_json, "no runs match", ("RUN", "STARTED (UTC)", "AGENT", "OUTCOME", "FOR"), _row
+    )
 
 
 @commands.command()
@@ -127,27 +127,22 @@ def show(
 
 
 @commands.command()
+@spread
 def export(
     out: Annotated[Path | None, typer.Option(help="A file. Default: standard output.")] = None,
     format: Annotated[
         str | None, typer.Option(help="jsonl or csv. Default: as --out ends, or jsonl.")
     ] = None,
-    agent: Agent = None,
-    principal: Who = None,
-    app: App = None,
-    status: Status = None,
-    state: State = None,
-    since: Since = None,
-    until: Until = None,
-    source: Source = None,
-    conversation: Conversation = None,
+    *,
+    filters: Filters,
     tenant: Tenant = "",
     url: Url = None,
     config: Config = None,
 ) -> None:
     """Write runs out, oldest first. The ledger records who did."""
     format = format or ("csv" if out and out.suffix.lower() == ".csv" else "jsonl")
-    wanted, settings = _from_options(exporting.Export, locals()), settings_from(config)
+    wanted = _from_options(exporting.Export, asdict(filters) | {"format": format})
+    settings = settings_from(config)
     server = _server(Remote.writing(url, settings), tenant)
 
     async def write(store: Store) -> None:
@@ -186,7 +181,7 @@ def erase(
     wanted, settings = _from_options(erasure.Erasure, locals()), settings_from(config)
 
     async def work(store: Store) -> Json:
-        who, runs = ledger.operator(settings, tenant), settings.path("runs")
+        who, runs = ledger.operator(settings, tenant), settings.runs
         return (await erasure.erase(store, runs, wanted, who, every_tenant=not tenant)).model_dump()
 
     if server := _server(Remote.writing(url, settings), tenant):

@@ -6,13 +6,14 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated
 
 import typer
 
-from dd_harness.cli.shared import AsJson, Config, plain, print_json, settings_from
+from dd_harness.cli.shared import AsJson, Config, plain, print_json, settings_from, spread
 from dd_harness.clock import now
 from dd_harness.errors import HarnessError
 from dd_harness.settings import Settings
@@ -38,78 +39,72 @@ def _reading(text: str, *names: str) -> typer.models.OptionInfo:
 File = Annotated[str, typer.Argument(help="A file, an archive, a folder or an HTTPS URL.")]
 Ref = Annotated[str, typer.Option(help="The name of this version, such as spdx:3.29.")]
 IdField = Annotated[str | None, typer.Option(help="The field or column that holds the ids.")]
-Origin = Annotated[str | None, _about("Where it came from. Default: the file's name or URL.")]
-Licence = Annotated[str | None, _about("The licence of the records.")]
-Date = Annotated[str | None, _about("The day of the copy, like 2024-05-21. Default: today.")]
-MaxAge = Annotated[int | None, _about("The age after which `check` calls it stale.")]
-Scope = Annotated[str | None, _about("A scope that callers must have.")]
-IdPattern = Annotated[str | None, _about("A regular expression that finds its ids in text.")]
-As = Annotated[Format | None, _reading("The format, where the name does not say.", "--format")]
-Encoding = Annotated[str | None, _reading("Such as cp1250 or shift_jis.")]
-Member = Annotated[str | None, _reading("The files to take from a zip or folder, such as *.xml.")]
-Key = Annotated[str | None, _reading("The key or XML element of the records, such as data.items.")]
-Sheet = Annotated[str | None, _reading("The sheet of a workbook.")]
-Delimiter = Annotated[str | None, _reading("One character, or the word tab.")]
-HeaderRow = Annotated[int | None, _reading("The row that names the columns.")]
-LastRow = Annotated[int | None, _reading("The last row that is a record.")]
-KeepCase = Annotated[bool | None, _reading("Keep capitals in column names.", "--keep-case")]
-IdFrom = Annotated[
-    list[str] | None, _reading("Make ids of this field, or of the position (#). Repeatable.")
-]
+
+
+@dataclass(frozen=True)
+class Pinning:
+    """Each option is named like its key in the pin."""
+
+    origin: Annotated[
+        str | None, _about("Where it came from. Default: the file's name or URL.")
+    ] = None
+    licence: Annotated[str | None, _about("The licence of the records.")] = None
+    date: Annotated[str | None, _about("The day of the copy, like 2024-05-21. Default: today.")] = (
+        None
+    )
+    max_age_days: Annotated[int | None, _about("The age after which `check` calls it stale.")] = (
+        None
+    )
+    scope: Annotated[str | None, _about("A scope that callers must have.")] = None
+    id_pattern: Annotated[
+        str | None, _about("A regular expression that finds its ids in text.")
+    ] = None
+    format: Annotated[
+        Format | None, _reading("The format, where the name does not say.", "--format")
+    ] = None
+    encoding: Annotated[str | None, _reading("Such as cp1250 or shift_jis.")] = None
+    member: Annotated[
+        str | None, _reading("The files to take from a zip or folder, such as *.xml.")
+    ] = None
+    key: Annotated[
+        str | None, _reading("The key or XML element of the records, such as data.items.")
+    ] = None
+    sheet: Annotated[str | None, _reading("The sheet of a workbook.")] = None
+    delimiter: Annotated[str | None, _reading("One character, or the word tab.")] = None
+    header_row: Annotated[int | None, _reading("The row that names the columns.")] = None
+    last_row: Annotated[int | None, _reading("The last row that is a record.")] = None
+    keep_case: Annotated[bool | None, _reading("Keep capitals in column names.", "--keep-case")] = (
+        None
+    )
+    id_from: Annotated[
+        list[str] | None, _reading("Make ids of this field, or of the position (#). Repeatable.")
+    ] = None
 
 
 @app.command()
+@spread
 def add(
-    context: typer.Context,
     file: File,
     ref: Ref,
+    *,
     id_field: IdField = "id",
-    origin: Origin = None,
-    licence: Licence = None,
-    date: Date = None,
-    max_age_days: MaxAge = None,
-    scope: Scope = None,
-    id_pattern: IdPattern = None,
-    format: As = None,
-    encoding: Encoding = None,
-    member: Member = None,
-    key: Key = None,
-    sheet: Sheet = None,
-    delimiter: Delimiter = None,
-    header_row: HeaderRow = None,
-    last_row: LastRow = None,
-    keep_case: KeepCase = None,
-    id_from: IdFrom = None,
+    pinning: Pinning,
     as_json: AsJson = False,
     config: Config = None,
 ) -> None:
     """Import a file, pin it, and add it to sources.yaml."""
-    _import(settings_from(config), file, _keys(ref, context.params, {}), as_json)
+    _import(settings_from(config), file, _keys(ref, id_field, pinning, {}), as_json)
 
 
 @app.command()
+@spread
 def update(
-    context: typer.Context,
     old: Annotated[str, typer.Argument(help="The ref of the version that is pinned.")],
     file: File,
     ref: Ref,
+    *,
     id_field: IdField = None,
-    origin: Origin = None,
-    licence: Licence = None,
-    date: Date = None,
-    max_age_days: MaxAge = None,
-    scope: Scope = None,
-    id_pattern: IdPattern = None,
-    format: As = None,
-    encoding: Encoding = None,
-    member: Member = None,
-    key: Key = None,
-    sheet: Sheet = None,
-    delimiter: Delimiter = None,
-    header_row: HeaderRow = None,
-    last_row: LastRow = None,
-    keep_case: KeepCase = None,
-    id_from: IdFrom = None,
+    pinning: Pinning,
     as_json: AsJson = False,
     config: Config = None,
 ) -> None:
@@ -120,7 +115,7 @@ def update(
         raise HarnessError(f"{ref!r} is the old version, which never changes", "give a new --ref")
     kept = before.model_dump(exclude={"path", "url", "sha256", "origin", "date"}, exclude_none=True)
     kept["read_as"].pop("last_row", None)  # it would silently cut a table that has grown
-    _import(settings, file, _keys(ref, context.params, kept), as_json)
+    _import(settings, file, _keys(ref, id_field, pinning, kept), as_json)
     if not as_json:
         print(plain(f"See what changed: dd-harness source diff {shlex.join([old, ref])}"))
 
@@ -146,8 +141,9 @@ def described(pin: Pin, records: int) -> Json:
     return {"snapshot_ref": pin.snapshot_refs[0], **about}
 
 
-def _keys(ref: str, options: Json, kept: Json) -> Json:
-    """The keys of the new pin. Each option is named like its key."""
+def _keys(ref: str, id_field: str | None, pinning: Pinning, kept: Json) -> Json:
+    """The keys of the new pin."""
+    options = asdict(pinning) | {"id_field": id_field}
     given = {name: value for name, value in options.items() if value not in (None, (), [])}
     if not ref.isprintable() or ref != ref.strip():
         raise HarnessError(f"the ref {ref!r} has white space around it, or a control character")

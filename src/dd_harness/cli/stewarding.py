@@ -6,18 +6,20 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 from urllib.parse import quote
 
-import httpx
 import typer
 
-from dd_harness.cli.remote import Remote, RemoteRefusal
+from dd_harness.cli import ledger
+from dd_harness.cli.remote import Remote, RemoteRefusal, sendable
 from dd_harness.cli.shared import plain, print_json, print_table, settings_from
 from dd_harness.errors import HarnessError
 from dd_harness.settings import Settings, build_conductor, build_identity
-from dd_harness.store.reading import LEDGER_DIR
 from dd_sdk.documents import Json
+
+if TYPE_CHECKING:
+    import httpx
 
 Run = Annotated[str, typer.Argument(metavar="RUN", help="The run's invocation id.")]
 Reason = Annotated[str, typer.Option(help="Why. It is recorded.")]
@@ -30,9 +32,7 @@ _MAX_IDLE_S = 10
 
 def ask(url: str | None, settings: Settings, method: str, path: str, given: Json) -> Any:
     """`given` is the query of a GET or the body of a POST. What is `None` is left out."""
-    given = {name: value for name, value in given.items() if value is not None}
-    if not all(_is_text(str(value)) for value in given.values()):
-        raise HarnessError("an option is not valid UTF-8", "check the terminal's encoding")
+    given = sendable(given)
     server = Remote.writing(url, settings)
     if server is None:
         return asyncio.run(_here(settings, method, path, given))
@@ -93,14 +93,14 @@ def party(named: Json | None) -> str:
 
 async def _here(settings: Settings, method: str, path: str, given: Json) -> Any:
     """Holds the ledger's lock. A decided review is followed until its run ends or waits again."""
-    from starlette.applications import Starlette  # the other commands start faster without these
+    import httpx  # a command that reaches a server starts faster without these
+    from starlette.applications import Starlette
 
     from dd_harness.server import serving_grants
     from dd_harness.transport import feedback, http, releases, reviews
 
-    # A release can be proposed before any call.
-    if not (settings.path("runs") / LEDGER_DIR).is_dir() and not path.startswith("/releases"):
-        raise HarnessError(f"there is no ledger in {settings.path('runs')}", "check DD_RUNS_DIR")
+    if not path.startswith("/releases"):  # one can be proposed before any call
+        ledger.require(settings)
     settings = settings.model_copy(update={"review_webhook": None})  # there is no page to link to
     token = os.environ.get("DD_TOKEN", "").strip()
     identity, conductor = build_identity(settings), build_conductor(settings)
@@ -133,13 +133,9 @@ async def _here(settings: Settings, method: str, path: str, given: Json) -> Any:
         await identity.close()
 
 
-def _answer(reply: httpx.Response) -> Any:
+def _answer(reply: "httpx.Response") -> Any:
     if reply.is_success:
         return reply.json()
     is_problem = "json" in reply.headers.get("content-type", "")
     cause = plain(reply.json()["detail"]) if is_problem else "there is nothing with this id"
     raise HarnessError(cause, "set DD_TOKEN to a valid token" if reply.status_code == 401 else "")
-
-
-def _is_text(value: str) -> bool:
-    return value.encode(errors="replace").decode() == value

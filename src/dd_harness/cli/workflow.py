@@ -9,9 +9,17 @@ from typing import Annotated
 import typer
 
 from dd_harness.cli import call, ledger
-from dd_harness.cli.check import print_marked
 from dd_harness.cli.remote import running_server
-from dd_harness.cli.shared import AsJson, Config, Url, plain, print_json, print_table, settings_from
+from dd_harness.cli.shared import (
+    AsJson,
+    Config,
+    Url,
+    plain,
+    print_json,
+    print_marked,
+    print_table,
+    settings_from,
+)
 from dd_harness.errors import HarnessError
 from dd_harness.runs.record import Record
 from dd_harness.settings import Settings, load_snapshot
