@@ -1,9 +1,11 @@
 """Outgoing HTTP: pooled, with no redirects, cookies, proxies or compression, and a cap on replies.
 
-Requests go straight to aiohttp, since httpx on top of it adds a tenth to the cost of a governed
-call. A test may give an httpx transport in place of a pool, to answer in memory.
+Requests go to aiohttp's connector, writer and parser. Its session would add a task and several
+objects to each, for the very features that are unwanted here, at about a fifteenth of the cost of a
+governed call. A test may give an httpx transport in place of a pool, to answer in memory.
 """
 
+import asyncio
 import codecs
 import functools
 import ssl
@@ -21,6 +23,8 @@ from dataclasses import dataclass
 import aiohttp
 import httpx
 import yarl
+from aiohttp.connector import Connection
+from aiohttp.http import HttpProcessingError, StreamWriter
 
 NETWORK_ERRORS = (httpx.HTTPError, aiohttp.ClientError, OSError)
 
@@ -28,11 +32,19 @@ CONNECT_TIMEOUT_S = 10.0
 
 _IDLE_S = 1.5
 """Shorter than servers keep an idle connection, so that no request meets a closing one."""
+_TIMEOUT = aiohttp.ClientTimeout(connect=CONNECT_TIMEOUT_S)
+_REMEMBERED_URLS = 512
+_IDEMPOTENT = frozenset({"GET", "HEAD", "PUT", "DELETE"})
 
 
 class TooLarge(Exception):
     def __init__(self, cap: int) -> None:
         super().__init__(f"the reply is over the cap of {cap} bytes")
+
+
+class _NotHttp(aiohttp.ClientError):
+    def __init__(self) -> None:
+        super().__init__("what it sends is not HTTP")
 
 
 class NoCredentials(Exception):
@@ -67,23 +79,77 @@ class Pool:
 
     def __init__(self, tls: ssl.SSLContext | None) -> None:
         self._tls = tls or _default_tls()
-        self._session: aiohttp.ClientSession | None = None
+        self._connector: aiohttp.TCPConnector | None = None
+        self._target = functools.lru_cache(_REMEMBERED_URLS)(self._read_url)
 
-    @property
-    def session(self) -> aiohttp.ClientSession:
-        if self._session is None:
-            self._session = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_S, ssl=self._tls),
-                cookie_jar=aiohttp.DummyCookieJar(),
-                timeout=aiohttp.ClientTimeout(connect=CONNECT_TIMEOUT_S),
-                skip_auto_headers=("User-Agent", "Accept", "Content-Type"),
-                auto_decompress=False,
-            )
-        return self._session
+    async def send(
+        self, method: str, url: str | httpx.URL, headers: Mapping[str, str], body: bytes
+    ) -> Response:
+        target = self._target(url)
+        try:
+            return await self._send(method, target, headers, body)
+        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError) as error:
+            if method not in _IDEMPOTENT or isinstance(error, aiohttp.ClientConnectorError):
+                raise
+        return await self._send(method, target, headers, body)  # it may have met a closing one
 
     async def aclose(self) -> None:
-        if self._session:
-            await self._session.close()
+        if self._connector:
+            await self._connector.close()
+
+    def _read_url(self, url: str | httpx.URL) -> aiohttp.ClientRequest:
+        """httpx reads every URL that is checked against a list of hosts, so it reads these too."""
+        parsed = yarl.URL(str(httpx.URL(url)), encoded=True)
+        if parsed.scheme not in ("http", "https"):
+            raise aiohttp.NonHttpUrlClientError(parsed)
+        unwanted, loop = ("User-Agent", "Accept"), asyncio.get_running_loop()
+        return aiohttp.ClientRequest("GET", parsed, skip_auto_headers=unwanted, loop=loop)
+
+    async def _send(
+        self, method: str, target: aiohttp.ClientRequest, headers: Mapping[str, str], body: bytes
+    ) -> Response:
+        sent = target.headers.copy()
+        sent.update(headers)
+        if body or method == "POST":
+            sent["Content-Length"] = str(len(body))
+        connection = await self._connect(target)
+        try:
+            protocol = connection.protocol
+            assert protocol is not None
+            protocol.set_response_params(
+                skip_payload=method == "HEAD", read_until_eof=True, auto_decompress=False
+            )
+            writer = StreamWriter(protocol, target.loop)
+            await writer.write_headers(f"{method} {target.url.raw_path_qs} HTTP/1.1", sent)
+            await writer.write(body, drain=False)  # a refusal may come before it is all sent
+            head, content = await protocol.read()
+            while 100 <= head.code < 200 and head.code != 101:
+                head, content = await protocol.read()
+        except BaseException as error:
+            connection.close()
+            if isinstance(error, HttpProcessingError):
+                raise _NotHttp from None
+            raise
+        release = functools.partial(_release, connection)
+        return Response(head.code, head.headers, content.iter_any(), release)
+
+    async def _connect(self, target: aiohttp.ClientRequest) -> Connection:
+        if self._connector is None:
+            self._connector = aiohttp.TCPConnector(
+                limit=0, keepalive_timeout=_IDLE_S, ssl=self._tls
+            )
+        try:
+            return await self._connector.connect(target, [], _TIMEOUT)
+        except TimeoutError as error:
+            raise aiohttp.ConnectionTimeoutError from error
+
+
+async def _release(connection: Connection) -> None:
+    """The connector closes one whose reply was not whole, and cannot see that of a request."""
+    if connection.transport and connection.transport.get_write_buffer_size():
+        connection.transport.abort()
+        connection.close()
+    connection.release()
 
 
 Transport = Pool | httpx.AsyncBaseTransport
@@ -96,12 +162,6 @@ def pool(tls: ssl.SSLContext | None = None) -> Transport:
 @functools.cache
 def _default_tls() -> ssl.SSLContext:
     return ssl.create_default_context()
-
-
-@functools.lru_cache(maxsize=512)
-def _parsed(url: str | httpx.URL) -> yarl.URL:
-    """httpx reads every URL that is checked against a list of hosts, so it reads this one too."""
-    return yarl.URL(str(httpx.URL(url)), encoded=True)
 
 
 @asynccontextmanager
@@ -127,12 +187,7 @@ async def send(
     """As `exchange`, for a caller that closes the response itself."""
     sent = {"Accept-Encoding": "identity", **(headers or {})}
     if isinstance(transport, Pool):
-        data = aiohttp.BytesPayload(body) if body else None
-        got = await transport.session.request(
-            method, _parsed(url), headers=sent, data=data, allow_redirects=False
-        )
-        close = functools.partial(got.__aexit__, None, None, None)
-        return Response(got.status, got.headers, got.content.iter_any(), close)
+        return await transport.send(method, url, sent, body or b"")
     response = await transport.handle_async_request(
         httpx.Request(method, url, headers=sent, content=body)
     )
@@ -143,7 +198,8 @@ async def send(
 def never_sent(error: BaseException) -> bool:
     """Whether a network error came before the request could have reached its server."""
     unconnected = aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError
-    return isinstance(error.__cause__ or error, (*unconnected, ConnectionRefusedError))
+    cause = error if isinstance(error, aiohttp.ClientError) else error.__cause__ or error
+    return isinstance(cause, (*unconnected, ConnectionRefusedError))
 
 
 def describe(error: BaseException) -> str:
@@ -154,8 +210,6 @@ def describe(error: BaseException) -> str:
     if isinstance(cause, aiohttp.ClientConnectorError):
         refused = isinstance(cause.os_error, ConnectionRefusedError)
         return "the connection is refused" if refused else f"no connection ({cause.os_error})"
-    if isinstance(cause, aiohttp.ClientResponseError):
-        return "what it sends is not HTTP"
     if isinstance(cause, aiohttp.ClientPayloadError | aiohttp.ServerDisconnectedError):
         return "it closed the connection before its reply ended"
     return "no answer in time" if isinstance(error, TimeoutError) else str(error)
