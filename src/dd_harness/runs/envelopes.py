@@ -1,6 +1,9 @@
 """Step 6: the envelope. Everything in it but the agent's checked answer is the harness's word."""
 
+import functools
 from collections.abc import Sequence
+
+import jsonschema_rs
 
 from dd_harness.case import Case, Failure, Referral
 from dd_harness.grounding.findings import public_place
@@ -107,8 +110,22 @@ def _envelope(
         "telemetry": {"trace_id": opening["trace_id"]},
         **_given({"parent_invocation_id": opening.get("parent"), "reviews": reviews_of(entries)}),
     }
-    Envelope.model_validate(envelope)
+    if not _fits_schema(envelope):
+        Envelope.model_validate(envelope)
     return envelope
+
+
+def _fits_schema(envelope: Json) -> bool:
+    """The model's own schema, which takes a fifth of the time: it builds nothing."""
+    try:
+        return _schema().is_valid(envelope)
+    except ValueError:  # a value that is not JSON
+        return False
+
+
+@functools.cache
+def _schema() -> jsonschema_rs.Validator:
+    return jsonschema_rs.validator_for(Envelope.model_json_schema())
 
 
 def _given(fields: Json) -> Json:
