@@ -10,7 +10,7 @@ import pytest
 from support.ledgers import closing, draft, segment_files, store_on, stored, winners
 
 from dd_harness.errors import ConfigError, HarnessError, Refused
-from dd_harness.store import jsonl, segments
+from dd_harness.store import jsonl, planning, segments
 from dd_harness.store.audit import audit
 from dd_harness.store.entries import Damaged
 from dd_harness.store.index import Index
@@ -233,3 +233,32 @@ async def test_what_is_asked_every_second_does_not_read_every_run(store, query):
     store._index._db.set_progress_handler(lambda: steps.append(1), 1)
     assert await store.runs(query, limit=64) == []
     assert len(steps) < 200
+
+
+async def test_a_page_of_a_caller_s_many_tasks_does_not_sort_them_all(store, monkeypatch):
+    monkeypatch.setattr(planning, "_SAMPLE", 10)
+    facts = {"owner": "o", "agent": "a", "state": "working"}
+    await asyncio.gather(*(store.append(draft(f"r{n}", **facts)) for n in range(1000)))
+    await store.append(draft("r5", state="completed"))
+    await store.append(draft("other", **facts | {"owner": "p"}))
+    query, steps = Query(owner="o", agent="a", latest=True), []
+    assert await store.count(query) == 1000
+    store._index._db.set_progress_handler(lambda: steps.append(1), 1)
+    first = await store.runs(query, limit=2, order="updated")
+    second = await store.runs(query, limit=2, after=first[-1], order="updated")
+    assert [row.id for row in first + second] == ["r5", "r999", "r998", "r997"]
+    assert len(steps) < 1500
+
+
+@pytest.mark.parametrize("closed", [False, True])
+async def test_steady_traffic_reaches_the_saved_index(tmp_path, monkeypatch, closed):
+    monkeypatch.setattr(jsonl, "SAVES_IN_A_BURST", 0)
+    async with closing(store_on(tmp_path)) as store:
+        for n in range(3):
+            entry = await store.append(draft(f"r{n}"))
+        saved = Index.to_read(tmp_path / "index.sqlite")
+        async with asyncio.timeout(30):
+            while not closed and saved.head()[0] != entry.head:
+                await asyncio.sleep(0.01)
+    assert saved.head()[0] == entry.head
+    saved.close()

@@ -13,7 +13,7 @@ from dd_harness.store.planning import matching
 from dd_harness.store.protocol import Query, Row
 from dd_harness.store.segments import START, Location
 
-VERSION = 3
+VERSION = 4
 """Raise it whenever the tables change: an index of another version is rebuilt."""
 
 _TABLES = f"""
@@ -27,6 +27,7 @@ CREATE TABLE runs (
 );
 CREATE UNIQUE INDEX runs_by_id ON runs (id);
 CREATE INDEX runs_by_owner ON runs (owner);
+CREATE INDEX runs_by_update ON runs (owner, updated, position, latest, agent, state);
 CREATE INDEX runs_by_tenant ON runs (tenant);
 CREATE INDEX runs_by_status ON runs (status) WHERE status IS NOT NULL;
 CREATE INDEX runs_by_start ON runs (in_order, started);
@@ -212,7 +213,7 @@ class Index:
         return next(iter(self._locations(where, kind)), None)
 
     def runs(self, query: Query, limit: int, after: Row | None, order: str) -> list[Row]:
-        where, values = matching(self._db, query)
+        where, values = matching(self._db, query, by_position=order != "updated")
         ordering, beyond = _ORDERS[order]
         if after:
             where += f" AND {beyond}"
@@ -221,7 +222,7 @@ class Index:
         return [Row(*row) for row in self._db.execute(select, (*values, limit))]
 
     def count(self, query: Query) -> int:
-        where, values = matching(self._db, query)
+        where, values = matching(self._db, query, by_position=False)
         return self._one(f"SELECT count(*) {where}", *values) or 0
 
     def _locations(self, where: str, *values: object) -> list[Location]:

@@ -26,7 +26,9 @@ from dd_sdk.documents import Json
 CHECKPOINT_EVERY_S = 1.0
 REBUILD_WAIT_S = 5.0
 """How long a read waits for the index to be rebuilt before it is refused."""
-SAVE_INDEX_EVERY_S = 0.2
+SAVE_INDEX_EVERY_S = 0.1
+"""How often the index is saved for other processes, once `SAVES_IN_A_BURST` have been used up."""
+SAVES_IN_A_BURST = 50
 PROBE_EVERY_S = 0.5
 PROBE_BYTES = 64 * 2**10
 
@@ -47,12 +49,13 @@ class JsonlStore(LockedLedger):
         self._waiting = Grouped[Append, Entry](self._commit, self._background)
         self._checkpointing: asyncio.Task[None] | None = None
         self._mending: asyncio.Task[None] | None = None
+        self._saving: asyncio.Task[None] | None = None
         self._closing = asyncio.Event()
         self._failed = False
         """A write failed, and none has succeeded since."""
         self._damage: BaseException | None = None
         """Why the index may not be used until it is rebuilt."""
-        self._next_probe = self._save_by = 0.0
+        self._next_probe = self._saves_paid_at = 0.0
         super()._open()
 
     async def append(
@@ -229,30 +232,46 @@ class JsonlStore(LockedLedger):
     async def _write_one(self, draft: Draft) -> Entry:
         batch = Batch(CHAIN, self._index)
         entry = batch.add(draft)
-        await self._write(batch)
+        await self._write(batch, save=True)
         if self._damage:
             await self._rebuild(self._damage)
         return entry
 
-    async def _write(self, batch: Batch) -> None:
+    async def _write(self, batch: Batch, *, save: bool = False) -> None:
         if batch.placed:
             data = bytes(batch.data)
             await asyncio.to_thread(self._segments.write, batch.segment, batch.offset, data)
             self._head, self._failed = batch.head, False
         if self._damage:  # adding to it could leave a gap that no start would notice
             return
-        # Saving rewrites a page of each table and index, so batches that follow at once share it.
-        due = not self._waiting or time.monotonic() >= self._save_by
         try:
-            self._index.add(batch.placed, save=due)
-            if due:
-                self._save_by = time.monotonic() + SAVE_INDEX_EVERY_S
+            self._index.add(batch.placed, save=save or self._saves_now())
         except sqlite3.Error as error:  # the entries are durable, so they stand
             self._note_failure(error)
             try:
                 self._catch_up(save=False)
             except sqlite3.Error:
                 self._damage = error
+
+    def _saves_now(self) -> bool:
+        """Saving rewrites a page of each table and index, and SQLite syncs those on the event loop.
+
+        So under steady traffic, and where another batch follows at once, batches share a save.
+        """
+        now = time.monotonic()
+        paid_at = max(now, self._saves_paid_at) + SAVE_INDEX_EVERY_S
+        if not self._waiting and paid_at - now <= SAVES_IN_A_BURST * SAVE_INDEX_EVERY_S:
+            self._saves_paid_at = paid_at
+            return True
+        if self._saving is None or self._saving.done():
+            self._saving = self._background.spawn(self._save_soon())
+        return False
+
+    async def _save_soon(self) -> None:
+        await asyncio.sleep(SAVE_INDEX_EVERY_S)
+        async with self._writing():
+            self._saves_paid_at += SAVE_INDEX_EVERY_S
+            await self._write(Batch(CHAIN, self._index), save=True)
 
     async def _checkpoint_soon(self) -> None:
         while self._signed != self._head and not self._closing.is_set():
