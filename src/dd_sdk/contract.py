@@ -45,7 +45,7 @@ def _empty(kind: type) -> Any:
 class _Open(BaseModel):
     """Keeps fields that a later harness adds."""
 
-    model_config = ConfigDict(extra="allow", frozen=True)
+    model_config = ConfigDict(extra="allow", frozen=True, defer_build=True)
 
 
 class Outcome(_Open):

@@ -1,12 +1,14 @@
 """The client of a run's grant."""
 
 import uuid
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-import aiohttp
 import orjson
 
 from dd_sdk.documents import Json
+
+if TYPE_CHECKING:
+    import aiohttp
 
 
 class GrantError(Exception):
@@ -30,7 +32,7 @@ class Grant(Protocol):
 class HttpGrant:
     """It sets no deadline of its own: the harness ends every request when the run ends."""
 
-    def __init__(self, session: aiohttp.ClientSession, url: str, token: str) -> None:
+    def __init__(self, session: "aiohttp.ClientSession", url: str, token: str) -> None:
         self._session = session
         self._url = url
         self._headers = {"Authorization": f"Bearer {token}", "A2A-Version": "1.0"}
@@ -54,6 +56,8 @@ class HttpGrant:
         return dict(task["artifacts"][0]["parts"][0]["data"])
 
     async def _ask(self, method: str, path: str, **request: Any) -> Json:
+        import aiohttp  # slow to import, and whoever made the session has paid for it
+
         try:
             async with self._session.request(
                 method, self._url + path, headers=self._headers, allow_redirects=False, **request

@@ -9,16 +9,18 @@ from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import quote
 
 from dd_harness.background import Background
 from dd_harness.errors import HarnessError
 from dd_harness.provenance.crate import zipped
 from dd_harness.runs.record import Record
-from dd_harness.runs.run import Update
 from dd_harness.runs.view import View
 from dd_harness.store.protocol import Query, Reader
+
+if TYPE_CHECKING:
+    from dd_harness.runs.run import Update  # it brings all that a live run needs
 
 MAX_QUEUED = 10_000
 BUILD_AFTER_S = 0.001
@@ -70,7 +72,7 @@ class CrateWriter:
         self._writing: asyncio.Task[None] | None = None
         self._background = Background()
 
-    def hear(self, task_id: str, update: Update) -> None:
+    def hear(self, task_id: str, update: "Update") -> None:
         if not isinstance(update, Record) or update.entries[-1].kind != "result":
             return
         if len(self._queue) >= self._max_queued:
