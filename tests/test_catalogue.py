@@ -12,7 +12,8 @@ from support.doubles import serving
 from support.processes import Deployment, free_port
 
 import dd_sdk
-from dd_harness.catalogue import MODE_RULES, describe
+from dd_harness.catalogue import describe
+from dd_harness.catalogue.agents import MODE_RULES
 from dd_harness.grounding.rules import _BY_MODE
 from dd_harness.testing import PERMISSIVE, ScriptedAgent, make_conductor
 from dd_harness.testing.kit import TEST_PRINCIPAL

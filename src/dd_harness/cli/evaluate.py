@@ -1,7 +1,6 @@
 """`dd-harness eval`: measure the deployment's files on frozen cases."""
 
 import asyncio
-import os
 import sys
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import aclosing, contextmanager
@@ -13,14 +12,23 @@ import typer
 from rich.console import Console
 
 from dd_harness.cli import ledger
+from dd_harness.cli.evaluation_output import Outputs, print_report
 from dd_harness.cli.remote import Remote
-from dd_harness.cli.shared import AsJson, Config, Url, plain, print_json, print_table, settings_from
+from dd_harness.cli.shared import (
+    AsJson,
+    Config,
+    Url,
+    plain,
+    print_json,
+    print_table,
+    settings_from,
+    spread,
+)
 from dd_harness.cli.stewarding import path_of
-from dd_harness.errors import ConfigError, HarnessError
+from dd_harness.errors import HarnessError
 from dd_harness.evaluation import stored, wording
 from dd_harness.evaluation.report import Report
 from dd_harness.evaluation.running import CONCURRENCY, MAX_CONCURRENCY, Progress
-from dd_harness.files import replacing
 from dd_harness.identity.principal import Principal
 from dd_harness.policy.profile import Profile
 from dd_harness.settings import Settings, build_conductor, live_snapshot
@@ -32,25 +40,13 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-MAX_PRINTED = 10
-
 app = typer.Typer()
 group = typer.Typer(help="Measure a configuration on frozen cases.", no_args_is_help=True)
 app.add_typer(group, name="eval")
 
 
-def _writable(path: Path | None) -> Path | None:
-    """Asked before the cases run, which may take long and cost money."""
-    if path and (path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK))):
-        raise ConfigError(path, None, "cannot be written", "name a file in a folder that exists")
-    return path
-
-
-Junit = Annotated[Path | None, typer.Option(help="Also write JUnit XML.", callback=_writable)]
-Html = Annotated[Path | None, typer.Option(help="Also write an HTML page.", callback=_writable)]
-
-
 @group.command("run")
+@spread
 def run(
     dataset: Annotated[str, typer.Argument(help="A YAML or JSONL file, or a name in evals_dir.")],
     baseline_agent: Annotated[
@@ -59,9 +55,8 @@ def run(
     concurrency: Annotated[
         int, typer.Option(min=1, max=MAX_CONCURRENCY, help="Cases at once.")
     ] = CONCURRENCY,
-    junit: Junit = None,
-    html: Html = None,
-    as_json: AsJson = False,
+    *,
+    outputs: Outputs,
     config: Config = None,
     url: Url = None,
 ) -> None:
@@ -84,15 +79,15 @@ def run(
     except KeyboardInterrupt:
         print("Interrupted. `dd-harness eval show` has what was measured.", file=sys.stderr)
         raise typer.Exit(130) from None
-    _give(report, as_json, junit, html)
+    outputs.give(report)
 
 
 @group.command("show")
+@spread
 def show(
     evaluation: Annotated[str | None, typer.Argument(help="Default: the newest.")] = None,
-    junit: Junit = None,
-    html: Html = None,
-    as_json: AsJson = False,
+    *,
+    outputs: Outputs,
     config: Config = None,
     url: Url = None,
 ) -> None:
@@ -102,21 +97,21 @@ def show(
         if not (newest := _listed(url, settings, 1)):
             raise HarnessError("there is no evaluation yet", "run one with `eval run`")
         evaluation = newest[0].id
-    _give(_read(url, settings, evaluation), as_json, junit, html)
+    outputs.give(_read(url, settings, evaluation))
 
 
 @group.command("compare")
+@spread
 def compare(
     before: Annotated[str, typer.Argument(help="The evaluation that is the baseline.")],
     after: Annotated[str, typer.Argument(help="The evaluation that is the candidate.")],
-    junit: Junit = None,
-    html: Html = None,
-    as_json: AsJson = False,
+    *,
+    outputs: Outputs,
     config: Config = None,
     url: Url = None,
 ) -> None:
     """Set two evaluations of one dataset side by side. Exit 1 unless the second passes."""
-    _give(_read(url, settings_from(config), after, before), as_json, junit, html)
+    outputs.give(_read(url, settings_from(config), after, before))
 
 
 @group.command("cancel")
@@ -169,47 +164,6 @@ def list_(
             for report in reports
         ),
     )
-
-
-def print_report(report: Report) -> None:
-    for name, said in wording.facts(report):
-        print(f"{name:<12}{wording.readable(said)}")
-    if report.scenarios:
-        print()
-        print_table(*wording.table(report))
-    failed = wording.failures(report)
-    for case in failed[:MAX_PRINTED]:
-        print(f"\n{wording.mark(case)} {wording.readable(case.id)}")
-        for line in filter(None, (case.input, *map(str, case.candidate.misses))):
-            print(f"  {wording.readable(line)}")
-    if len(failed) > MAX_PRINTED:
-        print(f"\n{len(failed) - MAX_PRINTED} more failed; --json, --junit and --html list them.")
-    if report.dataset.blind and report.cases is None:
-        print("\nThe dataset is blind, so its cases are not shown.")
-    print(f"\n{wording.verdict(report)}")
-    for reason in report.reasons:
-        print(f"  {wording.readable(reason)}")
-
-
-def _give(report: Report, as_json: bool, junit_to: Path | None, html_to: Path | None) -> None:
-    from dd_harness.evaluation.junit import junit
-    from dd_harness.evaluation.page import page
-
-    for path, render in ((junit_to, junit), (html_to, page)):
-        if path is None:
-            continue
-        try:
-            with replacing(path) as file:
-                file.write(render(report))
-        except OSError as error:
-            raise ConfigError(path, None, f"cannot be written ({error.strerror})") from None
-    # After the files, since a reader of the output may close its pipe early.
-    if as_json:
-        print_json(report.model_dump(mode="json"))
-    else:
-        print_report(report)
-    if not report.passed:
-        raise typer.Exit(1)
 
 
 @contextmanager

@@ -84,7 +84,7 @@ def evaluate(
     release: Which, url: Url = None, as_json: AsJson = False, config: Config = None
 ) -> None:
     """Measure a release on the deployment's cases. Exits 1 unless it may then be published."""
-    from dd_harness.cli.evaluate import print_report
+    from dd_harness.cli.evaluation_output import print_report
     from dd_harness.evaluation.report import Report
 
     done = ask_with(url, config, "POST", path_of("releases", release) + "/evaluate", {})

@@ -1,16 +1,21 @@
-"""Every agent and gate in one vocabulary, derived from the snapshot that runs use."""
+"""An agent's entry, from its card and the profile's terms."""
 
-import asyncio
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, runtime_checkable
-
-from pydantic import BaseModel, Field
+from typing import Any, Protocol, runtime_checkable
 
 from dd_harness.agents.cards import MESSAGE_SCHEMAS, Card, Spec
-from dd_harness.agents.events import Agent, AgentFailed
+from dd_harness.agents.events import Agent
+from dd_harness.catalogue.vocabulary import (
+    IDENTIFIERS,
+    LINTER,
+    PRIVACY,
+    SOURCE_CHECK,
+    Check,
+    Entry,
+)
 from dd_harness.identity.principal import Principal
-from dd_harness.models.targets import ModelCall, Target, model_call_of, reachable
+from dd_harness.models.targets import Target, model_call_of, reachable
 from dd_harness.policy.profile import Terms
 from dd_harness.runs.snapshot import Snapshot
 from dd_harness.sources.table import Source
@@ -18,66 +23,12 @@ from dd_harness.workflows.agent import Workflow
 from dd_sdk.documents import Json
 from dd_sdk.hashing import content_hash
 
-PATIENCE_S = 2.0
-"""How long the catalogue waits for an agent's card."""
-LINTER, SOURCE_CHECK = "gate:grounding-linter", "gate:source-check"
-IDENTIFIERS, PRIVACY = "gate:identifiers", "gate:privacy"
 MODE_RULES = {
     "retrieval": ("G1", "G2", "G3", "G4"),
     "input_only": ("R1", "R2", "R3"),
     "none": ("R1", "R2", "R3", "N1"),
     "delegation": ("D1", "D2", "D3"),
 }
-_GATES = {
-    LINTER: ("Checks a contract agent's account of its run.", "AgentResult", "Finding"),
-    SOURCE_CHECK: ("Compares each cited record with its pinned copy.", "Evidence", "SourceCheck"),
-    IDENTIFIERS: ("Looks up the identifiers in a plain agent's answer.", "Message", "Finding"),
-    PRIVACY: ("Redacts or refuses personal data and secrets.", "Message", "Redactions"),
-}
-
-
-class Check(BaseModel):
-    by: str = Field(description="`profile`, `schema`, `steward`, or the name of a gate.")
-    rules: list[str] = []
-    mode: Literal["enforce", "observe"] = "enforce"
-
-
-class LogicPath(BaseModel):
-    name: str = Field(description="The schema class that takes this path.")
-    model_call: ModelCall
-    emits: list[str]
-
-
-class Entry(BaseModel):
-    name: str
-    kind: Literal["agent", "workflow", "gate"]
-    tier: Literal["witnessed", "contract", "plain", "unknown", "deterministic", "judgement"]
-    description: str | None = None
-    version: str | None = None
-    available: bool = Field(True, description="False if the agent's card cannot be had.")
-    action_class: str | None = None
-    applies_to: list[str] = Field([], description="For a gate, the agents that it checks.")
-    applied_layers: list[str] = []
-    consumes: list[str] = []
-    emits: list[str] = []
-    logic_paths: list[LogicPath] = []
-    knowledge_packs: list[Json] = []
-    logic_packs: list[Json] = []
-    model_io: Json | None = None
-    model_targets: list[Json] = []
-    input_verification: list[Check] = []
-    output_verification: list[Check] = []
-    privacy_boundaries: Json = {}
-    workflow: Json | None = None
-    prompt_sets: list[Json] = []
-    knowledge_flow: Json | None = None
-    model_fit: Json | None = None
-
-
-class Catalogue(BaseModel):
-    items: list[Entry]
-    policy_bundle_ref: str
-    policy_digest: str
 
 
 @runtime_checkable
@@ -86,30 +37,8 @@ class SelfDescribing(Protocol):
         """Its `kind` and `workflow`. Any other key is ignored: the harness derives the rest."""
 
 
-async def describe(snapshot: Snapshot, caller: Principal) -> Catalogue:
-    profile = snapshot.profile
-    guards = {guard.agent for terms in profile.agents.values() for guard in terms.guards}
-    agents = [a for name, a in snapshot.agents.items() if name in profile.agents or name in guards]
-    cards = await asyncio.gather(*map(_card, agents))
-    known = {a.name: _Known(snapshot, caller, a, c) for a, c in zip(agents, cards, strict=True)}
-    entries = [one.entry() for name, one in known.items() if name in profile.agents]
-    gates = [_gate(name, entries, snapshot) for name in _GATES]
-    gates += (_guard(name, known.get(name), entries) for name in sorted(guards))
-    return Catalogue(
-        items=entries + gates, policy_bundle_ref=profile.ref, policy_digest=profile.digest
-    )
-
-
-async def _card(agent: Agent) -> Card | None:
-    try:
-        async with asyncio.timeout(PATIENCE_S):
-            return await agent.card()
-    except (AgentFailed, TimeoutError):
-        return None
-
-
 @dataclass(frozen=True)
-class _Known:
+class Known:
     """One agent, as one caller may know it."""
 
     snapshot: Snapshot
@@ -154,7 +83,7 @@ class _Known:
             "logic_packs": [
                 *(_logic("schema", n, content_hash(s)) for n, s in (accepts | emits).items()),
                 *(_logic("prompt", prompt["name"], prompt["hash"]) for prompt in prompts),
-                _rules(self.snapshot),
+                rules_pack(self.snapshot),
             ],
             "model_io": self._model_io(targets),
             "model_targets": [_target(target) for target in targets],
@@ -287,47 +216,6 @@ class _Known:
         }
 
 
-def _gate(name: str, agents: list[Entry], snapshot: Snapshot) -> Entry:
-    description, consumes, emits = _GATES[name]
-    checked = [agent for agent in agents if name in agent.applied_layers]
-    packs = {pack["sha256"]: pack for agent in checked for pack in agent.knowledge_packs}
-    reads = {SOURCE_CHECK: "sha256", IDENTIFIERS: "id_pattern"}.get(name)
-    privacy = snapshot.profile.privacy
-    rules = {"external": privacy.external.actions, "stored": privacy.stored.actions}
-    return Entry(
-        name=name,
-        kind="gate",
-        tier="deterministic",
-        description=description,
-        consumes=[consumes],
-        emits=[emits],
-        logic_paths=[LogicPath(name=consumes, model_call="none", emits=[emits])],
-        knowledge_packs=[pack for pack in packs.values() if reads and pack[reads]],
-        logic_packs=[_rules(snapshot)],
-        privacy_boundaries=rules if name == PRIVACY else {},
-        **_use_of(name, agents),
-    )
-
-
-def _guard(name: str, known: _Known | None, agents: list[Entry]) -> Entry:
-    """The agent's own entry, as the gate that the profile makes of it."""
-    gate = {"name": f"guard:{name}", "kind": "gate", "tier": "judgement"}
-    own: Json = dict(known.entry()) if known else {"available": False}
-    own["applied_layers"] = [x for x in own.get("applied_layers", []) if not x.startswith("guard:")]
-    return Entry.model_validate(own | gate | _use_of(gate["name"], agents))
-
-
-def _use_of(gate: str, agents: list[Entry]) -> Json:
-    def distinct(checks: Iterable[Check]) -> list[Check]:
-        return list({(c.mode, *c.rules): c for c in checks if c.by == gate}.values())
-
-    return {
-        "applies_to": [agent.name for agent in agents if gate in agent.applied_layers],
-        "input_verification": distinct(c for a in agents for c in a.input_verification),
-        "output_verification": distinct(c for a in agents for c in a.output_verification),
-    }
-
-
 def _pack(source: Source) -> Json:
     # Not `origin`, which is often a URL, and perhaps one with a key in it.
     shown = {"snapshot_refs", "sha256", "id_field", "id_pattern", "licence", "date", "scope"}
@@ -340,7 +228,7 @@ def _target(target: Target) -> Json:
     return shown | {"model": target.model}
 
 
-def _rules(snapshot: Snapshot) -> Json:
+def rules_pack(snapshot: Snapshot) -> Json:
     return _logic("rules", snapshot.profile.ref, snapshot.profile.digest)
 
 

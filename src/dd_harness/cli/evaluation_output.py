@@ -1,0 +1,75 @@
+"""An evaluation's report, on the terminal and in files."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dd_harness.cli.shared import AsJson, print_json, print_table
+from dd_harness.errors import ConfigError
+from dd_harness.evaluation import wording
+from dd_harness.evaluation.report import Report
+from dd_harness.files import replacing
+
+MAX_PRINTED = 10
+
+
+def _writable(path: Path | None) -> Path | None:
+    """Asked before the cases run, which may take long and cost money."""
+    if path and (path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK))):
+        raise ConfigError(path, None, "cannot be written", "name a file in a folder that exists")
+    return path
+
+
+Junit = Annotated[Path | None, typer.Option(help="Also write JUnit XML.", callback=_writable)]
+Html = Annotated[Path | None, typer.Option(help="Also write an HTML page.", callback=_writable)]
+
+
+@dataclass(frozen=True)
+class Outputs:
+    junit: Junit = None
+    html: Html = None
+    as_json: AsJson = False
+
+    def give(self, report: Report) -> None:
+        """Exits 1 unless it passed."""
+        from dd_harness.evaluation.junit import junit
+        from dd_harness.evaluation.page import page
+
+        for path, render in ((self.junit, junit), (self.html, page)):
+            if path is None:
+                continue
+            try:
+                with replacing(path) as file:
+                    file.write(render(report))
+            except OSError as error:
+                raise ConfigError(path, None, f"cannot be written ({error.strerror})") from None
+        # After the files, since a reader of the output may close its pipe early.
+        if self.as_json:
+            print_json(report.model_dump(mode="json"))
+        else:
+            print_report(report)
+        if not report.passed:
+            raise typer.Exit(1)
+
+
+def print_report(report: Report) -> None:
+    for name, said in wording.facts(report):
+        print(f"{name:<12}{wording.readable(said)}")
+    if report.scenarios:
+        print()
+        print_table(*wording.table(report))
+    failed = wording.failures(report)
+    for case in failed[:MAX_PRINTED]:
+        print(f"\n{wording.mark(case)} {wording.readable(case.id)}")
+        for line in filter(None, (case.input, *map(str, case.candidate.misses))):
+            print(f"  {wording.readable(line)}")
+    if len(failed) > MAX_PRINTED:
+        print(f"\n{len(failed) - MAX_PRINTED} more failed; --json, --junit and --html list them.")
+    if report.dataset.blind and report.cases is None:
+        print("\nThe dataset is blind, so its cases are not shown.")
+    print(f"\n{wording.verdict(report)}")
+    for reason in report.reasons:
+        print(f"  {wording.readable(reason)}")
