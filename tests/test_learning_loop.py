@@ -1,4 +1,4 @@
-"""From a wrong answer to a published fix and back: real processes, and three people signed in."""
+"""From a wrong answer to a published fix and back: a real server, and three people signed in."""
 
 import json
 import signal
@@ -25,14 +25,14 @@ def agent_url():
 
 
 def test_a_wrong_answer_becomes_a_case_and_its_fix_goes_live_through_a_second_person(
-    tmp_path, provider, agent_url
+    tmp_path, provider, agent_url, cli
 ):
     deployment = Releasing(tmp_path, provider, url=agent_url, count=20, release_min_cases=None)
 
     def run(who, *arguments, exits=0):
-        done = deployment.command(*arguments, DD_TOKEN=deployment.token(who))
-        assert done.returncode == exits, done.stdout + done.stderr
-        return json.loads(done.stdout) if "--json" in arguments else done.stdout + done.stderr
+        done = cli(*arguments, DD_TOKEN=deployment.token(who), DD_CONFIG=deployment.config)
+        assert done.code == exits, done.out + done.err
+        return json.loads(done.out) if "--json" in arguments else done.out + done.err
 
     def ask():
         headers = {"Authorization": f"Bearer {deployment.token('rita')}"}
@@ -88,16 +88,16 @@ def test_a_wrong_answer_becomes_a_case_and_its_fix_goes_live_through_a_second_pe
 
 
 def test_with_no_server_and_no_sign_in_the_second_person_is_only_asserted(
-    tmp_path, provider, agent_url
+    tmp_path, provider, agent_url, cli
 ):
     roles = {"roles": {"steward": ["sam"], "publisher": ["pat"]}}
     unset = dict.fromkeys(provider.settings)
     deployment = Releasing(tmp_path, provider, url=agent_url, profile=roles, **unset)
 
     def run(who, *arguments):
-        done = deployment.command(*arguments, DD_PRINCIPAL_ID=who)
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
+        done = cli(*arguments, DD_PRINCIPAL_ID=who, DD_CONFIG=deployment.config)
+        assert done.code == 0, done.out + done.err
+        return done.out
 
     release = json.loads(run("sam", "release", "propose", "--json"))["id"]
     run("sam", "release", "evaluate", release)

@@ -135,19 +135,27 @@ def test_a_served_harness_keeps_no_value_in_its_ledger_crates_or_log(tmp_path):
     assert harness.command("verify").returncode == 0
 
 
-def test_a_dry_run_shows_what_would_leave_and_records_nothing(tmp_path):
+def test_a_dry_run_shows_what_would_leave_and_records_nothing(tmp_path, cli):
     with serving(lambda _: dd_sdk.asgi_app(echo)) as url:
         agents = {"echo": {"url": url, "boundary": "external"}}
         harness = Deployment(tmp_path, agents, profile={"privacy": {"external": "redact"}})
-        done = harness.command("call", "echo", json.dumps(question("echo").input), "--dry-run")
+        done = cli(
+            "call",
+            "echo",
+            json.dumps(question("echo").input),
+            "--dry-run",
+            DD_CONFIG=harness.config,
+        )
         harness = Deployment(tmp_path, agents, profile={"privacy": {"external": "refuse"}})
-        refused = harness.command("call", "echo", "--text", TEXT, "--dry-run", "--json")
-    assert done.returncode == 0, done.stderr
-    lines = {line[:10].strip(): line[11:] for line in done.stdout.splitlines()}
+        refused = cli(
+            "call", "echo", "--text", TEXT, "--dry-run", "--json", DD_CONFIG=harness.config
+        )
+    assert done.code == 0, done.err
+    lines = {line[:10].strip(): line[11:] for line in done.out.splitlines()}
     assert (json.loads(lines["sent"])["text"], json.loads(lines["stored"])["text"]) == (
         REDACTED,
         TEXT,
     )
     assert lines["found"] == "external: 1 email, 1 card"
-    assert (refused.returncode, json.loads(refused.stdout)["sent"]) == (1, None)
+    assert (refused.code, json.loads(refused.out)["sent"]) == (1, None)
     assert not any(entry.get("run") for entry in harness.entries())

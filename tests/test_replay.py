@@ -184,7 +184,7 @@ async def test_what_cannot_be_replayed_is_said_and_never_passed(tmp_path):
         assert await why(refused) == "same"
 
 
-def test_the_command_replays_one_run_or_a_range_under_a_new_profile(tmp_path):
+def test_the_command_replays_one_run_or_a_range_under_a_new_profile(tmp_path, cli):
     deployment = Deployment(tmp_path, profile={"agents": {"agent": "advise"}}, sources=SOURCES)
 
     async def fill():
@@ -200,17 +200,17 @@ def test_the_command_replays_one_run_or_a_range_under_a_new_profile(tmp_path):
     deployment.write("new.yaml", new | {"rules": [rule("input.gb > 10")]})
     deployment.write("profile.yaml", new | {"agents": {}})  # the stored one counts
 
-    one = deployment.command("runs", "replay", small.id)
-    assert (one.returncode, "the same" in one.stdout) == (0, True)
+    one = cli("runs", "replay", small.id, DD_CONFIG=deployment.config)
+    assert (one.code, "the same" in one.out) == (0, True)
     ranged = "runs", "replay", "--profile", tmp_path / "new.yaml", "--since", small.started
-    listed = deployment.command(*ranged, "--until", "2999-01-01")
-    assert listed.returncode == 1
-    assert [run.id in listed.stdout for run in (early, small, large)] == [False, False, True]
-    assert "was succeeded, is now policy-denied" in listed.stdout
-    assert "1 the same, 1 different, 0 that cannot" in listed.stderr
+    listed = cli(*ranged, "--until", "2999-01-01", DD_CONFIG=deployment.config)
+    assert listed.code == 1
+    assert [run.id in listed.out for run in (early, small, large)] == [False, False, True]
+    assert "was succeeded, is now policy-denied" in listed.out
+    assert "1 the same, 1 different, 0 that cannot" in listed.err
     shutil.rmtree(deployment.runs / "cache")
     deployment.write("sources.yaml", {"sources": []})
-    lost = deployment.command("runs", "replay", small.id, "--json")
-    assert (lost.returncode, json.loads(lost.stdout)["result"]) == (1, "unreplayable")
-    unknown = deployment.command("runs", "replay", "nothing")
-    assert (unknown.returncode, "no run with the id" in unknown.stderr) == (2, True)
+    lost = cli("runs", "replay", small.id, "--json", DD_CONFIG=deployment.config)
+    assert (lost.code, json.loads(lost.out)["result"]) == (1, "unreplayable")
+    unknown = cli("runs", "replay", "nothing", DD_CONFIG=deployment.config)
+    assert (unknown.code, "no run with the id" in unknown.err) == (2, True)

@@ -86,20 +86,20 @@ def test_steps_show_on_the_stream_and_a_pause_survives_a_kill(site):
     assert "Traceback" not in site.log
 
 
-def test_run_goes_through_the_server_unless_that_has_another_version(site):
+def test_run_goes_through_the_server_unless_that_has_another_version(site, cli):
     token = {"DD_TOKEN": site.tokens["ada"]}
-    done = site.command("workflow", "run", site.file, '{"text": "hi"}', **token)
-    assert (done.returncode, "its condition is false" in done.stdout) == (0, True), done.stderr
+    done = cli("workflow", "run", site.file, '{"text": "hi"}', DD_CONFIG=site.config, **token)
+    assert (done.code, "its condition is false" in done.out) == (0, True), done.err
     (other := site.folder / "other.yaml").write_text(FLOW + "retries: 0\n")
-    done = site.command("workflow", "run", other, '{"text": "hi"}', **token)
-    assert (done.returncode, "as this file has it" in done.stderr) == (2, True)
+    done = cli("workflow", "run", other, '{"text": "hi"}', DD_CONFIG=site.config, **token)
+    assert (done.code, "as this file has it" in done.err) == (2, True)
 
 
-def test_check_says_what_the_profile_would_refuse(site):
-    assert site.command("workflow", "check", site.file).returncode == 0
+def test_check_says_what_the_profile_would_refuse(site, cli):
+    assert cli("workflow", "check", site.file, DD_CONFIG=site.config).code == 0
     (other := site.folder / "new.yaml").write_text(FLOW.replace("name: flow", "name: new"))
-    done = site.command("workflow", "check", other)
-    assert (done.returncode, "add `new: advise`" in done.stdout) == (1, True)
+    done = cli("workflow", "check", other, DD_CONFIG=site.config)
+    assert (done.code, "add `new: advise`" in done.out) == (1, True)
 
 
 def test_with_no_server_an_approval_takes_the_workflow_to_its_end(tmp_path):
