@@ -25,8 +25,8 @@ ADA = replace(TEST_PRINCIPAL, id="urn:test:ada", name="Ada Lovelace")
 ABROAD = replace(ADA, tenant="elsewhere")
 
 
-def erasing(conductor, runs, who=TEST_PRINCIPAL, **chosen):
-    return erase(conductor.store, runs, Erasure(reason="on request", **chosen), who)
+def erasing(conductor, runs, **chosen):
+    return erase(conductor.store, runs, Erasure(reason="on request", **chosen), TEST_PRINCIPAL)
 
 
 def saying(agent, text, **more):

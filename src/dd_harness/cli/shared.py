@@ -43,7 +43,7 @@ def spread(command: Callable[..., None]) -> Callable[..., None]:
     groups = {
         name: inspect.signature(one.annotation).parameters
         for name, one in own.items()
-        if is_dataclass(one.annotation)
+        if isinstance(one.annotation, type) and is_dataclass(one.annotation)
     }
 
     @functools.wraps(command)

@@ -43,7 +43,7 @@ class InFiles:
     def record(self, ref: str, source_id: str) -> Json | None:
         with self._opened(ref) as (source,):
             record = source.get(source_id)
-        return record and _evidence(ref, record)
+        return _evidence(ref, record) if record else None
 
     def search(self, ref: str, words: str, limit: int) -> list[Json]:
         with self._opened(ref) as (source,):
