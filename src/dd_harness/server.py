@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import re
 import signal
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -11,7 +12,7 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from dd_harness.agents.events import Agent, AgentFailed
 from dd_harness.background import Background
@@ -52,7 +53,16 @@ from dd_sdk.documents import Json
 
 __all__ = ["build_app", "listen", "serve", "serving_grants"]
 
+_CALL = re.compile(r"(/agents/[^/]+)?/a2a")
+
 log = logging.getLogger(__name__)
+
+
+class _App(Starlette):
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Calls skip the two layers that catch errors, since JSON-RPC answers its own."""
+        is_call = scope.get("method") == "POST" and _CALL.fullmatch(scope["path"])
+        await (self.router.app if is_call else super().__call__)(scope, receive, send)
 
 
 def build_app(site: Site, traffic: Traffic | None = None, *, workbench: bool = False) -> Starlette:
@@ -62,7 +72,7 @@ def build_app(site: Site, traffic: Traffic | None = None, *, workbench: bool = F
     routes = [route for group in groups for route in group.routes(site)]
     if workbench:
         routes += [*sign_in.routes(site), *files.routes()]
-    app = Starlette(routes=[*routes, *metrics.routes(site, traffic or Traffic())])
+    app = _App(routes=[*routes, *metrics.routes(site, traffic or Traffic())])
     for status in (404, 405):
         app.add_exception_handler(status, _no_such_route)
     app.router.redirect_slashes = False  # a redirect would be built from the request's Host

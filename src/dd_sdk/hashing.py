@@ -7,9 +7,7 @@ from typing import Any
 import orjson
 import rfc8785
 
-_DELIMITERS = bytes.maketrans(b":[]}e", b",,,,.")
-_FLOAT = re.compile(rb",\.\.?,")
-"""What is left of one between delimiters, without its digits and signs."""
+_EXACT = frozenset({str, int, bool, type(None)})
 _BEYOND_THE_BASIC_PLANE = re.compile(rb"[\xf0-\xf4]")
 
 
@@ -31,14 +29,21 @@ def content_hash(value: Any) -> str:
 def _is_the_rfc_form(form: bytes, value: Any) -> bool:
     """Sorted orjson differs from the RFC only in floats, and in keys beyond the basic plane.
 
-    Looking at the bytes is ten times quicker than walking the value. Text that only looks like
-    such a thing takes the slow way too, which does no harm.
+    Text that only looks like such a key takes the slow way too, which does no harm.
     """
-    if _FLOAT.search(b",%b," % form.translate(_DELIMITERS, b"0123456789+-")):
-        return False
     if not form.isascii() and _BEYOND_THE_BASIC_PLANE.search(form):
         return False
-    return b"null" not in form or bool(orjson.loads(form) == value)  # orjson writes NaN as null
+    unseen = [value]
+    for item in unseen:  # it grows on the way
+        if type(item) in _EXACT:
+            continue
+        if isinstance(item, dict):
+            unseen += item.values()
+        elif isinstance(item, (list, tuple)):
+            unseen += item
+        elif isinstance(item, float):
+            return False
+    return True
 
 
 def _in_rfc_order(value: Any) -> Any:

@@ -67,6 +67,12 @@ class Discovery:
             self._fetching.start()
         return self.known
 
+    @property
+    def current(self) -> Endpoint | None:
+        """The known one, while there is no need to fetch it again."""
+        now = time.monotonic()
+        return self.known if now < self._refresh_at and now < self._usable_until else None
+
     async def fresh(self) -> Endpoint:
         return await self._fetching.result()
 

@@ -46,6 +46,12 @@ class RemoteAgent:
         reachable = self._discovery.reachable
         return "unknown" if reachable is None else "up" if reachable else "down"
 
+    @property
+    def current_card(self) -> Card | None:
+        """What `card` would give, if that takes no waiting."""
+        endpoint = self._discovery.current
+        return endpoint.card if endpoint else None
+
     async def card(self) -> Card:
         return (await self._endpoint()).card
 

@@ -251,6 +251,8 @@ def own_messages(earlier: Json, message: Json) -> tuple[Json, ...]:
 
 
 async def _card(agent: Agent, deadline: float, approved: bool) -> Card | Failure:
+    if isinstance(agent, RemoteAgent) and not approved and (card := agent.current_card):
+        return card  # with no timer to set
     try:
         async with asyncio.timeout_at(deadline):
             if approved and isinstance(agent, RemoteAgent):  # the approval is of one version
