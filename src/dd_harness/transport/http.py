@@ -27,6 +27,8 @@ from dd_sdk.documents import DocumentError, NotJson, parse
 GRANT_PATH = "/grant"
 BODY_TIMEOUT_S = 30.0
 KEEP_ALIVE_S = 15.0
+FIRST_EVENT_S = 1.0
+"""How long a stream's head waits for a refusal that would take its place."""
 RETRY_AFTER_S = 1
 
 Endpoint = Callable[[Request], Awaitable[Response]]
@@ -163,11 +165,11 @@ def answering(endpoint: Endpoint) -> Endpoint:
 
 
 async def event_stream(
-    events: AsyncGenerator[Any, None], on_error: Callable[[Refused], Any], patience_s: float = 1.0
+    events: AsyncGenerator[Any, None], on_error: Callable[[Refused], Any]
 ) -> Response:
     """Server-sent events. A refusal that comes at once is raised, to be an ordinary response."""
     first = asyncio.ensure_future(anext(events, None))
-    await asyncio.wait([first], timeout=patience_s)
+    await asyncio.wait([first], timeout=FIRST_EVENT_S)
     if first.done():
         first.result()
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
