@@ -6,49 +6,17 @@ import signal
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from types import SimpleNamespace
+from contextlib import suppress
 
 import httpx
 import pytest
 from protocol.peers import Webhook
 from support.doubles import serving
-from support.postgres import PASSWORD, Postgres, sql
+from support.postgres import PASSWORD, sql
 from support.processes import eventually
-from support.replicas import Agent, headers_in, in_thread, replicas, slug, state, unique
+from support.replicas import cluster, headers_in, hold, in_thread, slug, state, unique
 
 pytestmark = pytest.mark.full
-
-FLOW = """\
-name: flow
-accepts: Job
-steps:
-  - {id: a, agent: once, input: {message_text: input.first}}
-  - {id: b, agent: again, needs: a, input: {message_text: input.second}}
-output: {said: steps.b.payload.message_text}
-"""
-PROFILE = {"agents": dict.fromkeys(("once", "again", "flow"), "advise")}
-
-
-@contextmanager
-def cluster(folder, count, **settings):
-    def add_workflow(replica):
-        (replica.folder / "flows").mkdir()
-        (replica.folder / "flows" / "flow.yaml").write_text(FLOW)
-
-    with Postgres() as postgres, Agent().serving() as agent:
-        database = postgres.new_database()
-        agents = {"once": agent.url, "again": {"url": agent.url, "idempotent": True}}
-        settings |= {"prepare": add_workflow, "profile": PROFILE, "workflows": "flows"}
-        with replicas(folder, database, count, agents, **settings) as every:
-            yield SimpleNamespace(postgres=postgres, database=database, agent=agent, every=every)
-
-
-def hold(site, replica, agent, word="hold", **more):
-    """A run whose agent has the call, and the text by which to let it go."""
-    task = replica.begin(agent, text := unique(word), **more)
-    eventually(lambda: site.agent.sent(text))
-    return task, text
 
 
 def endings(site):

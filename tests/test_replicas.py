@@ -1,17 +1,24 @@
 """Two replicas share a database and nothing else, and either serves any request."""
 
 import json
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
 from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 import pytest
 from protocol.peers import Webhook
+from pydantic import SecretStr
 from support.doubles import serving
 from support.issuer import issuer
+from support.ledgers import closing, store_in
 from support.postgres import sql
 from support.processes import eventually
 from support.replicas import Agent, headers_in, in_thread, replicas, slug, state, unique
+
+from dd_harness.replicas.others import Replicas
+from dd_harness.transport.listening import listen
 
 pytestmark = pytest.mark.full
 
@@ -228,3 +235,11 @@ def test_each_has_its_own_chain_and_verify_covers_both(site, ada):
     receipts = [word for task in tasks for word in ("--receipt", task["metadata"]["dd.receipt"])]
     done = site.one.command("verify", *receipts)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::"])
+async def test_a_replica_on_every_interface_gives_an_address_that_it_listens_on(site, host):
+    async with closing(store_in(site.database)) as store:
+        with listen(host, 0) as listener:
+            url = urlsplit(Replicas(store, SecretStr(site.database), 10).address_of(listener))
+            socket.create_connection((url.hostname, url.port), 30).close()

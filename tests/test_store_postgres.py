@@ -356,3 +356,22 @@ def test_a_database_that_cannot_be_used_is_one_line_without_the_password(databas
         store_in(database.replace(*change))
     assert PASSWORD not in str(error.value)
     assert "\n" not in str(error.value)
+
+
+async def test_a_server_that_ends_idle_sessions_leaves_ours(opened, database):
+    sql(database, f"ALTER DATABASE {database.rpartition('/')[2]} SET idle_session_timeout = '1min'")
+    assert await opened(database).database.fetch("SHOW idle_session_timeout") == [("0",)]
+
+
+async def test_work_that_is_cancelled_while_the_database_hangs_stays_cancelled(postgres, database):
+    async with (
+        Wire(postgres, database) as wire,
+        closing(connections.Database(SecretStr(wire.url))) as pool,
+    ):
+        await pool.fetch("SELECT 1")
+        wire.silent = True
+        asking = asyncio.create_task(pool.fetch("SELECT 1"))
+        await asyncio.sleep(2)
+        asking.cancel()
+        await asyncio.wait([asking])
+        assert asking.cancelled()  # a loop that outlasts outages would go on for ever

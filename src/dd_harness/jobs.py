@@ -1,9 +1,10 @@
 """Work that nobody waits for, done by this process or, with a database, by any replica."""
 
+import asyncio
 import logging
 from collections import deque
 from collections.abc import Awaitable, Callable
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from dd_harness.background import Background
 from dd_harness.errors import HarnessError, Refused
@@ -11,7 +12,9 @@ from dd_sdk.documents import Json
 
 MAX_WAITING = 1024
 """Jobs of one name and key, in memory."""
+RETRY_S = 1.0
 
+T = TypeVar("T")
 Work = Callable[..., Awaitable[None]]
 Argument = str | int | None
 
@@ -26,8 +29,11 @@ class Jobs(Protocol):
     raises is logged, and not repeated.
     """
 
-    def define(self, name: str, work: Work, *, grace_s: float = 0) -> None:
-        """Before `start`. Jobs with a grace, which no other process could do, outlast `stop`."""
+    def define(self, name: str, work: Work, *, grace_s: float = 0, on_loss: bool = False) -> None:
+        """Before `start`. Jobs with a grace, which no other process could do, outlast `stop`.
+
+        With `on_loss` it is deferred whenever a replica has gone, to find what that left undone.
+        """
 
     async def defer(self, name: str, key: str, /, **arguments: Argument) -> None:
         """Jobs of one name and key run one at a time, in order. Raises `Refused`.
@@ -57,6 +63,17 @@ async def perform(name: str, work: Work, arguments: Json) -> None:
         log.error("the job %r failed: %s", name, error, exc_info=unforeseen)
 
 
+async def despite_outage(step: Callable[[], Awaitable[T]]) -> T:
+    """For a step of work that no sweep would find again."""
+    while True:
+        try:
+            return await step()
+        except Refused as refused:
+            if refused.slug != "ledger-unavailable":
+                raise
+        await asyncio.sleep(RETRY_S)
+
+
 class _Kind:
     def __init__(self, work: Work, grace_s: float) -> None:
         self.work = work
@@ -72,7 +89,7 @@ class LocalJobs:
         self._kinds: dict[str, _Kind] = {}
         self._stopped = False
 
-    def define(self, name: str, work: Work, *, grace_s: float = 0) -> None:
+    def define(self, name: str, work: Work, *, grace_s: float = 0, on_loss: bool = False) -> None:
         self._kinds[name] = _Kind(work, grace_s)
 
     async def defer(self, name: str, key: str, /, **arguments: Argument) -> None:

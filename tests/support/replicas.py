@@ -8,11 +8,12 @@ import uuid
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import httpx
 
 from support import wire_agent
-from support.postgres import sql
+from support.postgres import Postgres, sql
 from support.processes import Deployment, eventually
 
 TIMEOUT_S = 4
@@ -159,6 +160,40 @@ def replicas(folder, database, count, agents, *, prepare=None, **settings):
         for replica in all_of_them:
             if replica.process:
                 replica.stop(signal.SIGKILL)
+
+
+FLOW = """\
+name: flow
+accepts: Job
+steps:
+  - {id: a, agent: once, input: {message_text: input.first}}
+  - {id: b, agent: again, needs: a, input: {message_text: input.second}}
+output: {said: steps.b.payload.message_text}
+"""
+PROFILE = {"agents": dict.fromkeys(("once", "again", "flow"), "advise")}
+
+
+@contextmanager
+def cluster(folder, count, **settings):
+    """Replicas with a database server of their own, two agents and a workflow."""
+
+    def add_workflow(replica):
+        (replica.folder / "flows").mkdir()
+        (replica.folder / "flows" / "flow.yaml").write_text(FLOW)
+
+    with Postgres() as postgres, Agent().serving() as agent:
+        database = postgres.new_database()
+        agents = {"once": agent.url, "again": {"url": agent.url, "idempotent": True}}
+        settings = {"prepare": add_workflow, "profile": PROFILE, "workflows": "flows"} | settings
+        with replicas(folder, database, count, agents, **settings) as every:
+            yield SimpleNamespace(postgres=postgres, database=database, agent=agent, every=every)
+
+
+def hold(site, replica, agent, word="hold", **more):
+    """A run whose agent has the call, and the text by which to let it go."""
+    task = replica.begin(agent, text := unique(word), **more)
+    eventually(lambda: site.agent.sent(text))
+    return task, text
 
 
 def headers_in(database):

@@ -1,6 +1,7 @@
 """What one replica knows of the runs that the others hold."""
 
 import asyncio
+import logging
 import os
 import socket
 from collections.abc import Callable
@@ -29,6 +30,8 @@ CANCEL_S = 3.0
 """How long the holder has to end a run, before it is ended over its head."""
 MAX_RELAYED_BYTES = 2**30
 
+log = logging.getLogger(__name__)
+
 
 class Replicas:
     """A working run is held by the replica that last marked it so, for as long as that lives."""
@@ -56,13 +59,24 @@ class Replicas:
                 self._database.connect() as connection,
                 socket.socket(fileno=os.dup(connection.fileno())) as end,
             ):
-                by_tcp = end.family in (listener.family, socket.AF_INET)
-                host = end.getsockname()[0] if by_tcp else "127.0.0.1"
+                loopback = "::1" if ":" in host else "127.0.0.1"
+                host = end.getsockname()[0] if end.family == listener.family else loopback
+            if ip_address(host).is_loopback:
+                log.warning("replicas on other machines cannot reach %s; set DD_REPLICA_URL", host)
         return f"http://{f'[{host}]' if ':' in host else host}:{port}"
 
     async def held_elsewhere(self, record: Record) -> bool:
         name = record.facts.get("replica")
-        return record.state == WORKING and name is not None and await self.holds(name)
+        if record.state != WORKING or name is None or not await self.holds(name):
+            return False
+        # A step goes with its workflow, which may have left a replica that lives on.
+        flow = "step" in record.facts and await Record.load(self._store, record.facts["parent"])
+        return not (flow and flow.state == WORKING and flow.facts.get("replica") == self.name)
+
+    async def for_another(self, record: Record) -> bool:
+        """Whether it is another replica's business to recover the run, or to let it expire."""
+        ours = record.facts.get("replica") == self.name
+        return (self.roster.stands_back and not ours) or await self.held_elsewhere(record)
 
     async def not_held_elsewhere(self) -> list[tuple[str, int]]:
         """The id and version of each working run that is this replica's, or nobody's."""

@@ -71,6 +71,11 @@ class _Manager(JobManager):
     """Hands back a job that was cut off, and looks for the next as soon as one ends."""
 
     _wake: NotificationCallback | None = None
+    only: list[str] | None = None
+    """The queues to take from, while that is not all of the worker's."""
+
+    async def fetch_job(self, queues: Iterable[str] | None, worker_id: int) -> Job | None:
+        return await super().fetch_job(self.only or queues, worker_id)
 
     async def listen_for_jobs(
         self, *, on_notification: NotificationCallback, queues: Iterable[str] | None = None
@@ -108,14 +113,17 @@ class DatabaseJobs:
         self._own_queue = _OWN_QUEUE + replica
         self._beat_s = beat_s
         self._names: list[str] = []
+        self._on_loss: list[str] = []
         self._working = Background()
 
-    def define(self, name: str, work: Work, *, grace_s: float = 0) -> None:
+    def define(self, name: str, work: Work, *, grace_s: float = 0, on_loss: bool = False) -> None:
         async def job(**arguments: Argument) -> None:
             await perform(name, work, arguments)
 
         self._app.task(name=name, queue=name)(job)
         self._names.append(name)
+        if on_loss:
+            self._on_loss.append(name)
 
     async def defer(self, name: str, key: str, /, **arguments: Argument) -> None:
         await self._defer(name, name, key, arguments)
@@ -139,6 +147,14 @@ class DatabaseJobs:
         for job in await self.manager.get_stalled_jobs(seconds_since_heartbeat=silent_s):
             await self.manager.hand_back(job)
         await self._database.fetch(_SHARE_OUT, [[_OWN_QUEUE + name for name in living]])
+
+    async def note_loss(self) -> None:
+        for name in self._on_loss:
+            await self.defer(name, "")
+
+    def stand_back(self, back: bool) -> None:
+        """Take only the jobs that need this process."""
+        self.manager.only = [self._own_queue] if back else None
 
     async def _defer(self, queue: str, name: str, key: str, given: dict[str, Argument]) -> None:
         lock = f"{name}:{key}"

@@ -59,6 +59,7 @@ class Roster:
         self._joining = asyncio.Lock()
         self._beating = Background()
         self._beat_at = self._in_touch_since = -math.inf
+        self._lost = False
         self._waits: dict[asyncio.Timeout, str] = {}
 
     async def join(self) -> None:
@@ -92,6 +93,11 @@ class Roster:
                 del self._waits[wait]
 
     @property
+    def stands_back(self) -> bool:
+        """With no address it gives no grants and sends no pushes, so a server does better."""
+        return self.url is None and any(self.others.values())
+
+    @property
     def _can_judge(self) -> bool:
         """A gap in its own beats may have been everybody's, so the others get time to return."""
         now = time.monotonic()
@@ -105,6 +111,9 @@ class Roster:
                 await self._beat()
                 silent_s = self._timeout_s if self._can_judge else 10**9
                 await self._jobs.recover([self._name, *self.others], silent_s)
+                if self._lost:
+                    await self._jobs.note_loss()
+                    self._lost = False
             except Refused:
                 self._beat_at = -math.inf
             except Exception:
@@ -128,7 +137,9 @@ class Roster:
         for name, _, _ in rows:
             if name not in listed and name in self.others:
                 log.warning("replica %s is silent, so its runs are taken over", name)
+        self._lost |= bool(self.others.keys() - listed.keys())
         self.others = {name: url for name, url in listed.items() if name != self._name}
+        self._jobs.stand_back(self.stands_back)
         for wait, name in self._waits.items():
             if name not in self.others and not wait.expired():
                 wait.reschedule(0)

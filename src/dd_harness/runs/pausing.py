@@ -12,13 +12,12 @@ from functools import partial
 from dd_harness.background import Background
 from dd_harness.case import Failure
 from dd_harness.errors import Refused
-from dd_harness.jobs import Jobs
+from dd_harness.jobs import RETRY_S, Jobs
+from dd_harness.runs import listing
 from dd_harness.runs.record import WAITING, WORKING, Record
 from dd_harness.runs.recorder import PAUSE, Recorder
 from dd_harness.runs.run import WITH_PARENT, Live, Update
 from dd_harness.store.protocol import Conflict, Query, Store
-
-RETRY_S = 1.0
 
 _OPEN = (WORKING, WAITING)
 _PAGE = 200
@@ -39,6 +38,7 @@ class Pauses:
         jobs: Jobs,
     ) -> None:
         jobs.define("workflow", self._keep_looking)
+        jobs.define("workflows", self._stir_all, on_loss=True)
         self._jobs = jobs
         self._store = store
         self._live = live
@@ -49,11 +49,7 @@ class Pauses:
 
     async def start(self) -> None:
         self._open = True
-        query, after = Query(states=[WAITING], tag=PAUSE), None
-        while rows := await self._store.runs(query, limit=_PAGE, after=after):
-            after = rows[-1]
-            for row in rows:
-                self._stir(row.id)
+        self._stirring.spawn(self._stir_all())
 
     async def close(self) -> None:
         self._open = False
@@ -82,8 +78,19 @@ class Pauses:
     def _stir(self, invocation_id: str) -> None:
         run = self._live.runs.get(invocation_id)
         if self._open and not (run and run.takes_children):  # its own ending will stir it
-            defer = partial(self._jobs.defer, "workflow", invocation_id, id=invocation_id)
-            self._stirring.spawn(_insisting(defer))
+            self._stirring.spawn(_insisting(partial(self._defer, invocation_id)))
+
+    async def _stir_all(self) -> None:
+        """A process may have ended between a step's ending and its workflow's job."""
+
+        async def one_by_one() -> None:
+            async for row in listing.rows(self._store, Query(states=[WAITING], tag=PAUSE)):
+                await self._defer(row.id)
+
+        await _insisting(one_by_one)
+
+    async def _defer(self, invocation_id: str) -> None:
+        await self._jobs.defer("workflow", invocation_id, id=invocation_id)
 
     async def _keep_looking(self, id: str) -> None:
         await _insisting(partial(self._look, id))

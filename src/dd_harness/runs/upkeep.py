@@ -173,7 +173,7 @@ class Upkeep:
 
     async def _end(self, invocation_id: str, version: int) -> None:
         record = await self._idle(invocation_id, version)
-        if record is None or (self._replicas and await self._replicas.held_elsewhere(record)):
+        if record is None or (self._replicas and await self._replicas.for_another(record)):
             return
         with suppress(Conflict, Refused):  # the next sweep sees what is left
             if record.state == WAITING:

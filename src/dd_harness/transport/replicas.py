@@ -1,7 +1,8 @@
 """What replicas ask of one another. docs/replicas.md says why; none of it is for callers."""
 
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -73,9 +74,10 @@ class GrantRelay:
             if not await self._replicas.holds(issuer):
                 raise dead_grant()
             body = await self._site.raw_body(request)
-            async with self._replicas.peers.ask(
-                issuer, request.method, target, headers, body
-            ) as reply:
+            async with (
+                _while_there(request),
+                self._replicas.peers.ask(issuer, request.method, target, headers, body) as reply,
+            ):
                 passed = [
                     (name.lower().encode("latin-1"), text.encode("latin-1"))
                     for name, text in reply.headers.items()
@@ -93,3 +95,22 @@ class GrantRelay:
             if isinstance(error, Unreachable):
                 error = Refused("overloaded", "the replica that holds the run does not answer")
             await http.problem_response(http.as_refusal(error))(scope, request.receive, send)
+
+
+@asynccontextmanager
+async def _while_there(request: Request) -> AsyncIterator[None]:
+    """An agent that hangs up ends the block, so that the holder sees it hang up too."""
+
+    async def watch() -> None:
+        await request.receive()  # the body has been read, so this is its leaving
+        staying.reschedule(0)
+
+    try:
+        async with asyncio.timeout(None) as staying:
+            watching = asyncio.create_task(watch())
+            try:
+                yield
+            finally:
+                watching.cancel()
+    except TimeoutError:
+        raise Refused("request-timeout", "the agent hung up") from None

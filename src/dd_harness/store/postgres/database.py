@@ -37,10 +37,11 @@ _UNLESS_GIVEN = {
     "keepalives_count": 3,
 }
 _LIMIT = "SELECT set_config('statement_timeout', %(ms)s, false)"
-# Whatever the server's defaults: commits are durable, each statement sees the latest commits, and
-# a client that stops or vanishes does not keep its locks.
+# Whatever the server's defaults: commits are durable, each statement sees the latest commits, a
+# client that stops or vanishes does not keep its locks, and one that waits for jobs is left to.
 _SESSION = f"""{_LIMIT},
     set_config('idle_in_transaction_session_timeout', %(ms)s, false),
+    set_config('idle_session_timeout', '0', false),
     set_config('default_transaction_isolation', 'read committed', false),
     set_config('tcp_keepalives_idle', '30', false),
     set_config('jit', 'off', false),

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import httpx
 import orjson
@@ -11,7 +12,7 @@ import orjson
 from dd_harness import outbound
 from dd_harness.background import Background
 from dd_harness.errors import Refused
-from dd_harness.jobs import Jobs
+from dd_harness.jobs import Jobs, despite_outage
 from dd_harness.protocol.dialects import DIALECTS
 from dd_harness.transport.push.configs import Configs, Webhook, Webhooks, is_listed
 from dd_sdk.documents import Json
@@ -75,13 +76,14 @@ class Delivery:
 
     async def _hand_over(self, task_id: str, config_id: str) -> None:
         outbox, key = self._outboxes[task_id, config_id], content_hash([task_id, config_id])
+        behind, defer = partial(self._jobs.pending, JOB, key), partial(self._jobs.defer, JOB, key)
         try:
             while outbox.events:
-                while not outbox.at_rest and await self._jobs.pending(JOB, key):
+                while not outbox.at_rest and await despite_outage(behind):
                     await asyncio.sleep(BEHIND_S)
                 events, outbox.events = outbox.events, []
                 sealed = self._configs.sealed({"id": config_id, "events": events}, task_id)
-                await self._jobs.defer(JOB, key, task_id=task_id, sealed=sealed)
+                await despite_outage(partial(defer, task_id=task_id, sealed=sealed))
         except Refused as refused:
             log.warning("a push for task %s is given up: %s", task_id, refused.detail)
         finally:
@@ -103,7 +105,8 @@ class Delivery:
         for pause in (0, *PAUSES_S):
             await asyncio.sleep(pause)
             # It may have been deleted or erased meanwhile, on any replica.
-            webhook = (await self._configs.read(Webhooks(task_id))).by_id.get(config_id)
+            known = await despite_outage(partial(self._configs.read, Webhooks(task_id)))
+            webhook = known.by_id.get(config_id)
             if webhook is None or not is_listed(webhook.config["url"], self._hosts):
                 return
             try:

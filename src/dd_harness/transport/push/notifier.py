@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from dd_harness.background import Background
 from dd_harness.conductor import Conductor
 from dd_harness.errors import Refused
+from dd_harness.jobs import despite_outage
 from dd_harness.protocol import shapes
 from dd_harness.runs.placing import own_task
 from dd_harness.runs.record import Record
@@ -129,7 +130,8 @@ class Notifier:
                 at_rest = isinstance(update, Record)
                 if saving := self._saving.get(task_id):
                     await asyncio.wait([saving])
-                for config_id, webhook in (await self._configs.read(known)).by_id.items():
+                await despite_outage(lambda: self._configs.read(known))
+                for config_id, webhook in known.by_id.items():
                     if not is_listed(webhook.config["url"], self._hosts):
                         continue  # its host was listed before a restart
                     events, which = [], (config_id, webhook.dialect, webhook.direct)
