@@ -1,4 +1,9 @@
-"""The settings of a deployment, and the conductor that they describe."""
+"""The settings of a deployment, and the conductor that they describe.
+
+Every command reads the settings and few need a conductor, so its parts are imported where used.
+"""
+
+from __future__ import annotations
 
 import asyncio
 import logging
@@ -14,33 +19,23 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 from pydantic import Field, SecretStr, ValidationError
 
 import dd_sdk
-from dd_harness.agents.events import Agent
-from dd_harness.agents.local import LocalAgent
-from dd_harness.agents.registry import load_agents
-from dd_harness.agents.remote import RemoteAgent
-from dd_harness.conductor import Conductor
 from dd_harness.config import ConfigFile, FilePath, Words, explain
 from dd_harness.errors import ConfigError, HarnessError, Refused
 from dd_harness.identity.options import OidcOptions
 from dd_harness.identity.principal import Asserted, Identity, Principal
-from dd_harness.models.targets import Targets
-from dd_harness.policy.profile import Profile
-from dd_harness.projects.library import Projects
-from dd_harness.projects.shelf import DirectoryShelf
-from dd_harness.provenance import CrateWriter
-from dd_harness.runs import frozen
-from dd_harness.runs.kept import Kept
 from dd_harness.runs.slots import Limits
-from dd_harness.runs.snapshot import Snapshot
-from dd_harness.sources.library import Sources, file_hash
 from dd_harness.store.keys import Keys
 from dd_harness.store.opening import DatabaseUrl, InDatabase, InFiles
 from dd_harness.store.protocol import Reader, Store
 from dd_harness.urls import HttpUrl, SecureUrl
-from dd_harness.workflows.agent import Workflow
-from dd_harness.workflows.loading import joined, load_workflows
 
 if TYPE_CHECKING:
+    from dd_harness.agents.events import Agent
+    from dd_harness.conductor import Conductor
+    from dd_harness.projects.library import Projects
+    from dd_harness.runs import frozen
+    from dd_harness.runs.snapshot import Snapshot
+    from dd_harness.sources.library import Sources
     from dd_harness.store.postgres.writing import PostgresStore
 
 T = TypeVar("T")
@@ -110,8 +105,8 @@ class Settings(Limits, OidcOptions):
 
     @classmethod
     def from_env(
-        cls, defaults: "Mapping[str, Any] | Settings | None" = None, *, config: Path | None = None
-    ) -> "Settings":
+        cls, defaults: Mapping[str, Any] | Settings | None = None, *, config: Path | None = None
+    ) -> Settings:
         """A variable wins over the file (`config`, or `DD_CONFIG`), and the file over `defaults`.
 
         `defaults` may be keyed like `harness.yaml` or by the variables' names.
@@ -182,6 +177,10 @@ def build_conductor(settings: Settings, agents: Iterable[dd_sdk.Agent | Agent] =
 
     `agents` run in this process, beside those of `agents.yaml`, and the profile governs them alike.
     """
+    from dd_harness.agents.local import LocalAgent
+    from dd_harness.conductor import Conductor
+    from dd_harness.provenance import CrateWriter
+
     own = [LocalAgent(agent) if isinstance(agent, dd_sdk.Agent) else agent for agent in agents]
     runs = settings.path("runs")
     # A first start with a mistake in its files leaves no ledger. A later one takes the lock
@@ -225,6 +224,8 @@ def build_identity(settings: Settings) -> Identity:
 
 def live_snapshot(settings: Settings, own: Iterable[Agent] = ()) -> Snapshot:
     """What is in force: the published release or, where there is none, the files."""
+    from dd_harness.runs import frozen
+
     in_force = _wait_for(_published(settings)) if has_ledger(settings) else frozen.InForce()
     in_force.shared = settings.database_url is not None
     return _in_force(settings, tuple(own), in_force)
@@ -245,6 +246,12 @@ def _in_force(settings: Settings, own: tuple[Agent, ...], in_force: frozen.InFor
 def release_snapshot(
     settings: Settings, manifest: frozen.Manifest, own: tuple[Agent, ...] = ()
 ) -> Snapshot:
+    from dd_harness.runs import frozen
+    from dd_harness.runs.kept import Kept
+    from dd_harness.sources.library import file_hash
+    from dd_harness.workflows.agent import Workflow
+    from dd_harness.workflows.loading import joined
+
     files_kept = Kept(settings.path("runs"), settings.database_url)
     files_kept.require(manifest.kept)
     kept = files_kept.directory
@@ -276,6 +283,14 @@ def release_snapshot(
 
 def load_snapshot(settings: Settings, own: Iterable[Agent] = ()) -> Snapshot:
     """The files as they now are."""
+    from dd_harness.agents.registry import load_agents
+    from dd_harness.agents.remote import RemoteAgent
+    from dd_harness.models.targets import Targets
+    from dd_harness.policy.profile import Profile
+    from dd_harness.runs.snapshot import Snapshot
+    from dd_harness.sources.library import Sources
+    from dd_harness.workflows.loading import load_workflows
+
     profile = Profile.load(settings.path("profile"))
     listed = load_agents(settings.agents) if settings.agents else ()
     sources = load_sources(settings) if settings.sources else Sources()
@@ -290,6 +305,8 @@ def load_snapshot(settings: Settings, own: Iterable[Agent] = ()) -> Snapshot:
 
 
 def load_sources(settings: Settings) -> Sources:
+    from dd_harness.sources.library import Sources
+
     cache = settings.path("runs") / "cache"
     try:
         return Sources.load(settings.path("sources"), cache)
@@ -300,6 +317,9 @@ def load_sources(settings: Settings) -> Sources:
 
 def open_projects(settings: Settings, serving: Reader | None = None) -> Projects:
     """With `serving`, for the running loop, whose connections to the database it shares."""
+    from dd_harness.projects.library import Projects
+    from dd_harness.projects.shelf import DirectoryShelf
+
     if settings.database_url is None:
         if serving and settings.projects_dir is None:
             raise Refused("not-found", "this harness keeps no projects; set DD_PROJECTS_DIR")
@@ -326,6 +346,8 @@ def has_ledger(settings: Settings) -> bool:
 
 
 async def _published(settings: Settings) -> frozen.InForce:
+    from dd_harness.runs import frozen
+
     reader = open_reader(settings)
     try:
         return await frozen.in_force(reader)
