@@ -146,3 +146,14 @@ def test_a_workflow_goes_on_though_the_replica_that_ended_its_step_died(tmp_path
             dying.stop(signal.SIGKILL)
             drop(site, deferring)
         eventually(lambda: state(other.ask("flow", "GetTask", task)) != "auth_required")
+
+
+def test_a_replica_that_wakes_to_a_refused_release_logs_no_traceback(tmp_path):
+    with cluster(tmp_path, 2) as site:
+        paused, other = site.every
+        task, text = hold(site, paused, "once")
+        with paused.paused():
+            site.agent.let_go(text)
+            other.ended("once", task)
+        assert state(paused.send("once", "it serves again")) == "completed"
+        assert "Traceback" not in paused.log

@@ -13,12 +13,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
+from dd_harness.errors import HarnessError
 from dd_harness.store.entries import Draft, Entry
 from dd_harness.store.keys import Keys
 from dd_sdk.documents import Json
 
 
-class Conflict(Exception):
+class Conflict(HarnessError):
     """An append lost: the run had moved on, a key was taken, or a counter was at its limit."""
 
     def __init__(self, what: Literal["version", "key", "counter"], name: str) -> None:
