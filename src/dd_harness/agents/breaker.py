@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from typing import Literal
 
 from pydantic import Field
@@ -18,9 +19,12 @@ class BreakerOptions(Section):
 
 
 class Breaker:
-    def __init__(self, name: str, options: BreakerOptions) -> None:
+    def __init__(
+        self, name: str, options: BreakerOptions, clock: Callable[[], float] = time.monotonic
+    ) -> None:
         self._name = name
         self._options = options
+        self._clock = clock
         self._failures = 0
         self._probe_at: float | None = None
         """When the next call may pass. `None` while the circuit is closed."""
@@ -36,7 +40,7 @@ class Breaker:
 
     @property
     def wait_s(self) -> float:
-        return 0 if self._probe_at is None else max(self._probe_at - time.monotonic(), 0)
+        return 0 if self._probe_at is None else max(self._probe_at - self._clock(), 0)
 
     def admit(self) -> int | None:
         """A ticket for one call, to be reported once, or `None` while the circuit is open."""
@@ -44,7 +48,7 @@ class Breaker:
             if self.wait_s:
                 return None
             # One probe in each interval, so that one that hangs does not hold the circuit open.
-            self._probe_at = time.monotonic() + self._options.open_s
+            self._probe_at = self._clock() + self._options.open_s
         return self._period
 
     def outdated(self, ticket: int) -> bool:
@@ -61,7 +65,7 @@ class Breaker:
             log.info("%r answers again; its circuit is closed", self._name)
             self._failures, self._probe_at, self._period = 0, None, self._period + 1
         else:
-            self._probe_at = time.monotonic() + (0 if healthy is None else self._options.open_s)
+            self._probe_at = self._clock() + (0 if healthy is None else self._options.open_s)
 
     def _count(self, healthy: bool | None) -> None:
         if healthy is not None:
@@ -70,4 +74,4 @@ class Breaker:
             log.warning(
                 "%r failed %d calls in a row; its circuit is open", self._name, self._failures
             )
-            self._probe_at, self._period = time.monotonic() + self._options.open_s, self._period + 1
+            self._probe_at, self._period = self._clock() + self._options.open_s, self._period + 1

@@ -184,12 +184,11 @@ async def page(
     viewer: Principal | None,
     search: Search,
     *,
-    order: Order = "newest",
     tenant: str = "",
 ) -> Json:
     """A `Page`. Runs that begin meanwhile neither shift nor repeat those of later pages."""
     query = query_for(store.keys, viewer, search, tenant)
-    return await page_of(store, viewer, query, search, order)
+    return await page_of(store, viewer, query, search, "newest")
 
 
 async def page_of(
