@@ -1,7 +1,9 @@
 """A JSON Schema for each configuration file, so that an editor can complete and check it."""
 
 import ast
+import functools
 import inspect
+import sys
 from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
@@ -124,9 +126,14 @@ def _field_notes(model: type[BaseModel]) -> Iterator[tuple[str, str]]:
     """The text under each field. Pydantic can read it too, but then at every start-up."""
     for part in reversed(model.__mro__):
         if issubclass(part, Section):
-            (definition,) = ast.parse(inspect.getsource(part)).body
-            assert isinstance(definition, ast.ClassDef)
-            for pair in pairwise(definition.body):
+            for pair in pairwise(_classes_in(part.__module__)[part.__name__].body):
                 match pair:
                     case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(note))):
                         yield name, " ".join(note.split())
+
+
+@functools.cache
+def _classes_in(module: str) -> dict[str, ast.ClassDef]:
+    """Asked for one class, `inspect` would parse its whole module each time."""
+    parsed = ast.parse(inspect.getsource(sys.modules[module]))
+    return {node.name: node for node in parsed.body if isinstance(node, ast.ClassDef)}
