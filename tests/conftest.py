@@ -27,6 +27,18 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+LONGEST = ("demo", "tutorial", "eval_command", "reviews", "survival", "provenance", "projects")
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # or xdist starts the files with the most tests first
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files start first, so that no worker is left alone with one at the end."""
+    rank = {f"test_{name}": place for place, name in enumerate(LONGEST)}
+    items.sort(key=lambda item: rank.get(item.path.stem, len(rank)))
+
 
 @functools.cache
 def _tls_context(*trusted, **given):

@@ -438,6 +438,7 @@ def test_an_agent_s_rejection_is_its_own_only_where_it_stands_as_itself(world):
     )
 
 
+@pytest.mark.full  # a soak of 10,000 runs
 async def test_tasks_held_in_memory_level_off_and_paused_ones_expire(tmp_path):
     def answer(call):
         agent.calls.clear()
