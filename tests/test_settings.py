@@ -104,6 +104,21 @@ def test_a_variable_wins_over_the_file_and_the_file_over_defaults(tmp_path, monk
 
 
 @pytest.mark.parametrize(
+    ("variables", "name"),
+    [
+        ({"DD_PRINCIPAL_ID": "sam"}, "sam"),
+        ({"DD_PRINCIPAL_ID": "sam", "DD_PRINCIPAL_NAME": "Sam"}, "Sam"),
+        ({"DD_PRINCIPAL_ID": "ada"}, "Ada"),
+    ],
+)
+def test_another_principal_does_not_take_the_name_in_the_file(monkeypatch, variables, name):
+    for variable, value in variables.items():
+        monkeypatch.setenv(variable, value)
+    settings = Settings.from_env({"principal_id": "ada", "principal_name": "Ada"})
+    assert settings.principal.name == name
+
+
+@pytest.mark.parametrize(
     ("variables", "said"),
     [
         ({"DD_PRINCIPAL_KIND": "robot"}, "DD_PRINCIPAL_KIND: .*'accountable_role'"),

@@ -121,6 +121,8 @@ class Settings(Limits, OidcOptions):
         from_env = {key: os.environ[name] for name, key in keys.items() if os.environ.get(name)}
         if "oidc_issuer" in from_env:  # signing in replaces the principal of a starter file
             given.pop("principal_id", None)
+        if (filed := given.get("principal_id")) and from_env.get("principal_id", filed) != filed:
+            given.pop("principal_name", None)  # the ledger would give one person another's name
         try:
             settings = cls.model_validate(given | from_env)
         except ValidationError as error:

@@ -59,12 +59,11 @@ def print_lines(whole: Json, as_json: bool, lines: Iterable[tuple[str, object]])
     if as_json:
         print_json(whole)
         return
-    for label, value in lines:
-        if value:
-            text = (
-                value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
-            )
-            print(f"{label:<11}" + plain(text).replace("\n", "\n" + " " * 11))
+    shown = [(label, value) for label, value in lines if value]
+    width = max([10, *(len(label) for label, _ in shown)]) + 1  # a project's fields are labels too
+    for label, value in shown:
+        text = value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
+        print(label.ljust(width) + plain(text).replace("\n", "\n" + " " * width))
 
 
 def print_page(
