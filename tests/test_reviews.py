@@ -317,6 +317,7 @@ async def test_a_review_that_is_about_to_expire_is_warned_of_once(tmp_path):
             run, store = await o.call(), o.conductor.store
             o.amend(review_expires_s=1)  # rounds are frequent, and the warning is far off
             notices = Notices(store, o.conductor.jobs, lambda: o.profile, hook.url, "http://h")
+            o.conductor.live.listeners.append(notices.hear)
             telling = asyncio.create_task(notices.keep_telling())
             await until(lambda: hook.calls)
             await asyncio.sleep(0.3)
