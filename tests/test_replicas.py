@@ -9,14 +9,16 @@ from urllib.parse import urlsplit
 
 import pytest
 from protocol.peers import Webhook
-from pydantic import SecretStr
+from pydantic import BaseModel, SecretStr
 from support.doubles import serving
 from support.issuer import issuer
 from support.ledgers import closing, store_in
 from support.postgres import sql
 from support.processes import eventually
 from support.replicas import Agent, headers_in, in_thread, replicas, slug, state, unique
+from support.stewards import rule
 
+import dd_sdk
 from dd_harness.replicas.others import Replicas
 from dd_harness.transport.listening import listen
 
@@ -35,7 +37,26 @@ PROFILE = {
     "actions_requiring_approval": ["deposit"],
     "budgets": [{"per": "principal", "window": "month", "calls": 5, "agents": ["metered"]}],
     "denial_circuit": {"in_a_row": 3},
+    "rules": [
+        rule("deny", agents=["barred"], exceptions={"max_days": 30, "max_uses": 5}),
+    ],
 }
+PROFILE["agents"] |= {"barred": "advise", "lead": "advise"}
+
+
+class Question(BaseModel):
+    text: str
+
+
+class Answer(dd_sdk.Grounded):
+    said: str
+
+
+@dd_sdk.agent("lead", grounding_mode="delegation")
+async def lead(question: Question, run: dd_sdk.Run) -> Answer:
+    child = await run.delegate("plain", {"schema_class": "Message", "message_text": question.text})
+    said = child.envelope.payload["message_text"]
+    return Answer(said=said, grounded_on=[run.cite_input(), child.reference])
 
 
 def add_workflow(replica):
@@ -46,8 +67,14 @@ def add_workflow(replica):
 @pytest.fixture(scope="module")
 def site(tmp_path_factory, postgres):
     database, webhook = postgres.new_database(), Webhook()
-    with issuer() as provider, Agent().serving() as agent, serving(webhook.app):
-        agents = dict.fromkeys(("metered", "depositor", "forbidden"), agent.url)
+    with (
+        issuer() as provider,
+        Agent().serving() as agent,
+        serving(webhook.app),
+        serving(lambda _: dd_sdk.asgi_app(lead)) as lead_url,
+    ):
+        agents = dict.fromkeys(("metered", "depositor", "forbidden", "barred"), agent.url)
+        agents["lead"] = lead_url
         agents["plain"] = {"url": agent.url, "grant": True}
         with replicas(
             tmp_path_factory.mktemp("replicas"),
@@ -185,6 +212,19 @@ def test_denials_on_both_open_one_circuit(site, ada):
     assert slugs == ["agent-not-permitted"] * 3 + ["circuit-open"] * 2
 
 
+def test_an_exception_counts_its_uses_on_both(site):
+    name = unique("ada")
+    ada, sam, sue = (site.provider.headers(n, roles=["steward"]) for n in (name, "sam", "sue"))
+    asked = {"rule": "r", "principal": site.provider.principal_id(name), "days": 1, "uses": 2}
+    asked |= {"reason": "A deadline.", "evidence": ["ticket 12"]}
+    assert slug(site.other.send("barred", "hello", headers=ada)) == "policy-denied"
+    made = site.one.http.post(f"{site.one.url}/exceptions", json=asked, headers=sam).json()
+    said = {"decision": "approve", "reason": "Agreed."}
+    site.one.http.post(f"{site.one.url}/exceptions/{made['id']}", json=said, headers=sue)
+    tasks = everywhere(site, 4, lambda r, _: r.send("barred", "hello", headers=ada))
+    assert sorted(map(state, tasks)) == ["completed"] * 2 + ["rejected"] * 2
+
+
 def test_an_approval_given_on_both_at_once_is_used_once(site, ada):
     task = site.one.send("depositor", text := unique("hello"), headers=ada)
     with site.one.subscribed("depositor", task, ada) as events:
@@ -243,3 +283,12 @@ async def test_a_replica_on_every_interface_gives_an_address_that_it_listens_on(
         with listen(host, 0) as listener:
             url = urlsplit(Replicas(store, SecretStr(site.database), 10).address_of(listener))
             socket.create_connection((url.hostname, url.port), 30).close()
+
+
+def test_an_agent_delegates_through_another_replica_than_its_own(site, ada, tmp_path):
+    settings = {"grant_url": site.other.url, "profile": PROFILE, **site.provider.settings}
+    with replicas(tmp_path, site.database, 1, site.agents, **settings) as (third,):
+        asked = {"schema_class": "Question", "text": (text := unique("hello"))}
+        envelope = third.envelope("lead", asked, headers=ada)
+        third.stop()
+    assert (envelope["payload"]["said"], len(envelope["children"])) == (text, 1)
