@@ -71,26 +71,26 @@ def ask(served, provider, role, path, body=None):
     return httpx.request(method, served.url + path, json=body, headers=headers, timeout=60)
 
 
-def test_a_change_to_the_files_that_breaks_a_case_exits_1(tmp_path, agent):
+def test_a_change_to_the_files_that_breaks_a_case_exits_1(tmp_path, agent, cli):
     here = Deployment(tmp_path, {"agent": agent})
     here.write("set.yaml", cases("a", "b"))
-    good = here.command("eval", "run", tmp_path / "set.yaml", "--json")
+    good = cli("eval", "run", tmp_path / "set.yaml", "--json", DD_CONFIG=here.config)
     here.write("profile.yaml", {"profile_id": "test", "version": 2})
     outputs = "--junit", tmp_path / "r.xml", "--html", tmp_path / "r.html"
-    bad = here.command("eval", "run", tmp_path / "set.yaml", *outputs)
-    assert (good.returncode, bad.returncode) == (0, 1)
-    assert "outcome: expected abstained, found failed (agent-not-permitted)" in bad.stdout
+    bad = cli("eval", "run", tmp_path / "set.yaml", *outputs, DD_CONFIG=here.config)
+    assert (good.code, bad.code) == (0, 1)
+    assert "outcome: expected abstained, found failed (agent-not-permitted)" in bad.out
     assert 'failures="3"' in (tmp_path / "r.xml").read_text()
     assert "0/2" in (tmp_path / "r.html").read_text()
-    first, second = json.loads(good.stdout), re.search(r"evaluation +([\w-]+)", bad.stdout)[1]
-    assert first["candidate"]["configuration"][:12] not in bad.stdout
-    compared = here.command("eval", "compare", first["id"], second)
-    assert compared.returncode == 1 and "2 regressed, 0 mended" in compared.stdout
-    assert here.command("verify").returncode == 0
+    first, second = json.loads(good.out), re.search(r"evaluation +([\w-]+)", bad.out)[1]
+    assert first["candidate"]["configuration"][:12] not in bad.out
+    compared = cli("eval", "compare", first["id"], second, DD_CONFIG=here.config)
+    assert compared.code == 1 and "2 regressed, 0 mended" in compared.out
+    assert cli("verify", DD_CONFIG=here.config).code == 0
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
-def test_an_evaluation_that_is_cut_off_says_so(tmp_path, agent, how):
+def test_an_evaluation_that_is_cut_off_says_so(tmp_path, agent, how, cli):
     here = Deployment(tmp_path, {"agent": agent})
     here.write("set.yaml", cases("stall"))
     stalled.clear()
@@ -102,18 +102,20 @@ def test_an_evaluation_that_is_cut_off_says_so(tmp_path, agent, how):
             assert b"Traceback" not in process.communicate(timeout=90)[1]
         finally:
             process.kill()
-    shown = here.command("eval", "show")
-    assert shown.returncode == 1 and "INTERRUPTED" in shown.stdout
+    shown = cli("eval", "show", DD_CONFIG=here.config)
+    assert shown.code == 1 and "INTERRUPTED" in shown.out
 
 
-def test_a_release_s_author_sees_a_blind_set_s_scores_and_not_its_cases(served, provider, tmp_path):
+def test_a_release_s_author_sees_a_blind_set_s_scores_and_not_its_cases(
+    served, provider, tmp_path, cli
+):
     served.write("held.yaml", cases(SECRET, outcome="succeeded", blind=True))
     outputs = "--junit", tmp_path / "r.xml", "--html", tmp_path / "r.html"
     token = provider.token("steward", roles=["steward"])
-    done = served.command("eval", "run", "held", *outputs, DD_TOKEN=token)
-    assert done.returncode == 1 and "0/1" in done.stdout
-    name = re.search(r"evaluation +([\w-]+)", done.stdout)[1]
-    seen = [done.stdout, done.stderr, *(path.read_text() for path in outputs[1::2])]
+    done = cli("eval", "run", "held", *outputs, DD_TOKEN=token, DD_CONFIG=served.config)
+    assert done.code == 1 and "0/1" in done.out
+    name = re.search(r"evaluation +([\w-]+)", done.out)[1]
+    seen = [done.out, done.err, *(path.read_text() for path in outputs[1::2])]
     asked = ["", "?format=html", "?format=junit", f"?beside={name}"]
     for path in [*(f"/evaluations/{name}{query}" for query in asked), "/evaluations", "/runs"]:
         seen.append(ask(served, provider, "steward+publisher", path).raise_for_status().text)
@@ -143,7 +145,7 @@ def test_hanging_up_interrupts_an_evaluation(served, provider):
     eventually(lambda: newest()["state"] == "interrupted")
 
 
-def test_a_cancelled_evaluation_keeps_what_it_measured(served, provider):
+def test_a_cancelled_evaluation_keeps_what_it_measured(served, provider, cli):
     order = {"dataset": cases("a", "stall", name="to cancel")}
 
     def half_done():
@@ -153,8 +155,8 @@ def test_a_cancelled_evaluation_keeps_what_it_measured(served, provider):
     with ThreadPoolExecutor(1) as pool:
         call = pool.submit(ask, served, provider, "steward", "/evaluations", order)
         token = provider.token("admin", roles=["admin"])
-        done = served.command("eval", "cancel", eventually(half_done), DD_TOKEN=token)
-    assert done.returncode == 0 and "after 1 of 2 cases: it was cancelled" in done.stdout
+        done = cli("eval", "cancel", eventually(half_done), DD_TOKEN=token, DD_CONFIG=served.config)
+    assert done.code == 0 and "after 1 of 2 cases: it was cancelled" in done.out
     assert [case["id"] for case in call.result().json()["cases"]] == ["a"]
 
 

@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import socket
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -18,7 +17,6 @@ from support.issuer import issuer
 from support.processes import ROOT, Deployment, shared_file
 
 import dd_agents
-from dd_harness.cli import main
 from dd_harness.cli.init import write_starter
 from dd_harness.errors import Refused
 from dd_harness.identity.principal import Principal
@@ -34,14 +32,8 @@ ME = Principal("urn:example:researcher", "Example researcher")
 
 
 @pytest.fixture
-def cli(monkeypatch, capsys):
-    def run(*arguments, group="project"):
-        monkeypatch.setattr(sys, "argv", ["dd-harness", group, *map(str, arguments)])
-        with pytest.raises(SystemExit) as end:
-            main()
-        return SimpleNamespace(code=end.value.code, **capsys.readouterr()._asdict())
-
-    return run
+def cli(cli):
+    return lambda *arguments, group="project": cli(group, *arguments)
 
 
 @pytest.fixture(

@@ -190,7 +190,7 @@ def test_the_demo_s_issuer_lets_nobody_in_silently_who_has_not_chosen(signing):
 
 
 def test_serve_does_not_even_import_the_demo_s_issuer():
-    code = "import sys, dd_harness.cli, dd_harness.server; print(*sys.modules)"
+    code = "import sys, dd_harness.cli.serve, dd_harness.server; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "dd_harness.workbench.files" in loaded
     assert "dd_harness.workbench.demo_issuer" not in loaded

@@ -2,14 +2,11 @@
 
 import asyncio
 import json
-import sys
 from contextlib import asynccontextmanager
-from types import SimpleNamespace
 
 import pytest
 from pydantic import SecretStr
 
-from dd_harness.cli import main
 from dd_harness.store.entries import Draft, Entry
 from dd_harness.store.jsonl import JsonlStore
 from dd_harness.store.keys import Keys
@@ -57,16 +54,6 @@ def files_holding(runs, text):
 
 
 @pytest.fixture
-def cli(monkeypatch, capsys):
+def cli(cli):
     """`cli(runs_dir, *arguments)` gives the `code`, `out` and `err` of `dd-harness`."""
-
-    def run(runs, *arguments):
-        monkeypatch.setenv("DD_RUNS_DIR", str(runs or ""))
-        monkeypatch.setattr(sys, "argv", ["dd-harness", *map(str, arguments)])
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as exit:
-            main()
-        out, err = capsys.readouterr()
-        return SimpleNamespace(code=exit.value.code, out=out, err=err)
-
-    return run
+    return lambda runs, *arguments: cli(*arguments, DD_RUNS_DIR=runs or "")
