@@ -9,6 +9,9 @@ from dd_harness.background import Background
 Asked = TypeVar("Asked")
 Answer = TypeVar("Answer")
 
+MAX_TURNS = 8
+"""Of the event loop, for which a group stays open while callers keep coming."""
+
 
 class Grouped(Generic[Asked, Answer]):
     """One group is served at a time. A caller never joins one that has begun."""
@@ -38,7 +41,9 @@ class Grouped(Generic[Asked, Answer]):
         return answer
 
     async def _serve_all(self) -> None:
-        while group := self._waiting[: self._at_most]:
+        while self._waiting:
+            await self._let_others_join()
+            group = self._waiting[: self._at_most]
             del self._waiting[: len(group)]
             outcomes: Sequence[Answer | Exception]
             try:
@@ -52,3 +57,11 @@ class Grouped(Generic[Asked, Answer]):
                     answer.set_exception(outcome)
                 else:
                     answer.set_result(outcome)
+
+    async def _let_others_join(self) -> None:
+        """Only for work that is ready, never on a timer. A large group costs less for each."""
+        for _ in range(MAX_TURNS):
+            before = len(self._waiting)
+            await asyncio.sleep(0)
+            if len(self._waiting) == before:
+                return
