@@ -5,16 +5,11 @@ Every command reads the settings and few need a conductor, so its parts are impo
 
 from __future__ import annotations
 
-import asyncio
-import logging
 import os
-import tempfile
-from collections.abc import Coroutine, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from pydantic import Field, SecretStr, ValidationError
 
@@ -33,14 +28,8 @@ if TYPE_CHECKING:
     from dd_harness.agents.events import Agent
     from dd_harness.conductor import Conductor
     from dd_harness.projects.library import Projects
-    from dd_harness.runs import frozen
-    from dd_harness.runs.snapshot import Snapshot
     from dd_harness.sources.library import Sources
     from dd_harness.store.postgres.writing import PostgresStore
-
-T = TypeVar("T")
-
-log = logging.getLogger(__name__)
 
 _IRREGULAR = {
     "models": "DD_MODELS_CONFIG",
@@ -182,6 +171,7 @@ def build_conductor(settings: Settings, agents: Iterable[dd_sdk.Agent | Agent] =
     from dd_harness.agents.local import LocalAgent
     from dd_harness.conductor import Conductor
     from dd_harness.provenance import CrateWriter
+    from dd_harness.snapshots import live_snapshot, snapshot_under, wait_for
 
     own = [LocalAgent(agent) if isinstance(agent, dd_sdk.Agent) else agent for agent in agents]
     runs = settings.path("runs")
@@ -192,10 +182,10 @@ def build_conductor(settings: Settings, agents: Iterable[dd_sdk.Agent | Agent] =
     try:
         first = snapshot or live_snapshot(settings, own)
     except HarnessError:
-        _wait_for(store.close())
+        wait_for(store.close())
         raise
     kept, in_force = first.own, first.in_force
-    load = partial(_in_force, settings, kept, in_force)
+    load = partial(snapshot_under, settings, kept, in_force)
     replicas = None
     if settings.database_url:
         from dd_harness.replicas.others import Replicas  # it needs the extra
@@ -222,88 +212,6 @@ def build_identity(settings: Settings) -> Identity:
         )
         raise HarnessError("calls would act for nobody", remedy)
     return Asserted(settings.principal)
-
-
-def live_snapshot(settings: Settings, own: Iterable[Agent] = ()) -> Snapshot:
-    """What is in force: the published release or, where there is none, the files."""
-    from dd_harness.runs import frozen
-
-    in_force = _wait_for(_published(settings)) if has_ledger(settings) else frozen.InForce()
-    in_force.shared = settings.database_url is not None
-    return _in_force(settings, tuple(own), in_force)
-
-
-def _in_force(settings: Settings, own: tuple[Agent, ...], in_force: frozen.InForce) -> Snapshot:
-    if manifest := in_force.manifest:
-        log.info("the release %s is published, so it is loaded and the files are not", manifest.id)
-        try:
-            snapshot = release_snapshot(settings, manifest, own)
-        except HarnessError as error:
-            raise HarnessError(f"the release {manifest.id} cannot be loaded: {error}") from None
-    else:
-        snapshot = load_snapshot(settings, own)
-    return replace(snapshot, own=own, require_release=settings.require_release, in_force=in_force)
-
-
-def release_snapshot(
-    settings: Settings, manifest: frozen.Manifest, own: tuple[Agent, ...] = ()
-) -> Snapshot:
-    from dd_harness.runs import frozen
-    from dd_harness.runs.kept import Kept
-    from dd_harness.sources.library import file_hash
-    from dd_harness.workflows.agent import Workflow
-    from dd_harness.workflows.loading import joined
-
-    files_kept = Kept(settings.path("runs"), settings.database_url)
-    files_kept.require(manifest.kept)
-    kept = files_kept.directory
-    for digest in manifest.code.values():
-        if not (path := kept / f"{digest}.py").is_file() or file_hash(path) != digest:
-            raise ConfigError(path, None, "is not the file that was released", "restore it")
-    with tempfile.TemporaryDirectory() as folder:
-        real = {"agents": settings.agents, "models": settings.models}
-        files = manifest.write(Path(folder), kept, real)
-        try:
-            snapshot = load_snapshot(settings.model_copy(update={**files, "workflows": None}), own)
-            listed = ConfigFile(frozen.write_document(Path(folder), "workflows", {}))
-            restored = {
-                n: (Workflow.restored(one), listed) for n, one in manifest.workflows.items()
-            }
-            agents = {**snapshot.agents, **joined(restored, snapshot.agents, snapshot.models)}
-        except ConfigError as error:
-            raise frozen.unplaced(error, Path(folder)) from None
-    return replace(
-        snapshot,
-        agents=agents,
-        release=manifest.id,
-        release_hash=manifest.hash,
-        card_digests={name: card.digest for name, card in manifest.cards.items()},
-        require_release=settings.require_release,
-        own=own,
-    )
-
-
-def load_snapshot(settings: Settings, own: Iterable[Agent] = ()) -> Snapshot:
-    """The files as they now are."""
-    from dd_harness.agents.registry import load_agents
-    from dd_harness.agents.remote import RemoteAgent
-    from dd_harness.models.targets import Targets
-    from dd_harness.policy.profile import Profile
-    from dd_harness.runs.snapshot import Snapshot
-    from dd_harness.sources.library import Sources
-    from dd_harness.workflows.loading import load_workflows
-
-    profile = Profile.load(settings.path("profile"))
-    listed = load_agents(settings.agents) if settings.agents else ()
-    sources = load_sources(settings) if settings.sources else Sources()
-    agents: dict[str, Agent] = {entry.name: RemoteAgent(entry) for entry in listed}
-    for agent in own:
-        if agents.setdefault(agent.name, agent) is not agent:
-            raise HarnessError(f"two agents are named {agent.name!r}", "rename one")
-    models = Targets.load(settings.models) if settings.models else Targets()
-    if settings.workflows:
-        agents |= load_workflows(settings.workflows, agents, models)
-    return Snapshot(profile, agents, sources, models)
 
 
 def load_sources(settings: Settings) -> Sources:
@@ -345,19 +253,3 @@ def open_store(settings: Settings) -> Store:
 
 def has_ledger(settings: Settings) -> bool:
     return settings.ledger.exists()
-
-
-async def _published(settings: Settings) -> frozen.InForce:
-    from dd_harness.runs import frozen
-
-    reader = open_reader(settings)
-    try:
-        return await frozen.in_force(reader)
-    finally:
-        await reader.close()
-
-
-def _wait_for(work: Coroutine[Any, Any, T]) -> T:
-    """On a loop of its own, since the caller's thread may be running one."""
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(asyncio.run, work).result()

@@ -19,7 +19,7 @@ from dd_harness.cli.shared import AsJson, Config, Url, plain, print_json, settin
 from dd_harness.errors import HarnessError
 from dd_harness.runs.request import Request
 from dd_harness.runs.screening import screen_request
-from dd_harness.settings import Settings, build_conductor, live_snapshot
+from dd_harness.settings import Settings, build_conductor
 from dd_sdk.client import CallError, Client
 from dd_sdk.contract import AGENT_SPEC, Envelope
 from dd_sdk.documents import DocumentError, Json, check_contract, parse
@@ -106,6 +106,8 @@ def in_full(envelope: Envelope) -> Iterator[str]:
 
 async def _preview(settings: Settings, name: str, given: Json | str) -> Json:
     """The privacy gate alone. No run is made, and only --text needs the agent's card."""
+    from dd_harness.snapshots import live_snapshot
+
     snapshot = live_snapshot(settings)
     try:
         agent = next((agent for agent in snapshot.permitted() if agent.name == name), None)

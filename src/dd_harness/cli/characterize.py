@@ -12,7 +12,7 @@ from dd_harness.cli import ledger
 from dd_harness.cli.shared import AsJson, Config, plain, print_json, settings_from
 from dd_harness.errors import ConfigError, HarnessError
 from dd_harness.runs.record import Record
-from dd_harness.settings import live_snapshot
+from dd_harness.snapshots import live_snapshot
 from dd_harness.store.protocol import Reader
 from dd_sdk.documents import Json
 

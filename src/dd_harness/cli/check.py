@@ -21,7 +21,8 @@ from dd_harness.cli.schemas import write_schemas
 from dd_harness.cli.shared import AsJson, Config, plain, print_json, print_marked, settings_from
 from dd_harness.errors import HarnessError
 from dd_harness.policy.profile import Profile
-from dd_harness.settings import Settings, build_identity, has_ledger, load_snapshot, load_sources
+from dd_harness.settings import Settings, build_identity, has_ledger, load_sources
+from dd_harness.snapshots import load_snapshot
 from dd_harness.sources.library import Sources
 from dd_harness.store.lock import is_locked, server_address
 from dd_harness.store.opening import InDatabase

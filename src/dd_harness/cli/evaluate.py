@@ -31,7 +31,8 @@ from dd_harness.evaluation.report import Report
 from dd_harness.evaluation.running import CONCURRENCY, MAX_CONCURRENCY, Progress
 from dd_harness.identity.principal import Principal
 from dd_harness.policy.profile import Profile
-from dd_harness.settings import Settings, build_conductor, live_snapshot
+from dd_harness.settings import Settings, build_conductor
+from dd_harness.snapshots import live_snapshot
 from dd_harness.store.lock import is_locked
 from dd_harness.store.protocol import Reader, Store
 

@@ -24,7 +24,6 @@ from dd_harness.cli.stewarding import (
     print_page,
 )
 from dd_harness.errors import HarnessError
-from dd_harness.settings import live_snapshot
 from dd_harness.store.protocol import Store
 from dd_sdk.documents import DocumentError, Json, parse
 
@@ -161,6 +160,8 @@ def export(
         raise HarnessError("a server exports the tenant of DD_TOKEN", "leave --tenant out")
 
     async def here(store: Store) -> tuple[bytes, int]:
+        from dd_harness.snapshots import live_snapshot
+
         snapshot = await asyncio.to_thread(live_snapshot, settings)
         await snapshot.close()
         return await cases.export(store, snapshot.profile, ledger.operator(settings, tenant), agent)

@@ -22,7 +22,8 @@ from dd_harness.cli.shared import (
 )
 from dd_harness.errors import HarnessError
 from dd_harness.runs.record import Record
-from dd_harness.settings import Settings, load_snapshot
+from dd_harness.settings import Settings
+from dd_harness.snapshots import load_snapshot
 from dd_harness.store.protocol import Reader
 from dd_harness.workflows import loading, routing
 from dd_harness.workflows.replay import Replayed, replay

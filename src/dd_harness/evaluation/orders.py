@@ -23,7 +23,8 @@ from dd_harness.evaluation.running import (
 )
 from dd_harness.identity.principal import Principal
 from dd_harness.policy.options import Name
-from dd_harness.settings import Settings, live_snapshot, load_snapshot
+from dd_harness.settings import Settings
+from dd_harness.snapshots import live_snapshot, load_snapshot
 
 log = logging.getLogger(__name__)
 

@@ -25,7 +25,8 @@ from dd_harness.runs import frozen
 from dd_harness.runs.frozen import LISTS, Manifest
 from dd_harness.runs.kept import Kept
 from dd_harness.runs.snapshot import Snapshot
-from dd_harness.settings import Settings, load_snapshot
+from dd_harness.settings import Settings
+from dd_harness.snapshots import load_snapshot
 from dd_harness.sources.library import file_hash
 from dd_harness.sources.pins import SourcesFile
 from dd_harness.workflows.agent import Workflow

@@ -26,7 +26,8 @@ from dd_harness.runs import frozen
 from dd_harness.runs.following import Behind
 from dd_harness.runs.frozen import FrozenCard, Manifest
 from dd_harness.runs.snapshot import Snapshot
-from dd_harness.settings import Settings, load_snapshot, release_snapshot
+from dd_harness.settings import Settings
+from dd_harness.snapshots import load_snapshot, release_snapshot
 from dd_harness.store.entries import Draft, Entry
 from dd_harness.store.protocol import Conflict
 from dd_sdk.documents import Json
