@@ -1,7 +1,7 @@
 """Outgoing HTTP, against a server that says exactly the bytes that it is given."""
 
 import asyncio
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, closing
 from types import SimpleNamespace
 
 import pytest
@@ -128,3 +128,26 @@ async def test_a_request_whose_tls_handshake_fails_was_never_sent():
         with pytest.raises(outbound.NETWORK_ERRORS) as raised:
             await outbound.send(pool, "POST", url)
     assert outbound.never_sent(raised.value)
+
+
+async def test_a_reply_that_nobody_asked_for_is_not_given_to_the_next_request():
+    async with answering(OK, OK, OK) as first, answering(OK) as second:
+        await ask(first)
+        first.connections[0].write(OK.replace(b"ok", b"no"))
+        await ask(second)  # a whole exchange later, that has arrived
+        assert await ask(first) == (200, b"ok")
+    assert len(first.connections) == 2
+
+
+async def test_a_request_that_is_given_up_is_sent_no_further():
+    size, accepted = 2**25, asyncio.Queue()
+    server = await asyncio.start_server(lambda *ends: accepted.put_nowait(ends), "127.0.0.1", 0)
+    url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/"
+    async with server, aclosing(outbound.pool()) as pool, asyncio.timeout(60):
+        sending = asyncio.create_task(outbound.send(pool, "POST", url, body=bytes(size)))
+        reader, writer = await accepted.get()
+        await reader.readuntil(b"\r\n\r\n")
+        sending.cancel()
+        await asyncio.wait([sending])
+        with closing(writer), pytest.raises((asyncio.IncompleteReadError, ConnectionError)):
+            await reader.readexactly(size)

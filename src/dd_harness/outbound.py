@@ -126,7 +126,7 @@ class Pool:
             while 100 <= head.code < 200 and head.code != 101:
                 head, content = await protocol.read()
         except BaseException as error:
-            connection.close()
+            _close(connection)
             if isinstance(error, HttpProcessingError):
                 raise _NotHttp from None
             raise
@@ -139,7 +139,13 @@ class Pool:
                 limit=0, keepalive_timeout=_IDLE_S, ssl=self._tls
             )
         try:
-            return await self._connector.connect(target, [], _TIMEOUT)
+            while True:
+                connection = await self._connector.connect(target, [], _TIMEOUT)
+                assert connection.protocol is not None
+                if len(connection.protocol) == 0:
+                    return connection
+                # A reply came while it was idle. Each caller would get the answer of the last.
+                connection.close()
         except TimeoutError as error:
             raise aiohttp.ConnectionTimeoutError from error
 
@@ -147,9 +153,15 @@ class Pool:
 async def _release(connection: Connection) -> None:
     """The connector closes one whose reply was not whole, and cannot see that of a request."""
     if connection.transport and connection.transport.get_write_buffer_size():
-        connection.transport.abort()
-        connection.close()
+        _close(connection)
     connection.release()
+
+
+def _close(connection: Connection) -> None:
+    """Closing alone would go on sending the request, and hold it until the server reads it."""
+    if connection.transport and connection.transport.get_write_buffer_size():
+        connection.transport.abort()
+    connection.close()
 
 
 Transport = Pool | httpx.AsyncBaseTransport
