@@ -94,3 +94,12 @@ def test_a_contract_document_nests_32_deep_and_holds_53_bit_integers():
         check_contract(parse("[" * 33 + "]" * 33))
     with pytest.raises(DocumentError, match="2\\^53"):
         check_contract([-(2**53)])
+
+
+def test_compact_json_with_many_objects_is_read_once(monkeypatch):
+    monkeypatch.delattr("dd_sdk.documents._parse_strictly")
+    records = [{"id": n} for n in range(200)]
+    assert parse(orjson.dumps(records)) == records
+    assert parse(b"[" * 128 + b"]" * 127 + b",[]]")
+    with pytest.raises(DocumentError, match="deeper than the limit of 128"):
+        parse(b"[" * 129 + b"]" * 129)

@@ -42,7 +42,9 @@ def parse(raw: bytes | str) -> Any:
     # inexact number and no lone surrogate, and seeing that takes a quarter of the time.
     try:
         value = orjson.loads(raw)
-        if orjson.dumps(value) == raw and raw.count(b"{") + raw.count(b"[") <= MAX_WIRE_DEPTH:
+        if orjson.dumps(value) == raw:
+            if raw.count(b"{") + raw.count(b"[") > MAX_WIRE_DEPTH:
+                _check_depth(value)
             return value
     except (orjson.JSONDecodeError, orjson.JSONEncodeError):
         pass
