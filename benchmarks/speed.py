@@ -225,11 +225,14 @@ def stored(folder, agent, count):
         print(f"start-up: {server.startup_s:.1f} s; {server.memory_mb():.0f} MB")
         for query in ("", "agent=contract", "status=failed", "source=MIT", "until=2020-01-01"):
             seconds = []
-            for _ in range(100):
+            for _ in range(101):
                 began = time.perf_counter()
                 answers(f"{server.url}/runs?{query}")
                 seconds.append(time.perf_counter() - began)
-            print(f"/runs?{query}: p50 %.1f ms, p99 %.1f ms" % percentiles(seconds))
+            first = f"first {seconds[0] * 1000:.1f} ms"
+            print(
+                f"/runs?{query}: {first}, then p50 %.1f ms, p99 %.1f ms" % percentiles(seconds[1:])
+            )
 
 
 if __name__ == "__main__":
