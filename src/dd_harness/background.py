@@ -32,6 +32,11 @@ class Background:
         if self._tasks and timeout_s != 0:
             await asyncio.wait(self._tasks, timeout=timeout_s)
 
+    async def finish(self) -> None:
+        """Wait until no task is left, those that begin meanwhile included."""
+        while self._tasks:
+            await self.wait(None)
+
     async def close(self, grace_s: float = 0) -> None:
         """Wait for the tasks, and cancel those that outlast the grace."""
         await self.wait(grace_s)

@@ -47,7 +47,7 @@ from dd_harness.transport import (
 from dd_harness.transport.http import GRANT_PATH, Site, problem_response
 from dd_harness.transport.listening import Server, listen
 from dd_harness.transport.origins import OwnSiteOnly
-from dd_harness.urls import is_loopback
+from dd_harness.urls import is_loopback, url_of
 from dd_harness.workbench import files, sign_in
 from dd_sdk.documents import Json
 
@@ -96,7 +96,7 @@ async def serve(
         conductor = build_conductor(settings)
         stack.push_async_callback(conductor.close, 0)
         listener = stack.enter_context(listen(host, port))
-        local = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        local = url_of(host, listener.getsockname()[1])
         url = (settings.harness_url or local).rstrip("/")
         traffic, background = Traffic(), Background()
         stack.push_async_callback(background.close)

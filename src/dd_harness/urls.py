@@ -16,6 +16,10 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def url_of(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
 def origin(url: str) -> str:
     """Scheme, host and port, in one spelling."""
     parts = urlsplit(url)

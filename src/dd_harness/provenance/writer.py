@@ -85,8 +85,7 @@ class CrateWriter:
     async def close(self) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(CLOSING_GRACE_S):
-                while self._background:
-                    await self._background.wait(None)
+                await self._background.finish()
         await self._background.close()
 
     async def _build_all(self) -> None:

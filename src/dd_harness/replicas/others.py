@@ -20,6 +20,7 @@ from dd_harness.replicas.queue import DatabaseJobs
 from dd_harness.replicas.roster import BEATS, Roster
 from dd_harness.runs.record import WORKING, Record
 from dd_harness.store.postgres.database import Database
+from dd_harness.urls import url_of
 
 if TYPE_CHECKING:
     from dd_harness.store.postgres.writing import PostgresStore
@@ -63,7 +64,7 @@ class Replicas:
                 host = end.getsockname()[0] if end.family == listener.family else loopback
             if ip_address(host).is_loopback:
                 log.warning("replicas on other machines cannot reach %s; set DD_REPLICA_URL", host)
-        return f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        return url_of(host, port)
 
     async def held_elsewhere(self, record: Record) -> bool:
         name = record.facts.get("replica")

@@ -17,6 +17,7 @@ from pydantic import SecretStr
 from dd_harness.background import Background
 from dd_harness.errors import Refused
 from dd_harness.store.postgres.database import Database
+from dd_harness.store.postgres.schema import has_table
 
 if TYPE_CHECKING:
     from dd_harness.replicas.queue import DatabaseJobs
@@ -38,7 +39,7 @@ log = logging.getLogger(__name__)
 def living(database_url: SecretStr, timeout_s: float) -> dict[str, str | None]:
     """For a command: the replicas, each with its address if it is a server."""
     with Database(database_url).connect() as connection:
-        if connection.execute("SELECT to_regclass('dd_replicas')").fetchone() == (None,):
+        if not has_table(connection, "dd_replicas"):
             return {}
         return {name: url for name, url, fresh in connection.execute(_HEARD, [timeout_s]) if fresh}
 

@@ -38,7 +38,7 @@ class Tail:
             for pause in _pauses():
                 await asyncio.sleep(pause)
                 (row,) = await self._store.runs(Query(task=record.facts["task"]), limit=1)
-                if (row.id, row.updated, row.state) != _standing(record):
+                if (row.id, row.updated, row.state) != (record.id, record.updated, record.state):
                     record = Record(await self._store.entries(row.id))
                     break
 
@@ -79,11 +79,6 @@ class Tail:
 def _before(record: Record, state: str = "submitted") -> Output:
     """A run's output before it has any of its own."""
     return Output(state, artifacts=record.opening.get("earlier", {}).get("artifacts", [])).copy()
-
-
-def _standing(record: Record) -> tuple[str, str, str]:
-    updated = next(entry.at for entry in reversed(record.entries) if "state" in entry.facts)
-    return record.id, updated, record.state
 
 
 def _pauses() -> Iterator[float]:

@@ -6,11 +6,12 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from dd_harness.background import Background
 from dd_harness.errors import HarnessError, Refused
-from dd_harness.flight import Flight
 from dd_harness.runs import frozen
 from dd_harness.runs.snapshot import Snapshot
 from dd_harness.store.entries import Draft
+from dd_harness.store.grouping import Grouped
 from dd_harness.store.protocol import Store
 from dd_sdk.documents import Json
 
@@ -44,8 +45,7 @@ class Follower:
         self._loading = asyncio.Lock()
         self._failed: tuple[int, float, str] | None = None
         """The switch that could not be followed, when, and why."""
-        self._look = Flight(self._looked)
-        self._looks_begun = 0
+        self._looks = Grouped[None, str | None](self._look_for, Background())
 
     async def catch_up(self) -> None:
         """Return once every switch made before now is in force here, or raise `Refused`."""
@@ -54,12 +54,7 @@ class Follower:
 
     async def look(self) -> None:
         """Callers share one read of the counter, but not a read that began before they came."""
-        needed = self._looks_begun + 1
-        while True:
-            number, cause = await self._look.result()
-            if number >= needed:
-                break
-        if cause:
+        if cause := await self._looks.ask(None):
             raise Behind(cause)
 
     async def keep_looking(self) -> None:
@@ -82,17 +77,19 @@ class Follower:
             if await self._store.counter(frozen.SWITCHES) == before + 1:  # its own, which is done
                 self._in_force.switches = max(self._in_force.switches, before + 1)
 
-    async def _looked(self) -> tuple[int, str | None]:
-        number = self._looks_begun = self._looks_begun + 1
+    async def _look_for(self, callers: list[None]) -> list[str | None]:
+        return [await self._looked()] * len(callers)
+
+    async def _looked(self) -> str | None:
         switches = await self._store.counter(frozen.SWITCHES)
         if switches == self._in_force.switches:
-            return number, None
+            return None
         if self._failed:
             tried, at, cause = self._failed
             if tried == switches and time.monotonic() < at + LOOK_EVERY_S:
-                return number, cause
+                return cause
         async with self._loading:
-            return number, await self._follow(switches)
+            return await self._follow(switches)
 
     async def _follow(self, switches: int) -> str | None:
         """Why calls must be refused, if they must."""

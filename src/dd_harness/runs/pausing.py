@@ -20,7 +20,6 @@ from dd_harness.runs.run import WITH_PARENT, Live, Update
 from dd_harness.store.protocol import Conflict, Query, Store
 
 _OPEN = (WORKING, WAITING)
-_PAGE = 200
 
 
 def is_paused(record: Record) -> bool:
@@ -116,17 +115,12 @@ class Pauses:
 
     async def _end_steps(self, parent: Record) -> None:
         """Nobody should be asked to approve what no workflow will use."""
-        query, after = Query(parent=parent.id, states=_OPEN), None
-        while rows := await self._store.runs(query, limit=_PAGE, after=after):
-            after = rows[-1]
-            for row in rows:
-                step = await Record.load(self._store, row.id)
-                if step and step.state in _OPEN and step.id not in self._live.runs:
-                    why = Failure(
-                        WITH_PARENT.slug, WITH_PARENT.detail, bool(step.of_kind("intent"))
-                    )
-                    with suppress(Conflict):
-                        await self._recorder.settle(step, why)
+        async for row in listing.rows(self._store, Query(parent=parent.id, states=_OPEN)):
+            step = await Record.load(self._store, row.id)
+            if step and step.state in _OPEN and step.id not in self._live.runs:
+                why = Failure(WITH_PARENT.slug, WITH_PARENT.detail, bool(step.of_kind("intent")))
+                with suppress(Conflict):
+                    await self._recorder.settle(step, why)
 
 
 async def _insisting(work: Callable[[], Awaitable[None]]) -> None:

@@ -65,6 +65,11 @@ class Record:
             self._envelope = form, hashlib.sha256(form).hexdigest()
         return self._envelope
 
+    @property
+    def updated(self) -> str:
+        """When the state last changed."""
+        return next(entry.at for entry in reversed(self.entries) if "state" in entry.facts)
+
     def belongs_to(self, owner: str) -> bool:
         """An app, which could name any of its users, reads their runs without naming them."""
         return owner in (self.facts["owner"], self.facts.get("app"))

@@ -99,8 +99,7 @@ class View:
 
     @property
     def updated(self) -> str:
-        """When the state last changed."""
-        return next(e.at for e in reversed(self._record.entries) if "state" in e.facts)
+        return self._record.updated
 
     @property
     def answered(self) -> str | None:

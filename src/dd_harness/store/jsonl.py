@@ -104,8 +104,7 @@ class JsonlStore(LockedLedger):
         if self._closing.is_set():
             return
         self._closing.set()
-        while self._background:
-            await self._background.wait(None)
+        await self._background.finish()
         self._write_checkpoint(self._head, self._sign_checkpoint())
         self._segments.close()
         self._index.close()

@@ -147,8 +147,7 @@ class PostgresReader:
         return [entry.facts["jwk"] for _, entry in await self.scan("key", limit=2**31)]
 
     async def close(self) -> None:
-        while self._background:
-            await self._background.wait(None)
+        await self._background.finish()
         await self.database.close()
 
     async def _select(self, query: Query, select: str, values: list[Any]) -> list[TupleRow]:

@@ -124,8 +124,7 @@ class PostgresStore(PostgresReader):
         if self._closing.is_set():
             return
         self._closing.set()
-        while self._background:
-            await self._background.wait(None)
+        await self._background.finish()
         if self._chain.head.seq:
             with suppress(HarnessError):
                 await self._anchor.store()
