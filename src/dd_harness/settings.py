@@ -66,6 +66,10 @@ class Settings(Limits, OidcOptions):
     harness_url: HttpUrl | None = None
     grant_url: HttpUrl | None = None
     write_crate: bool = True
+    trusted_network: bool = False
+    """Lets a server with no issuer listen beyond loopback."""
+    evaluable_actions: Words = ("advise", "read")
+    """The action classes that an evaluation may really perform."""
     push_hosts: Words = ()
     """The hosts, each with or without a port, to which push notifications may go."""
     legacy_cards: bool = True
