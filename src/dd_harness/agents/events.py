@@ -27,6 +27,8 @@ class Status:
     metadata: Json | None = None
     task_id: str | None = None
     context_id: str | None = None
+    timestamp: str | None = field(default=None, compare=False)
+    """As the agent gave it. It shows that a polled agent is still at work."""
 
 
 @immutable

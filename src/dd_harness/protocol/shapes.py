@@ -108,7 +108,9 @@ def _status(holder: Json, task_id: str | None, place: str) -> Status:
     said = _said(status["message"], f"{place}.status.message") if "message" in status else None
     metadata = without_reserved(holder).get("metadata")
     now = state(status["state"], f"{place}.status.state")
-    return Status(now, said, metadata, task_id, holder.get("contextId"))
+    given = holder["status"].get("timestamp")
+    stamp = given if isinstance(given, str) else None
+    return Status(now, said, metadata, task_id, holder.get("contextId"), stamp)
 
 
 def _said(value: object, place: str) -> Json:

@@ -34,6 +34,9 @@ class Exchange:
             run.answers_outward or holds_output(run.case, run.sources)
         )
         self.heard = self._announced = False
+        self.heard_at = asyncio.get_running_loop().time()
+        """When the agent last showed progress, on the event loop's clock."""
+        self._polled: tuple[Result, str | None] | None = None
         earlier = run.place.earlier
         self._told = {message["messageId"] for message in earlier.get("history", ())}
         self.output = run.shown.copy()
@@ -63,6 +66,9 @@ class Exchange:
 
     async def _take(self, event: Event) -> None:
         self.heard, settled = True, False
+        polled = (event, event.status.timestamp) if isinstance(event, Result) else None
+        if polled is None or polled != self._polled:
+            self._polled, self.heard_at = polled, asyncio.get_running_loop().time()
         if isinstance(event, Result):
             self.output.bare, settled = event.bare, event.status.state in SETTLED
         for change in self.output.changes(event):
@@ -70,6 +76,7 @@ class Exchange:
                 if change.message and change.message["messageId"] in self._told:
                     change = replace(change, message=None)
                 settled = settled or change.state in SETTLED
+                change = replace(change, timestamp=None)
             change = _scrubbed(change, self._secret)
             self.output.apply(change)
             if self.output.task_id:
