@@ -8,6 +8,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from dd_harness.config import Mistake, Section
+from dd_harness.identity.principal import Principal
 from dd_harness.policy import expressions
 from dd_sdk.hashing import content_hash
 
@@ -117,7 +118,8 @@ class Budget(Section):
 class DenialCircuit(Section):
     """Stops one principal's calls to one agent after too many denials."""
 
-    enabled: bool = True
+    enabled: bool | None = True
+    """Unset: only for callers who signed in, or whom an app names. `true`: for all."""
     in_a_row: int = Field(3, ge=1, le=200)
     """This many denials in a row open it."""
     denials: int = Field(10, ge=1, le=200)
@@ -132,6 +134,12 @@ class DenialCircuit(Section):
             cause = f"there cannot be {self.denials} denials in the last {self.of_last} decisions"
             raise Mistake(f"{cause}; lower denials", "of_last")
         return self
+
+    def counts(self, caller: Principal) -> bool:
+        """Where nobody signs in, all callers are one principal, and one could stop the rest."""
+        if self.enabled is None:
+            return caller.assurance == "authenticated" or caller.via is not None
+        return self.enabled
 
 
 class Assessor(Section):

@@ -1,7 +1,7 @@
 """Where stewards find, claim and decide what was referred."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
@@ -9,6 +9,7 @@ from typing import Literal, get_args
 
 from pydantic import Field
 
+from dd_harness.agents.events import Agent
 from dd_harness.clock import now, stamp
 from dd_harness.errors import Refused
 from dd_harness.identity.principal import Principal
@@ -49,7 +50,9 @@ class Desk:
         store: Store,
         profile: Callable[[], Profile],
         go_on: Callable[[Record], Awaitable[None]],
+        agents: Callable[[], Mapping[str, Agent]] = dict,
     ) -> None:
+        self._agents = agents
         self._store = store
         self._profile = profile
         self._go_on = go_on

@@ -1,12 +1,12 @@
 """The configuration that one run sees from its beginning to its end."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from dd_harness.agents.cards import Card
 from dd_harness.agents.events import Agent, AgentFailed
-from dd_harness.case import Failure
+from dd_harness.case import Case, Failure
 from dd_harness.models.targets import Targets
 from dd_harness.policy.profile import Profile
 from dd_harness.runs.frozen import InForce
@@ -32,6 +32,8 @@ class Snapshot:
     """Shared by a conductor's snapshots, one after another."""
     live_profile: Profile | None = None
     """In an evaluation: the profile in force, whose approvals hold beside this one's."""
+    restraint: Callable[[Case], str | None] | None = None
+    """In an evaluation: says why a call that this profile admits must not really be made."""
 
     def permitted(self) -> list[Agent]:
         return [agent for name, agent in self.agents.items() if name in self.profile.agents]
