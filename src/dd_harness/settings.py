@@ -65,7 +65,7 @@ class Settings(Limits, OidcOptions):
     principal_kind: Literal["person", "accountable_role"] = "person"
     harness_url: HttpUrl | None = None
     grant_url: HttpUrl | None = None
-    write_crate: bool = True
+    write_crate: bool = False
     trusted_network: bool = False
     """Lets a server with no issuer listen beyond loopback."""
     evaluable_actions: Words = ("advise", "read")

@@ -23,6 +23,8 @@ class Principal:
     """Those of its roles that only a profile gives it, and that the next one may not."""
     evaluation: str | None = None
     """The evaluation in which this principal is only played."""
+    remote: bool = field(default=False, compare=False, kw_only=True)
+    """Nobody signed in, and the call may have come from another machine. It holds no role."""
 
     @property
     def realm(self) -> tuple[str, ...]:
@@ -44,6 +46,8 @@ class Principal:
         stored = {**vars(self), **sets, "via": self.via.stored() if self.via else None}
         if conferred := stored.pop("conferred"):
             stored["conferred"] = sorted(conferred)
+        if not self.remote:
+            del stored["remote"]
         return stored
 
     @classmethod
