@@ -125,7 +125,7 @@ def test_a_served_harness_keeps_no_value_in_its_ledger_crates_or_log(tmp_path):
     with serving(lambda _: dd_sdk.asgi_app(echo)) as url:
         agents = {"echo": {"url": url, "boundary": "external"}}
         profile = {"privacy": {"external": "redact", "stored": "redact"}}
-        with Deployment(tmp_path, agents, profile=profile) as harness:
+        with Deployment(tmp_path, agents, profile=profile, write_crate=True) as harness:
             envelope = harness.envelope("echo", question("echo").input)
     assert envelope["payload"]["said"] == REDACTED
     assert envelope["redactions"]["stored"] == {"email": 1, "card": 1}

@@ -143,7 +143,10 @@ def test_with_no_server_erasing_and_rotating_take_the_lock(cli, runs):
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
     folder = tmp_path_factory.mktemp("served")
-    with WireAgent().serving() as agent, Deployment(folder, {"wire": agent.url}) as deployment:
+    with (
+        WireAgent().serving() as agent,
+        Deployment(folder, {"wire": agent.url}, write_crate=True) as deployment,
+    ):
         yield deployment
 
 

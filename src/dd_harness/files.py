@@ -1,10 +1,16 @@
-"""Writes a file whole or not at all."""
+"""Writes a file whole or not at all, and keeps files from other users."""
 
+import logging
 import os
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
+
+PRIVATE = 0o600
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -32,3 +38,32 @@ def sync_directory(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def private_directory(path: Path) -> None:
+    """Make a directory, and those missing above it, for their owner alone."""
+    if not path.parent.exists():
+        private_directory(path.parent)
+    path.mkdir(0o700, exist_ok=True)
+
+
+def private_opener(path: str, flags: int) -> int:
+    """An `opener` for `open`: a file that it makes is for its owner alone."""
+    return os.open(path, flags, PRIVATE)
+
+
+def make_private(path: Path, *, contents: bool = True) -> None:
+    """Take every right from group and others, in a whole tree. Links are not followed.
+
+    A directory is closed after its contents, so one that is closed need not be entered again.
+    """
+    try:
+        mode = path.lstat().st_mode
+        if mode & 0o077 and not stat.S_ISLNK(mode):
+            for inner in path.iterdir() if contents and stat.S_ISDIR(mode) else ():
+                make_private(inner)
+            path.chmod(stat.S_IMODE(mode) & ~0o077)
+    except FileNotFoundError:
+        pass
+    except OSError as error:  # such as a volume that another user owns
+        log.warning("%s cannot be closed to other users (%s)", path, error.strerror)

@@ -6,11 +6,12 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Protocol
 
 from dd_harness.errors import HarnessError, Refused
-from dd_harness.files import replacing
+from dd_harness.files import PRIVATE, make_private, private_directory, replacing
 from dd_harness.store.segments import START, Segments
 
 HASH = re.compile(r"[0-9a-f]{64}")
@@ -42,11 +43,23 @@ class Shelf(Protocol):
     def put(self, project: str, digest: str, data: bytes) -> None: ...
 
 
+@cache
+def _close_to_others(directory: Path) -> None:
+    """Make private what an earlier release, or a restored backup, left open."""
+    if os.access(directory, os.W_OK):
+        for project in directory.glob("*"):
+            if ID.fullmatch(project.name):
+                make_private(project)
+
+
 @dataclass(frozen=True)
 class DirectoryShelf:
     """A folder for each project. A write takes its lock, so processes can share it."""
 
     directory: Path
+
+    def __post_init__(self) -> None:
+        _close_to_others(self.directory)
 
     def ids(self, before: str | None = None) -> Iterator[str]:
         try:
@@ -73,7 +86,7 @@ class DirectoryShelf:
 
     def append(self, project: str, following: Callable[[list[bytes]], bytes]) -> None:
         with _writing(), closing(self._segments(project)) as segments:
-            segments.directory.mkdir(0o750, parents=True, exist_ok=True)
+            private_directory(segments.directory)
             with self._locked(project, fcntl.LOCK_EX):
                 kept = list(segments.lines())
                 line = following([line for _, line in kept])
@@ -93,8 +106,8 @@ class DirectoryShelf:
 
     def put(self, project: str, digest: str, data: bytes) -> None:
         with _writing():
-            (blobs := self.directory / project / "blobs").mkdir(0o750, exist_ok=True)
-            with replacing(blobs / digest, mode=0o640) as file:
+            (blobs := self.directory / project / "blobs").mkdir(0o700, exist_ok=True)
+            with replacing(blobs / digest, mode=PRIVATE) as file:
                 file.write(data)
 
     def _segments(self, project: str) -> Segments:

@@ -14,6 +14,7 @@ from urllib.parse import quote
 
 from dd_harness.background import Background
 from dd_harness.errors import HarnessError
+from dd_harness.files import PRIVATE, private_directory
 from dd_harness.provenance.crate import zipped
 from dd_harness.runs.record import Record
 from dd_harness.runs.view import View
@@ -147,13 +148,13 @@ def _store_all(crates: Iterable[_Built]) -> None:
         try:
             _store(crate.path, crate.content)
         except FileNotFoundError:
-            Path(crate.path).parent.mkdir(parents=True, exist_ok=True)
+            private_directory(Path(crate.path).parent)
             _store(crate.path, crate.content)
 
 
 def _store(path: str, content: bytes) -> None:
     """With half the system calls of `open`: each makes this thread and the loop trade the GIL."""
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, PRIVATE)
     try:
         while content:
             content = content[os.write(descriptor, content) :]

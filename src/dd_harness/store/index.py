@@ -7,6 +7,7 @@ from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
 
+from dd_harness.files import PRIVATE
 from dd_harness.store.entries import Entry, Head
 from dd_harness.store.facts import MERGED, row_changes
 from dd_harness.store.planning import matching
@@ -83,6 +84,7 @@ class Index:
 
     @classmethod
     def to_write(cls, path: Path) -> "Index":
+        path.touch(PRIVATE)  # SQLite gives its other files the mode of this one
         connection = sqlite3.connect(path, check_same_thread=False)
         index = cls(connection, "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
         index._remembered = _REMEMBERED_COUNTERS

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from dd_harness.errors import HarnessError
-from dd_harness.files import replacing
+from dd_harness.files import PRIVATE, private_opener, replacing
 
 LOCK_FILE = "lock"
 RETIRED_FILE = "retired"
@@ -19,7 +19,7 @@ class Locked(HarnessError):
 
 def take_lock(directory: Path) -> BinaryIO:
     """Hold the lock until the file is closed or the process ends."""
-    file = (directory / LOCK_FILE).open("a+b")
+    file = open(directory / LOCK_FILE, "a+b", opener=private_opener)  # noqa: SIM115
     for _ in range(10):  # `is_locked` holds it for an instant
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -39,7 +39,7 @@ def take_lock(directory: Path) -> BinaryIO:
 
 def retire(directory: Path, why: str) -> None:
     """From now on only `verify` opens the directory: the ledger goes on elsewhere."""
-    with replacing(directory / RETIRED_FILE) as file:
+    with replacing(directory / RETIRED_FILE, mode=PRIVATE) as file:
         file.write(f"{why}\n".encode())
 
 
@@ -55,7 +55,8 @@ def check_not_retired(directory: Path) -> None:
 
 def note_address(directory: Path, url: str) -> None:
     """Tell commands where the server that holds the lock listens."""
-    (directory / LOCK_FILE).write_text(f"{os.getpid()} {url}")
+    with open(directory / LOCK_FILE, "w", opener=private_opener) as file:
+        file.write(f"{os.getpid()} {url}")
 
 
 def server_address(directory: Path) -> str | None:

@@ -7,9 +7,10 @@ from contextlib import ExitStack, suppress
 
 from dd_harness.clock import stamp, uuid7
 from dd_harness.errors import ConfigError
-from dd_harness.files import replacing, sync_directory
+from dd_harness.files import PRIVATE, private_directory, replacing, sync_directory
 from dd_harness.store import receipts
 from dd_harness.store.batch import Batch
+from dd_harness.store.directory import close_to_others
 from dd_harness.store.entries import Damaged, Draft, Head, blanked, unseal
 from dd_harness.store.index import Index, is_damage
 from dd_harness.store.lock import check_not_retired, take_lock
@@ -26,8 +27,9 @@ class LockedLedger(JsonlReader):
     def _open(self) -> None:
         with ExitStack() as on_failure:
             try:
-                self.directory.mkdir(parents=True, exist_ok=True)
+                private_directory(self.directory)
                 self._lock = on_failure.enter_context(take_lock(self.directory))
+                close_to_others(self.directory)
                 check_not_retired(self.directory)
                 on_failure.callback(self._segments.close)
                 on_failure.callback(self._close_index)
@@ -158,7 +160,7 @@ class LockedLedger(JsonlReader):
 
     def _write_checkpoint(self, head: Head, token: str) -> None:
         try:
-            with replacing(self.directory / receipts.CHECKPOINT_FILE) as file:
+            with replacing(self.directory / receipts.CHECKPOINT_FILE, mode=PRIVATE) as file:
                 file.write(f"{token}\n".encode())
         except OSError as error:
             log.error("the checkpoint cannot be written: %s", error)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from dd_harness.files import replacing, sync_directory
+from dd_harness.files import PRIVATE, private_directory, replacing, sync_directory
 
 SEGMENT_BYTES = 64 * 2**20
 """A file takes no new batch once it is this large."""
@@ -92,8 +92,8 @@ class Segments:
 
     def set_aside(self, torn: Location, target: Path) -> None:
         """Move a torn last line out of the chain."""
-        target.parent.mkdir(exist_ok=True)
-        with replacing(target, mode=0o640) as file:
+        private_directory(target.parent)
+        with replacing(target, mode=PRIVATE) as file:
             file.write(self.read(torn))
         os.truncate(self.path(torn.segment), torn.offset)
         self.sync([torn.segment])
@@ -106,8 +106,8 @@ class Segments:
     def _descriptor(self, segment: int) -> int:
         if self._open is None or self._open[0] != segment:
             self.close()
-            self.directory.mkdir(parents=True, exist_ok=True)
-            self._open = segment, os.open(self.path(segment), os.O_WRONLY | os.O_CREAT, 0o640)
+            private_directory(self.directory)
+            self._open = segment, os.open(self.path(segment), os.O_WRONLY | os.O_CREAT, PRIVATE)
             for directory in (self.directory, *self.directory.parents[:2]):
                 sync_directory(directory)
         return self._open[1]
