@@ -71,6 +71,10 @@ class Call:
     """Done once nobody waits for the answer: the run was cancelled, or its deadline came."""
     grant: Grant | None = None
     """For an agent in this process, which has no need of HTTP to reach its grant."""
+    caller: tuple[str, ...] = ()
+    """Tells callers apart, for the circuit breaker. It is not sent."""
+    secrets: set[str] = field(default_factory=set)
+    """What the agent is given and must not repeat. Whoever sends it one adds it here."""
 
 
 class AgentFailed(Exception):

@@ -8,6 +8,8 @@ from dd_sdk.documents import Json
 
 @dataclass
 class Output:
+    __slots__ = ("__dict__", "_places")  # the index stays out of `vars`, and so out of the record
+
     state: str = "submitted"
     message: Json | None = None
     """The message of the current status."""
@@ -19,6 +21,14 @@ class Output:
     task_id: str | None = None
     context_id: str | None = None
 
+    def __post_init__(self) -> None:
+        self._places = {a["artifactId"]: place for place, a in enumerate(self.artifacts)}
+
+    def holds(self, artifact: Json) -> bool:
+        """Whether it has this very artifact, found without a search."""
+        place = self._places.get(artifact["artifactId"])
+        return place is not None and self.artifacts[place] == artifact
+
     def stored(self) -> Json:
         return {name: value for name, value in (vars(self) | self._lists()).items() if value}
 
@@ -26,9 +36,9 @@ class Output:
         return Output(**vars(self) | self._lists())
 
     def _lists(self) -> Json:
-        """Copies of the lists that `apply` changes in place."""
-        artifacts = [{**a, "parts": list(a["parts"])} for a in self.artifacts]
-        return {"history": list(self.history), "artifacts": artifacts}
+        """Copies of what `apply` changes in place."""
+        artifacts, metadata = [_copied(a) for a in self.artifacts], dict(self.metadata)
+        return {"history": list(self.history), "artifacts": artifacts, "metadata": metadata}
 
     @property
     def messages(self) -> list[Json]:
@@ -48,7 +58,7 @@ class Output:
         if event.history:
             known = {m["messageId"] for m in (*self.messages, event.status.message) if m}
             changes += [Status("working", m) for m in event.history if m["messageId"] not in known]
-        changes += [Chunk(a, last=True) for a in event.artifacts if a not in self.artifacts]
+        changes += [Chunk(a, last=True) for a in event.artifacts if not self.holds(a)]
         return [*changes, event.status]
 
     def apply(self, change: Status | Chunk) -> None:
@@ -61,19 +71,23 @@ class Output:
         self.task_id = change.task_id or self.task_id
         self.context_id = change.context_id or self.context_id
         if change.metadata:
-            self.metadata = self.metadata | change.metadata
+            self.metadata.update(change.metadata)
 
     def _add(self, chunk: Chunk) -> None:
-        new = {**chunk.artifact, "parts": list(chunk.artifact["parts"])}
-        for position in reversed(range(len(self.artifacts))):
-            old = self.artifacts[position]
-            if old["artifactId"] != new["artifactId"]:
-                continue
-            if chunk.append:
-                old["parts"] += new["parts"]
-                if "metadata" in new:
-                    old["metadata"] = old.get("metadata", {}) | new["metadata"]
-            else:
-                self.artifacts[position] = new
-            return
-        self.artifacts.append(new)
+        new = _copied(chunk.artifact)
+        place = self._places.setdefault(new["artifactId"], len(self.artifacts))
+        if place == len(self.artifacts):
+            self.artifacts.append(new)
+        elif chunk.append:
+            old = self.artifacts[place]
+            old["parts"] += new["parts"]
+            if "metadata" in new:
+                old.setdefault("metadata", {}).update(new["metadata"])
+        else:
+            self.artifacts[place] = new
+
+
+def _copied(artifact: Json) -> Json:
+    return artifact | {
+        key: artifact[key].copy() for key in ("parts", "metadata") if key in artifact
+    }

@@ -1,16 +1,124 @@
-"""The text in A2A parts and in JSON."""
+"""The text in A2A parts and in JSON, and the one text of an answer that came in pieces.
+
+An agent may cut its words into the parts of a message, status messages, appended chunks or separate
+artifacts. `answer_text` is what it said. Nothing in A2A tells a cut from the end of a statement, so
+a check reads `readings`, and a removal goes through `rewritten`. All are linear in the output.
+"""
 
 import base64
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
+from dd_harness.agents.output import Output
 from dd_sdk.documents import Json
 
 _BESIDE_PARTS = ("artifactId", "name", "description", "metadata", "extensions", "referenceTaskIds")
+_OPENS_SENTENCE = re.compile(r"[A-Z][a-z]{3,}\b|[A-Z][a-z]* ")
 
 
 def text_of(parts: Iterable[Json], between: str = "\n") -> str:
     return between.join(part["text"] for part in parts if "text" in part)
+
+
+def joined(texts: Iterable[str]) -> str:
+    """Pieces of one text run on, and separate statements get a line each.
+
+    They are pieces if any two of them meet at a space.
+    """
+    said = list(filter(None, texts))
+    cut = any(left[-1] == " " or right[0] == " " for left, right in pairwise(said))
+    return ("" if cut else "\n").join(said)
+
+
+def this_turn(output: Output, earlier: Sequence[Json]) -> Output:
+    """Without the artifacts that earlier turns of the task left, unless they have changed."""
+    before = Output(artifacts=list(earlier))
+    artifacts = [artifact for artifact in output.artifacts if not before.holds(artifact)]
+    return Output(**vars(output) | {"artifacts": artifacts})
+
+
+def answer_text(output: Output) -> str:
+    """Its artifacts and its last message, or else what the agent said while it worked."""
+    if not output.parts:
+        return _spoken(output.history)
+    written = joined(text_of(artifact["parts"], "") for artifact in output.artifacts)
+    if written or not output.message:
+        return "\n".join(
+            filter(None, (written, _spoken([output.message] if output.message else [])))
+        )
+    last = _spoken([output.message])
+    # The last piece of a stream of status messages may come with the final status.
+    before = [text for message in output.history if (text := text_of(message["parts"], ""))]
+    goes_on = before and last and (before[-1][-1] == " " or not _OPENS_SENTENCE.match(last))
+    whole = "".join(before)
+    if goes_on and not last.startswith(whole) and joined([*before, last]) == whole + last:
+        return whole + last
+    return last
+
+
+def all_text(output: Output) -> str:
+    """The answer, and then whatever else the agent said while it worked."""
+    answer, working = answer_text(output), _spoken(output.history)
+    return answer if answer.startswith(working) else "\n".join(filter(None, (answer, working)))
+
+
+def readings(output: Output) -> Iterator[str]:
+    """Each text that a reader gets who runs neighbouring pieces together."""
+    for run in _runs(output):
+        yield "".join(part["text"] for part in run)
+
+
+def rewritten(output: Output, rewrite: Callable[[list[str]], list[str]]) -> Output:
+    """A copy in which `rewrite` has had the pieces of each reading, and given as many back."""
+
+    def own(holder: Json) -> Json:
+        return {**holder, "parts": [dict(part) for part in holder["parts"]]}
+
+    output = output.copy()
+    output.artifacts[:] = map(own, output.artifacts)
+    output.history[:] = map(own, output.history)
+    output.message = own(output.message) if output.message else None
+    for run in _runs(output):
+        for part, text in zip(run, rewrite([part["text"] for part in run]), strict=True):
+            part["text"] = text
+    return output
+
+
+def _spoken(messages: Sequence[Json]) -> str:
+    return joined(part.get("text", "") for message in messages for part in message["parts"])
+
+
+def _runs(output: Output) -> Iterator[list[Json]]:
+    """Text parts that may be one text, the likeliest first, so that a value is found whole."""
+
+    def texts(holders: Sequence[Json]) -> list[Json]:
+        return [part for holder in holders for part in holder["parts"] if part.get("text")]
+
+    history, last = texts(output.history), texts([output.message] if output.message else [])
+    written = texts(output.artifacts)
+    statements = [
+        *_statements([[part] for part in history + last]),
+        *_statements([texts([artifact]) for artifact in output.artifacts]),
+    ]
+    yield from (run for run in statements if len(run) > 1)
+    if len(statements) > 1:
+        yield history + last + written
+        if written and (history or last):
+            yield written + history + last
+        if written and history and last:
+            yield history + written + last
+
+
+def _statements(pieces: list[list[Json]]) -> list[list[Json]]:
+    """The pieces run together, except where words end and a new sentence plainly opens."""
+    runs: list[list[Json]] = []
+    for piece in filter(None, pieces):
+        if not runs or (" " in runs[-1][-1]["text"] and _OPENS_SENTENCE.match(piece[0]["text"])):
+            runs.append([])
+        runs[-1] += piece
+    return runs
 
 
 def strings_in(value: Any, *, keys: bool = False) -> Iterator[str]:
