@@ -119,7 +119,7 @@ class DenialCircuit(Section):
     """Stops one principal's calls to one agent after too many denials."""
 
     enabled: bool | None = True
-    """Unset: only for callers who signed in, or whom an app names. `true`: for all."""
+    """Unset: only for callers who can be told apart. `true`: for the configured principal too."""
     in_a_row: int = Field(3, ge=1, le=200)
     """This many denials in a row open it."""
     denials: int = Field(10, ge=1, le=200)
@@ -135,10 +135,11 @@ class DenialCircuit(Section):
             raise Mistake(f"{cause}; lower denials", "of_last")
         return self
 
-    def counts(self, caller: Principal) -> bool:
-        """Where nobody signs in, all callers are one principal, and one could stop the rest."""
+    def counts(self, caller: Principal, shared: Principal | None = None) -> bool:
+        """`shared` is the configured principal: all who do not sign in, so one could stop all."""
         if self.enabled is None:
-            return caller.assurance == "authenticated" or caller.via is not None
+            is_shared = shared is not None and caller.key == shared.key
+            return caller.assurance == "authenticated" or not is_shared
         return self.enabled
 
 

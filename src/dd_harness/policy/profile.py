@@ -122,7 +122,7 @@ class Profile(Section):
     def with_roles(self, principal: Principal) -> Principal:
         """The principal, with the roles that this profile gives it in place of an earlier one's."""
         given = {role for role, holders in self.roles.items() if principal.id in holders}
-        if principal.via or not (given or principal.conferred):
+        if principal.via or principal.remote or not (given or principal.conferred):
             return principal
         own = principal.roles - principal.conferred
         return replace(principal, roles=own | given, conferred=frozenset(given - own))
