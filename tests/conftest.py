@@ -1,13 +1,17 @@
+import asyncio
 import functools
 import io
 import os
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import httpx
 import pytest
 from hypothesis import HealthCheck, settings
+
+from support.replaying import false_alarms
 
 from dd_harness.cli import main
 
@@ -55,6 +59,18 @@ httpx._transports.default.create_ssl_context = lambda **given: _tls_context(
 def no_settings_from_outside(monkeypatch):
     for name in [name for name in os.environ if name.startswith("DD_")]:
         monkeypatch.delenv(name)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def every_ledger_replays(tmp_path_factory):
+    """Each run that a file's tests leave in a ledger of files is judged again, and must agree."""
+    base = tmp_path_factory.getbasetemp()
+    before = set(base.iterdir())
+    yield
+    made = [path for path in set(base.iterdir()) - before if not path.is_symlink()]
+    with ThreadPoolExecutor(1) as thread:  # Playwright may have a loop running in this one
+        alarms = thread.submit(asyncio.run, false_alarms(made)).result()
+    assert not alarms, "\n".join(["untouched runs replay differently:", *alarms])
 
 
 @pytest.fixture

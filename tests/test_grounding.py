@@ -220,3 +220,36 @@ async def test_an_agent_cannot_write_what_is_the_harness_s_to_say(tmp_path):
         ("verified", "claimed")
     ]
     assert "mine" not in json.dumps(run.document)
+
+
+FORGED = evidence(MIT, content=ALTERED)
+UNLIKE = {
+    "altered": with_mit(shows=[FORGED]),
+    "altered, then true": with_mit(shows=[FORGED, evidence(MIT)]),
+    "true, then altered": with_mit(shows=[evidence(MIT), FORGED]),
+    "misquoted": quoting("Anything goes"),
+    "misquoted in evidence": with_mit(shows=[evidence(MIT, quote="Anything goes")]),
+}
+
+
+@pytest.mark.parametrize("reply", UNLIKE.values(), ids=UNLIKE)
+async def test_a_record_that_failed_a_comparison_is_never_verified(tmp_path, reply):
+    agent = ScriptedAgent("agent", reply, grounding_mode="retrieval")
+    async with make_conductor(tmp_path, agent, sources=SOURCES) as conductor:
+        run = await conductor.invoke(ask())
+        kept = (await conductor.read(run.id, AUDITOR)).withheld
+    [check], [finding] = run.envelope.checks.sources, run.envelope.checks.grounding
+    assert check.status == kept["sources"][0]["status"] == "mismatch"
+    assert finding.rule == "Q1" or finding.place == check.place
+    assert not any(b"verified" in file.read_bytes() for file in tmp_path.rglob("*.jsonl"))
+
+
+async def test_only_the_altered_record_is_a_mismatch_and_it_escapes_no_redaction(tmp_path):
+    shows = [evidence(MIT, content={**MIT, "by": "ada@example.org"}), evidence(ISC)]
+    reply = with_mit(shows=shows, spans=[retrieval(MIT), retrieval(ISC)])
+    agent = ScriptedAgent("agent", reply, grounding_mode="retrieval")
+    profile = {**PERMISSIVE, "privacy": {"stored": "redact"}}
+    async with make_conductor(tmp_path, agent, profile=profile, sources=SOURCES) as conductor:
+        run = await conductor.invoke(ask())
+    assert [check.status for check in run.envelope.checks.sources] == ["mismatch", "verified"]
+    assert not any(b"ada@" in file.read_bytes() for file in tmp_path.rglob("*.jsonl"))

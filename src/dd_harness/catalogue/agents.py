@@ -117,10 +117,13 @@ class Known:
     def _sources(self) -> list[Source]:
         """Those that its answers may rest on, or are checked against."""
         if self.spec and self.spec.grounding_mode != "retrieval":
-            return []
+            return [s for s in self._watched() if self._may_read(s)]
         given = self.snapshot.sources.of_tenant(self.caller.tenant).only(self.terms.sources)
         used = given if self.granted or not self.card else self._watched()
-        return [s for s in used if s.pin.scope is None or s.pin.scope in self.caller.scopes]
+        return [s for s in used if self._may_read(s)]
+
+    def _may_read(self, source: Source) -> bool:
+        return source.pin.scope is None or source.pin.scope in self.caller.scopes
 
     def _watched(self) -> list[Source]:
         given = self.snapshot.sources.of_tenant(self.caller.tenant).only(self.terms.sources)
@@ -148,7 +151,7 @@ class Known:
                 if lenient:
                     yield Check(by=SOURCE_CHECK, rules=["S3"], mode="observe")
             yield Check(by="schema")
-        elif self.card and self._watched() and terms.identifiers != "off":
+        if self.card and self._watched():
             yield Check(by=IDENTIFIERS, rules=["T1"], mode=terms.identifiers)
         if terms.model_call in ("none", "required"):
             yield Check(by="profile", rules=["M1"])

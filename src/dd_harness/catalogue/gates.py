@@ -18,7 +18,7 @@ from dd_sdk.documents import Json
 GATES = {
     LINTER: ("Checks a contract agent's account of its run.", "AgentResult", "Finding"),
     SOURCE_CHECK: ("Compares each cited record with its pinned copy.", "Evidence", "SourceCheck"),
-    IDENTIFIERS: ("Looks up the identifiers in a plain agent's answer.", "Message", "Finding"),
+    IDENTIFIERS: ("Looks up the identifiers in an agent's answer.", "Message", "Finding"),
     PRIVACY: ("Redacts or refuses personal data and secrets.", "Message", "Redactions"),
 }
 

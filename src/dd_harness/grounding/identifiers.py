@@ -1,15 +1,19 @@
-"""Rule T1: an identifier in a plain agent's answer exists in its source."""
+"""Rule T1: an identifier in anything that an agent releases exists in its source."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from dd_harness.agents.output import Output
 from dd_harness.agents.schemas import Path
 from dd_harness.case import Case
+from dd_harness.grounding.account import Account, is_own
 from dd_harness.grounding.findings import Finding
+from dd_harness.grounding.pinned import Copies, SourceCheck
 from dd_harness.grounding.text import readable, strings_in, text_of
 from dd_harness.sources.library import Sources
-from dd_harness.sources.table import Source
+from dd_harness.sources.table import Pinned, Source
+
+Texts = Iterable[tuple[Path, Iterable[str]]]
 
 
 @dataclass(frozen=True)
@@ -19,7 +23,7 @@ class Mention:
     snapshot_ref: str | None
     """A source that holds it, if any does."""
     echoed: bool
-    """The caller said it first."""
+    """The caller said it first, or a pinned record that the answer cites does."""
 
 
 def watched(case: Case, sources: Sources) -> list[Source]:
@@ -27,15 +31,34 @@ def watched(case: Case, sources: Sources) -> list[Source]:
     return [] if case.terms.identifiers == "off" else [s for s in sources if s.pattern]
 
 
-def find_mentions(case: Case, output: Output, sources: Sources) -> list[Mention]:
+def mentions_in_output(case: Case, output: Output, sources: Sources) -> list[Mention]:
+    """Of a plain agent, whose messages and artifacts are released as they are."""
+    return _mentions(case, sources, _output_texts(output))
+
+
+def mentions_in_account(
+    account: Account, checks: Sequence[SourceCheck], copies: Copies, sources: Sources
+) -> list[Mention]:
+    """Of a contract agent. An id that rule S1 has found missing is not reported twice."""
+    pinned = (copy.content for copy in copies.values() if isinstance(copy, Pinned))
+    given = (text for content in pinned for text in strings_in(content, keys=True))
+    missing = {check.cited.source_id for check in checks if check.status == "missing"}
+    mentions = _mentions(account.case, sources, _account_texts(account, sources), given)
+    return [mention for mention in mentions if mention.identifier not in missing]
+
+
+def _mentions(
+    case: Case, sources: Sources, released: Texts, given: Iterable[str] = ()
+) -> list[Mention]:
     patterned = watched(case, sources)
     if not patterned:
         return []
     said = [text for message in case.said for text in readable(message, "\n")]
-    echoed = {found for found, _ in _matches([*said, *strings_in(case.input)], patterned)}
+    said += [*strings_in(case.input, keys=True), *given]
+    echoed = {found for found, _ in _matches(said, patterned)}
     places: dict[str, Path] = {}
     holders: dict[str, str] = {}
-    for path, texts in _texts(output):
+    for path, texts in released:
         for identifier, source in _matches(texts, patterned):
             places.setdefault(identifier, path)
             if identifier not in holders and source.get(identifier):
@@ -54,7 +77,34 @@ def identifiers_exist(case: Case, mentions: Sequence[Mention]) -> Iterator[Findi
             yield Finding("T1", mention.path, cause, remedy, found, warning=observed)
 
 
-def _texts(output: Output) -> Iterator[tuple[Path, list[str]]]:
+def _account_texts(account: Account, sources: Sources) -> Texts:
+    """Digits in a hash, a run's id or a span's token count are no identifier."""
+    ours = {account.case.input_ref, account.case.invocation_id, *account.children}
+    ours |= {f"invocation:{child}" for child in account.children}
+    ours |= {cited.content_hash for cited in (*account.references, *account.evidence)}
+    ours |= {span.attributes["content_hash"] for span in account.spans if span.name == "retrieval"}
+    ours |= {ref for source in sources for ref in source.pin.snapshot_refs}
+
+    def texts(value: object) -> Iterator[str]:
+        return (text for text in strings_in(value, keys=True) if text not in ours)
+
+    yield ("outcome", "statement"), texts(account.outcome.get("statement"))
+    for name, value in (account.payload or {}).items():
+        yield ("payload", name), texts([name, value])
+    for item in account.evidence:
+        if not is_own(item.source_id):  # else it is the input, or a child's checked envelope
+            yield item.path, texts([item.source_id, item.snapshot_ref, item.content])
+    for span in account.spans:
+        if not span.witnessed:
+            said = {k: v for k, v in span.attributes.items() if not _is_count(k, v)}
+            yield span.path, texts(said)
+
+
+def _is_count(name: str, value: object) -> bool:
+    return name.endswith("_tokens") and isinstance(value, int)
+
+
+def _output_texts(output: Output) -> Texts:
     # An artifact's parts are the chunks of a stream, and an identifier may straddle two of them.
     for position, artifact in enumerate(output.artifacts):
         yield ("artifacts", position), list(readable(artifact, ""))
@@ -65,8 +115,8 @@ def _texts(output: Output) -> Iterator[tuple[Path, list[str]]]:
     yield ("metadata",), list(strings_in(output.metadata, keys=True))
 
 
-def _matches(texts: Sequence[str], sources: Sequence[Source]) -> Iterator[tuple[str, Source]]:
-    for source in sources:
-        for text in texts:
+def _matches(texts: Iterable[str], sources: Sequence[Source]) -> Iterator[tuple[str, Source]]:
+    for text in texts:
+        for source in sources:
             for match in source.pattern.finditer(text) if source.pattern else ():
                 yield match[0], source

@@ -1,6 +1,6 @@
 """Step 5: each cited record against the pinned copy (rules S1 to S3)."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,6 +12,9 @@ from dd_sdk.documents import Json
 
 Copies = Mapping[tuple[str | None, str], Pinned | Literal["missing", "barred"]]
 """By snapshot ref and id. A ref that is not pinned has no key; `barred` is for want of a scope."""
+
+_OF_CONTENT = ("E1", "Q1")
+"""The rules that compare what the agent shows of a record. S2 compares only the hash it gives."""
 
 
 @dataclass(slots=True)
@@ -47,16 +50,37 @@ def look_up(account: Account, sources: Sources) -> Copies:
     }
 
 
-def check_sources(account: Account, copies: Copies) -> tuple[list[SourceCheck], list[Finding]]:
+def check_sources(
+    account: Account, copies: Copies, linted: Iterable[Finding]
+) -> tuple[list[SourceCheck], list[Finding]]:
+    """A record with the true hash is still a `mismatch` if its content or a quote of it is not."""
+    faults = {finding.path for finding in linted if finding.rule in _OF_CONTENT}
+    altered = {(e.key, e.snapshot_ref): e for e in account.evidence if e.path in faults}
+    misquoted = (c for c in (*account.references, *account.evidence) if (*c.path, "quote") in faults)
+    unlike = {cited.key for cited in (*altered.values(), *misquoted)}
     retrieval = account.inherited | {span.key: "claimed" for span in account.retrievals}
     retrieval |= {span.key: "witnessed" for span in account.retrievals if span.witnessed}
     checks, findings = [], []
     for cited in cited_records(account):
         status, finding = _compare(account, cited, copies)
-        checks.append(SourceCheck(cited, status, retrieval.get(cited.key)))
+        if status == "verified" and cited.key in unlike:
+            status = "mismatch"
+        shown = altered.get((cited.key, cited.snapshot_ref), cited)
+        checks.append(SourceCheck(shown, status, retrieval.get(cited.key)))
         if finding:
             findings.append(finding)
     return checks, findings
+
+
+def as_compared(sources: Sequence[Json], findings: Sequence[Json]) -> list[Json]:
+    """Stored source checks. Older ledgers say `verified` of a record that broke E1 or Q1."""
+    unlike = {f.get("found", {}).get("source_id") for f in findings if f["rule"] in _OF_CONTENT}
+    return [
+        {**check, "status": "mismatch"}
+        if check["status"] == "verified" and check.get("source_id") in unlike
+        else check
+        for check in sources
+    ]
 
 
 def _compare(account: Account, cited: Citation, copies: Copies) -> tuple[str, Finding | None]:

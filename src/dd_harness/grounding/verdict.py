@@ -9,7 +9,7 @@ from dd_harness.agents.output import Output
 from dd_harness.case import Case, Failure
 from dd_harness.grounding.account import Account, read_account
 from dd_harness.grounding.findings import Finding
-from dd_harness.grounding.identifiers import find_mentions, identifiers_exist, watched
+from dd_harness.grounding.identifiers import identifiers_exist, mentions_in_account, mentions_in_output, watched
 from dd_harness.grounding.pinned import SourceCheck, check_sources, look_up
 from dd_harness.grounding.quotes import quotes_occur
 from dd_harness.grounding.rules import lint
@@ -105,15 +105,16 @@ def _of_contract(case: Case, spec: Spec, reply: Reply, sources: Sources) -> Verd
     )
     if isinstance(account, Failure):
         return Verdict(account, withheld=True)
-    findings = lint(account)  # step 4
     copies = look_up(account, sources)
-    checks, unpinned = check_sources(account, copies)  # step 5
+    findings = [*lint(account), *quotes_occur(account, copies)]  # step 4
     misfit = _misfit(account)  # step 6
-    findings = [*findings, *unpinned, *quotes_occur(account, copies)]
     evidence = [item.evidence_item() for item in account.evidence]
     if reply.checked:
         findings = [finding for finding in findings if finding.rule not in _ON_EXACT_TEXT]
         misfit, evidence = None, reply.checked["evidence"]
+    checks, unpinned = check_sources(account, copies, findings)  # step 5
+    mentions = mentions_in_account(account, checks, copies, sources)
+    findings += [*unpinned, *identifiers_exist(case, mentions)]
     return Verdict(
         failure=misfit or _gave_up(account.outcome["status"]),
         outcome=account.outcome,
@@ -129,7 +130,7 @@ def _of_contract(case: Case, spec: Spec, reply: Reply, sources: Sources) -> Verd
 
 def _of_plain(case: Case, reply: Reply, sources: Sources) -> Verdict:
     output = reply.output
-    mentions = find_mentions(case, output, sources)
+    mentions = mentions_in_output(case, output, sources)
     turn = output
     if earlier := case.earlier_artifacts:
         turn = replace(output, artifacts=[a for a in output.artifacts if a not in earlier])

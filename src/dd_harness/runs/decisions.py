@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from dd_harness.case import Failure, Referral
+from dd_harness.grounding.pinned import as_compared
 from dd_harness.grounding.verdict import Verdict
 from dd_sdk.documents import Json
 from dd_sdk.hashing import content_hash
@@ -69,11 +70,12 @@ def differences(recorded: Decision, replayed: Decision, *, exact: bool = True) -
 
 
 def _verdicts(decision: Decision) -> dict[str, str]:
+    sources = as_compared(decision.sources, decision.findings)
     return {
         "outcome": decision.outcome,
         "rules": ", ".join(f"{r['rule']} {r['decision']}" for r in decision.rules),
         "findings": ", ".join(sorted(f"{f['rule']} at {f['place']}" for f in decision.findings)),
-        "sources": ", ".join(f"{s['source_id']} {s['status']}" for s in decision.sources),
+        "sources": ", ".join(f"{s['source_id']} {s['status']}" for s in sources),
         "payload": decision.payload_hash or "",
     }
 

@@ -38,6 +38,9 @@ MAX_HELD = 64
 _NO_CARD = Failure("agent-unavailable", "the run has no card")
 _FROM_OUTSIDE = ("budget-exceeded", "run-cancelled", "run-interrupted")
 """Endings that no check gives."""
+_KEPT_OUT = "the privacy gate kept part of what was checked out of the ledger"
+_OF_RELEASE = ("release-required", "release-mismatch")
+"""Refusals that depend on what was published then, whatever the profile says."""
 
 
 @dataclass
@@ -69,6 +72,9 @@ class _Attempt:
     def checks(self, name: str) -> list[Json]:
         return list(self.ending["envelope"]["checks"].get(name, ())) if self.ending else []
 
+    def redacted(self, where: str) -> bool:
+        return self.ending is not None and where in self.ending["envelope"].get("redactions", {})
+
 
 class Replayer:
     """`at_hand` says where pinned files are now; a run's own pins choose among them by hash."""
@@ -96,11 +102,14 @@ class Replayer:
                 done.recorded = as_recorded(attempt.ending)
                 done.replayed = await self._again(attempt, profile, done.notes)
                 done.differences = differences(done.recorded, done.replayed, exact=not profile)
+                if done.differences and await self._reply_was_redacted(attempt):
+                    raise _Unreplayable(_KEPT_OUT)
                 if done.differences:
                     done.result = "differs"
                     break
         except _Unreplayable as why:
-            return replace(done, result="unreplayable", replayed=None, notes=[str(why)])
+            unknown = replace(done, replayed=None, differences=[])
+            return replace(unknown, result="unreplayable", notes=[str(why)])
         return replace(done, notes=list(dict.fromkeys(done.notes)))
 
     async def _again(self, attempt: _Attempt, other: Profile | None, notes: list[str]) -> Decision:
@@ -117,13 +126,15 @@ class Replayer:
             notes.append("that the agent gave no card is taken as recorded")
             return recorded
         if admission.stop:
-            return of_verdict(admission.stop, Verdict(), rules)
+            return _decision(case, admission.stop, Verdict(), rules)
         if "reply" not in ending and recorded.outcome in _FROM_OUTSIDE:
             notes.append(f"its ending, {recorded.outcome}, is taken as recorded")
             return replace(recorded, rules=rules)
         if attempt.called and ending and (stop := _guards(case, attempt, "input", notes)):
             return of_verdict(stop, Verdict(), rules)
         if "reply" not in ending:
+            if attempt.called and recorded.outcome == "referred":
+                raise _Unreplayable("an evaluation keeps no answer that it would have referred")
             if attempt.ending is None:
                 notes.append("an attempt was cut off or paused, so only its admission is replayed")
             return Decision(ADMITTED, "there is no answer to check", rules)
@@ -143,10 +154,41 @@ class Replayer:
                 referral = admission.stop
             else:
                 verdict = verdict.withholding(admission.stop)
+        outward = case.profile.privacy.external and await self._answers_outward(attempt.opening)
+        if outward and not verdict.withheld:
+            verdict = await self._outward(case, attempt, reply, verdict, notes)
         policy = case.profile.privacy.stored
         _, verdict = await screen_reply(policy, reply, verdict, case.is_plain, {})
         stop_at = verdict.failure if verdict.withheld else referral or verdict.failure
-        return of_verdict(stop_at, verdict, rules)
+        return _decision(case, stop_at, verdict, rules)
+
+    async def _outward(
+        self, case: Case, attempt: _Attempt, reply: Reply, verdict: Verdict, notes: list[str]
+    ) -> Verdict:
+        """The privacy gate before an external parent. The ledger has only what it let through."""
+        policy, recorded = case.profile.privacy.external, as_recorded(attempt.ending)
+        if attempt.redacted("external"):
+            own: Profile = await self._document(attempt.opening["policy_digest"], "profile")
+            if own.privacy.external != policy:
+                raise _Unreplayable(_KEPT_OUT)
+            if recorded.outcome == "privacy-refused":
+                notes.append("the privacy gate's refusal of the answer is taken as recorded")
+                return verdict.withholding(Failure(recorded.outcome, recorded.why))
+        return (await screen_reply(policy, reply, verdict, case.is_plain, {}, "external"))[1]
+
+    async def _reply_was_redacted(self, attempt: _Attempt) -> bool:
+        """Then the checks read other words than those that are stored, and may well differ."""
+        changed = attempt.redacted("external") and "reply" in (attempt.ending or {})
+        return changed and await self._answers_outward(attempt.opening)
+
+    async def _answers_outward(self, opening: Json) -> bool:
+        """Whether an external agent delegated the run."""
+        if "parent" not in opening or Request(**opening["request"]).guard_s is not None:
+            return False
+        parent = await Record.load(self._store, opening["parent"])
+        if parent is None or parent.erased:
+            raise _Unreplayable("the run that delegated it is erased")
+        return "external" in parent.opening
 
     async def _case(self, attempt: _Attempt, other: Profile | None, notes: list[str]) -> Case:
         opening = attempt.opening
@@ -154,8 +196,8 @@ class Replayer:
         own: Profile = await self._document(opening["policy_digest"], "profile")
         if own.privacy.stored and attempt.ending is None:
             raise _Unreplayable("it was cut off before it said what the privacy gate had kept out")
-        if attempt.ending and attempt.ending["envelope"].get("redactions", {}).get("stored"):
-            raise _Unreplayable("the privacy gate kept part of what was checked out of the ledger")
+        if attempt.redacted("stored"):
+            raise _Unreplayable(_KEPT_OUT)
         profile, digest = other or own, opening.get("card_digest")
         screened = await screen_request(profile.privacy, request, "external" in opening)
         standing = _standing(attempt, own, profile)
@@ -163,6 +205,10 @@ class Replayer:
             notes.append("the open circuit is taken as recorded")
         if standing.approved or standing.exceptions:
             notes.append("stewards' approvals and exceptions are taken as recorded")
+        if standing.refusal and standing.refusal.slug in _OF_RELEASE:
+            notes.append("that no release covered the call is taken as recorded")
+        else:
+            standing = replace(standing, refusal=screened.refusal)
         return Case(
             invocation_id=opening["invocation_id"],
             at=datetime.fromisoformat(opening["at"]),
@@ -172,12 +218,12 @@ class Replayer:
             profile=profile,
             card=await self._document(digest, "card") if digest else _NO_CARD,
             turn=opening["turn"],
-            parts=request.other_parts,
+            parts=screened.sent.other_parts,
             said=own_messages(opening.get("earlier", {}), request.message),
             earlier_artifacts=opening.get("earlier", {}).get("artifacts", ()),
             lineage=tuple(opening.get("lineage", ())),
             is_guard=request.guard_s is not None,
-            standing=replace(standing, refusal=screened.refusal),
+            standing=standing,
         )
 
     async def _judged(self, case: Case, reply: Reply, digest: str) -> Verdict:
@@ -185,7 +231,7 @@ class Replayer:
         tenant, allowed = case.principal.tenant, case.terms.sources
         verdict = judge(case, reply, found.of_tenant(tenant).only(allowed))
         cited = {check.cited.snapshot_ref for check in verdict.sources}
-        scanned = case.is_plain and case.terms.identifiers != "off" and not reply.failure
+        scanned = case.terms.identifiers != "off" and not reply.failure
         for pin in lost:
             refs = set(pin.snapshot_refs)
             given = (allowed is None or refs & set(allowed)) and tenant in (pin.tenants or [tenant])
@@ -228,6 +274,14 @@ class Replayer:
                 continue
             lost.append(pin)
         return Sources(found), lost
+
+
+def _decision(
+    case: Case, stop: Failure | Referral | None, verdict: Verdict, rules: list[Json]
+) -> Decision:
+    if isinstance(stop, Referral) and case.principal.evaluation:  # nobody can be asked
+        return Decision("referred", stop.reason, rules)
+    return of_verdict(stop, verdict, rules)
 
 
 def _attempts(record: Record) -> Iterator[_Attempt]:

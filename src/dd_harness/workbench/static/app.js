@@ -3,7 +3,7 @@ import { Empty, Notice, Page } from "./parts/basics.js";
 import { Action } from "./parts/forms.js";
 import { Failure, Loaded, useLoad } from "./parts/loading.js";
 import { link, useRoute } from "./router.js";
-import { begin, signIn, signOut } from "./session.js";
+import { begin, signIn, signOut, whenSignedOutElsewhere } from "./session.js";
 import { html, render, useEffect, useErrorBoundary, useRef, useState } from "./view.js";
 
 // `roles` only tidies the navigation: the routes decide. `one` is the module for an address with an id.
@@ -68,8 +68,7 @@ function Frame({ me }) {
   }, [place]);
   function leave() {
     signOut();
-    history.replaceState(null, "", location.pathname);
-    show(null);
+    clear();
   }
   return html`
     <div class="frame">
@@ -134,6 +133,12 @@ const show = (me, error) =>
     document.getElementById("app"),
   );
 
+function clear() {
+  history.replaceState(null, "", location.pathname);
+  show(null);
+}
+
+whenSignedOutElsewhere(clear);
 begin().then(
   (me) => me === undefined || show(me),
   (error) => show(null, error),

@@ -185,7 +185,7 @@ function Content({ run, me }) {
     }
     ${
       withheld &&
-      html`<${Withheld} withheld=${withheld} />`
+      html`<${Withheld} envelope=${envelope} withheld=${withheld} />`
     }
     ${
       envelope &&

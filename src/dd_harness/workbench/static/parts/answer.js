@@ -13,7 +13,7 @@ const MEANINGS = {
   claimed: "The agent says that it read it.",
   unresolved: "Its source is not pinned here, so it was not compared.",
   missing: "The pinned copy has no such record.",
-  mismatch: "The pinned record is different.",
+  mismatch: "What the agent gave or quoted differs from the pinned record.",
 };
 const PLUMBING = ["grounded_on", "schema_class"];
 
@@ -197,7 +197,7 @@ function Pinned({ check, quotes }) {
 }
 
 /** For an auditor or a steward: what the agent said, and what it cited against what is pinned. */
-export function Withheld({ withheld: { reply, sources = [], found, late } }) {
+export function Withheld({ envelope, withheld: { reply, sources = [], found, late } }) {
   const parts = reply ? partsOf(reply) : [];
   const result = parts.find((part) => part.data?.result)?.data.result;
   const evidence = Array.isArray(result?.evidence) ? result.evidence : [];
@@ -217,8 +217,10 @@ export function Withheld({ withheld: { reply, sources = [], found, late } }) {
         found &&
         html`<${Value} of=${found} />`
       }
-      ${sources.map((check) => {
-        const item = evidence.find((one) => one?.source_id === check.source_id);
+      ${sources.map((check, position) => {
+        // By its place, since two items may bear one id. The envelope lists the same checks.
+        const place = envelope.checks.sources[position]?.place ?? "";
+        const item = evidence[place.match(/^\/evidence\/(\d+)$/)?.[1]];
         const quotes = quotesOf(result?.payload, check.source_id);
         return html`
           <${Citation} id=${check.source_id} snapshot=${check.snapshot_ref} check=${check}>

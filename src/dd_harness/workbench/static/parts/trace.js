@@ -50,12 +50,15 @@ function stepsOf({ envelope, spans, state }) {
       : ["warn", `warns of ${rules}`];
   };
   const verified = sources.filter((check) => check.status === "verified").length;
+  // By the findings, since an envelope from an older release says `verified` beside them.
+  const unlike = sources.length && grounding.some(({ rule }) => rule === "E1" || rule === "Q1");
+  const compared = unlike ? ["bad", "not as pinned"] : verified && ["good", `${verified} verified`];
   return after(
     admitted,
     accepted,
     ["good", "answered"],
     judged(false, envelope.grounding_mode ? ["good", "no finding"] : ["plain", "a plain agent"]),
-    judged(true, verified ? ["good", `${verified} verified`] : untold || ["plain", "none compared"]),
+    judged(true, compared || untold || ["plain", "none compared"]),
     slug === "grounding-violation" ? ["plain", "nothing released"] : stop || ["good", "released"],
   );
 }
