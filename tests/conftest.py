@@ -10,7 +10,6 @@ from types import SimpleNamespace
 import httpx
 import pytest
 from hypothesis import HealthCheck, settings
-
 from support.replaying import false_alarms
 
 from dd_harness.cli import main

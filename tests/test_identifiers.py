@@ -87,6 +87,11 @@ PLAIN = {
     "task metadata": lambda name: [Status("completed", message({"text": "x"}), metadata={name: 1})],
     "progress": lambda name: [Status("working", message({"text": name})), *artifact({"text": "x"})],
     "chunks": lambda name: artifact({"text": name[:3]}, {"text": name[3:]}),
+    "unknown field": lambda name: ending_with(see=name),
+    "message, then artifact": lambda name: [
+        Status("working", message({"text": name[:3]})),
+        *artifact({"text": name[3:]}),
+    ],
     "parts": lambda name: ending_with({"text": name[:3]}, {"text": name[3:]}),
 }
 
@@ -148,3 +153,17 @@ async def test_the_harness_s_own_ids_and_hashes_are_not_read_as_identifiers(tmp_
     sources = {REF: {"records": [MIT], "id_pattern": r"[0-9a-f]{8}"}}
     async with make_conductor(tmp_path, agent, sources=sources) as conductor:
         assert (await conductor.invoke(ask())).envelope.outcome.status == "succeeded"
+
+
+@pytest.mark.parametrize(("then", "found"), [("Found it.", set()), ("9", {"T1"})])
+async def test_the_next_sentence_does_not_lengthen_a_true_identifier(tmp_path, then, found):
+    said = [Status("working", message({"text": "Reading 10.1/a"})), *artifact({"text": then})]
+    sources = {REF: {"records": [{"id": "10.1/a"}], "id_pattern": r"10\.\d+/\w+"}}
+    async with make_conductor(tmp_path, Speaking(said), sources=sources) as conductor:
+        assert rules(await conductor.invoke(say("x"))) == found
+
+
+async def test_the_digits_of_an_artifact_s_uuid_are_no_identifier(tmp_path):
+    said = artifact({"text": "x"}, artifactId="19999990-aaaa-4bbb-8ccc-dddddddddddd")
+    async with conducting(tmp_path, Speaking(said)) as conductor:
+        assert rules(await conductor.invoke(say("x"))) == set()

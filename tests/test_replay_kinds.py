@@ -7,9 +7,11 @@ from pathlib import Path
 import pytest
 from support.accounts import MIT, SOURCES, account, ask, citing, evidence, say, the_input
 from support.replaying import false_alarms
+from test_identifiers import Speaking, message
 
 from dd_harness import Request
-from dd_harness.grounding import pinned
+from dd_harness.agents.events import Status
+from dd_harness.grounding import pinned, verdict
 from dd_harness.policy.profile import Profile
 from dd_harness.runs.record import Record
 from dd_harness.runs.replay import Replayer
@@ -118,6 +120,15 @@ async def test_an_older_ledger_s_altered_record_that_says_verified(tmp_path, mon
             older.setattr(pinned, "_OF_CONTENT", ())
             run = await conductor.invoke(ask())
         assert run.envelope.checks.sources[0].status == "verified"
+        assert (await replays(conductor, tmp_path, "agent")).result == "same"
+
+
+async def test_an_older_ledger_s_answer_with_a_line_for_each_piece(tmp_path, monkeypatch):
+    agent = Speaking([Status("completed", message({"text": "Use "}, {"text": "CC0."}))])
+    async with make_conductor(tmp_path, agent) as conductor:
+        with monkeypatch.context() as older:
+            older.setattr(verdict, "answer_text", lambda _: "Use \nCC0.")
+            await conductor.invoke(say("x"))
         assert (await replays(conductor, tmp_path, "agent")).result == "same"
 
 

@@ -13,7 +13,7 @@ from dd_harness.agents.schemas import Path
 from dd_harness.case import Case, Failure
 from dd_harness.clock import stamp
 from dd_harness.grounding.findings import Finding
-from dd_harness.grounding.text import text_of
+from dd_harness.grounding.text import joined
 from dd_sdk.contract import RESULT_ARTIFACT, Status
 from dd_sdk.documents import DocumentError, Json, check_contract
 
@@ -122,7 +122,8 @@ def read_account(
     case: Case, spec: Spec, output: Output, witnessed: Sequence[Json], children: Mapping[str, Json]
 ) -> Account | Failure:
     if output.state in PAUSED:
-        question = text_of(output.message["parts"]) if output.message else ""
+        parts = output.message["parts"] if output.message else ()
+        question = joined(part.get("text", "") for part in parts)
         return Account(case, spec, {"status": "suspended", "statement": question})
     data = _result_data(output)
     if isinstance(data, str):

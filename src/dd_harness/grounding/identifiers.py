@@ -1,5 +1,6 @@
 """Rule T1: an identifier in anything that an agent releases exists in its source."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -9,11 +10,18 @@ from dd_harness.case import Case
 from dd_harness.grounding.account import Account, is_own
 from dd_harness.grounding.findings import Finding
 from dd_harness.grounding.pinned import Copies, SourceCheck
-from dd_harness.grounding.text import readable, strings_in, text_of
+from dd_harness.grounding.text import readable, readings, strings_in
 from dd_harness.sources.library import Sources
 from dd_harness.sources.table import Pinned, Source
+from dd_sdk.documents import Json
 
 Texts = Iterable[tuple[Path, Iterable[str]]]
+
+_ACROSS_PIECES = ("messages",)
+_FRAME = frozenset({"parts", "role", "messageId", "taskId", "contextId"})
+_OPAQUE = re.compile(r"[0-9a-f]{64}|[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
+"""A hash or a UUID. Some of its digits may fit a pattern by chance."""
+_NEXT_SENTENCE = re.compile(r"[.:!?]?[A-Z][a-z]")
 
 
 @dataclass(frozen=True)
@@ -33,7 +41,17 @@ def watched(case: Case, sources: Sources) -> list[Source]:
 
 def mentions_in_output(case: Case, output: Output, sources: Sources) -> list[Mention]:
     """Of a plain agent, whose messages and artifacts are released as they are."""
-    return _mentions(case, sources, _output_texts(output))
+    mentions = _mentions(case, sources, _output_texts(output))
+    known = {m.identifier for m in mentions if m.snapshot_ref or m.echoed}
+    longest = max(map(len, known), default=0)
+
+    def runs_on(name: str) -> bool:
+        """A known identifier ended one piece, and a sentence began the next."""
+        return any(
+            name[: m.start()] in known for m in _NEXT_SENTENCE.finditer(name, 0, longest + 3)
+        )
+
+    return [m for m in mentions if m.path != _ACROSS_PIECES or not runs_on(m.identifier)]
 
 
 def mentions_in_account(
@@ -107,16 +125,23 @@ def _is_count(name: str, value: object) -> bool:
 def _output_texts(output: Output) -> Texts:
     # An artifact's parts are the chunks of a stream, and an identifier may straddle two of them.
     for position, artifact in enumerate(output.artifacts):
-        yield ("artifacts", position), list(readable(artifact, ""))
+        yield ("artifacts", position), _all_of(artifact, "")
     for position, message in enumerate(output.messages):
-        yield ("messages", position), list(readable(message, "\n"))
-    # Some agents stream their tokens as status messages instead.
-    yield ("messages",), ["".join(text_of(message["parts"], "") for message in output.messages)]
-    yield ("metadata",), list(strings_in(output.metadata, keys=True))
+        yield ("messages", position), _all_of(message, "\n")
+    yield ("metadata",), strings_in(output.metadata, keys=True)
+    yield _ACROSS_PIECES, readings(output)
+
+
+def _all_of(holder: Json, between: str) -> Iterator[str]:
+    """With the fields that A2A does not define, since they are passed on too."""
+    yield from readable(holder, between)
+    yield from strings_in([v for name, v in holder.items() if name not in _FRAME], keys=True)
 
 
 def _matches(texts: Iterable[str], sources: Sequence[Source]) -> Iterator[tuple[str, Source]]:
     for text in texts:
+        opaque = _OPAQUE.fullmatch(text)
         for source in sources:
             for match in source.pattern.finditer(text) if source.pattern else ():
-                yield match[0], source
+                if not opaque or match[0] == text:
+                    yield match[0], source

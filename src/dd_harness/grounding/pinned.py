@@ -56,7 +56,9 @@ def check_sources(
     """A record with the true hash is still a `mismatch` if its content or a quote of it is not."""
     faults = {finding.path for finding in linted if finding.rule in _OF_CONTENT}
     altered = {(e.key, e.snapshot_ref): e for e in account.evidence if e.path in faults}
-    misquoted = (c for c in (*account.references, *account.evidence) if (*c.path, "quote") in faults)
+    misquoted = (
+        c for c in (*account.references, *account.evidence) if (*c.path, "quote") in faults
+    )
     unlike = {cited.key for cited in (*altered.values(), *misquoted)}
     retrieval = account.inherited | {span.key: "claimed" for span in account.retrievals}
     retrieval |= {span.key: "witnessed" for span in account.retrievals if span.witnessed}

@@ -9,11 +9,16 @@ from dd_harness.agents.output import Output
 from dd_harness.case import Case, Failure
 from dd_harness.grounding.account import Account, read_account
 from dd_harness.grounding.findings import Finding
-from dd_harness.grounding.identifiers import identifiers_exist, mentions_in_account, mentions_in_output, watched
+from dd_harness.grounding.identifiers import (
+    identifiers_exist,
+    mentions_in_account,
+    mentions_in_output,
+    watched,
+)
 from dd_harness.grounding.pinned import SourceCheck, check_sources, look_up
 from dd_harness.grounding.quotes import quotes_occur
 from dd_harness.grounding.rules import lint
-from dd_harness.grounding.text import text_of
+from dd_harness.grounding.text import all_text, answer_text, this_turn
 from dd_harness.sources.library import Sources
 from dd_harness.values import immutable
 from dd_sdk.documents import Json
@@ -50,8 +55,8 @@ class Verdict:
     """The ids of the pinned records that the answer names."""
     withheld: bool = False
     """The agent said something that the caller may not see."""
-    on_the_way: list[Json] = field(default_factory=list)
-    """Parts that a plain agent said while it worked. They are released, but are no payload."""
+    turn: Output | None = None
+    """All that a plain agent said in this turn. It is released, though not all of it is payload."""
 
     @property
     def answer(self) -> Json:
@@ -61,11 +66,10 @@ class Verdict:
     @property
     def all_said(self) -> Json:
         """The answer with what is released beside it, as rules and the assessor must judge it."""
-        if self.payload is None or not self.on_the_way:
+        if self.payload is None or self.turn is None:
             return self.answer
-        texts = self.payload["message_text"], text_of(self.on_the_way)
-        payload = {**self.payload, "message_text": "\n".join(filter(None, texts))}
-        if others := [part for part in self.on_the_way if "text" not in part]:
+        payload = {**self.payload, "message_text": all_text(self.turn)}
+        if others := [p for m in self.turn.history for p in m["parts"] if "text" not in p]:
             payload["parts"] = [*payload.get("parts", ()), *others]
         return {**self.answer, "payload": payload}
 
@@ -131,16 +135,9 @@ def _of_contract(case: Case, spec: Spec, reply: Reply, sources: Sources) -> Verd
 def _of_plain(case: Case, reply: Reply, sources: Sources) -> Verdict:
     output = reply.output
     mentions = mentions_in_output(case, output, sources)
-    turn = output
-    if earlier := case.earlier_artifacts:
-        turn = replace(output, artifacts=[a for a in output.artifacts if a not in earlier])
-    answer = turn.parts
-    texts = [text_of(artifact["parts"], "") for artifact in turn.artifacts]
-    texts.append(text_of(turn.message["parts"]) if turn.message else "")
-    if not answer:  # all that the agent said, it said while it worked
-        texts = [text_of(message["parts"]) for message in turn.history]
-    payload: Json = {"schema_class": "Message", "message_text": "\n".join(filter(None, texts))}
-    if others := [part for part in answer if "text" not in part]:
+    turn = this_turn(output, case.earlier_artifacts)
+    payload: Json = {"schema_class": "Message", "message_text": answer_text(turn)}
+    if others := [part for part in turn.parts if "text" not in part]:
         payload["parts"] = others
     return Verdict(
         failure=_gave_up(output.state),
@@ -148,7 +145,7 @@ def _of_plain(case: Case, reply: Reply, sources: Sources) -> Verdict:
         payload=payload,
         findings=list(identifiers_exist(case, mentions)),
         cited={mention.identifier for mention in mentions if mention.snapshot_ref},
-        on_the_way=[p for m in turn.history for p in m["parts"] if answer or "text" not in p],
+        turn=turn,
     )
 
 

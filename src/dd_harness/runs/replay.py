@@ -13,6 +13,7 @@ from pydantic import SecretStr
 from dd_harness.agents.cards import Card
 from dd_harness.case import Case, Failure, Referral, Standing
 from dd_harness.errors import HarnessError
+from dd_harness.grounding.text import text_of
 from dd_harness.grounding.verdict import Reply, Verdict, judge
 from dd_harness.identity.principal import Principal
 from dd_harness.policy.admission import admit_request, admit_result
@@ -160,7 +161,7 @@ class Replayer:
         policy = case.profile.privacy.stored
         _, verdict = await screen_reply(policy, reply, verdict, case.is_plain, {})
         stop_at = verdict.failure if verdict.withheld else referral or verdict.failure
-        return _decision(case, stop_at, verdict, rules)
+        return _decision(case, stop_at, _as_joined_then(verdict, ending), rules)
 
     async def _outward(
         self, case: Case, attempt: _Attempt, reply: Reply, verdict: Verdict, notes: list[str]
@@ -284,6 +285,19 @@ def _decision(
     return of_verdict(stop, verdict, rules)
 
 
+def _as_joined_then(verdict: Verdict, ending: Json) -> Verdict:
+    """Older releases gave each piece of a plain agent's text a line. That is the same answer."""
+    turn, then = verdict.turn, ending["envelope"].get("payload") or {}
+    if turn is None or verdict.payload is None:
+        return verdict
+    last = [turn.message] if turn.message else []
+    pieces = [text_of(artifact["parts"], "") for artifact in turn.artifacts]
+    pieces += [text_of(message["parts"]) for message in (last if turn.parts else turn.history)]
+    if then.get("message_text") != (lines := "\n".join(filter(None, pieces))):
+        return verdict
+    return replace(verdict, payload={**verdict.payload, "message_text": lines})
+
+
 def _attempts(record: Record) -> Iterator[_Attempt]:
     attempt = None
     for entry in record.entries:
@@ -309,10 +323,11 @@ def _standing(attempt: _Attempt, own: Profile, profile: Profile) -> Standing:
         if note["mode"] == "enforce" and "exception" not in note
     }
     kept = {r.id for r in profile.rules if r.exceptions and r.digest in worded} - lost
+    circuit = profile.denial_circuit.enabled is not False
     return replace(
         standing,
         exceptions={rule: name for rule, name in standing.exceptions.items() if rule in kept},
-        circuit_open_until=standing.circuit_open_until if profile.denial_circuit.enabled else None,
+        circuit_open_until=standing.circuit_open_until if circuit else None,
     )
 
 

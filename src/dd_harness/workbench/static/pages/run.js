@@ -60,7 +60,9 @@ function Particulars({ run }) {
         Release:
           envelope?.release &&
           html`<a class="mono" href=${link("releases", envelope.release)}>${envelope.release}</a>`,
-        Models: envelope?.usage && spent(envelope.usage),
+        Models: envelope?.usage
+          ? spent(envelope.usage)
+          : envelope && "none through the harness; any other use is unknown",
         "Part of":
           run.parent &&
           html`<${RunLink} id=${run.parent} />`,
