@@ -248,7 +248,7 @@ def test_nobody_joins_another_s_task_or_context(world):
     assert world.send("open", "x", world.bob, taskId=hers["id"])["code"] == -32001
     his = [world.send("open", "x", world.bob, contextId="shared-name") for _ in range(2)]
     contexts = [heard[2] for heard in world.puppet.heard[-3:]]
-    assert contexts[0] == "shared-name" == his[0]["contextId"]
+    assert contexts[0] != "shared-name" == his[0]["contextId"]
     assert contexts[1] == contexts[2] != "shared-name"
 
 

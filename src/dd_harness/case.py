@@ -51,7 +51,9 @@ class Standing:
     may_wait: bool = False
     """A step of a workflow: it may wait for a steward although it has a parent."""
     unapproved: str | None = None
-    """In an evaluation: why the profile in force would have a steward decide this call."""
+    """Only in stored evaluations: why the profile in force would have referred the call."""
+    unperformed: str | None = None
+    """In an evaluation: why the call is not really made, even if it is admitted."""
 
     def stored(self) -> Json:
         fields = {**vars(self), "refusal": vars(self.refusal) if self.refusal else None}
@@ -85,6 +87,8 @@ class Case:
     standing: Standing = Standing()
     earlier_artifacts: Sequence[Json] = ()
     """Those that the task had before this turn."""
+    keyed_input_hash: str | None = None
+    """Stands for the input's hash where the ledger keeps less than the input."""
 
     @property
     def spec(self) -> Spec | None:
@@ -129,4 +133,4 @@ class Case:
 
     @cached_property
     def input_hash(self) -> str:
-        return content_hash(self.input)
+        return self.keyed_input_hash or content_hash(self.input)

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Self
 
 from dd_harness.background import Background
 from dd_harness.case import Failure, Referral
-from dd_harness.errors import HarnessError, Refused
+from dd_harness.errors import HarnessError, Refused, Unanswered, once_begun
 from dd_harness.grounding.verdict import Reply, Verdict, judge
 from dd_harness.identity.principal import Principal
 from dd_harness.jobs import Jobs, LocalJobs
-from dd_harness.review.approvals import unspent_decision
+from dd_harness.review.approvals import last_referral, unspent_decision
 from dd_harness.review.assessor import assess, decision_of
 from dd_harness.review.desk import Desk
 from dd_harness.review.exceptions import Exceptions
-from dd_harness.runs import current_trace
+from dd_harness.runs import current_trace, sealing
 from dd_harness.runs.calling import LATE_ANSWER_S, Caller
 from dd_harness.runs.following import Follower
 from dd_harness.runs.gatekeeping import Gatekeeper
@@ -24,6 +24,7 @@ from dd_harness.runs.opening import Opener
 from dd_harness.runs.pausing import Pauses
 from dd_harness.runs.record import WORKING, Record
 from dd_harness.runs.recorder import Recorder
+from dd_harness.runs.repeats import Claim, Repeats
 from dd_harness.runs.request import Request
 from dd_harness.runs.run import Live, Run, Watcher
 from dd_harness.runs.screening import screen_failure, screen_reply
@@ -63,9 +64,10 @@ class Conductor:
         self._retiring = Background()
         self._principal = principal
         self.exceptions = Exceptions(store)
-        self._opener = Opener(store, self.live, self.slots, self.exceptions, replicas)
+        self._opener = Opener(store, self.live, self.slots, self.exceptions, principal)
+        self._repeats = Repeats(store, self.live, limits.repeat_window_s, replicas)
         self._gate = Gatekeeper(self.exceptions)
-        self._recorder = Recorder(store, self.live)
+        self._recorder = Recorder(store, self.live, principal)
         self._caller = Caller(self._recorder, self.live, self.invoke, replicas)
         self.grants = self._caller.grants
         self.upkeep = Upkeep(
@@ -79,7 +81,9 @@ class Conductor:
         )
         self.follower = Follower(store, load, lambda: self.snapshot, self.swap)
         self.upkeep.chores.append(self.follower.keep_looking)
-        self.desk = Desk(store, lambda: self.snapshot.profile, self.upkeep.go_on)
+        self.desk = Desk(
+            store, lambda: self.snapshot.profile, self.upkeep.go_on, lambda: self.snapshot.agents
+        )
         self._pauses = Pauses(store, self.live, self._recorder, self._woken, self.jobs)
         self.live.listeners.append(self._pauses.hear)
         self._running = Background()
@@ -247,22 +251,22 @@ class Conductor:
         parent: Run | None,
         snapshot: Snapshot | None,
     ) -> Record:
-        """Another run may take this one's key, turn or context first. Looking again then tells."""
+        """Another run may take this one's key or turn first. Looking again then tells."""
+        agent = (snapshot or self.snapshot).agents.get(request.agent_id)
         for _ in range(3):
-            if not request.step and (
-                earlier := await self._opener.repeated(request, caller, watch)
-            ):
-                return earlier
+            found = await self._repeats.find(request, caller, agent, parent)
+            if isinstance(found, Record) and not request.step:
+                return await self._repeats.outcome(found.id, watch)
             try:
-                if request.step and (earlier := await self._opener.begun(request, caller)):
-                    return await self._step_again(earlier, parent)
-                record = await self._attempt(request, caller, watch, parent, None, snapshot)
+                if isinstance(found, Record):
+                    return await self._step_again(await self._repeats.step(found), parent)
+                record = await self._attempt(request, caller, watch, parent, found, snapshot)
                 return await self._if_assessed(record, watch, parent)
             except Conflict as conflict:
                 if conflict.what == "version" and self.replicas and parent is None:
-                    return await self._opener.outcome(conflict.name, None)  # it was taken over
-                if conflict.what != "key":
-                    break
+                    return await self._repeats.outcome(conflict.name, None)  # it was taken over
+                if conflict.what == "version":
+                    raise Unanswered("overloaded", conflict.name) from None
         raise Refused("overloaded", "the run was overtaken by another; try again")
 
     async def _step_again(self, record: Record, parent: Run | None) -> Record:
@@ -280,7 +284,12 @@ class Conductor:
         opening = record.opening
         current_trace.enter(opening["trace_id"])
         trace = f"00-{opening['trace_id']}-{opening['span_id']}-01"
-        request = Request(**{**opening["request"], "traceparent": trace})
+        agent = (parent.snapshot if parent else self.snapshot).agents.get(record.facts["agent"])
+        asked = await sealing.request_of(self.store, record, agent)
+        referral = last_referral(record)
+        if asked is None and not (referral and "reply" in (referral.body or {})):
+            return await self._recorder.settle(record, sealing.not_kept(record))
+        request = replace(asked or Request(**opening["request"]), traceparent=trace)
         caller = self._acting(Principal.restored(opening["principal"]))
         return await self._if_assessed(
             await self._attempt(request, caller, watch, parent, record), watch, parent
@@ -292,7 +301,8 @@ class Conductor:
         """A referral that the assessor has settled goes on while its caller still waits."""
         if unspent_decision(record) is None:
             return record
-        return await self.upkeep.act_on(record, lambda: self._resumed(record, watch, parent))
+        with once_begun(record.id, Conflict, idempotent=record.idempotent):
+            return await self.upkeep.act_on(record, lambda: self._resumed(record, watch, parent))
 
     async def _attempt(
         self,
@@ -300,17 +310,25 @@ class Conductor:
         caller: Principal,
         watch: Watcher | None,
         parent: Run | None,
-        resume: Record | None,
+        start: Record | Claim,
         snapshot: Snapshot | None = None,
     ) -> Record:
+        """Take a new run, or a stored one again, through the steps."""
+        resume, claim = (start, Claim()) if isinstance(start, Record) else (None, start)
         if self.closing and parent is None:
             raise Refused("overloaded", "the harness is shutting down")
         if self.replicas:
             await self.replicas.present()
         snapshot = parent.snapshot if parent else snapshot or self.snapshot
         async with self._opener.begin(
-            snapshot, request, caller, watch=watch, parent=parent, resume=resume
+            snapshot, request, caller, watch=watch, parent=parent, resume=resume, claim=claim
         ) as run:
             if self._cut_off and parent is None:  # it was still queued when the grace ended
                 raise Refused("overloaded", "the harness is shutting down")
-            return await self._steps(run)
+            try:
+                return await self._steps(run)
+            except Exception:
+                if not run.entries:
+                    raise
+                with once_begun(run.id, Conflict, idempotent=run.agent.options.idempotent):
+                    raise

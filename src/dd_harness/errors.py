@@ -1,8 +1,14 @@
 """The errors that people and callers are meant to read."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from dd_harness.problems import PROBLEMS, problem
 from dd_sdk.documents import Json
+
+log = logging.getLogger(__name__)
 
 
 class HarnessError(Exception):
@@ -27,3 +33,43 @@ class Refused(HarnessError):
         self.slug = slug
         self.detail = detail
         self.metadata = metadata or {}
+        self.status = PROBLEMS[slug].http
+        self.problem = problem(slug, detail)
+
+
+class Unanswered(Refused):
+    """A refusal of a request whose run has begun, so that its agent may have acted."""
+
+    def __init__(self, slug: str, invocation_id: str, *, idempotent: bool = False) -> None:
+        title = PROBLEMS[slug].title
+        detail = (
+            f"{title[0].lower()}{title[1:]}, so the outcome of run {invocation_id} cannot be "
+            "given. Its agent may have acted: read that run before you ask again"
+        )
+        said = problem(slug, detail, acted=True, idempotent=idempotent)
+        retryable = str(said["retryable"]).lower()  # an ErrorInfo's metadata is all text
+        named = {"dd.invocation_id": invocation_id, "effect": "unknown", "retryable": retryable}
+        super().__init__(slug, detail, named)
+        self.problem = said | {"invocation_id": invocation_id}
+        if not said["retryable"]:
+            self.status = 500  # clients and proxies take 429 and 503 as leave to send it again
+
+
+@contextmanager
+def once_begun(
+    invocation_id: str, *passing: type[Exception], idempotent: bool = False
+) -> Iterator[None]:
+    """Report whatever goes wrong in the block, but for `passing`, as `Unanswered`."""
+    try:
+        yield
+    except Unanswered as error:
+        if error.problem["invocation_id"] == invocation_id:
+            raise
+        raise Unanswered(error.slug, invocation_id, idempotent=idempotent) from error
+    except Refused as error:
+        raise Unanswered(error.slug, invocation_id, idempotent=idempotent) from error
+    except passing:
+        raise
+    except Exception as error:
+        log.error("run %s could not be answered", invocation_id, exc_info=error)
+        raise Unanswered("internal-error", invocation_id) from error

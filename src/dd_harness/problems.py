@@ -72,12 +72,16 @@ PROBLEMS: dict[str, ProblemType] = {
     "own-work": ProblemType("A second person must decide", http=403, rpc=-32600),
     "review-closed": ProblemType("The matter is no longer open", http=409),
     "review-claimed": ProblemType("Another steward has claimed the review", http=409),
+    "review-changed": ProblemType(
+        "What governs the call has changed since it was referred", http=409
+    ),
     "review-rejected": ProblemType(
         "A review rejected it", "rejected", terminal_basis="review_rejected"
     ),
     "circuit-open": ProblemType(
         "The caller has been denied too often", "rejected", terminal_basis="denial_circuit"
     ),
+    "not-performed": ProblemType("An evaluation does not make this call", "rejected"),
     "gate-closed": ProblemType(
         "A workflow's gate closed", "rejected", terminal_basis="gate_closed"
     ),
@@ -111,8 +115,12 @@ PROBLEMS: dict[str, ProblemType] = {
 }
 
 
-def problem(slug: str, detail: str, *, acted: bool = False) -> Json:
-    """An RFC 9457 problem, without `status`. `acted` says that the agent may have acted."""
+def problem(slug: str, detail: str, *, acted: bool = False, idempotent: bool = False) -> Json:
+    """An RFC 9457 problem, without `status`.
+
+    `acted` says that the agent may have acted. Only an idempotent one may then be asked again.
+    """
     kind = PROBLEMS[slug]
+    retryable = kind.retryable and (idempotent or not acted)
     described = {"type": f"/problems/{slug}", "title": kind.title, "detail": detail}
-    return {**described, "retryable": kind.retryable, **({"effect": "unknown"} if acted else {})}
+    return {**described, "retryable": retryable, **({"effect": "unknown"} if acted else {})}

@@ -25,6 +25,7 @@ MAX_OUTAGE_S = 30.0
 """How long `wait` bears with a harness that is restarting or busy."""
 
 _RETRYABLE_STATUSES = frozenset({408, 429, 502, 503, 504})
+_LOST_BY_A_PROXY = frozenset({("unexpected-reply", 502), ("unexpected-reply", 504)})
 
 T = TypeVar("T")
 
@@ -38,19 +39,24 @@ class CallError(Exception):
         detail: str,
         status: int | None = None,
         retry_after_s: float | None = None,
+        *,
+        invocation_id: str | None = None,
+        effect: str | None = None,
     ) -> None:
         super().__init__(slug, detail)
         self.slug = slug
         self.detail = detail
         self.status = status
         self.retry_after_s = retry_after_s
+        self.invocation_id = invocation_id
+        """The run that the request began, if the harness named one."""
+        self.effect = effect
+        """`unknown` where the agent may have acted."""
+        self.retryable = slug in ("unreachable", "no-reply") or status in _RETRYABLE_STATUSES
+        """Whether making the same call again may work, and cannot make an agent act twice."""
 
     def __str__(self) -> str:
         return f"{self.slug}: {self.detail}"
-
-    @property
-    def retryable(self) -> bool:
-        return self.slug in ("unreachable", "no-reply") or self.status in _RETRYABLE_STATUSES
 
 
 class Result(Envelope):
@@ -112,7 +118,12 @@ def call(
     message = {"messageId": uuid.uuid4().hex, "role": "ROLE_USER", "parts": [{"data": data}], **ids}
     configuration = {"returnImmediately": background, "historyLength": 0}
     params = {"message": message, "configuration": configuration}
-    found = yield from _ask(Rpc("SendMessage", params))
+    try:
+        found = yield from _ask(Rpc("SendMessage", params))
+    except CallError as error:
+        if error.slug == "no-reply" or (error.slug, error.status) in _LOST_BY_A_PROXY:
+            error.effect, error.retryable = "unknown", idempotency_key is not None
+        raise
     if background:
         return Pending(found.task_id, found.context_id, found.invocation_id)
     # A repeated idempotency key may name a run that is still under way.
@@ -155,18 +166,21 @@ def _ask(rpc: Rpc) -> Steps[Result | Pending]:
         raise response
     assert response is not None
     status, after = response.status_code, response.headers.get("retry-after", "")
+    about: Json = {}
     try:
         body = orjson.loads(response.content)
         if "result" in body:
             return _read(body["result"].get("task", body["result"]))
         if "error" in body:
-            slug, detail = body["error"]["data"][0]["metadata"]["slug"], body["error"]["message"]
+            about = body["error"]["data"][0]["metadata"]
+            slug, detail = about["slug"], body["error"]["message"]
         else:
             slug, detail = body["type"].rpartition("/")[2], body["detail"]
     except (ValueError, LookupError, TypeError, AttributeError):
         slug = "too-large" if status == 413 else "unexpected-reply"
         detail = f"{response.url} answered HTTP {status}, and not as a harness does"
-    raise CallError(slug, detail, status, float(after) if after.isdecimal() else None)
+    named = {"invocation_id": about.get("dd.invocation_id"), "effect": about.get("effect")}
+    raise CallError(slug, detail, status, float(after) if after.isdecimal() else None, **named)
 
 
 def _read(task: Json) -> Result | Pending:

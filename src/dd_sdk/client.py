@@ -15,7 +15,8 @@ __all__ = ["AsyncClient", "CallError", "Client", "Pending", "Result"]
 
 T = TypeVar("T")
 
-TIMEOUT_S = 600.0
+TIMEOUT_S = 3660.0
+"""Just over the hour that the harness allows an agent by default."""
 """How long one request may take. The harness ends a run at its agent's own, shorter deadline."""
 _POOL = httpx.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=2)
 """Idle connections go sooner than the server drops them, so no call meets a closing one."""

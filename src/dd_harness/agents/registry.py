@@ -1,5 +1,6 @@
 """`agents.yaml`: which agents there are, and how each is run. docs/agents-yaml.md has each key."""
 
+import math
 import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -43,7 +44,10 @@ AgentUrl = Annotated[HttpUrl, AfterValidator(_sendable)]
 
 
 class AgentOptions(Section):
-    timeout_s: float = Field(60, gt=0, le=86400)
+    timeout_s: float = Field(3600, gt=0, le=86400)
+    """For the whole call."""
+    silence_s: float | None = Field(None, gt=0, le=86400)
+    """How long it may show no progress. Unset: five minutes, or no limit beside a `timeout_s`."""
     idempotent: bool = False
     """A call that may or may not have reached the agent can be sent again."""
     max_concurrency: int = Field(128, ge=1, le=100_000)
@@ -53,6 +57,11 @@ class AgentOptions(Section):
     """Tell the agent a stable pseudonym of the caller."""
     boundary: Literal["local", "external"] = "local"
     """What leaves for an external agent passes the profile's privacy gate."""
+
+    @property
+    def patience_s(self) -> float:
+        """The limit on silence that applies."""
+        return self.silence_s or (math.inf if "timeout_s" in self.model_fields_set else 300)
 
 
 class AgentEntry(AgentOptions):

@@ -14,7 +14,7 @@ from dd_harness.identity.principal import Principal
 from dd_harness.runs.recorder import Recorder
 from dd_harness.runs.request import Request
 from dd_harness.runs.run import Run, Watcher
-from dd_harness.runs.view import View
+from dd_harness.runs.view import View, keyed_hash
 from dd_harness.sources.table import Pinned, SearchTooSlow, Source
 from dd_sdk.documents import Json
 
@@ -51,6 +51,7 @@ class Grant:
         self._used: Counter[str] = Counter()
         self._serving = Background()
         self._revoked = False
+        self._used_at = 0.0
 
     async def record(self, snapshot_ref: str, source_id: str) -> Json:
         start, source = stamp(), self._source(snapshot_ref)
@@ -88,7 +89,9 @@ class Grant:
             message={"messageId": request.message["messageId"]} if request.message else {},
         )
         with run.slot.lent():
-            return await self._invoke(child, run.case.principal, watch=watch, parent=run)
+            answered = await self._invoke(child, run.case.principal, watch=watch, parent=run)
+        self._used_at = asyncio.get_running_loop().time()
+        return answered.for_agent()
 
     async def step(self, key: str, agent_id: str, document: Json) -> View:
         """A workflow's child run. One key is one run, in whichever attempt it is asked for."""
@@ -114,7 +117,20 @@ class Grant:
             raise Refused("grant-spent", f"the profile's max_{what} for this agent is {limit}")
         self._used[what] += 1
 
+    @property
+    def active_at(self) -> float:
+        """When the harness last worked for the agent, on the event loop's clock."""
+        busy = self._serving or self.run.live_children
+        return asyncio.get_running_loop().time() if busy else self._used_at
+
+    def storable(self, digest: str) -> str:
+        """The hash of some of the run's text, in the form that the ledger may keep."""
+        if self.run.case.profile.privacy.stored:
+            return keyed_hash(self.recorder.keys, self.run.id, digest)
+        return digest
+
     def witness(self, name: str, start: str, attributes: Json) -> None:
+        self._used_at = asyncio.get_running_loop().time()
         times = {"start": start, "end": stamp()}
         self.spans.append({"name": name, "origin": "witnessed", **times, "attributes": attributes})
 

@@ -1,6 +1,7 @@
 """Step 3: one call to an agent, from its intent to its last event."""
 
 import asyncio
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -18,7 +19,9 @@ from dd_harness.runs.exchange import Exchange
 from dd_harness.runs.guarding import guard_input
 from dd_harness.runs.recorder import Recorder
 from dd_harness.runs.run import Live, Run
+from dd_harness.runs.view import unnamed
 from dd_sdk.documents import Json
+from dd_sdk.hashing import content_hash
 
 if TYPE_CHECKING:
     from dd_harness.replicas.others import Replicas
@@ -54,6 +57,8 @@ class Caller:
             if grant:
                 await self.grants.revoke(grant)
             await run.end_children()
+        if run.children and not run.durable:
+            output = _citing_as_stored(output, run.children.values())
         return Reply(output, failure, grant.spans if grant else (), run.children)
 
     def drop_question(self, run: Run, reply: Reply) -> None:
@@ -68,14 +73,13 @@ class Caller:
         call, secret = self._outgoing(run, grant), grant.token if grant else None
         exchange = Exchange(run, call, self._recorder, self._live, secret)
         listening = asyncio.create_task(exchange.listen())
-        either: list[asyncio.Future[Any]] = [listening, run.stopped]
-        left = run.deadline - asyncio.get_running_loop().time()
+        detail = f"no answer within the deadline ({run.timeout_s:g} s, set by timeout_s)"
         try:
-            await asyncio.wait(either, timeout=left, return_when=asyncio.FIRST_COMPLETED)
+            if await _fell_silent(run, exchange, grant, listening):
+                detail = f"no progress for {run.agent.options.patience_s:g} s (set by silence_s)"
         finally:
             finished = listening.done() and not run.stopped.done()
             if not finished:
-                detail = f"no answer within the deadline ({run.timeout_s:g} s)"
                 run.stop(Failure("agent-timeout", detail, acted=True))
             # A paused task that gave no sign of life is still paused, and may be answered again.
             if not finished or (exchange.heard and exchange.output.state not in SETTLED):
@@ -116,6 +120,7 @@ class Caller:
             request.headers,
             repeatable=run.agent.options.idempotent and not case.standing.approved,
             stopped=run.stopped,
+            caller=case.principal.key,
             grant=LocalGrant(grant) if grant else None,
         )
 
@@ -146,6 +151,41 @@ class Caller:
                 later = (await self._recorder.store.entries(run.id))[len(run.entries) :]
                 return any(entry.kind == "intent" for entry in later)
         return False
+
+
+def _citing_as_stored(output: Output, children: Iterable[Json]) -> Output:
+    """The agent cites envelopes that name nobody. The record cites those that are in the ledger."""
+    given = {content_hash(unnamed(envelope)): envelope for envelope in children}
+
+    def restored(value: Any) -> Any:
+        if isinstance(value, list):
+            return [restored(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        digest = value.get("content_hash")
+        if not (isinstance(digest, str) and digest in given):
+            return {key: restored(item) for key, item in value.items()}
+        stored = {"content_hash": content_hash(given[digest])}
+        if value.get("content") == unnamed(given[digest]):
+            return value | stored | {"content": given[digest]}
+        return value | stored
+
+    return Output(**restored(output.stored()))
+
+
+async def _fell_silent(
+    run: Run, exchange: Exchange, grant: Grant | None, listening: asyncio.Future[Any]
+) -> bool:
+    """Wait until the call ends, is stopped, reaches its deadline or shows no progress."""
+    clock, either = asyncio.get_running_loop().time, [listening, run.stopped]
+    while not (listening.done() or run.stopped.done()) and clock() < run.deadline:
+        heard_at = max(exchange.heard_at, grant.active_at if grant else 0)
+        silent_at = heard_at + run.agent.options.patience_s
+        if silent_at <= clock():
+            return True
+        left = min(run.deadline, silent_at) - clock()
+        await asyncio.wait(either, timeout=left, return_when=asyncio.FIRST_COMPLETED)
+    return False
 
 
 async def cancel_upstream(agent: Agent, task_id: str) -> None:

@@ -21,9 +21,8 @@ from dd_sdk.documents import Json
 
 def of_verdict(opening: Json, run: Run, reply: Reply | None, verdict: Verdict) -> Json:
     if verdict.failure:
-        answer = _failed(
-            verdict.failure, None if verdict.withheld else verdict.outcome.get("statement")
-        )
+        remark = None if verdict.withheld else verdict.outcome.get("statement")
+        answer = _failed(opening, verdict.failure, remark)
     else:
         answer = {**verdict.answer, "outcome": {**verdict.outcome, "final": True}}
         decided = [review for review in reviews_of(run.entries) if review["stage"] == "result"]
@@ -52,7 +51,10 @@ def of_failure(record: Record, failure: Failure) -> Json:
     before = referred[-1] if referred else {"checks": {"grounding": [], "sources": []}}
     lasting = "usage", "children", "redactions", "workflow"
     kept = {name: before[name] for name in lasting if name in before}
-    said, who = _failed(failure, None) | kept, Principal.restored(record.opening["principal"])
+    said, who = (
+        _failed(record.opening, failure, None) | kept,
+        Principal.restored(record.opening["principal"]),
+    )
     return _envelope(record.opening, who, said, before["checks"], record.entries)
 
 
@@ -68,9 +70,10 @@ def _of_run(opening: Json, run: Run, reply: Reply | None, answer: Json, checks: 
     return _envelope(opening, who, said, checks | _given(judged), run.entries)
 
 
-def _failed(failure: Failure, remark: str | None) -> Json:
+def _failed(opening: Json, failure: Failure, remark: str | None) -> Json:
     outcome = {"status": "failed", "final": True, "statement": remark or failure.detail}
-    why = problem(failure.slug, failure.detail, acted=failure.acted)
+    idempotent = "idempotent" in opening
+    why = problem(failure.slug, failure.detail, acted=failure.acted, idempotent=idempotent)
     if failure.instead:
         why["instead"] = failure.instead
     elif basis := PROBLEMS[failure.slug].terminal_basis:

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from dd_harness.agents.cards import Card
 from dd_harness.agents.events import Agent, AgentFailed
@@ -15,16 +14,16 @@ from dd_harness.case import Case, Failure, Standing
 from dd_harness.clock import now, uuid7
 from dd_harness.errors import Refused
 from dd_harness.identity.principal import Principal
-from dd_harness.policy.admission import approval_under
 from dd_harness.policy.circuit import Circuits
 from dd_harness.policy.profile import Profile
-from dd_harness.replicas.tail import Tail
+from dd_harness.privacy.gate import screen
+from dd_harness.privacy.rules import Policy
 from dd_harness.review.approvals import approved_stages, binding, last_referral, unspent_decision
 from dd_harness.review.exceptions import Exceptions
 from dd_harness.review.resuming import answering_card
-from dd_harness.runs import current_trace
 from dd_harness.runs.placing import place, place_of
-from dd_harness.runs.record import WORKING, Record
+from dd_harness.runs.record import Record
+from dd_harness.runs.repeats import Claim, fingerprint, forwarded
 from dd_harness.runs.request import Request
 from dd_harness.runs.run import Live, Place, Run, Watcher
 from dd_harness.runs.screening import screen_request
@@ -32,15 +31,12 @@ from dd_harness.runs.slots import Limits, Slots
 from dd_harness.runs.snapshot import Snapshot
 from dd_harness.runs.stored import reply_in
 from dd_harness.runs.trace import Trace
-from dd_harness.runs.view import owner_of
+from dd_harness.runs.view import keyed_hash, owner_of
 from dd_harness.store.protocol import Store
 from dd_sdk.documents import Json
-
-if TYPE_CHECKING:
-    from dd_harness.replicas.others import Replicas
+from dd_sdk.hashing import content_hash
 
 _UNASKED = Failure("agent-unavailable", "the agent was not asked for its card")
-_ORPHAN_WAIT_S = 10
 
 
 class Opener:
@@ -50,60 +46,14 @@ class Opener:
         live: Live,
         slots: Slots,
         exceptions: Exceptions,
-        replicas: "Replicas | None",
+        shared: Principal | None,
     ) -> None:
-        self._replicas = replicas
+        self._shared = shared
         self._exceptions = exceptions
         self._store = store
         self._live = live
         self._slots = slots
         self._trial_slots = Slots(Limits())
-
-    async def repeated(
-        self, request: Request, caller: Principal, watch: Watcher | None
-    ) -> Record | None:
-        """The run that already holds the request's idempotency key, once it has an envelope."""
-        key = self._idempotency_key(request, caller)
-        holder = await self._store.holder(key) if key else None
-        if holder is None:
-            return None
-        first = holder.body["run"] if holder.body else None
-        keyed = first and (first.get("request_digest") or self._keyed(Request(**first["request"])))
-        if keyed != self._keyed(request):
-            detail = "this idempotency key was used for another request; use a new key"
-            raise Refused("idempotency-conflict", detail)
-        if first:
-            current_trace.join(first["trace_id"])
-        return await self.outcome(str(holder.run), watch)
-
-    async def outcome(self, invocation_id: str, watch: Watcher | None) -> Record:
-        """A run that somebody else began or took over, once it has an envelope."""
-        if self._replicas:
-            record = Record(await self._store.entries(invocation_id))
-            return await Tail(self._replicas, self._store, self._live, watch).run(record)
-        for _ in range(_ORPHAN_WAIT_S * 10):
-            if run := self._live.runs.get(invocation_id):
-                if watch:
-                    run.watchers.append(watch)
-                    if run.entries:
-                        watch(run.began())
-                await run.ended.wait()
-            record = Record(await self._store.entries(invocation_id))
-            if record.state != WORKING:
-                return record
-            await asyncio.sleep(0.1)  # it was cut off, and is about to be recovered
-        raise Refused("overloaded", "the run with this idempotency key is being recovered")
-
-    async def begun(self, request: Request, caller: Principal) -> Record | None:
-        """The run of a workflow's step, if an earlier attempt of that workflow began it."""
-        holder = await self._store.holder(str(self._idempotency_key(request, caller)))
-        if holder and (run := self._live.runs.get(str(holder.run))):
-            await run.ended.wait()
-        record = await Record.load(self._store, str(holder.run)) if holder else None
-        undecided = record and not unspent_decision(record)
-        if record and undecided and self._replicas and await self._replicas.held_elsewhere(record):
-            raise Refused("overloaded", "the step is under way on another replica")
-        return record
 
     @asynccontextmanager
     async def begin(
@@ -115,6 +65,7 @@ class Opener:
         watch: Watcher | None,
         parent: Run | None,
         resume: Record | None,
+        claim: Claim,
     ) -> AsyncIterator[Run]:
         agent = snapshot.agents.get(request.agent_id)
         if agent is None:
@@ -134,23 +85,28 @@ class Opener:
             deadline = asyncio.get_running_loop().time() + timeout_s
             if parent and not is_guard:
                 deadline = min(deadline, parent.deadline)
+            silent_at = asyncio.get_running_loop().time() + agent.options.patience_s
             answered = await answering_card(self._store, resume) if resume else None
             approved = resume is not None and unspent_decision(resume) is not None
             card = answered or (
-                await _card(agent, deadline, approved) if callable_now else _UNASKED
+                await _card(agent, min(deadline, silent_at), approved) if callable_now else _UNASKED
             )
             where = (
-                place_of(resume) if resume else await self._place(request, caller, invocation_id)
+                place_of(resume)
+                if resume
+                else await self._place(request, owner, invocation_id, claim)
             )
             external = agent.options.boundary == "external"
             screened = await screen_request(profile.privacy, request, external)
             refusal = snapshot.objection(agent.name, card) or screened.refusal
+            keys, headers = self._store.keys, forwarded(request, agent)
+            redacted = screened.kept is not request
             case = Case(
                 invocation_id=invocation_id,
                 at=at,
                 agent_id=agent.name,
                 input=screened.sent.input,
-                principal=caller,
+                principal=_as_stored(caller, profile.privacy.stored),
                 profile=profile,
                 card=card,
                 turn=where.turn,
@@ -160,9 +116,14 @@ class Opener:
                 is_guard=is_guard,
                 earlier_artifacts=where.earlier.get("artifacts", ()),
                 standing=replace(standing, refusal=refusal) if refusal else standing,
+                keyed_input_hash=(
+                    keyed_hash(keys, invocation_id, content_hash(request.input))
+                    if redacted
+                    else None
+                ),
             )
-            if snapshot.live_profile and (why := approval_under(snapshot.live_profile, case)):
-                case = replace(case, standing=replace(case.standing, unapproved=why))
+            if snapshot.restraint and (why := snapshot.restraint(case)):
+                case = replace(case, standing=replace(case.standing, unperformed=why))
             run = Run(
                 request=screened.sent,
                 kept=screened.kept,
@@ -180,9 +141,12 @@ class Opener:
                 parent=parent,
                 shown=Output(artifacts=where.earlier.get("artifacts", [])).copy(),
                 watchers=[watch] if watch else [],
-                asked_digest=None if screened.kept is request else self._keyed(request),
+                forwarded=None if headers is None else sorted(headers),
                 redactions=screened.redactions,
             )
+            if redacted or headers:
+                run.asked = replace(request, headers=headers or {})
+                run.asked_digest = fingerprint(keys, request, headers)
             if resume:
                 await self._take_up(run, resume)
             if self._live.runs.setdefault(run.id, run) is not run:
@@ -201,7 +165,7 @@ class Opener:
         self, profile: Profile, caller: Principal, agent: Agent, resume: Record | None
     ) -> Standing:
         until, owner = None, owner_of(self._store.keys, caller)
-        if profile.denial_circuit.enabled and not resume:
+        if profile.denial_circuit.counts(caller, self._shared) and not resume:
             until = await Circuits(self._store).open_until(owner, agent.name)
         exceptions = await self._exceptions.standing(profile, caller, agent.name)
         before = Standing.restored(resume.opening.get("standing", {})) if resume else Standing()
@@ -210,11 +174,9 @@ class Opener:
                 exceptions[rule] = name
         return Standing(until, (), exceptions)
 
-    async def _place(self, request: Request, caller: Principal, invocation_id: str) -> Place:
-        owner = owner_of(self._store.keys, caller)
-        where = await place(self._store, request, owner, invocation_id)
-        key = self._idempotency_key(request, caller)
-        return replace(where, keys=(key, *where.keys)) if key else where
+    async def _place(self, request: Request, owner: str, run: str, claim: Claim) -> Place:
+        where = await place(self._store, request, owner, run)
+        return replace(where, keys=(*claim.keys, *where.keys), tags=claim.tags)
 
     async def _take_up(self, run: Run, record: Record) -> None:
         """Give a new attempt what the run already has: its entries, approval and held answer."""
@@ -233,15 +195,13 @@ class Opener:
                 held = await reply_in(self._store, referral.body)
                 run.held = replace(held, checked=referral.body["held"])
 
-    def _keyed(self, request: Request) -> str:
-        """A plain hash would let a reader of the ledger test guesses at what was redacted."""
-        return self._store.keys.pseudonym("request", request.digest())
 
-    def _idempotency_key(self, request: Request, caller: Principal) -> str | None:
-        if request.idempotency_key is None:
-            return None
-        keys = self._store.keys
-        return "once:" + keys.pseudonym("once", owner_of(keys, caller), request.idempotency_key)
+def _as_stored(principal: Principal, policy: Policy) -> Principal:
+    """A name may be an address. The id stays, since the ledger must say who asked."""
+    if not policy:
+        return principal
+    via = principal.via and _as_stored(principal.via, policy)
+    return replace(principal, name=screen(policy, principal.name).value, via=via)
 
 
 def own_messages(earlier: Json, message: Json) -> tuple[Json, ...]:

@@ -1,5 +1,7 @@
 """Finds a request's place: a new task or the next turn of one, and the agent's own ids for it."""
 
+import uuid
+
 from dd_harness.agents.events import PAUSED
 from dd_harness.clock import stamp, uuid7
 from dd_harness.errors import Refused
@@ -35,17 +37,14 @@ async def place(store: Reader, request: Request, owner: str, invocation_id: str)
         return Place(invocation_id, context_id, {**upstream, "contextId": context_id})
     context = context_of(store.keys, request.context_id)
     own = await Record.newest(store, Query(context=context, owner=owner, agent=request.agent_id))
-    keys: tuple[str, ...] = ()
     if own and not own.erased:
         theirs = _upstream(own)["contextId"]
     else:
-        # An agent keeps its memory by context. Whoever first uses an id gets it passed on as it is,
-        # and anyone else a stand-in, so that nobody can join another's conversation.
-        first = await store.runs(Query(context=context), limit=1, order="oldest")
+        # An agent keeps its memory by context, and may have given this id to somebody else. So it
+        # gets a stand-in, which no other caller's id can equal.
         stand_in = store.keys.pseudonym("upstream context", owner, request.context_id)
-        theirs = stand_in if first and first[0].owner != owner else request.context_id
-        keys = () if first else (f"context:{context}",)
-    return Place(invocation_id, request.context_id, {**upstream, "contextId": theirs}, keys=keys)
+        theirs = str(uuid.UUID(stand_in, version=4))
+    return Place(invocation_id, request.context_id, {**upstream, "contextId": theirs})
 
 
 def place_of(record: Record) -> Place:

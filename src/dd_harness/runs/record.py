@@ -58,6 +58,18 @@ class Record:
     def erased(self) -> bool:
         return self.entries[0].body is None
 
+    @property
+    def idempotent(self) -> bool:
+        """Whether its agent, when the run began, could safely be asked twice."""
+        return "idempotent" in self.opening
+
+    @property
+    def did_nothing(self) -> bool:
+        """It failed, and neither its agent nor any other can have acted."""
+        envelope = self.ending.get("envelope", {})
+        failed_first = "problem" in envelope and "effect" not in envelope["problem"]
+        return failed_first and not (envelope.get("children") or envelope.get("usage"))
+
     def canonical_envelope(self) -> tuple[bytes, str]:
         """The envelope's canonical form and its SHA-256, which a receipt and a crate both need."""
         if self._envelope is None:

@@ -13,12 +13,13 @@ from dd_harness.case import Failure, Referral
 from dd_harness.clock import now, stamp, uuid7
 from dd_harness.errors import Refused
 from dd_harness.grounding.verdict import Reply, Verdict
+from dd_harness.identity.principal import Principal
 from dd_harness.policy import budgets
 from dd_harness.policy.circuit import DENIALS, Circuits
 from dd_harness.policy.profile import Profile
 from dd_harness.problems import PROBLEMS
 from dd_harness.review.approvals import binding
-from dd_harness.runs import envelopes
+from dd_harness.runs import envelopes, sealing
 from dd_harness.runs.placing import turn_key
 from dd_harness.runs.record import WAITING, WORKING, Record
 from dd_harness.runs.run import Live, Pause, Progress, Run
@@ -38,7 +39,8 @@ PAUSE_MARGIN_S = 60
 
 
 class Recorder:
-    def __init__(self, store: Store, live: Live) -> None:
+    def __init__(self, store: Store, live: Live, shared: Principal | None) -> None:
+        self._shared = shared
         self.keys = store.keys
         self.store = store
         self._live = live
@@ -130,6 +132,8 @@ class Recorder:
             facts |= run.place.earlier["paused"]
         if verdict.cited:
             facts["tags"] = sorted(citing(self.store.keys, cited) for cited in verdict.cited)
+        if run.asked and (run.durable or any(e.kind == "referral" for e in run.entries)):
+            await sealing.discard(self.store, run.id)  # first, so that no crash can leave it
         await self._append(run, "result", facts, body)
         if run.parent and not run.case.is_guard:
             run.parent.children[run.id] = envelope
@@ -143,6 +147,8 @@ class Recorder:
     ) -> Record:
         """End a run that is not under way. Raises `Conflict` if it has moved on."""
         envelope = envelopes.of_failure(record, failure)
+        if "request_digest" in record.opening:
+            await sealing.discard(self.store, record.id)
         record = await self._continue(record, "result", _ending(envelope), {"envelope": envelope})
         if profile:
             await self._count_denial(record, profile)
@@ -156,7 +162,9 @@ class Recorder:
     async def _count_denial(self, record: Record, profile: Profile) -> None:
         """A step's denial counts once, as that of its workflow."""
         denied = record.facts.get("problem") in DENIALS and "step" not in record.facts
-        if denied and profile.denial_circuit.enabled:
+        if denied and profile.denial_circuit.counts(
+            Principal.restored(record.opening["principal"]), self._shared
+        ):
             await Circuits(self.store).denied(profile.denial_circuit, record.facts, record.id)
 
     async def _continue(self, record: Record, kind: str, facts: Json, body: Json) -> Record:
@@ -175,13 +183,16 @@ class Recorder:
             body = {"run": (opening := opening_of(run)), **body}
         if not run.entries:
             facts = self._first_facts(run) | facts
-            if project := run.request.project:
-                facts["tags"] = [*facts.get("tags", ()), in_project(self.keys, project)]
+            project = [in_project(self.keys, run.request.project)] if run.request.project else []
+            if tags := [*facts.get("tags", ()), *run.place.tags, *project]:
+                facts["tags"] = tags
         draft = Draft(kind, run.id, facts, body)
         async with run.writing:
             entry = await self.store.append(draft, expect=len(run.entries), reserve=reserve)
             run.entries.append(entry)
         run.opening = opening
+        if run.asked and (kind == "referral" or (kind == "intent" and run.durable)):
+            await sealing.seal(self.store, run.id, run.asked)
 
     def _first_facts(self, run: Run) -> Json:
         keys, principal, place = self.store.keys, run.case.principal, run.place

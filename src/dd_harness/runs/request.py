@@ -8,6 +8,8 @@ from dd_sdk.documents import MAX_DEPTH, DocumentError, Json, check_contract
 from dd_sdk.hashing import content_hash
 
 MAX_KEY_LENGTH = 256
+_OF_THE_TRACE = ("traceparent", "tracestate")
+_OF_EVERY_MESSAGE = ("messageId", "role", "parts", "metadata")
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Request:
     """The caller can take the agent's output before the run ends."""
     traceparent: str | None = field(default=None, kw_only=True)
     headers: Mapping[str, str] = field(default_factory=dict, kw_only=True, repr=False)
-    """Never stored."""
+    """Those that the agent is sent are stored only sealed, while the run waits."""
     guard_s: float | None = field(default=None, kw_only=True)
     """Set by the harness alone: this asks a guard, which has so many seconds."""
     step: str | None = field(default=None, kw_only=True)
@@ -60,10 +62,20 @@ class Request:
         except DocumentError as error:
             raise Refused("invalid-params", f"input: {error}") from None
 
-    def digest(self) -> str:
-        """What makes two requests the same. A retry may have a new message id and trace."""
+    def digest(self, headers: Mapping[str, str] | None = None) -> str:
+        """Of all that an agent can act on. A retry may have a new message id and trace.
+
+        `headers` are those that the agent is sent.
+        """
+        metadata = self.metadata
+        own = {k: v for k, v in metadata.get("message", {}).items() if k not in _OF_THE_TRACE}
+        beside = {k: v for k, v in self.message.items() if k not in _OF_EVERY_MESSAGE}
+        options = {k: v for k, v in self.options.items() if k != "project"}  # its summary moves on
+        more = {"message": beside, "metadata": own, "options": options, "headers": headers}
+        given = {name: value for name, value in more.items() if value}
         where = self.task_id or self.context_id, self.project
-        return content_hash([self.agent_id, self.input, self.message.get("parts"), *where])
+        asked = [self.agent_id, self.input, self.message.get("parts"), *where]
+        return content_hash([*asked, given] if given else asked)
 
     def stored(self) -> Json:
         kept = {name: value for name, value in vars(self).items() if value and name != "headers"}

@@ -58,6 +58,7 @@ class Place:
     earlier: Json = field(default_factory=dict)
     keys: tuple[str, ...] = ()
     """What the run's first entry claims."""
+    tags: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,10 @@ class Run:
     live_children: set["Run"] = field(default_factory=set)
     asked_digest: str | None = None
     """Of the request as it came, where the ledger keeps less."""
+    asked: Request | None = None
+    """That request, with the headers that its agent is sent, to be sealed if the run waits."""
+    forwarded: list[str] | None = None
+    """The names of those headers, for an agent that is ever sent any."""
     redactions: dict[str, Counter[str]] = field(default_factory=dict)
     rulings: list[Json] = field(default_factory=list)
     opening: Json | None = None

@@ -19,6 +19,8 @@ class Limits(Section):
     max_queue: int = Field(128, ge=0)
     """Runs that wait for the server, and that wait for any one agent."""
     queue_timeout_s: float = Field(10, gt=0)
+    repeat_window_s: float = Field(3600, gt=0, le=10**9)
+    """How long after a run has ended the same message is answered by that run."""
 
 
 class _Gate:
@@ -34,9 +36,9 @@ class _Gate:
         if self.inside < self.limit and not self.queue:
             self.inside += 1
             return
-        busy = Refused("overloaded", f"{self.what} is at its limit of {self.limit} runs at once")
+        busy = f"{self.what} is at its limit of {self.limit} runs at once (max_concurrency)"
         if len(self.queue) >= limits.max_queue:
-            raise busy
+            raise Refused("overloaded", f"{busy}, and its queue is full (max_queue)")
         turn: asyncio.Future[None] = asyncio.Future()
         self.queue.append(turn)
         try:
@@ -46,7 +48,8 @@ class _Gate:
             raise
         if not turn.done():
             self.queue.remove(turn)
-            raise busy
+            waited = f"none ended within {limits.queue_timeout_s:g} s (queue_timeout_s)"
+            raise Refused("overloaded", f"{busy}, and {waited}")
 
     def leave(self) -> None:
         self.inside -= 1
@@ -99,7 +102,8 @@ class Slots:
         """An empty slot, counted against its owner. A child run has none: its parent is counted."""
         if owner is not None:
             if self._owners[owner] >= (limit := self._limits.max_per_principal):
-                raise Refused("too-many-requests", f"a principal may have {limit} runs at once")
+                detail = f"a principal may have {limit} runs at once (max_per_principal)"
+                raise Refused("too-many-requests", detail)
             self._owners[owner] += 1
         slot = Slot()
         try:

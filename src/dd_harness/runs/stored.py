@@ -39,8 +39,11 @@ def opening_of(run: Run) -> Json:
         "standing": case.standing.stored(),
         "external": run.agent.options.boundary == "external",
         "request_digest": run.asked_digest,
+        "idempotent": run.agent.options.idempotent,
     }
     opening |= {name: value for name, value in optional.items() if value}
+    if run.forwarded is not None:
+        opening["forwarded"] = run.forwarded
     if isinstance(case.card, Card):
         opening |= {"card_digest": case.card.digest, "agent_version": case.card.version}
         if case.card.spec:

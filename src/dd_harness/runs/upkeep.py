@@ -191,9 +191,11 @@ class Upkeep:
 
     def may_repeat(self, record: Record) -> bool:
         agent = self._snapshot().agents.get(record.facts["agent"])
+        if "evaluation" in record.facts:  # it would go on without its evaluation's restraint
+            return False
         if "parent" in record.facts and "step" not in record.facts:
             return False
-        if is_durable(agent) and "evaluation" not in record.facts:  # as long as it gets further
+        if is_durable(agent):  # as long as it gets further
             return any(entry.kind != "intent" for entry in record.entries[-MAX_ATTEMPTS:]) or (
                 record.version < MAX_ATTEMPTS
             )

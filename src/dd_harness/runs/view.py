@@ -3,6 +3,7 @@
 from functools import cached_property
 
 from dd_harness.agents.output import Output
+from dd_harness.grounding.pinned import as_compared
 from dd_harness.identity.principal import Principal
 from dd_harness.runs.record import Record
 from dd_harness.store import receipts
@@ -26,6 +27,18 @@ def tenant_of(keys: Keys, principal: Principal) -> str:
 
 def context_of(keys: Keys, context_id: str) -> str:
     return keys.pseudonym("context", context_id)
+
+
+def keyed_hash(keys: Keys, invocation_id: str, digest: str) -> str:
+    """Stands for the hash of redacted text, against which a reader could otherwise test guesses."""
+    return "".join(keys.pseudonym("hash", invocation_id, digest, half) for half in "12")
+
+
+def unnamed(envelope: Json) -> Json:
+    """A child's envelope as the agent that delegated gets it."""
+    who = {"principal_id": "urn:dd-harness:caller", "name": "The caller"}
+    like = {name: envelope["acting_for"][name] for name in ("principal_kind", "assurance")}
+    return envelope | {"acting_for": who | like}
 
 
 def citing(keys: Keys, source_id: str) -> str:
@@ -82,6 +95,15 @@ class View:
     def as_caller(self) -> "View":
         """The same run, with nothing that only an overseer sees."""
         return View(self._store, self._record) if self._overseer else self
+
+    def for_agent(self) -> "View":
+        """The same run for the agent that delegated it, which may not learn who is asking.
+
+        It has no receipt, since that signs the hash of an envelope that names them.
+        """
+        seen = View(self._store, self._record)
+        seen.document, seen.receipt = self.document and unnamed(self.document), None
+        return seen
 
     @property
     def acting_for(self) -> Json | None:
@@ -173,4 +195,7 @@ class View:
                 e.body for e in self._record.of_kind("referral") if e.body and "reply" in e.body
             ]
             reply = held[-1]["reply"] if held else None
-        return {"reply": reply, **ending.get("withheld", {}), "late": late}
+        kept = dict(ending.get("withheld", {}))
+        if "sources" in kept:
+            kept["sources"] = as_compared(kept["sources"], kept["findings"])
+        return {"reply": reply, **kept, "late": late}

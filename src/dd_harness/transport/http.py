@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import unquote
 
@@ -18,7 +18,6 @@ from dd_harness.conductor import Conductor
 from dd_harness.errors import Refused
 from dd_harness.grants.grant import Grant
 from dd_harness.identity.principal import Identity, Principal
-from dd_harness.problems import PROBLEMS, problem
 from dd_harness.runs import current_trace
 from dd_harness.settings import Settings
 from dd_harness.store.entries import Damaged
@@ -48,6 +47,8 @@ class Site:
 
     async def caller(self, request: Request) -> Principal:
         principal = await self.identity.authenticate(bearer(request))
+        if request.scope.get("dd.remote"):  # see locality.py
+            principal = replace(principal, remote=True)
         await self.conductor.follower.catch_up()  # roles come from the profile in force
         profile = self.conductor.snapshot.profile
         if (named := request.headers.get("dd-on-behalf-of")) is not None:
@@ -90,7 +91,7 @@ class Site:
             detail = f"the body did not arrive within {BODY_TIMEOUT_S:g} s"
             raise Refused("request-timeout", detail) from None
         if size > cap:
-            raise Refused("too-large", f"the body is over the cap of {cap} bytes")
+            raise Refused("too-large", f"the body is over the cap of {cap} bytes (max_body_bytes)")
         return b"".join(chunks)
 
 
@@ -129,16 +130,14 @@ def json_response(
 
 
 def refusal_headers(refused: Refused) -> dict[str, str]:
-    status = PROBLEMS[refused.slug].http
-    if status == 401:
+    if refused.status == 401:
         return {"WWW-Authenticate": "Bearer"}
-    return {"Retry-After": str(RETRY_AFTER_S)} if status in (429, 503) else {}
+    return {"Retry-After": str(RETRY_AFTER_S)} if refused.status in (429, 503) else {}
 
 
 def problem_response(refused: Refused) -> Response:
-    status = PROBLEMS[refused.slug].http
-    body = {**problem(refused.slug, refused.detail), "status": status}
-    return json_response(body, status, refusal_headers(refused), "application/problem+json")
+    body = {**refused.problem, "status": refused.status}
+    return json_response(body, refused.status, refusal_headers(refused), "application/problem+json")
 
 
 def as_refusal(error: Exception) -> Refused:

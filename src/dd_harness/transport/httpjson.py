@@ -52,10 +52,11 @@ class HttpJson:
             )
         except Exception as error:
             refused = refusal_of(error)
-        status = PROBLEMS[refused.slug].http
-        if status == 401:
+        if refused.status == 401:
             return http.problem_response(refused)
-        return http.json_response(_error(refused, major), status, http.refusal_headers(refused))
+        return http.json_response(
+            _error(refused, major), refused.status, http.refusal_headers(refused)
+        )
 
     async def _asked(self, request: Request, major: str, path: str) -> tuple[str, Json]:
         found = REST[major].find(request.method, path)
@@ -80,7 +81,7 @@ def _query(request: Request) -> Json:
 def _error(refused: Refused, major: str) -> Json:
     kind = PROBLEMS[refused.slug]
     otherwise = "FAILED_PRECONDITION" if kind.rpc in _PRECONDITIONS else "INVALID_ARGUMENT"
-    status = {"code": kind.http, "status": _STATUS_NAMES.get(kind.http, otherwise)}
+    status = {"code": refused.status, "status": _STATUS_NAMES.get(refused.status, otherwise)}
     error: Json = {"error": {**status, "message": refused.detail, "details": [error_info(refused)]}}
     if major == "0":  # where the clients of 0.3 look
         error |= {"type": error_type(kind.rpc), "code": kind.rpc, "message": refused.detail}

@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from dd_harness.errors import Refused
+from dd_harness.errors import Refused, Unanswered
 from dd_harness.problems import PROBLEMS
 from dd_harness.protocol.dialects import RPC
 from dd_harness.protocol.operations import OPERATIONS
@@ -46,10 +46,10 @@ class JsonRpc:
             return await self._dispatch(call_id, call, visit)
         except Exception as error:
             refused = refusal_of(error)
-        status = PROBLEMS[refused.slug].http
-        if status == 401:
+        if refused.status == 401:
             return http.problem_response(refused)
-        status = status if status in _SAID_IN_HTTP else 200
+        said_in_http = refused.status in _SAID_IN_HTTP or isinstance(refused, Unanswered)
+        status = refused.status if said_in_http else 200
         return http.json_response(_error(call_id, refused), status, http.refusal_headers(refused))
 
     async def _dispatch(self, call_id: Any, call: Json, visit: Visit) -> Response:

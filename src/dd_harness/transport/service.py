@@ -279,4 +279,6 @@ def _relay_typed_error(run: View, visit: Visit) -> None:
     if visit.direct and run.document and (error := run.agent_error):
         detail = error["message"] or run.document["problem"]["detail"]
         metadata = {"dd.invocation_id": run.id, "dd.receipt": run.receipt}
+        if effect := run.document["problem"].get("effect"):
+            metadata["effect"] = effect
         raise Refused(_RELAYED.get(error["code"], "invalid-params"), detail, metadata)

@@ -22,6 +22,7 @@ from dd_harness.workflows.journal import BEGIN, Journal
 from dd_harness.workflows.routing import Router
 from dd_sdk.contract import AGENT_SPEC, RESULT_ARTIFACT
 from dd_sdk.documents import Json
+from dd_sdk.hashing import content_hash
 
 
 class Workflow:
@@ -91,6 +92,8 @@ class Workflow:
         await recorder.keep("workflow", definition.digest, definition.document)
         world = Governed(definition, grant, lambda step: _router(step, grant))
         journal = Journal(world, run.entries)
+        if run.case.keyed_input_hash:  # a step's input may hold what was redacted from this one
+            journal.digest = lambda value: grant.storable(content_hash(value))
         world.recall(journal.values)
         cited = {"source_id": run.case.input_ref, "content_hash": run.case.input_hash}
         engine = Engine(graph, journal, run.case.input, cited)

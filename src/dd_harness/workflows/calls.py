@@ -94,12 +94,12 @@ class Calls:
                 f"{key}/answer", lambda: self._ask(key, step, chosen, sent, most)
             )
         envelope = answer.get("envelope") or await self._world.envelope(answer["invocation_id"])
-        ending = _ending(chosen.name, envelope)
+        ending, digest = _ending(chosen.name, envelope), self._journal.digest
         receipt |= {
             "agent": chosen.agent,
             **{name: answer.get(name) for name in ("invocation_id", "model", "tokens")},
-            "input_hash": content_hash({"schema_class": answer["schema_class"], **sent}),
-            "output_hash": content_hash(envelope["payload"]) if "payload" in envelope else None,
+            "input_hash": digest({"schema_class": answer["schema_class"], **sent}),
+            "output_hash": digest(envelope["payload"]) if "payload" in envelope else None,
             "cost": answer["cost"],
             "charged": answer["paid"],
             "latency_ms": answer["latency_ms"],

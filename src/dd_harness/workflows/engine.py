@@ -68,7 +68,7 @@ class Engine:
             "steps": steps,
             "charged": {"amount": money(self._journal.committed), "currency": definition.currency},
             "retries": self._journal.retries,
-            "result_hash": content_hash(result.payload) if result and answered else None,
+            "result_hash": self._journal.digest(result.payload) if result and answered else None,
         }
 
     async def _in_turn(self, step: Step) -> None:

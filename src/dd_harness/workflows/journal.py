@@ -6,12 +6,13 @@ values, so going through the graph again reaches the same point and calls nobody
 
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from decimal import Decimal
-from typing import Protocol
+from typing import Any, Protocol
 
 from dd_harness.store.entries import Entry
 from dd_harness.workflows.definition import Member, Step
 from dd_harness.workflows.pools import Pull, Standing
 from dd_sdk.documents import Json
+from dd_sdk.hashing import content_hash
 
 KIND = "step"
 BEGIN = "begin"
@@ -51,8 +52,12 @@ class World(Protocol):
 
 
 class Journal:
-    def __init__(self, world: World, entries: Iterable[Entry]) -> None:
+    def __init__(
+        self, world: World, entries: Iterable[Entry], digest: Callable[[Any], str] = content_hash
+    ) -> None:
         self.world = world
+        self.digest = digest
+        """Hashes what was sent or answered, for the record."""
         self.values: dict[str, Json] = {}
         self.committed = Decimal(0)
         """Paid, or reserved for calls under way."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from dd_harness.background import Background
 from dd_harness.conductor import Conductor
-from dd_harness.errors import Refused
+from dd_harness.errors import Refused, once_begun
 from dd_harness.jobs import despite_outage
 from dd_harness.protocol import shapes
 from dd_harness.runs.placing import own_task
@@ -30,15 +30,18 @@ class Inline:
     config: Json
     visit: Visit
     saving: asyncio.Task[Json] | None = None
+    invocation_id: str = ""
 
     def watch(self, update: Update) -> None:
         if self.saving is None and isinstance(update, Began | Record):
             record = update.record if isinstance(update, Began) else update
+            self.invocation_id = record.id
             self.saving = self.notifier.adopt(record.facts["task"], self.config, self.visit)
 
     async def saved(self) -> None:
         if self.saving:
-            await asyncio.shield(self.saving)
+            with once_begun(self.invocation_id):
+                await asyncio.shield(self.saving)
 
 
 class Notifier:
