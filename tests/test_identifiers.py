@@ -89,7 +89,7 @@ PLAIN = {
     "chunks": lambda name: artifact({"text": name[:3]}, {"text": name[3:]}),
     "unknown field": lambda name: ending_with(see=name),
     "message, then artifact": lambda name: [
-        Status("working", message({"text": name[:3]})),
+        Status("working", message({"text": f"See {name[:3]}"})),
         *artifact({"text": name[3:]}),
     ],
     "parts": lambda name: ending_with({"text": name[:3]}, {"text": name[3:]}),

@@ -53,6 +53,7 @@ async def test_every_kind_of_ending_replays_to_the_same_verdicts_with_no_call(tm
             **dict.fromkeys(["agent", "plain", "scarce"], "advise"),
             "guarded": {"action_class": "advise", "guards": guards},
         },
+        "denial_circuit": {"enabled": True},
         "budgets": [{"per": "agent", "window": "month", "calls": 0, "agents": ["scarce"]}],
         "rules": [
             rule("now.getFullYear() > 2000", mode="observe"),
