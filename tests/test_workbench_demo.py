@@ -1,5 +1,6 @@
 """The demo's four people at the workbench, in Chromium."""
 
+import copy
 import json
 import re
 import zipfile
@@ -245,6 +246,56 @@ def test_changing_identity_cancels_requests_and_clears_the_page(visitor):
     steward.page.get_by_text("Example publisher").click()
     steward.sees("Your own runs", "No run began in this period")
     steward.open("sources").sees("needs the role", "Ask whoever keeps the profile")
+
+
+def another_tab(visitor):
+    tab = copy.copy(visitor)
+    tab.page = visitor.context.new_page()
+    tab.main = tab.page.locator("main")
+    tab.page.on("pageerror", lambda error: tab.faults.append(str(error)))
+    return tab
+
+
+def is_signed_out(tab):
+    expect(tab.page.get_by_role("button", name="Sign in", exact=True)).to_be_visible()
+    return not re.search("advisor|First steward|Example researcher", tab.page.content())
+
+
+def asked_with(tab, button):
+    with tab.page.expect_request(re.compile("/authorize")) as asked:
+        tab.press(button)
+    return asked.value.url
+
+
+def test_a_reload_never_makes_a_tab_another_person_s(visitor):
+    researcher = visitor("Example researcher", "#/runs")
+    steward = another_tab(researcher).sign_in("First steward", "#/runs")
+    researcher.page.reload()
+    researcher.sees("Somebody else has signed in")
+    assert is_signed_out(researcher)
+    researcher.page.reload()
+    assert is_signed_out(researcher)
+    assert "prompt=login" in asked_with(researcher, "Sign in")
+    steward.page.reload()
+    expect(steward.page.locator(".me")).to_contain_text("First steward")
+
+
+def test_signing_out_ends_every_tab(visitor):
+    researcher = visitor("Example researcher", "#/runs")
+    away, steward = (another_tab(researcher).sign_in("First steward", "#/runs") for _ in range(2))
+    away.page.goto("about:blank")  # where it hears nothing
+    steward.press("Sign out")
+    assert is_signed_out(researcher)
+    researcher.page.reload()
+    away.page.go_back()
+    assert is_signed_out(researcher) and is_signed_out(away)
+    new = another_tab(researcher)
+    new.page.goto(new.home)
+    assert "prompt=login" in asked_with(new, "Sign in")
+    new.page.get_by_text("Example researcher", exact=True).click()
+    expect(new.page.locator(".me")).to_contain_text("Example researcher")
+    new.page.reload()
+    expect(new.page.locator(".me")).to_contain_text("Example researcher")
 
 
 def test_an_answer_to_a_sign_in_that_this_tab_did_not_begin_is_refused(visitor):
