@@ -77,6 +77,7 @@ def main(count):
         agent = stack.enter_context(speed.peer("agent"))
         config = speed.deploy(Path(stack.enter_context(tempfile.TemporaryDirectory())), agent)
         url = os.environ["DD_DATABASE_URL"] = postgres.new_database()
+        os.environ["DD_KEYS_DIR"] = str(Path(config).parent / "keys")
         sql(url, "CREATE EXTENSION pg_stat_statements")
         servers = []
         for loads in ((1, CALLERS), (CALLERS, 2 * CALLERS)):

@@ -81,6 +81,7 @@ async def test_a_backup_taken_under_load_restores_and_a_receipt_shows_the_loss(
     def new_database():
         if store == "PostgreSQL":
             site.variables["DD_DATABASE_URL"] = request.getfixturevalue("postgres").new_database()
+            site.variables["DD_KEYS_DIR"] = str(tmp_path / "vault")
 
     site = Site(tmp_path)
     new_database()
@@ -116,9 +117,9 @@ async def test_a_moved_ledger_is_the_same_ledger(tmp_path, database, outside):
     made = site.command("project", "create", "Soil cores")
     assert made.returncode == 0, made.stderr
     projects = site.command("project", "list", "--json").stdout
-    site.variables["DD_DATABASE_URL"] = database
+    site.variables |= {"DD_DATABASE_URL": database, "DD_KEYS_DIR": str(tmp_path / "vault")}
     assert "is intact" in await site.follow("Move from files to PostgreSQL")
-    assert len(sql(database, "TABLE dd_secrets")) == (0 if outside else 2)
+    assert sql(database, "TABLE dd_secrets") == []
     with pytest.raises(HarnessError, match="was moved to a database; set DD_DATABASE_URL"):
         store_on(site.files.runs)
     async with site.conductor() as conductor:
@@ -149,10 +150,13 @@ def test_a_move_that_is_killed_serves_nobody_and_goes_on(cli, tmp_path, database
     asyncio.run(fill(tmp_path, 1500))
     InDatabase(SecretStr(database)).with_tables()
     monkeypatch.setenv("DD_DATABASE_URL", database)
+    monkeypatch.setenv("DD_KEYS_DIR", str(tmp_path / "keys"))
     # An open transaction holds the place of entry 1200, so the move stops there.
     with psycopg.connect(database) as obstacle:
         obstacle.execute("INSERT INTO dd_entries VALUES (DEFAULT, 1200, 'main', NULL, '', '')")
-        env = environment(DD_RUNS_DIR=tmp_path, DD_DATABASE_URL=database)
+        env = environment(
+            DD_RUNS_DIR=tmp_path, DD_DATABASE_URL=database, DD_KEYS_DIR=tmp_path / "keys"
+        )
         with subprocess.Popen([*COMMAND, "store", "migrate"], env=env) as moving:
             try:
                 eventually(lambda: sql(database, "SELECT seq FROM dd_heads") == [(1000,)], 120)
@@ -181,6 +185,8 @@ def test_a_move_that_could_lose_or_fork_a_ledger_is_refused(cli, tmp_path, postg
     shutil.copytree(runs, twin)
     assert "DD_DATABASE_URL is not set" in refusal(runs)
     monkeypatch.setenv("DD_DATABASE_URL", postgres.new_database())
+    assert "DD_KEYS_DIR is not set" in refusal(runs)
+    monkeypatch.setenv("DD_KEYS_DIR", str(tmp_path / "vault"))
     assert "there is no ledger" in refusal(tmp_path / "typo")
     held = store_on(runs)
     assert "stop it first" in refusal(runs)
@@ -214,5 +220,6 @@ def test_a_move_finishes_an_erasure_that_a_crash_cut_short(cli, tmp_path, databa
     asyncio.run(erase_first())
     file.write_bytes(before + file.read_bytes()[len(before) :])
     monkeypatch.setenv("DD_DATABASE_URL", database)
+    monkeypatch.setenv("DD_KEYS_DIR", str(tmp_path / "keys"))
     assert cli(tmp_path, "store", "migrate").code == 0
     assert cli(None, "verify").out.endswith("(1 run, 4 entries, 1 erased)\n")

@@ -14,7 +14,7 @@ import pytest
 from pydantic import SecretStr
 from support.doubles import serving
 from support.issuer import issuer
-from support.processes import COMMAND, ROOT, environment, eventually
+from support.processes import COMMAND, ROOT, environment, eventually, keys_of
 from support.releasing import Place, Question, Releasing, cases, question, records
 
 import dd_sdk
@@ -369,7 +369,7 @@ def test_a_migrated_deployment_starts_under_its_release_with_none_of_its_files(r
     old.pin(records("Darwin"))
     with old:
         release = old.publish(old.ready())
-    moved = old.command("store", "migrate", DD_DATABASE_URL=database)
+    moved = old.command("store", "migrate", DD_DATABASE_URL=database, DD_KEYS_DIR=keys_of(database))
     assert moved.returncode == 0, moved.stderr
     with replica(database) as new:
         assert (new.ask()["release"], new.ask()["payload"]["capital"]) == (release, "Darwin")

@@ -185,14 +185,11 @@ async def test_chains_are_used_again_and_the_stored_checkpoint_names_them_all(da
     assert receipts.heads_named(token, receipts.CHECKPOINT) == {e.chain: e.head for e in last}
 
 
-@pytest.mark.parametrize("outside", [False, True], ids=["in the database", "in a directory"])
-async def test_stores_that_start_together_share_their_keys_and_each_new_one(
-    opened, database, tmp_path, outside
-):
+async def test_stores_that_start_together_share_their_keys_and_each_new_one(opened, database):
     with ThreadPoolExecutor(4) as threads:
-        stores = list(threads.map(opened, [database] * 4, [tmp_path if outside else None] * 4))
+        stores = list(threads.map(opened, [database] * 4))
     assert len({(s.ledger_id, s.keys.pseudonym("x"), s.keys.sign({}, "t")) for s in stores}) == 1
-    assert len(sql(database, "SELECT 1 FROM dd_secrets")) == (0 if outside else 2)
+    assert sql(database, "TABLE dd_secrets") == []
     await asyncio.gather(*(store.rotate_key({}, {}) for store in stores[:2]))
     *_, newest = keys = await stores[3].public_keys()
     await stores[2].append(draft("r"))
@@ -204,7 +201,6 @@ async def test_a_store_with_other_keys_than_the_ledger_s_does_not_write(opened, 
     first = opened(database, tmp_path / "a")
     await store_on(tmp_path / "other").close()
     for keys_dir, why in (
-        (None, "set DD_KEYS_DIR"),
         (tmp_path / "empty", "pseudonym.key: cannot be read"),
         (tmp_path / "other" / "keys", "another ledger's keys"),
     ):
@@ -347,7 +343,7 @@ async def test_an_upgrade_of_procrastinate_brings_its_own_migrations(opened, dat
 async def test_an_empty_database_does_not_take_the_place_of_a_ledger_in_files(database, tmp_path):
     await store_on(tmp_path).close()
     with pytest.raises(HarnessError, match="store migrate"):
-        InDatabase(SecretStr(database), runs=tmp_path).store()
+        InDatabase(SecretStr(database), tmp_path / "keys", tmp_path).store()
 
 
 @pytest.mark.parametrize("change", [("@127", "x@127"), ("/test", "/none"), ("/test", "/t?a=")])

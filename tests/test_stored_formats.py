@@ -69,7 +69,7 @@ def folder(request, tmp_path):
     folder = shutil.copytree(FIXTURE, tmp_path / "deployment")
     if request.param == "database":
         with (folder / "harness.yaml").open("a") as settings:
-            settings.write(f"database_url: {request.getfixturevalue('database')}\n")
+            settings.write(f"database_url: {request.getfixturevalue('database')}\nkeys_dir: keys\n")
         moved = command("store", "migrate", DD_CONFIG=folder / "harness.yaml")
         assert moved.returncode == 0, moved.stderr
         shutil.rmtree(folder / "runs")

@@ -10,7 +10,7 @@ import pytest
 from support import second_verifier
 from support.ledgers import cli, closing, draft, store_in, store_on  # noqa: F401
 from support.postgres import sql
-from support.processes import Deployment, eventually
+from support.processes import Deployment, eventually, keys_of
 from support.stored_runs import PROFILE, RECORDS, agents, asking
 
 from dd_harness import Settings, build_conductor
@@ -175,7 +175,7 @@ def test_an_auditor_s_role_needs_no_secret_and_no_right_to_write(cli, url, monke
     sql(url, f"GRANT SELECT ON {tables} TO {role}")
     monkeypatch.setenv("DD_DATABASE_URL", f"postgresql://{role}:p@{url.partition('@')[2]}")
     assert (cli(None, "verify").code, cli(None, "store", "keys").code) == (0, 0)
-    assert "permission denied" in cli(None, "store", "rotate-key").err
+    assert "permission denied" in cli(None, "store", "rotate-key", DD_KEYS_DIR=keys_of(url)).err
 
 
 def test_a_dump_verifies_without_the_database(cli, url, made, tmp_path, monkeypatch):

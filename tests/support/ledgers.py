@@ -12,6 +12,7 @@ from dd_harness.store.jsonl import JsonlStore
 from dd_harness.store.keys import Keys
 from dd_harness.store.opening import InDatabase
 from dd_harness.store.protocol import Conflict
+from support.processes import keys_of
 
 
 def store_on(runs):
@@ -19,7 +20,7 @@ def store_on(runs):
 
 
 def store_in(url, keys_dir=None):
-    return InDatabase(SecretStr(url), keys_dir).store()
+    return InDatabase(SecretStr(url), keys_dir or keys_of(url)).store()
 
 
 @asynccontextmanager

@@ -13,6 +13,7 @@ import psycopg
 from support.processes import eventually, free_port
 
 PASSWORD = "throwaway-password"
+_NUMBERS = itertools.count(1)
 
 
 def program(name):
@@ -29,7 +30,6 @@ class Postgres:
     def __init__(self, **settings):
         self.port, self.process = free_port(), None
         self._settings = {"fsync": "off", "max_connections": 200, **settings}
-        self._names = (f"test_{n}" for n in itertools.count(1))
         self._folder = Path(tempfile.mkdtemp(prefix="dd-postgres-", dir=self._room()))
         self.log_file = self._folder / "log"
         (self._folder / "password").write_text(PASSWORD)
@@ -49,7 +49,7 @@ class Postgres:
 
     def new_database(self):
         """The URL of an empty one."""
-        name = next(self._names)
+        name = f"test_{next(_NUMBERS)}"
         sql(self.url(), f"CREATE DATABASE {name}")
         return self.url(name)
 

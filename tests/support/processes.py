@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -17,6 +18,12 @@ import yaml
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "dd_harness.cli"]
+_KEYS = tempfile.TemporaryDirectory(prefix="dd-keys-")
+
+
+def keys_of(database):
+    """The folder of keys that all who use a test's database share."""
+    return Path(_KEYS.name) / database.rpartition("/")[2]
 
 
 def shared_file(name):
@@ -87,6 +94,8 @@ class Deployment:
         self.write("sources.yaml", {"sources": pins})
         files = {name: f"{name}.yaml" for name in ("profile", "agents", "sources")}
         who = {} if "oidc_issuer" in settings else {"principal_id": "urn:test:researcher"}
+        if database := settings.get("database_url"):
+            settings.setdefault("keys_dir", str(keys_of(database)))
         self.write("harness.yaml", files | {"runs": "runs"} | who | settings)
 
     def write(self, name, document):

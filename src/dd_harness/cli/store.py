@@ -14,6 +14,7 @@ from dd_harness.errors import ConfigError, HarnessError
 from dd_harness.runs.erasure import deed
 from dd_harness.runs.frozen import KEPT_DIR
 from dd_harness.settings import Settings
+from dd_harness.store.keys import required
 from dd_harness.store.opening import InDatabase
 from dd_harness.store.protocol import Store
 
@@ -98,13 +99,16 @@ def migrate(as_json: AsJson = False, config: Config = None) -> None:
         counts["released_files"] = move_released(runs / KEPT_DIR, database)
 
     with _progress() as show:
-        report, moved = move(runs, settings.keys_dir, database, the_rest, show)
+        report, moved = move(runs, required(settings.keys_dir), database, the_rest, show)
     if as_json:
         print_json({"ledger": report.ledger, "moved": moved, "entries": report.entries, **counts})
     elif moved:
         held = f"entries: {report.entries}, projects: {counts['projects']}"
         print(plain(f"ledger {report.ledger} is now in the database ({held})"))
         print(plain(f"erasures no longer reach the copy in {runs}, so delete it once you are sure"))
+        print(
+            plain(f"its keys are in {settings.keys_dir}: keep those, and share them with replicas")
+        )
     else:
         print(plain(f"ledger {report.ledger} is in the database already"))
 

@@ -188,7 +188,7 @@ class Freezer:
             cause = f"the server does not have {what} with the sha256 {digest}"
             raise HarnessError(cause, "pin it there first, with `dd-harness source add`")
         try:
-            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with original.open("rb") as read, replacing(copy, mode=0o600) as written:
                 copied = hashlib.sha256()
                 while block := read.read(2**20):

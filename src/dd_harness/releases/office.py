@@ -157,7 +157,7 @@ class Office:
         trial = await self._passed(manifest, last)
         async with self._opened(manifest) as snapshot:
             await _check_cards(snapshot, manifest)
-        back = _number(last) if last and last.facts["release"] else 0
+        back = frozen.number_of(last) if last and last.facts["release"] else 0
         facts = {"action": "publish", "release": manifest.id, "back": back}
         body = {"by": publisher.acting_for(), "reason": reason, "second_person": sure}
         body["evaluation"] = trial.measured.evaluation
@@ -199,7 +199,9 @@ class Office:
             raise Refused("release-not-ready", f"the release {manifest.id} is already published")
         trial = await history.last_trial(self._store, manifest.id)
         dataset = await gate.required_dataset(self._store, self._settings, manifest)
-        found = gate.objections(trial, dataset, self._settings.release_min_cases, _number(last))
+        found = gate.objections(
+            trial, dataset, self._settings.release_min_cases, frozen.number_of(last)
+        )
         if found or trial is None:
             detail = f"the release {manifest.id} cannot be published: {'; '.join(found)}"
             raise Refused("release-not-ready", detail)
@@ -221,7 +223,7 @@ class Office:
         self, last: Entry | None, facts: Json, body: Json, unmoved: dict[str, int]
     ) -> Switched:
         """The entry's key lets one change follow `last`."""
-        number = _number(last) + 1
+        number = frozen.number_of(last) + 1
         facts |= {"number": number, "replaced": last.facts["release"] if last else None}
         counts = dict.fromkeys(unmoved, 0) | {frozen.PUBLICATIONS: 1, frozen.SWITCHES: 1}
         facts |= {"keys": [f"publication:{number}"], "counts": counts}
@@ -232,9 +234,9 @@ class Office:
             what = "publication" if conflict.what == "key" else "evaluation"
             raise Refused("release-not-ready", f"another {what} came first; look again") from None
         try:
-            await self._conductor.follower.look()
-        except Refused as refused:
-            cause = refused.cause if isinstance(refused, Behind) else refused.detail
+            await self._conductor.follower.follow(entry)
+        except HarnessError as error:
+            cause = error.cause if isinstance(error, Behind) else str(error)
             detail = f"it is recorded, and this server takes no calls until it can switch: {cause}"
             raise Refused("internal-error", detail) from None  # not one to try again
         now = self._conductor.snapshot
@@ -255,10 +257,6 @@ class Office:
             yield snapshot
         finally:
             await snapshot.close(keeping=self._conductor.snapshot)
-
-
-def _number(publication: Entry | None) -> int:
-    return int(publication.facts["number"]) if publication else 0
 
 
 async def _loaded(slug: str, load: Callable[[], T]) -> T:

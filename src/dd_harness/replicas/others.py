@@ -42,7 +42,7 @@ class Replicas:
         self._store = store
         self._database = Database(url)  # its own, so that no heartbeat queues behind callers
         self.jobs = DatabaseJobs(self._database, self.name, timeout_s / BEATS)
-        self.roster = Roster(self._database, self.jobs, self.name, timeout_s)
+        self.roster = Roster(self._database, self.jobs, store.keys, self.name, timeout_s)
         self.peers = Peers(self.roster, store.keys)
         self.present = self.roster.join
         self.holds = self.roster.lives

@@ -5,6 +5,7 @@ versions keep it from writing to them again.
 """
 
 import asyncio
+import hmac
 import logging
 import math
 import time
@@ -16,6 +17,7 @@ from pydantic import SecretStr
 
 from dd_harness.background import Background
 from dd_harness.errors import Refused
+from dd_harness.store.keys import Keys
 from dd_harness.store.postgres.database import Database
 from dd_harness.store.postgres.schema import has_table
 
@@ -37,16 +39,38 @@ log = logging.getLogger(__name__)
 
 
 def living(database_url: SecretStr, timeout_s: float) -> dict[str, str | None]:
-    """For a command: the replicas, each with its address if it is a server."""
+    """To show: the replicas, each with the address that the database gives if it is a server."""
+    return {name: at and at.rpartition("#")[0] for name, at in _heard(database_url, timeout_s)}
+
+
+def server_among(database_url: SecretStr, timeout_s: float, keys: Keys) -> str | None:
+    """To call: the address of a living server, if the keys vouch for it."""
+    vouched = (_address(keys, *row) for row in _heard(database_url, timeout_s))
+    return next(filter(None, vouched), None)
+
+
+def _heard(database_url: SecretStr, timeout_s: float) -> list[tuple[str, str | None]]:
     with Database(database_url).connect() as connection:
         if not has_table(connection, "dd_replicas"):
-            return {}
-        return {name: url for name, url, fresh in connection.execute(_HEARD, [timeout_s]) if fresh}
+            return []
+        return [(name, at) for name, at, fresh in connection.execute(_HEARD, [timeout_s]) if fresh]
+
+
+def _marked(keys: Keys, name: str, url: str) -> str:
+    """Tokens and grants are sent to a replica's address, so the database's word is not enough."""
+    return f"{url}#{keys.pseudonym('replica address', name, url)}"
+
+
+def _address(keys: Keys, name: str, marked: str | None) -> str | None:
+    if not marked:
+        return None
+    url = marked.rpartition("#")[0]
+    return url if hmac.compare_digest(marked.encode(), _marked(keys, name, url).encode()) else None
 
 
 class Roster:
     def __init__(
-        self, database: Database, jobs: "DatabaseJobs", name: str, timeout_s: float
+        self, database: Database, jobs: "DatabaseJobs", keys: Keys, name: str, timeout_s: float
     ) -> None:
         self.url: str | None = None
         """Where the others reach this replica. Set it before `join`."""
@@ -54,6 +78,7 @@ class Roster:
         """Those that lived at the last survey, and their addresses."""
         self._database = database
         self._jobs = jobs
+        self._keys = keys
         self._name = name
         self._timeout_s = timeout_s
         self._worker: int | None = None
@@ -125,7 +150,8 @@ class Roster:
             await self._jobs.manager.update_heartbeat(self._worker)
         if not await self._survey() or self._worker is None:
             self._worker = await self._jobs.manager.register_worker()
-            await self._database.fetch(_ENROL, [self._name, self.url, self._worker])
+            marked = self.url and _marked(self._keys, self._name, self.url)
+            await self._database.fetch(_ENROL, [self._name, marked, self._worker])
         if (now := time.monotonic()) - self._beat_at >= self._timeout_s / 2 and self._beating:
             self._in_touch_since = now
         self._beat_at = now
@@ -139,7 +165,11 @@ class Roster:
             if name not in listed and name in self.others:
                 log.warning("replica %s is silent, so its runs are taken over", name)
         self._lost |= bool(self.others.keys() - listed.keys())
-        self.others = {name: url for name, url in listed.items() if name != self._name}
+        self.others = {
+            name: _address(self._keys, name, at)
+            for name, at in listed.items()
+            if name != self._name
+        }
         self._jobs.stand_back(self.stands_back)
         for wait, name in self._waits.items():
             if name not in self.others and not wait.expired():

@@ -10,7 +10,7 @@ from dd_harness.background import Background
 from dd_harness.errors import HarnessError, Refused
 from dd_harness.runs import frozen
 from dd_harness.runs.snapshot import Snapshot
-from dd_harness.store.entries import Draft
+from dd_harness.store.entries import Draft, Entry
 from dd_harness.store.grouping import Grouped
 from dd_harness.store.protocol import Store
 from dd_sdk.documents import Json
@@ -45,6 +45,8 @@ class Follower:
         self._loading = asyncio.Lock()
         self._failed: tuple[int, float, str] | None = None
         """The switch that could not be followed, when, and why."""
+        self._due = 0
+        """The newest publication that this process knows of without the ledger's word."""
         self._looks = Grouped[None, str | None](self._look_for, Background())
 
     async def catch_up(self) -> None:
@@ -57,9 +59,18 @@ class Follower:
         if cause := await self._looks.ask(None):
             raise Behind(cause)
 
+    async def follow(self, publication: Entry) -> None:
+        """Switch to a publication that this process has just recorded."""
+        self._due = max(self._due, frozen.number_of(publication))
+        if self._in_force.shared:
+            await frozen.remember(self._store, publication)
+        await self.look()
+
     async def keep_looking(self) -> None:
         while True:
             await asyncio.sleep(LOOK_EVERY_S)
+            if self._in_force.shared:
+                self._due, _ = await asyncio.to_thread(self._store.keys.newest_publication)
             with suppress(HarnessError):  # it is logged where it happens
                 await self.catch_up()
 
@@ -82,7 +93,8 @@ class Follower:
 
     async def _looked(self) -> str | None:
         switches = await self._store.counter(frozen.SWITCHES)
-        if switches == self._in_force.switches:
+        current = switches == self._in_force.switches and self._due <= self._in_force.publication
+        if current and not self._failed:
             return None
         if self._failed:
             tried, at, cause = self._failed
@@ -93,17 +105,30 @@ class Follower:
 
     async def _follow(self, switches: int) -> str | None:
         """Why calls must be refused, if they must."""
-        manifest = self._in_force.manifest = await frozen.published(self._store)
+        try:
+            last = await frozen.last_publication(self._store)
+            manifest = await frozen.manifest_of(self._store, last)
+            if self._in_force.shared:
+                await frozen.remember(self._store, last)
+        except Refused:  # an outage, which says nothing of what is in force
+            raise
+        except HarnessError as error:
+            return self._fail(switches, error)
+        self._in_force.manifest = manifest
         try:
             self._swap(await asyncio.to_thread(self._load))
         except HarnessError as error:
             if self._snapshot().release != (manifest.id if manifest else None):
-                if not self._failed or self._failed[2] != str(error):
-                    log.error("calls are refused until what is in force can be loaded: %s", error)
-                self._failed = switches, time.monotonic(), str(error)
-                return str(error)
+                return self._fail(switches, error)
             log.error("not reloaded, and the old configuration stays: %s", error)
         else:
             log.info("now under %s", self._snapshot().profile.ref)
         self._in_force.switches, self._failed = switches, None
+        self._in_force.publication = frozen.number_of(last)
         return None
+
+    def _fail(self, switches: int, error: HarnessError) -> str:
+        if not self._failed or self._failed[2] != str(error):
+            log.error("calls are refused until what is in force can be loaded: %s", error)
+        self._failed = switches, time.monotonic(), str(error)
+        return str(error)

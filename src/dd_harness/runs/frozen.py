@@ -1,5 +1,6 @@
 """A release's frozen configuration: its form, its place in the ledger, and its files again."""
 
+import asyncio
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -12,7 +13,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from dd_harness.config import ConfigFile
 from dd_harness.errors import ConfigError, HarnessError
-from dd_harness.store.entries import Entry
+from dd_harness.store.entries import Damaged, Entry
+from dd_harness.store.keys import PUBLISHED
 from dd_harness.store.protocol import Reader
 from dd_sdk.documents import Json
 from dd_sdk.hashing import content_hash
@@ -92,6 +94,8 @@ class InForce:
     """`None`: the files."""
     switches: int = 0
     """The counter `SWITCHES`, as it was before the snapshot in use was loaded."""
+    publication: int = 0
+    """The number of the publication or rollback that the snapshot in use follows."""
     shared: bool = False
     """Other processes write the ledger too, so it may change at any time."""
 
@@ -113,19 +117,43 @@ def release_key(release: str) -> str:
 
 async def last_publication(store: Reader) -> Entry | None:
     """Its fact `release` is the id of the release in force, or `None` after a withdrawal."""
-    return await store.holder(f"publication:{await store.counter(PUBLICATIONS)}")
+    seen, digest = await asyncio.to_thread(store.keys.newest_publication)  # before the counter
+    number = await store.counter(PUBLICATIONS)
+    last = await store.holder(f"publication:{number}")
+    if number and last is None:
+        raise Damaged(f"publication {number} is not in the ledger", "run `dd-harness verify`")
+    if number < seen or (last and number == seen and last.hash != digest):
+        marks = store.keys.directory / f"{PUBLISHED}.*"
+        remedy = f"run `dd-harness verify` or, if you restored a backup, delete {marks}"
+        raise Damaged(f"the ledger no longer leads to publication {seen}", remedy)
+    return last
+
+
+def number_of(publication: Entry | None) -> int:
+    return int(publication.facts["number"]) if publication else 0
+
+
+async def remember(store: Reader, publication: Entry | None) -> None:
+    """Note it outside a shared ledger, whose database could otherwise bring an older one back."""
+    if publication:
+        noting = store.keys.note_publication
+        await asyncio.to_thread(noting, number_of(publication), publication.hash)
 
 
 async def published(store: Reader) -> Manifest | None:
-    last = await last_publication(store)
-    if last is None or last.facts["release"] is None:
+    return await manifest_of(store, await last_publication(store))
+
+
+async def manifest_of(store: Reader, publication: Entry | None) -> Manifest | None:
+    if publication is None or publication.facts["release"] is None:
         return None
-    return manifest_in(await store.holder(release_key(last.facts["release"])))
+    return manifest_in(await store.holder(release_key(publication.facts["release"])))
 
 
 async def in_force(store: Reader) -> InForce:
     switches = await store.counter(SWITCHES)  # first, so that a switch meanwhile is not missed
-    return InForce(await published(store), switches)
+    last = await last_publication(store)
+    return InForce(await manifest_of(store, last), switches, number_of(last))
 
 
 def manifest_in(entry: Entry | None) -> Manifest:

@@ -27,8 +27,7 @@ class Kept:
             return []
         from dd_harness.store.postgres import database, released
 
-        files = (self.directory / name for name in names)
-        return [path.name for path in released.fetch(database.Database(self.database_url), files)]
+        return released.fetch(database.Database(self.database_url), self.directory, names)
 
     def require(self, names: Iterable[str]) -> None:
         if lost := self.fetch(names):

@@ -1,10 +1,13 @@
-"""The ledger's secrets: an Ed25519 key that signs, and a key that makes pseudonyms."""
+"""The ledger's secrets: an Ed25519 key that signs, and a key that makes pseudonyms.
+
+Beside them lies the little that replicas cannot take from their database on trust.
+"""
 
 import base64
 import hashlib
 import hmac
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -14,7 +17,7 @@ import orjson
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from dd_harness.errors import ConfigError
+from dd_harness.errors import ConfigError, HarnessError
 from dd_harness.files import replacing, sync_directory
 from dd_sdk.documents import Json
 from dd_sdk.hashing import canonical
@@ -22,6 +25,9 @@ from dd_sdk.hashing import canonical
 SIGNING_FILE = "signing.pem"
 SUCCESSOR_FILE = "signing.next.pem"
 PSEUDONYM_FILE = "pseudonym.key"
+VOUCHED_FILE = "vouched"
+PUBLISHED = "published"
+"""Begins the name of an empty file, `published.<number>.<hash>`, for the newest publication."""
 
 _REMEDY = "restore it, or set DD_KEYS_DIR to where this ledger's keys are"
 
@@ -36,16 +42,67 @@ class Keys:
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
+        self._vouched: frozenset[str] | None = None
+
+    def has(self, name: str) -> bool:
+        return (self.directory / name).exists()
+
+    def take(self, secrets: Mapping[str, bytes], source: str) -> None:
+        """Keep keys that were elsewhere, by their files' names. None replaces another."""
+        for name, secret in secrets.items():
+            if self.has(name) and self._read(name).strip() != secret.strip():
+                cause, remedy = f"is not the one in {source}", "set DD_KEYS_DIR to an empty folder"
+                raise ConfigError(self.directory / name, None, cause, remedy)
+        self._make_directory()
+        for name, secret in secrets.items():
+            if not self.has(name):
+                self._write(name, secret)
+        sync_directory(self.directory)  # an earlier attempt may have been cut off before it did
+
+    def vouched(self) -> frozenset[str]:
+        """The hashes of the entries that are trusted without a MAC."""
+        if self._vouched is None:
+            self._vouched = frozenset(self._read(VOUCHED_FILE).decode(errors="replace").split())
+        return self._vouched
+
+    def list_vouched(self, hashes: Iterable[str]) -> None:
+        self._write(VOUCHED_FILE, "".join(f"{one}\n" for one in sorted(hashes)).encode())
+        self._vouched = None
+
+    def newest_publication(self) -> tuple[int, str]:
+        """The number and hash of the newest that a replica has seen, or 0 and nothing."""
+        return max(self._publications().values(), default=(0, ""))
+
+    def note_publication(self, number: int, digest: str) -> None:
+        """Each has a file of its own, so that no slow replica puts an older one back."""
+        earlier = self._publications()
+        if all(known < number for known, _ in earlier.values()):
+            try:
+                self._write(f"{PUBLISHED}.{number}.{digest}", b"")
+                for path in earlier:
+                    path.unlink(missing_ok=True)
+            except OSError as error:
+                cause = f"cannot be written ({error.strerror})"
+                raise ConfigError(self.directory, None, cause, "check DD_KEYS_DIR") from None
+
+    def _publications(self) -> dict[Path, tuple[int, str]]:
+        named = {path: path.name.split(".") for path in self.directory.glob(f"{PUBLISHED}.*.*")}
+        return {
+            path: (int(n), digest) for path, (_, n, digest, *_) in named.items() if n.isdecimal()
+        }
+
+    def _make_directory(self) -> None:
+        self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        sync_directory(self.directory.parent)
 
     def create_missing(self, *, new_ledger: bool) -> None:
         """A new pseudonym key would part people from their runs, so only a new ledger gets one."""
         if new_ledger:
-            self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-            sync_directory(self.directory.parent)
-            if not (self.directory / PSEUDONYM_FILE).exists():
-                self._write(PSEUDONYM_FILE, new_pseudonym_key())
+            self._make_directory()
+            if not self.has(PSEUDONYM_FILE):
+                self._write(PSEUDONYM_FILE, os.urandom(32).hex().encode())
         self.pseudonym("readable")
-        if not (self.directory / SIGNING_FILE).exists():
+        if not self.has(SIGNING_FILE):
             self._write(SIGNING_FILE, new_signing_key())
 
     def make_successor(self) -> Json:
@@ -72,7 +129,7 @@ class Keys:
 
     def can_sign(self, kid: str) -> bool:
         """Whether the directory has any signing key, or this one staged."""
-        return any((self.directory / name).exists() for name in (_staged(kid), SIGNING_FILE))
+        return self.has(_staged(kid)) or self.has(SIGNING_FILE)
 
     def adopt(self, kid: str) -> bool:
         """Sign with the key that the ledger has published last, if it is here."""
@@ -80,9 +137,6 @@ class Keys:
             with suppress(FileNotFoundError):  # another replica was first
                 staged.replace(self.directory / SIGNING_FILE)
             sync_directory(self.directory)
-        return self._take_up(kid)
-
-    def _take_up(self, kid: str) -> bool:
         pair = self._load(SIGNING_FILE)
         if pair.jwk["kid"] != kid:
             return False
@@ -157,26 +211,15 @@ class Keys:
         return ConfigError(self.directory / name, None, cause, _REMEDY)
 
 
-class HeldKeys(Keys):
-    """Secrets that a database keeps, under the names that their files would have."""
-
-    def __init__(self, secrets: dict[str, bytes]) -> None:
-        self.secrets = secrets
-
-    def adopt(self, kid: str) -> bool:
-        return self._take_up(kid)
-
-    def _read(self, name: str) -> bytes:
-        if name not in self.secrets:
-            raise self._unusable(name, "is not there, or may not be read")
-        return self.secrets[name]
-
-    def _unusable(self, name: str, cause: str) -> ConfigError:
-        return ConfigError(f"{name} in the database", None, cause, _REMEDY)
-
-
-def new_pseudonym_key() -> bytes:
-    return os.urandom(32).hex().encode()
+def required(keys_dir: Path | None) -> Keys:
+    """The keys of a ledger in a database, which has no place of its own for them."""
+    if keys_dir is None:
+        remedy = (
+            "set it (or keys_dir) to a lasting folder that all replicas share; "
+            "the next start makes the keys there, or moves them there"
+        )
+        raise HarnessError("DD_KEYS_DIR is not set, and keys are not kept in the database", remedy)
+    return Keys(keys_dir)
 
 
 def new_signing_key() -> bytes:

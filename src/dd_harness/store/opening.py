@@ -14,7 +14,7 @@ from dd_harness.errors import HarnessError
 from dd_harness.store.audit import Source
 from dd_harness.store.audit_files import Files
 from dd_harness.store.jsonl import JsonlStore
-from dd_harness.store.keys import Keys
+from dd_harness.store.keys import Keys, required
 from dd_harness.store.lock import check_not_retired
 from dd_harness.store.protocol import Reader, Store
 from dd_harness.store.reading import JsonlReader, holds_ledger
@@ -112,6 +112,7 @@ class InDatabase:
         database = self.database()
         from dd_harness.store.postgres.writing import PostgresStore
 
+        required(self.keys_dir)
         if self.runs and holds_ledger(self.runs) and not self.exists():
             cause = f"the database has no ledger, and {self.runs} has one"
             remedy = "move it with `dd-harness store migrate`, or use another runs directory"

@@ -7,14 +7,13 @@ from dd_harness.clock import stamp
 from dd_harness.errors import ConfigError, Refused
 from dd_harness.store import receipts
 from dd_harness.store.entries import Head
-from dd_harness.store.keys import SIGNING_FILE, HeldKeys, Keys
+from dd_harness.store.keys import SIGNING_FILE, Keys
 from dd_harness.store.postgres.database import Database
 from dd_harness.store.postgres.rows import heads_as_json
 from dd_harness.store.postgres.starting import ACCEPT_LOSS, LOST_ENTRIES
 
 _LOOK = """SELECT kid, checkpoint,
     (SELECT jsonb_object_agg(chain, jsonb_build_array(seq, hash)) FROM dd_heads) FROM dd_ledger"""
-_SIGNER = "SELECT kid, (SELECT secret FROM dd_secrets WHERE name = %s) FROM dd_ledger"
 # A checkpoint replaces only the one that was read with its heads, so none goes back in time.
 _STORE = """WITH stored AS (
         UPDATE dd_ledger SET checkpoint = %(new)s
@@ -67,11 +66,7 @@ class Anchor:
     async def _take_up(self, kid: str | None) -> None:
         if kid == self._keys.public_jwk["kid"]:
             return
-        if isinstance(self._keys, HeldKeys):
-            ((kid, secret),) = await self._database.fetch(_SIGNER, [SIGNING_FILE])
-            self._keys.secrets[SIGNING_FILE] = secret or b""
-        else:
-            ((kid,),) = await self._database.fetch("SELECT kid FROM dd_ledger")
+        ((kid,),) = await self._database.fetch("SELECT kid FROM dd_ledger")
         with suppress(ConfigError, OSError):
             if self._keys.adopt(str(kid)):
                 return

@@ -18,7 +18,7 @@ from dd_harness.store.entries import Damaged, Head, check_link, unseal
 from dd_harness.store.findings import Report
 from dd_harness.store.keys import PSEUDONYM_FILE, SIGNING_FILE, Keys
 from dd_harness.store.lock import RETIRED_FILE, Locked, retire, take_lock, why_retired
-from dd_harness.store.postgres import schema, starting
+from dd_harness.store.postgres import schema, starting, vouching
 from dd_harness.store.postgres.database import Connection, Database
 from dd_harness.store.postgres.deriving import AT_ONCE, Show
 from dd_harness.store.postgres.reading import ledger_in
@@ -35,7 +35,7 @@ _BLANK = """UPDATE dd_entries SET line = dd_blanked(line, seq)
 
 
 def move(
-    runs: Path, keys_dir: Path | None, database: Database, the_rest: Callable[[], None], show: Show
+    runs: Path, keys: Keys, database: Database, the_rest: Callable[[], None], show: Show
 ) -> tuple[Report, bool]:
     """What the ledger holds, and whether anything was left to do.
 
@@ -50,12 +50,11 @@ def move(
                 cause = f"the ledger does not verify: {report.findings[0]}"
                 raise HarnessError(cause, "restore it from a backup first")
             schema.upgrade(connection)
-            keys = Keys(keys_dir or runs / "keys")
             if needed := _begin(connection, runs, keys, report):
                 _copy(connection, runs, report.chains[CHAIN], show)
                 show("moving projects and releases", report.entries, None)
                 the_rest()
-                _finish(connection, keys, report, carry_keys=keys_dir is None)
+                _finish(connection, runs, keys, report)
             retire(runs, _MOVED)
             return report, needed
     except Locked:
@@ -89,7 +88,13 @@ def _begin(connection: Connection, runs: Path, keys: Keys, report: Report) -> bo
 
 def _check_keys(runs: Path, keys: Keys, report: Report) -> None:
     _, first = next(_segments(runs).lines())
-    starting.check_pseudonyms(unseal(first), keys, keys.directory)
+    beside = Keys(runs / "keys")
+    if beside.has(PSEUDONYM_FILE) and not (keys.has(PSEUDONYM_FILE) and keys.has(SIGNING_FILE)):
+        starting.check_pseudonyms(unseal(first), beside)
+        beside.settle_succession(report.keys)
+        files = (beside.directory / name for name in (PSEUDONYM_FILE, SIGNING_FILE))
+        keys.take({file.name: file.read_bytes() for file in files}, str(beside.directory))
+    starting.check_pseudonyms(unseal(first), keys)
     keys.settle_succession(report.keys)
     if keys.public_jwk != report.keys[-1]:
         cause = f"is not the key {report.keys[-1]['kid']}, with which this ledger is signed"
@@ -123,13 +128,12 @@ def _copy(connection: Connection, runs: Path, end: Head, show: Show) -> None:
         raise _forked()
 
 
-def _finish(connection: Connection, keys: Keys, report: Report, *, carry_keys: bool) -> None:
+def _finish(connection: Connection, runs: Path, keys: Keys, report: Report) -> None:
+    lines = (line for _, line in islice(_segments(runs).lines(), report.chains[CHAIN].seq))
+    vouching.vouch_for(keys, (unseal(line) for line in lines if b'"run":null' in line))
     connection.execute("ANALYZE dd_entries, dd_runs, dd_keys, dd_tags, dd_counters")
     token = receipts.checkpoint(keys, str(report.ledger), report.chains, stamp())
     with schema.alone(connection):
-        if carry_keys:
-            files = (keys.directory / name for name in (PSEUDONYM_FILE, SIGNING_FILE))
-            starting.keep_secrets(connection, {file.name: file.read_bytes() for file in files})
         connection.execute("UPDATE dd_ledger SET checkpoint = %s, moving = false", [token])
 
 

@@ -1,19 +1,18 @@
 """Reads a PostgreSQL ledger. Reading changes nothing, and needs no right to."""
 
 from collections.abc import Sequence
-from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-import psycopg
 from psycopg.rows import TupleRow
 
 from dd_harness.background import Background
 from dd_harness.errors import HarnessError
 from dd_harness.store.entries import Damaged, Entry, unseal
 from dd_harness.store.grouping import Grouped
-from dd_harness.store.keys import HeldKeys, Keys
-from dd_harness.store.postgres import schema
+from dd_harness.store.keys import Keys, required
+from dd_harness.store.postgres import schema, vouching
 from dd_harness.store.postgres.database import Connection, Database, Values
 from dd_harness.store.postgres.rows import as_json, escaped, matching, row_of
 from dd_harness.store.protocol import Query, Row
@@ -71,10 +70,6 @@ def whole_ledger_in(connection: Connection) -> Ledger:
     return ledger
 
 
-def secrets_in(connection: Connection) -> dict[str, bytes]:
-    return dict(connection.execute("SELECT name, secret FROM dd_secrets").fetchall())
-
-
 def entry_of(line: bytes) -> Entry:
     try:
         return unseal(line)
@@ -84,26 +79,26 @@ def entry_of(line: bytes) -> Entry:
 
 
 class PostgresReader:
-    """Opening blocks. Without a `keys_dir`, the keys are those in the database."""
+    """Opening blocks. An auditor has no `keys_dir`, and can do what needs no key."""
 
     ledger_id: str
-    keys: Keys
 
     def __init__(self, database: Database, keys_dir: Path | None = None) -> None:
         self.database = database
+        self._keys_dir = keys_dir
         self._background = Background()
         self._look_ups = Grouped[tuple[str, str], TupleRow](self._look_up, self._background)
         # Apart from the look-ups, which a long scan would hold up.
         self._scans = Grouped[tuple[str, int, int], list[TupleRow]](self._scan, self._background)
         with database.connect() as connection:
-            self._open(connection, keys_dir)
+            self._open(connection)
 
-    def _open(self, connection: Connection, keys_dir: Path | None) -> None:
+    def _open(self, connection: Connection) -> None:
         self.ledger_id = whole_ledger_in(connection).id
-        self.keys = Keys(keys_dir) if keys_dir else HeldKeys({})
-        if not keys_dir:
-            with suppress(psycopg.errors.InsufficientPrivilege):  # as an auditor's role may be
-                self.keys = HeldKeys(secrets_in(connection))
+
+    @cached_property
+    def keys(self) -> Keys:
+        return required(self._keys_dir)
 
     async def entries(self, run: str) -> list[Entry]:
         select = "SELECT position, line FROM dd_entries WHERE run = %s"
@@ -113,7 +108,11 @@ class PostgresReader:
         self, kind: str, *, after: int = 0, limit: int = 1000
     ) -> list[tuple[int, Entry]]:
         found = await self._scans.ask((escaped(kind), after, limit))
-        return [(position, entry_of(line)) for position, line in found]
+        entries = [(position, entry_of(line)) for position, line in found]
+        if kind.startswith(vouching.GOVERNING):
+            for _, entry in entries:
+                vouching.check(self.keys, entry, as_asked=entry.kind == kind)
+        return entries
 
     async def runs(
         self,
@@ -137,7 +136,10 @@ class PostgresReader:
 
     async def holder(self, key: str) -> Entry | None:
         _, line = await self._look_ups.ask(("holder", escaped(key)))
-        return entry_of(line) if line is not None else None
+        entry = entry_of(line) if line is not None else None
+        if entry and key.startswith(vouching.GOVERNING):
+            vouching.check(self.keys, entry, as_asked=key in entry.facts.get("keys", ()))
+        return entry
 
     async def counter(self, name: str) -> int:
         value, _ = await self._look_ups.ask(("counter", escaped(name)))

@@ -26,12 +26,12 @@ def send(database: Database, files: Iterable[Path]) -> None:
                 raise HarnessError(f"{path} cannot be read ({error.strerror})") from None
 
 
-def fetch(database: Database, files: Iterable[Path]) -> list[Path]:
+def fetch(database: Database, directory: Path, names: Iterable[str]) -> list[str]:
     """Bring in each that is not whole on disk. Gives those that the database lacks too."""
-    if not (wanted := [path for path in files if not _is_whole(path)]):
+    if not (wanted := [name for name in names if not _is_whole(directory, name)]):
         return []
     with database.connect() as connection:
-        return [path for path in wanted if not _fetch(connection, path)]
+        return [n for n in wanted if not (_NAME.fullmatch(n) and _fetch(connection, directory / n))]
 
 
 def move_released(directory: Path, database: Database) -> int:
@@ -42,7 +42,7 @@ def move_released(directory: Path, database: Database) -> int:
 
 
 def _send(connection: Connection, path: Path) -> None:
-    if not _is_whole(path):  # else it would spoil a good copy
+    if not _is_whole(path.parent, path.name):  # else it would spoil a good copy
         raise HarnessError(f"{path} is not the file that was released", "restore or delete it")
     asked = "SELECT part, sha256(data) FROM dd_released WHERE name = %s"
     held: dict[int, bytes] = dict(connection.execute(asked, (path.name,)).fetchall())
@@ -56,7 +56,7 @@ def _fetch(connection: Connection, path: Path) -> bool:
     asked = "SELECT data FROM dd_released WHERE name = %s AND part = %s"
     digest, part = hashlib.sha256(), 0
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with replacing(path, mode=0o600, durable=False) as file:
             while row := connection.execute(asked, (path.name, part), binary=True).fetchone():
                 digest.update(row[0])
@@ -72,7 +72,10 @@ def _fetch(connection: Connection, path: Path) -> bool:
     return True
 
 
-def _is_whole(path: Path) -> bool:
+def _is_whole(directory: Path, name: str) -> bool:
+    if not _NAME.fullmatch(name):  # any other could lead out of the directory
+        return False
+    path = directory / name
     try:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest() == path.stem

@@ -8,7 +8,6 @@ import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 from psycopg.rows import TupleRow
 
@@ -16,11 +15,11 @@ from dd_harness.clock import stamp
 from dd_harness.errors import HarnessError, Refused
 from dd_harness.store import receipts
 from dd_harness.store.batch import Append, sealed
-from dd_harness.store.entries import Draft, Entry, Head
+from dd_harness.store.entries import Draft, Entry, Head, seal
 from dd_harness.store.facts import check_indexable
 from dd_harness.store.grouping import Grouped
-from dd_harness.store.keys import HeldKeys, new_signing_key, public_half
-from dd_harness.store.postgres import starting
+from dd_harness.store.keys import new_signing_key, public_half
+from dd_harness.store.postgres import starting, vouching
 from dd_harness.store.postgres.anchor import Anchor
 from dd_harness.store.postgres.chain import Chain, Sealed
 from dd_harness.store.postgres.database import STATEMENT_S, Connection, Values
@@ -44,8 +43,8 @@ log = logging.getLogger(__name__)
 class PostgresStore(PostgresReader):
     """Seals entries as if they will win, and lets one statement check and write them all."""
 
-    def _open(self, connection: Connection, keys_dir: Path | None) -> None:
-        self.ledger_id, self.keys = starting.start(connection, keys_dir)
+    def _open(self, connection: Connection) -> None:
+        self.ledger_id = starting.start(connection, self.keys)
         self.replica = os.urandom(6).hex()
         """Names this process in the runs that it works on."""
         self._chain = Chain(self.database)
@@ -64,6 +63,11 @@ class PostgresStore(PostgresReader):
         if draft.facts.get("state") == "working":
             draft = replace(draft, facts={**draft.facts, "replica": self.replica})
         return await self._appends.ask(Append(draft, expect, reserve))
+
+    async def public_keys(self) -> list[Json]:
+        """Whoever fetches these believes what they sign, so one that was slipped in is left out."""
+        found = (entry for _, entry in await self.scan("key", limit=2**31) if entry.kind == "key")
+        return [entry.facts["jwk"] for entry in found if vouching.is_vouched(self.keys, entry)]
 
     async def working(self, *, except_of: Sequence[str]) -> list[tuple[str, int]]:
         """The id and version of each working run whose replica is none of these."""
@@ -90,20 +94,17 @@ class PostgresStore(PostgresReader):
 
     async def rotate_key(self, facts: Json, body: Json) -> Entry:
         secret = new_signing_key()
-        jwk, terms = public_half(secret), {}
-        if isinstance(self.keys, HeldKeys):
-            terms = {"secret": secret.decode()}
-        else:
-            try:
-                await asyncio.to_thread(self.keys.stage, secret)
-            except OSError as error:
-                detail = f"the new key cannot be written to DD_KEYS_DIR ({error.strerror})"
-                raise Refused("ledger-unavailable", detail) from None
+        jwk = public_half(secret)
+        try:
+            await asyncio.to_thread(self.keys.stage, secret)
+        except OSError as error:
+            detail = f"the new key cannot be written to DD_KEYS_DIR ({error.strerror})"
+            raise Refused("ledger-unavailable", detail) from None
 
         async def rotation() -> tuple[Draft, Json]:
             vouched = {"jwk": jwk, "vouch": receipts.succession(self.keys, self.ledger_id, jwk)}
             draft = Draft("key", None, facts | vouched, body)
-            return draft, {**terms, "replaces": self.keys.public_jwk["kid"]}
+            return draft, {"replaces": self.keys.public_jwk["kid"]}
 
         return await self._write_alone(rotation)
 
@@ -246,7 +247,11 @@ class PostgresStore(PostgresReader):
         draft, expect, reserve = append
         version, erased = standing.get(draft.run or "", (0, False))
         version = version if expect is None else expect
-        entry, line = sealed(draft, self._chain.name, after, (version, erased), self.keys.mac)
+        if vouching.needs_vouching(draft):
+            mac = vouching.mac_for(self.keys, draft)
+            entry, line = seal(draft, self._chain.name, after, stamp(), mac)
+        else:
+            entry, line = sealed(draft, self._chain.name, after, (version, erased), self.keys.mac)
         terms = derived(entry)
         if reserve:
             counts = draft.facts.get("counts", {})
