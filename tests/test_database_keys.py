@@ -184,6 +184,26 @@ async def test_only_a_publisher_changes_the_release_in_force(tmp_path, database,
             build_conductor(Settings.from_env(config=site.config), [atlas])
 
 
+async def test_a_restore_to_an_earlier_publication_is_the_operator_s_to_accept(tmp_path, database):
+    with issuer() as provider:
+        site = Releasing(tmp_path, provider, database_url=database)
+        async with site.running(atlas) as people:
+            first = await people.release()
+        server, _, name = database.rpartition("/")
+        sql(f"{server}/postgres", f"CREATE DATABASE {name}_backup TEMPLATE {name}")
+        async with site.running(atlas) as people:
+            site.edit("profile.yaml", version=2)
+            await people.release()
+        site.edit("harness.yaml", database_url=f"{database}_backup")
+        with pytest.raises(HarnessError, match=r"if you restored a backup, delete .*published"):
+            build_conductor(Settings.from_env(config=site.config), [atlas])
+        (noted,) = keys_of(database).glob("published.*")
+        noted.unlink()
+        async with site.running(atlas) as people:
+            assert (await people.ask("Land0"))["release"] == first
+        assert Keys(keys_of(database)).newest_publication()[0] == 1
+
+
 def test_an_emptied_database_does_not_end_a_release(old, postgres, tmp_path):
     with pytest.raises(HarnessError, match="has published a release"):
         store_in(postgres.new_database(), tmp_path / "unused")

@@ -175,7 +175,8 @@ def test_an_auditor_s_role_needs_no_secret_and_no_right_to_write(cli, url, monke
     sql(url, f"GRANT SELECT ON {tables} TO {role}")
     monkeypatch.setenv("DD_DATABASE_URL", f"postgresql://{role}:p@{url.partition('@')[2]}")
     assert (cli(None, "verify").code, cli(None, "store", "keys").code) == (0, 0)
-    assert "permission denied" in cli(None, "store", "rotate-key", DD_KEYS_DIR=keys_of(url)).err
+    monkeypatch.setenv("DD_KEYS_DIR", str(keys_of(url)))
+    assert "permission denied" in cli(None, "store", "rotate-key").err
 
 
 def test_a_dump_verifies_without_the_database(cli, url, made, tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from dd_harness.agents.events import Agent
 from dd_harness.config import ConfigFile, M, explain
 from dd_harness.errors import ConfigError, HarnessError, Refused
-from dd_harness.files import replacing
+from dd_harness.files import private_directory, replacing
 from dd_harness.policy.options import Sentence
 from dd_harness.policy.profile import Profile
 from dd_harness.privacy.gate import screen
@@ -37,8 +37,8 @@ MAX_BYTES = 512 * 2**10
 
 TUNABLE = {
     "agents": frozenset(
-        {"timeout_s", "idempotent", "max_concurrency", "grant", "pseudonym", "disabled"}
-        | {"max_reply_bytes", "card_refresh_s", "card_grace_s", "retry", "breaker"}
+        {"timeout_s", "silence_s", "idempotent", "max_concurrency", "grant", "pseudonym"}
+        | {"disabled", "max_reply_bytes", "card_refresh_s", "card_grace_s", "retry", "breaker"}
     ),
     "models": frozenset(
         {"model", "system", "timeout_s", "attempt_timeout_s", "retries", "max_reply_bytes"}
@@ -188,7 +188,7 @@ class Freezer:
             cause = f"the server does not have {what} with the sha256 {digest}"
             raise HarnessError(cause, "pin it there first, with `dd-harness source add`")
         try:
-            copy.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            private_directory(copy.parent)
             with original.open("rb") as read, replacing(copy, mode=0o600) as written:
                 copied = hashlib.sha256()
                 while block := read.read(2**20):

@@ -18,7 +18,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from dd_harness.errors import ConfigError, HarnessError
-from dd_harness.files import replacing, sync_directory
+from dd_harness.files import private_directory, replacing, sync_directory
 from dd_sdk.documents import Json
 from dd_sdk.hashing import canonical
 
@@ -30,6 +30,10 @@ PUBLISHED = "published"
 """Begins the name of an empty file, `published.<number>.<hash>`, for the newest publication."""
 
 _REMEDY = "restore it, or set DD_KEYS_DIR to where this ledger's keys are"
+_UNSET = (
+    "DD_KEYS_DIR is not set, and keys are not kept in the database",
+    "set it to a lasting folder that all replicas share, where the next start puts the keys",
+)
 
 
 class _Pair(NamedTuple):
@@ -40,9 +44,15 @@ class _Pair(NamedTuple):
 class Keys:
     """Reads each secret when it is first needed, so an auditor's copy needs neither."""
 
-    def __init__(self, directory: Path) -> None:
-        self.directory = directory
+    def __init__(self, directory: Path | None) -> None:
+        self._directory = directory
         self._vouched: frozenset[str] | None = None
+
+    @property
+    def directory(self) -> Path:
+        if self._directory is None:  # a ledger in a database has no place of its own for them
+            raise HarnessError(*_UNSET)
+        return self._directory
 
     def has(self, name: str) -> bool:
         return (self.directory / name).exists()
@@ -92,7 +102,7 @@ class Keys:
         }
 
     def _make_directory(self) -> None:
-        self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        private_directory(self.directory)
         sync_directory(self.directory.parent)
 
     def create_missing(self, *, new_ledger: bool) -> None:
@@ -212,13 +222,9 @@ class Keys:
 
 
 def required(keys_dir: Path | None) -> Keys:
-    """The keys of a ledger in a database, which has no place of its own for them."""
+    """The keys of a ledger in a database, for work that cannot do without them."""
     if keys_dir is None:
-        remedy = (
-            "set it (or keys_dir) to a lasting folder that all replicas share; "
-            "the next start makes the keys there, or moves them there"
-        )
-        raise HarnessError("DD_KEYS_DIR is not set, and keys are not kept in the database", remedy)
+        raise HarnessError(*_UNSET)
     return Keys(keys_dir)
 
 

@@ -13,6 +13,7 @@ from dd_harness.config import Mistake
 from dd_harness.errors import HarnessError
 from dd_harness.store.audit import Source
 from dd_harness.store.audit_files import Files
+from dd_harness.store.directory import close_to_others
 from dd_harness.store.jsonl import JsonlStore
 from dd_harness.store.keys import Keys, required
 from dd_harness.store.lock import check_not_retired
@@ -117,4 +118,6 @@ class InDatabase:
             cause = f"the database has no ledger, and {self.runs} has one"
             remedy = "move it with `dd-harness store migrate`, or use another runs directory"
             raise HarnessError(cause, remedy)
+        if self.runs:
+            close_to_others(self.runs)
         return PostgresStore(database, self.keys_dir)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from dd_harness.errors import ConfigError, HarnessError
+from dd_harness.files import private_directory, private_opener
 from dd_harness.store import receipts, segments
 from dd_harness.store.audit import is_chain_name
 from dd_harness.store.lock import retire
@@ -47,15 +48,16 @@ def _write(directory: Path, source: Snapshot) -> int:
         if chain in signed or any(seq > 1 for seq, _ in source.lines(chain)):
             count += _write_chain(directory / LEDGER_DIR / chain, source.lines(chain))
     if token is not None:
-        (directory / receipts.CHECKPOINT_FILE).write_text(f"{token}\n")
+        with open(directory / receipts.CHECKPOINT_FILE, "w", opener=private_opener) as file:
+            file.write(f"{token}\n")
     return count
 
 
 def _write_chain(folder: Path, lines: Iterable[tuple[int, bytes]]) -> int:
-    folder.mkdir(parents=True)
+    private_directory(folder)
     rest, count = iter(lines), 0
     for first, line in rest:
-        with segments.Segments(folder).path(first).open("wb") as file:
+        with open(segments.Segments(folder).path(first), "wb", opener=private_opener) as file:
             size, count = file.write(line), count + 1
             while size < segments.SEGMENT_BYTES and (more := next(rest, None)):
                 size, count = size + file.write(more[1]), count + 1

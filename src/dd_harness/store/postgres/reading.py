@@ -1,7 +1,6 @@
 """Reads a PostgreSQL ledger. Reading changes nothing, and needs no right to."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -11,7 +10,7 @@ from dd_harness.background import Background
 from dd_harness.errors import HarnessError
 from dd_harness.store.entries import Damaged, Entry, unseal
 from dd_harness.store.grouping import Grouped
-from dd_harness.store.keys import Keys, required
+from dd_harness.store.keys import Keys
 from dd_harness.store.postgres import schema, vouching
 from dd_harness.store.postgres.database import Connection, Database, Values
 from dd_harness.store.postgres.rows import as_json, escaped, matching, row_of
@@ -85,7 +84,7 @@ class PostgresReader:
 
     def __init__(self, database: Database, keys_dir: Path | None = None) -> None:
         self.database = database
-        self._keys_dir = keys_dir
+        self.keys = Keys(keys_dir)
         self._background = Background()
         self._look_ups = Grouped[tuple[str, str], TupleRow](self._look_up, self._background)
         # Apart from the look-ups, which a long scan would hold up.
@@ -95,10 +94,6 @@ class PostgresReader:
 
     def _open(self, connection: Connection) -> None:
         self.ledger_id = whole_ledger_in(connection).id
-
-    @cached_property
-    def keys(self) -> Keys:
-        return required(self._keys_dir)
 
     async def entries(self, run: str) -> list[Entry]:
         select = "SELECT position, line FROM dd_entries WHERE run = %s"

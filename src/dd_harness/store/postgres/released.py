@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from dd_harness.errors import HarnessError
-from dd_harness.files import replacing
+from dd_harness.files import private_directory, replacing
 from dd_harness.store.postgres.database import Connection, Database
 
 PART_BYTES = 4 * 2**20
@@ -56,7 +56,7 @@ def _fetch(connection: Connection, path: Path) -> bool:
     asked = "SELECT data FROM dd_released WHERE name = %s AND part = %s"
     digest, part = hashlib.sha256(), 0
     try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        private_directory(path.parent)
         with replacing(path, mode=0o600, durable=False) as file:
             while row := connection.execute(asked, (path.name, part), binary=True).fetchone():
                 digest.update(row[0])

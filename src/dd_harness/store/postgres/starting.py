@@ -54,6 +54,9 @@ def _start(connection: Connection, keys: Keys) -> str:
             raise HarnessError(cause, f"give every replica the current {SIGNING_FILE}")
         if ledger.checkpoint is not None:
             _check_against(connection, ledger.checkpoint)
+        for last in _of_kind(connection, "publication")[-1:]:  # a restore leaves none noted
+            if last.kind == "publication" and vouching.is_vouched(keys, last):
+                keys.note_publication(last.facts["number"], last.hash)
     return ledger.id
 
 
@@ -117,7 +120,8 @@ def _settle_keys(connection: Connection, keys: Keys) -> None:
     is the directory that says whether that has been.
     """
     held = "SELECT name, secret FROM dd_secrets WHERE name = ANY (%s)"
-    secrets = dict(connection.execute(held, [[PSEUDONYM_FILE, SIGNING_FILE]]).fetchall())
+    names = [PSEUDONYM_FILE, SIGNING_FILE]
+    secrets: dict[str, bytes] = dict(connection.execute(held, [names]).fetchall())
     first_time = not keys.has(VOUCHED_FILE)
     if first_time and (secrets or keys.has(PSEUDONYM_FILE)) and _others_write(connection):
         cause = f"has no file {VOUCHED_FILE!r}, and other replicas are writing the ledger"
