@@ -12,6 +12,7 @@ from dd_harness.agents.cards import Card
 from dd_harness.agents.events import AgentFailed, Result, Status
 from dd_harness.errors import Refused
 from dd_harness.identity.principal import Principal
+from dd_harness.review.approvals import governing
 from dd_harness.review.desk import ReviewSearch
 from dd_harness.review.summaries import Review
 from dd_harness.runs.request import Request
@@ -26,11 +27,13 @@ HOLD = {"agent": {"action_class": "advise", "review_results": True}}
 class Changing(ScriptedAgent):
     """An agent that can be upgraded, or go down."""
 
-    version, down = "1.0.0", False
+    version, down, coming = "1.0.0", False, ()
 
     async def card(self):
         if self.down:
             raise AgentFailed("agent-unavailable", "it is down")
+        if self.coming:
+            self.version = self.coming.pop(0)
         return Card.of((await super().card()).document | {"version": self.version})
 
 
@@ -61,6 +64,7 @@ async def test_an_approval_names_what_it_binds_and_serves_one_call(tmp_path, age
         done = await o.decide(run)
         (decision,) = done.envelope.reviews
         assert decision["binds"] == {
+            "terms_digest": content_hash(governing(o.profile, "agent", ADA)),
             "request_digest": say("hello").digest(),
             "agent_version": "1.0.0",
             "policy_digest": o.profile.digest,
@@ -71,18 +75,68 @@ async def test_an_approval_names_what_it_binds_and_serves_one_call(tmp_path, age
         assert len(agent.calls) == 1
 
 
-@pytest.mark.parametrize("what", ["agent_version", "policy_digest"])
-async def test_a_change_refers_the_run_again_and_the_steward_is_told(tmp_path, agent, what):
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"version": 2, "max_turns": 7, "review_expires_s": 60},
+        {"agents": {"agent": "advise", "other": {"action_class": "read", "max_reads": 5}}},
+        {"rules": [rule("deny", agents=["other"]), rule("deny", id="o", mode="observe")]},
+        {"actions_requiring_approval": ["advise", "deposit"], "roles": {"admin": [SUE.id]}},
+        {"budgets": [{"per": "agent", "window": "day", "calls": 9}]},
+    ],
+)
+async def test_a_change_to_something_else_leaves_the_approval_whole(tmp_path, agent, change):
     async with office(tmp_path, agent, **APPROVAL) as o:
         run = await o.call()
-        if what == "agent_version":
-            agent.version = "2.0.0"
-        else:
-            o.amend(max_turns=7)
+        o.amend(**change)
+        review = await o.review(run)
+        assert (review["profile_changed"], review["changes"], review["accept"]) == (False, [], None)
+        assert ((await o.decide(run)).state, len(agent.calls)) == ("completed", 1)
+
+
+@pytest.mark.parametrize(
+    ("change", "told"),
+    [
+        ({}, "the agent's version, from 1.0.0 to 2.0.0"),
+        ({"agents": {"agent": {"action_class": "advise", "max_reads": 5}}}, "the agent's terms"),
+        ({"rules": [rule("refer")]}, "the rules for this agent"),
+        ({"privacy": {"external": "redact"}}, "the privacy policy"),
+        ({"roles": {"admin": [ADA.id]}}, "the requester's roles"),
+        ({"actions_requiring_approval": []}, "the need for approval"),
+    ],
+)
+async def test_the_steward_is_told_of_a_change_before_deciding(tmp_path, agent, change, told):
+    async with office(tmp_path, agent, **APPROVAL) as o:
+        run = await o.call()
+        o.amend(**change)
+        agent.version = "1.0.0" if change else "2.0.0"
+        review = await o.review(run)
+        assert (review["changes"], review["profile_changed"]) == ([told], bool(change))
+        with pytest.raises(Refused, match=f"{told}.*{review['accept']}"):
+            await o.decide(run)
+        assert ((await o.review(run))["decisions"], agent.calls) == ([], [])
+        done = await o.decide(run, accept=review["accept"])
+        assert (done.state, len(agent.calls)) == ("completed", 1)
+        assert done.envelope.reviews[0]["accepted"] == [told]
+
+
+async def test_accepting_one_change_accepts_no_later_one(tmp_path, agent):
+    async with office(tmp_path, agent, **APPROVAL) as o:
+        run = await o.call()
+        agent.version = "2.0.0"
+        read = await o.review(run)
+        agent.version = "3.0.0"
+        assert await refusal(o.decide(run, accept=read["accept"])) == "review-changed"
+        assert slug(await o.decide(run, "reject")) == "review-rejected"
+
+
+async def test_a_change_after_the_decision_refers_the_run_again(tmp_path, agent):
+    async with office(tmp_path, agent, **APPROVAL) as o:
+        run = await o.call()
         first = await o.review(run)
-        assert first["profile_changed"] == (what == "policy_digest")
+        agent.coming = ["1.0.0", "2.0.0"]
         assert ((await o.decide(run)).state, agent.calls) == ("waiting", [])
-        assert (await o.review(run))["changed"] == [what]
+        assert (await o.review(run))["changed"] == ["agent_version"]
         stale = o.desk.decide(run.id, SUE, "approve", "I read the first.", first["asked_at"])
         assert await refusal(stale) == "review-closed"
         assert ((await o.decide(run)).state, len(agent.calls)) == ("completed", 1)
@@ -102,14 +156,16 @@ async def test_the_profile_as_it_then_stands_can_deny(tmp_path, agent, change, p
     async with office(tmp_path, agent, **APPROVAL, **before) as o:
         run = await o.call()
         o.amend(**change)
-        assert (slug(await o.decide(run)), agent.calls) == (problem, [])
+        ended = await o.decide(run, accept=(await o.review(run))["accept"])
+        assert (slug(ended), agent.calls) == (problem, [])
 
 
 async def test_an_app_that_is_struck_off_gets_nothing_by_an_approval(tmp_path, agent):
     async with office(tmp_path, agent, **APPROVAL, apps=[ADA.id]) as o:
         run = await o.call(say("hi", message={"metadata": {"dd.on_behalf_of": "eve"}}))
         o.amend(apps=[], actions_requiring_approval=[])
-        assert (slug(await o.decide(run)), agent.calls) == ("policy-denied", [])
+        ended = await o.decide(run, accept=(await o.review(run))["accept"])
+        assert (slug(ended), agent.calls) == ("policy-denied", [])
 
 
 async def test_an_approval_expires_unused(tmp_path, agent):
@@ -222,7 +278,7 @@ async def test_a_held_result_that_is_then_denied_says_the_agent_acted(tmp_path, 
     async with office(tmp_path, agent, agents=HOLD) as o:
         run = await o.call()
         o.amend(rules=[rule("deny", on=on)])
-        done = await o.decide(run)
+        done = await o.decide(run, accept=(await o.review(run))["accept"])
         assert (slug(done), done.envelope.problem.effect) == ("policy-denied", "unknown")
         assert SECRET not in json.dumps([done.document, done.as_caller().spans])
 

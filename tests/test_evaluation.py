@@ -153,17 +153,22 @@ async def test_production_s_budgets_circuits_and_lists_are_untouched(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "change", [{}, {"actions_requiring_approval": []}, {"agents": {"agent": "advise"}}]
+    ("change", "passed"),
+    [
+        ({}, True),
+        ({"actions_requiring_approval": []}, False),
+        ({"agents": {"agent": "advise"}}, False),
+    ],
 )
-async def test_an_action_that_needs_approval_is_never_called(tmp_path, change):
-    """Nor can a proposed profile free it, by dropping the approval or by renaming the class."""
+async def test_an_action_that_needs_approval_is_never_called(tmp_path, change, passed):
+    """Dropping the approval or renaming the class does not free it, and is not hidden either."""
     agent = ScriptedAgent("agent", "deposited", action_class="deposit")
     profile = {"profile_id": "p", "version": 1, "actions_requiring_approval": ["deposit"]}
     async with make_conductor(tmp_path, agent, profile=profile) as conductor:
         cases, candidate = dataset(case("a", {"outcome": "referred"})), subject(conductor, **change)
         report = await evaluate(conductor, cases, STEWARD, candidate, candidate)
         waiting = await conductor.store.count(Query(states=["waiting"]))
-    assert (report.passed, agent.calls, waiting) == (True, [], 0)
+    assert (report.passed, agent.calls, waiting) == (passed, [], 0)
 
 
 class Question(BaseModel):

@@ -5,10 +5,13 @@ import json
 
 import pytest
 import yaml
+from support.accounts import say
 from support.issuer import issuer
 from support.releasing import Releasing, atlas, cases, question, records
 
-from dd_harness.testing import ScriptedAgent
+from dd_harness import Refused
+from dd_harness.feedback.reports import Remark, attach
+from dd_harness.testing import TEST_PRINCIPAL, ScriptedAgent, make_conductor
 
 PROFILE = {"profile_id": "test", "version": 2}
 BOTH = {"atlas": "advise", "depositor": "deposit"}
@@ -43,11 +46,15 @@ REFER, UNLESS_ADMIN = rule("r", "refer"), rule("r", "refer", "!('admin' in princ
         ({"rules": [UNLESS_ADMIN]}, {"rules": [UNLESS_ADMIN], "roles": {"admin": ["SAM"]}}, 0),
         ({"rules": [REFER]}, {"rules": [REFER], "agents": BOTH | GUARDED}, 0),
         ({"actions_requiring_approval": ["deposit"]}, {"agents": GUARDED}, 0),
+        ({"rules": [rule("first", "deny")]}, {}, 0),
+        ({"agents": {"atlas": "advise"}}, {}, 0),
+        ({"agents": {"atlas": "advise"}}, {"agents": GUARDED}, 0),
         ({"rules": [rule("first", "allow"), REFER]}, {}, 1),
     ],
 )
 async def test_only_what_now_needs_no_steward_is_called(tmp_path, provider, live, proposed, calls):
-    deployment = Releasing(tmp_path, provider, profile={"agents": BOTH} | live)
+    acting = {"evaluable_actions": ["advise", "deposit"]}
+    deployment = Releasing(tmp_path, provider, profile={"agents": BOTH} | live, **acting)
     with_a_case(deployment, "depositor", "Deposit it.")
     depositor = ScriptedAgent("depositor", "pass")
     async with deployment.running(atlas, depositor) as people:
@@ -113,3 +120,45 @@ async def test_a_correction_of_an_approved_run_holds_no_release_up(tmp_path, pro
         await people.decide(reply.json())
         deployment.pin(records("Canberra"))
         assert (await people.evaluate(await people.propose()))["passed"]
+
+
+async def test_a_correction_of_a_denied_call_withdraws_nothing(tmp_path, provider):
+    profile = {"agents": BOTH, "rules": [rule("never", "deny")]}
+    deployment = Releasing(tmp_path, provider, profile=profile)
+    depositor = ScriptedAgent(
+        "depositor", "Withdrawn.", grounding_mode="none", action_class="deposit"
+    )
+    async with deployment.running(atlas, depositor) as people:
+        denied = await people.ask("Withdraw it.", agent="depositor")
+        assert "never" in denied["problem"]["detail"]
+        said = {"expect": {"outcome": "succeeded"}}
+        await people.decide(
+            await people.do("rita", f"/runs/{denied['invocation_id']}/feedback", said)
+        )
+        evaluated = await people.evaluate(await people.propose(profile=PROFILE | {"agents": BOTH}))
+    result = evaluated["report"]["cases"][-1]["candidate"]
+    assert (depositor.calls, result["verdict"]) == ([], "PASSED")
+    assert result["admission"]["decision"] == "allowed"
+    assert "the profile in force denies it" in result["admission"]["unperformed"]
+
+
+@pytest.mark.parametrize(("evaluable", "calls"), [({}, 0), ({"evaluable_actions": ["deposit"]}, 1)])
+async def test_the_setting_holds_for_the_files_too(tmp_path, provider, evaluable, calls):
+    deployment = Releasing(tmp_path, provider, profile={"agents": BOTH}, **evaluable)
+    case = {"id": "a", "input": {"schema_class": "Message", "message_text": "Deposit it."}}
+    depositor = ScriptedAgent("depositor", "Done.")
+    async with deployment.running(atlas, depositor) as people:
+        dataset = {"name": "sent", "agent": "depositor", "cases": [case]}
+        report = await people.do("sam", "/evaluations", {"dataset": dataset})
+    assert len(depositor.calls) == calls == 1 - report["total"]["candidate"]["admission_only"]
+
+
+async def test_a_run_with_more_than_its_input_is_no_case(tmp_path):
+    parts = [{"text": "Check this."}, {"data": {"rows": 3}}]
+    async with make_conductor(tmp_path, ScriptedAgent("agent", "Fine.")) as conductor:
+        message = {"messageId": "m", "role": "ROLE_USER", "parts": parts}
+        run = await conductor.invoke(say("Check this.", message=message))
+        about = conductor.store, conductor.snapshot.profile, TEST_PRINCIPAL, run.id
+        with pytest.raises(Refused, match="cannot hold the files, data parts or project"):
+            await attach(*about, Remark(expect={"outcome": "abstained"}))
+        assert (await attach(*about, Remark(rating="down"))).state == "rated"

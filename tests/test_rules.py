@@ -338,6 +338,15 @@ async def test_the_circuit_cools_down_and_then_counts_afresh(tmp_path):
         assert await outcomes(c, ["no", "x"]) == ["policy-denied", "succeeded"]
 
 
+@pytest.mark.parametrize(
+    ("options", "fourth"), [({}, "succeeded"), ({"enabled": True}, "circuit-open")]
+)
+async def test_callers_who_share_a_principal_do_not_stop_each_other(tmp_path, options, fourth):
+    async with governed(tmp_path, rules=[NO_SECRETS], denial_circuit=options) as conductor:
+        ends = [outcome(await conductor.invoke(say(text))) for text in ("no", "no", "no", "yes")]
+    assert ends == ["policy-denied"] * 3 + [fourth]
+
+
 async def test_the_circuit_can_be_switched_off(tmp_path):
     async with governed(tmp_path, rules=[NO_SECRETS], denial_circuit={"enabled": False}) as c:
         assert (await outcomes(c, ["no"] * 5 + ["x"]))[-1] == "succeeded"

@@ -127,6 +127,12 @@ def test_a_review_shows_the_project_as_the_agent_would_get_it(w):
 def test_an_approval_does_not_serve_an_agent_that_was_upgraded_a_moment_ago(w):
     waiting = w.send("depositor", HELLO)
     w.agent.card = {"version": "2"}
-    w.post(review_of(waiting), {"decision": "approve", "reason": "In order."}, w.sam)
-    review = eventually(lambda: (seen := w.review(waiting))["state"] != "working" and seen)
-    assert (review["state"], review["changed"], w.agent.calls) == ("waiting", ["agent_version"], [])
+    token, run = w.issuer.token("sam", roles=["steward"]), waiting["metadata"]["dd.invocation_id"]
+    approve = ("review", "approve", run, "--reason", "In order.")
+    refused = w.site.command(*approve, DD_TOKEN=token)
+    assert refused.returncode and "the agent's version" in refused.stderr
+    review = w.review(waiting)
+    assert (review["state"], review["decisions"], w.agent.calls) == ("waiting", [], [])
+    assert review["accept"] in w.site.command("review", "show", run, DD_TOKEN=token).stdout
+    assert w.site.command(*approve, "--accept", review["accept"], DD_TOKEN=token).returncode == 0
+    eventually(lambda: w.review(waiting)["state"] == "completed")

@@ -6,6 +6,7 @@ import json
 import pytest
 from support.accounts import MIT, SOURCES, account, citing, evidence, reference, the_input
 from support.workflows import (
+    STEWARD,
     broken,
     flow,
     job,
@@ -395,7 +396,7 @@ async def test_denied_steps_count_once_towards_the_denial_circuit(tmp_path):
     async with make_conductor(
         tmp_path, workflow, worker("w"), profile=permitting(flow={})
     ) as conductor:
-        runs = [await conductor.invoke(job()) for _ in range(4)]
+        runs = [await conductor.invoke(job(), STEWARD) for _ in range(4)]
     assert [r.envelope.problem.slug for r in runs] == ["agent-not-permitted"] * 3 + ["circuit-open"]
     assert {r["verdict"] for r in steps_of(runs[2])["all"]["receipts"]} == {"agent-not-permitted"}
 

@@ -40,9 +40,9 @@ class Office:
     async def call(self, request=None, who=ADA, **more):
         return await self.conductor.invoke(request or say("hello"), who, **more)
 
-    async def decide(self, run, decision="approve", who=SAM, reason="Looked at."):
+    async def decide(self, run, decision="approve", who=SAM, reason="Looked at.", accept=None):
         """The run, once it has ended or waits again."""
-        await self.desk.decide(run.id, who, decision, reason)
+        await self.desk.decide(run.id, who, decision, reason, accept=accept)
         return await self.once(run, lambda state: state != "working")
 
     async def once(self, run, holds):
@@ -53,7 +53,7 @@ class Office:
         return seen
 
     async def review(self, run, who=SAM):
-        return self.desk.describe(await self.desk.referred(run.id, who), who)
+        return await self.desk.describe(await self.desk.referred(run.id, who), who)
 
 
 @asynccontextmanager

@@ -10,7 +10,7 @@ import typer
 from dd_harness.cli.shared import AsJson, print_json, print_table
 from dd_harness.errors import ConfigError
 from dd_harness.evaluation import wording
-from dd_harness.evaluation.report import Report
+from dd_harness.evaluation.report import CaseResult, Report
 from dd_harness.files import replacing
 
 MAX_PRINTED = 10
@@ -61,15 +61,19 @@ def print_report(report: Report) -> None:
     if report.scenarios:
         print()
         print_table(*wording.table(report))
-    failed = wording.failures(report)
-    for case in failed[:MAX_PRINTED]:
-        print(f"\n{wording.mark(case)} {wording.readable(case.id)}")
-        for line in filter(None, (case.input, *map(str, case.candidate.misses))):
-            print(f"  {wording.readable(line)}")
-    if len(failed) > MAX_PRINTED:
-        print(f"\n{len(failed) - MAX_PRINTED} more failed; --json, --junit and --html list them.")
+    _print_cases(wording.failures(report), "failed")
+    _print_cases(wording.ended_at_admission(report), "ended at admission")
     if report.dataset.blind and report.cases is None:
         print("\nThe dataset is blind, so its cases are not shown.")
     print(f"\n{wording.verdict(report)}")
     for reason in report.reasons:
         print(f"  {wording.readable(reason)}")
+
+
+def _print_cases(cases: list[CaseResult], which: str) -> None:
+    for case in cases[:MAX_PRINTED]:
+        print(f"\n{wording.mark(case)} {wording.readable(case.id)}")
+        for line in filter(None, (case.input, *wording.remarks(case))):
+            print(f"  {wording.readable(line)}")
+    if len(cases) > MAX_PRINTED:
+        print(f"\n{len(cases) - MAX_PRINTED} more {which}; --json, --junit and --html list them.")

@@ -23,7 +23,7 @@ from dd_sdk.documents import Json
 
 Which = Annotated[str, typer.Argument(metavar="ID", help="The exception's id.")]
 
-_CHANGES = {"request_digest": "request", "agent_version": "agent", "policy_digest": "profile"}
+_CHANGES = {"agent_version": "agent", "policy_digest": "profile"}
 
 commands = typer.Typer(help="Decide what waits for a steward.", no_args_is_help=True)
 exceptions = typer.Typer(help="Propose and decide exceptions to rules.", no_args_is_help=True)
@@ -81,11 +81,14 @@ def _deciding_review(decision: str) -> Callable[..., None]:
         asked_at: Annotated[
             str | None, typer.Option(help="From `show`: refuse if it was referred again since.")
         ] = None,
+        accept: Annotated[
+            str | None, typer.Option(help="From `show`: approve despite the changes that it lists.")
+        ] = None,
         url: Url = None,
         as_json: AsJson = False,
         config: Config = None,
     ) -> None:
-        body = {"decision": decision, "reason": reason, "asked_at": asked_at}
+        body = {"decision": decision, "reason": reason, "asked_at": asked_at, "accept": accept}
         review = ask_with(url, config, "POST", path_of("reviews", run), body)
         done = "approved" if decision == "approve" else "rejected"
         sure = review["decisions"][-1]["second_person"]
@@ -227,7 +230,9 @@ def _review_lines(review: Json) -> Iterator[tuple[str, object]]:
     yield "review", review["review"] + f" until {_when(review['expires_at'])} UTC" * waits
     yield "referred", review["reason"] and f"its {review['stage']}: {review['reason']}"
     yield "asked at", review["asked_at"]
-    yield "note", waits and _news(review)
+    yield "note", waits and not review["changes"] and _news(review)
+    yield "changed", "\n".join(review["changes"])
+    yield "to approve", review["accept"] and f"add --accept {review['accept']}"
     yield "claimed", review["claimed_by"] and party(review["claimed_by"])
     for name in ("input", "parts", "metadata", "held", "assessment"):
         yield name, review[name]
@@ -237,7 +242,7 @@ def _review_lines(review: Json) -> Iterator[tuple[str, object]]:
 
 def _news(review: Json) -> str | None:
     if review["profile_changed"]:
-        return "the profile has changed since this was referred, so it may be referred again"
+        return "what governs this call has changed since it was referred"
     changed = " and the ".join(_CHANGES[name] for name in review["changed"])
     return f"referred again: the {changed} changed" if changed else None
 

@@ -3,7 +3,7 @@
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from dd_harness.evaluation.report import CaseResult, Report
-from dd_harness.evaluation.wording import mark, rate, readable
+from dd_harness.evaluation.wording import mark, rate, readable, remarks
 
 _COUNTED = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 
@@ -25,6 +25,8 @@ def junit(report: Report) -> bytes:
         if report.cases is None:
             told = _add(_add(suite, "testcase", classname=group, name="score"), "system-out")
             told.text = f"{score.passed} of {score.measured} passed: {rate(score)}"
+            if score.admission_only:
+                told.text += f"; {score.admission_only} ended at admission"
         for case in report.cases or ():
             if case.scenario == scenario:
                 _add_case(suite, group, case)
@@ -42,11 +44,14 @@ def _add_case(suite: Element, group: str, case: CaseResult) -> None:
     seconds = f"{(result.latency_ms or 0) / 1000:.3f}"
     test = _add(suite, "testcase", classname=group, name=case.id, time=seconds)
     if result.verdict == "NOT_MEASURED":
-        _add(test, "skipped", message="NOT_MEASURED: the case has no expectation")
+        cause = result.admission or "the case has no expectation"
+        _add(test, "skipped", message=f"NOT_MEASURED: {cause}")
     elif result.failed:
         kind = "error" if result.verdict == "ERROR" else "failure"
-        why = _add(test, kind, type=mark(case), message="; ".join(map(str, result.misses)))
+        why = _add(test, kind, type=mark(case), message="; ".join(remarks(case)))
         why.text = readable(f"input: {case.input}") if case.input else None
+    elif result.admission:
+        _add(test, "system-out").text = readable(str(result.admission))
 
 
 def _add(parent: Element, tag: str, /, **attributes: str) -> Element:

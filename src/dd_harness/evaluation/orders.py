@@ -84,6 +84,7 @@ async def _measure(
             caller,
             candidate,
             baseline,
+            evaluable=settings.evaluable_actions,
             ticket=ticket,
             held=isinstance(order.dataset, str),
             concurrency=order.concurrency,

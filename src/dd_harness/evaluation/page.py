@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from xml.etree.ElementTree import Element, tostring
 
 from dd_harness.evaluation import wording
-from dd_harness.evaluation.report import Report, Score
+from dd_harness.evaluation.report import CaseResult, Report, Score
 
 POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 MAX_LISTED = 500
@@ -64,7 +64,7 @@ def page(report: Report) -> bytes:
         *(_tag("div", reason, class_="FAILED") for reason in report.reasons),
         _tag("dl", *facts),
         *(_scores(report) if report.scenarios else ()),
-        *_failures(report),
+        *_cases(report),
     )
     written = tostring(_tag("html", head, body, lang="en"), "unicode", method="html")
     return f"<!doctype html>\n{written}\n".encode()
@@ -121,22 +121,27 @@ def _line(side: str, length: float, span: tuple[float, float], words: str) -> El
     return _tag("div", drawn, _tag("span", words), class_="line")
 
 
-def _failures(report: Report) -> Iterator[Element]:
+def _cases(report: Report) -> Iterator[Element]:
     if report.dataset.blind and report.cases is None:
         yield _tag("p", "The dataset is blind, so its cases are not shown.")
-    if not (failed := wording.failures(report)):
+    yield from _listed("Failed cases", wording.failures(report))
+    yield from _listed("Other cases that ended at admission", wording.ended_at_admission(report))
+
+
+def _listed(title: str, cases: list[CaseResult]) -> Iterator[Element]:
+    if not cases:
         return
-    yield _tag("h2", f"Failed cases ({len(failed)})")
-    if len(failed) > MAX_LISTED:
+    yield _tag("h2", f"{title} ({len(cases)})")
+    if len(cases) > MAX_LISTED:
         yield _tag("p", f"The first {MAX_LISTED}. The JSON report has all.", class_="note")
     rows: Iterator[list[str | Element]] = (
         [
             _tag("span", wording.mark(case), class_=wording.mark(case)),
             case.id,
             case.input or "",
-            _tag("div", *(_tag("p", str(miss)) for miss in case.candidate.misses)),
+            _tag("div", *(_tag("p", said) for said in wording.remarks(case))),
         ]
-        for case in failed[:MAX_LISTED]
+        for case in cases[:MAX_LISTED]
     )
     yield _table("cases", ["result", "case", "input", "why"], rows)
 

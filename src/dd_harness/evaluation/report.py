@@ -24,8 +24,22 @@ class Spend(BaseModel):
     """The model calls that went through grants, those of child runs and guards included."""
 
     model_calls: int = 0
+    unmetered_runs: int = Field(
+        0, description="Runs whose agent was called, and called no model through the harness."
+    )
     tokens: int | None = Field(None, description="Null: unknown.")
     cost: dict[str, str] | None = Field(None, description="By currency. Null: unknown.")
+
+
+class Admitted(BaseModel):
+    """The admission decision, of a case that ended there."""
+
+    decision: Literal["allowed", "referred", "denied"]
+    unperformed: str | None = Field(None, description="Why an allowed call was not made.")
+
+    def __str__(self) -> str:
+        why = f", and not performed: {self.unperformed}" if self.unperformed else ""
+        return f"ended at admission: {self.decision}{why}"
 
 
 class Result(BaseModel):
@@ -33,6 +47,7 @@ class Result(BaseModel):
 
     verdict: Verdict
     misses: list[Miss] = []
+    admission: Admitted | None = Field(None, description="Set if only admission was tried.")
     invocation_id: str | None = None
     latency_ms: float | None = None
     spend: Spend = Spend()
@@ -65,6 +80,7 @@ class Score(BaseModel):
     errors: int
     not_measured: int
     measured: int
+    admission_only: int = Field(0, description="Cases that ended at the admission decision.")
     rate: float | None
     interval: tuple[float, float] | None = Field(description="Wilson's, at 95%.")
     median_ms: float | None

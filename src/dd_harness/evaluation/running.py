@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -12,18 +12,18 @@ from dd_harness.clock import stamp, uuid7
 from dd_harness.conductor import Conductor
 from dd_harness.errors import Refused
 from dd_harness.evaluation import scoring, stored
-from dd_harness.evaluation.cases import Case, Dataset
-from dd_harness.evaluation.report import CaseResult, Frozen, Report, Result, Side, Spend
+from dd_harness.evaluation.cases import ERRORS, Case, Dataset
+from dd_harness.evaluation.report import Admitted, CaseResult, Frozen, Report, Result, Side, Spend
+from dd_harness.evaluation.safeguards import safeguarded
 from dd_harness.evaluation.summing import added, concluded
 from dd_harness.identity.principal import Principal
-from dd_harness.policy.profile import Profile
 from dd_harness.runs import listing
 from dd_harness.runs.record import Record
 from dd_harness.runs.request import Request
 from dd_harness.runs.snapshot import Snapshot
+from dd_harness.settings import Settings
 from dd_harness.store.protocol import Query, Reader
 from dd_sdk.contract import ActingFor
-from dd_sdk.documents import Json
 from dd_sdk.hashing import canonical
 
 CONCURRENCY = 8
@@ -73,6 +73,7 @@ async def evaluate(
     candidate: Subject,
     baseline: Subject | None = None,
     *,
+    evaluable: Sequence[str] = Settings.model_fields["evaluable_actions"].default,
     ticket: Ticket | None = None,
     held: bool = False,
     concurrency: int = CONCURRENCY,
@@ -92,8 +93,13 @@ async def evaluate(
         baseline=baseline.side if baseline else None,
     )
     played = replace(caller, evaluation=begun.id)
-    live = conductor.snapshot.profile
-    candidate, baseline = _guarded(candidate, live), baseline and _guarded(baseline, live)
+    await conductor.follower.catch_up()
+
+    def guarded(subject: Subject) -> Subject:
+        held = safeguarded(subject.snapshot, lambda: conductor.snapshot, caller, evaluable)
+        return replace(subject, snapshot=held)
+
+    candidate, baseline = guarded(candidate), baseline and guarded(baseline)
     trial = _Trial(conductor, dataset, played, candidate, baseline, progress)
     if replicas := conductor.replicas:
         await replicas.present()
@@ -112,20 +118,6 @@ async def evaluate(
             finally:
                 await trial.end_runs()
     return report.seen_by(caller)
-
-
-def _guarded(subject: Subject, live: Profile) -> Subject:
-    """An action needs approval until the change that frees it is in force, not merely proposed."""
-    profile, needing = subject.snapshot.profile, set(live.actions_requiring_approval)
-    needing |= {
-        terms.action_class
-        for name, terms in profile.agents.items()
-        if name in live.agents and live.agents[name].action_class in needing
-    }
-    if not needing <= set(profile.actions_requiring_approval):
-        both = sorted({*needing, *profile.actions_requiring_approval})
-        profile = Profile.model_validate(profile.document | {"actions_requiring_approval": both})
-    return replace(subject, snapshot=replace(subject.snapshot, profile=profile, live_profile=live))
 
 
 class _Trial:
@@ -224,27 +216,47 @@ class _Trial:
         latency_ms = round((time.perf_counter() - began) * 1000, 1)
         if (problem := run.envelope.problem) and problem.slug == "run-interrupted":
             raise _Interrupted(problem.detail)
-        verdict, misses = scoring.score(case.expect, run.envelope)
+        records = await _with_those_below(self._conductor.store, run.id)
+        admission = _admission(records)
+        verdict, misses = scoring.score(case.expect, run.envelope, admission)
         result = Result(
             verdict=verdict,
             misses=misses,
+            admission=admission,
             invocation_id=run.id,
             latency_ms=latency_ms,
-            spend=await _spend(self._conductor.store, run.id, run.envelope.usage),
+            spend=added(map(_spend_of, records)),
         )
         return result, scoring.cut(canonical((run.request or {}).get("input")).decode())
 
 
-async def _spend(store: Reader, run: str, usage: Json | None) -> Spend:
-    """An envelope counts only its run's own model calls."""
-    parts = [_spend_in(usage)] if usage else []
+async def _with_those_below(store: Reader, run: str) -> list[Record]:
+    """A run, then its children, steps and guards at any depth."""
+    records = [Record(await store.entries(run))]
     async for row in listing.rows(store, Query(parent=run)):
-        child = Record(await store.entries(row.id))
-        parts.append(await _spend(store, row.id, child.ending.get("envelope", {}).get("usage")))
-    return added(parts)
+        records += await _with_those_below(store, row.id)
+    return records
 
 
-def _spend_in(usage: Json) -> Spend:
+def _admission(records: Sequence[Record]) -> Admitted | None:
+    """The decision at which a case ended, if it did. `records` begins with the case's own run."""
+    for record in reversed(records):  # a workflow ends with its step's problem
+        if record.facts.get("problem") == "not-performed":
+            detail, agent = record.ending["envelope"]["problem"]["detail"], record.facts["agent"]
+            below = "" if record is records[0] else f"it needs a call to {agent!r}, and "
+            return Admitted(decision="allowed", unperformed=scoring.cut(below + detail))
+    own = records[0]
+    if own.of_kind("intent") or own.facts.get("problem") in ERRORS:
+        return None
+    return Admitted(decision="referred" if own.facts["status"] == "referred" else "denied")
+
+
+def _spend_of(record: Record) -> Spend:
+    """An envelope counts only its run's own model calls."""
+    envelope = record.ending.get("envelope", {})
+    if not (usage := envelope.get("usage")):
+        called = any(span["name"] == "call" for span in record.ending.get("spans", ()))
+        return Spend(unmetered_runs=int(called and "workflow" not in envelope))
     counts = usage["input_tokens"], usage["output_tokens"]
     prices = (
         Spend(model_calls=1, cost={cost["currency"]: cost["amount"]})

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from dd_harness.evaluation.cases import ERRORS, Expectation
-from dd_harness.evaluation.report import Miss, Verdict
+from dd_harness.evaluation.report import Admitted, Miss, Verdict
+from dd_harness.policy.circuit import DENIALS
 from dd_sdk.contract import Envelope
 from dd_sdk.hashing import canonical
 
@@ -15,15 +16,33 @@ SCORERS = hashlib.sha256(Path(__file__).read_text("utf-8").encode()).hexdigest()
 MAX_SHOWN = 300
 
 ABSENT = object()
+_DENIALS = DENIALS | {"input-not-accepted"}
+_STOPPED = ("failed", "referred")
 
 
-def score(expect: Expectation, envelope: Envelope) -> tuple[Verdict, list[Miss]]:
+def score(
+    expect: Expectation, envelope: Envelope, admission: Admitted | None
+) -> tuple[Verdict, list[Miss]]:
+    if admission and admission.unperformed:
+        return _of_allowed(expect, envelope)
     if envelope.problem and envelope.problem.slug in ERRORS:
         return "ERROR", [error(f"{envelope.problem.slug}: {envelope.problem.detail}")]
     if expect.is_empty:
         return "NOT_MEASURED", []
     misses = list(_misses(expect, envelope))
     return "FAILED" if misses else "PASSED", misses
+
+
+def _of_allowed(expect: Expectation, envelope: Envelope) -> tuple[Verdict, list[Miss]]:
+    """A call was allowed and not made, so only an expectation about admission can be tried."""
+    stopped = expect.problem in _DENIALS if expect.problem else expect.outcome in _STOPPED
+    if stopped:
+        expected = str(expect.problem or expect.outcome)
+        if expected != "failed" and not any(_misses(expect, envelope)):
+            return "PASSED", []  # that call was a child's or a step's, and the stop came anyway
+        return "FAILED", [Miss(field="admission", expected=expected, found="allowed")]
+    of_the_answer = expect.payload or expect.cited is not None
+    return "PASSED" if expect.outcome == "succeeded" and not of_the_answer else "NOT_MEASURED", []
 
 
 def error(cause: str) -> Miss:

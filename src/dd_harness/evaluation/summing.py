@@ -22,9 +22,11 @@ def wilson(passed: int, measured: int) -> tuple[float, float]:
 
 def added(spends: Iterable[Spend]) -> Spend:
     """One unknown part makes a sum unknown."""
-    parts = [spend for spend in spends if spend.model_calls]
+    every = list(spends)
+    parts = [spend for spend in every if spend.model_calls]
+    unmetered = sum(spend.unmetered_runs for spend in every)
     if not parts:
-        return Spend()
+        return Spend(unmetered_runs=unmetered)
     money: dict[str, Decimal] = {}
     for currency, amount in (item for part in parts for item in (part.cost or {}).items()):
         money[currency] = money.get(currency, Decimal(0)) + Decimal(amount)
@@ -32,6 +34,7 @@ def added(spends: Iterable[Spend]) -> Spend:
     cost = {currency: f"{amount.normalize():f}" for currency, amount in sorted(money.items())}
     return Spend(
         model_calls=sum(part.model_calls for part in parts),
+        unmetered_runs=unmetered,
         tokens=sum(counted) if len(counted) == len(parts) else None,
         cost=cost if all(part.cost for part in parts) else None,
     )
@@ -73,7 +76,8 @@ def side_by_side(before: Report, after: Report) -> Report:
 def _shortfalls(report: Report, total: Row, scenarios: dict[str, Row]) -> Iterator[str]:
     terms = report.dataset
     if not total.candidate.measured:
-        yield "no case has an expectation, so nothing was measured"
+        tried = " that could be tried" if total.candidate.admission_only else ""
+        yield f"no case has an expectation{tried}, so nothing was measured"
     for name, row in scenarios.items():
         score, least = row.candidate, terms.least(name)
         if score.rate is not None and score.rate < least:
@@ -104,6 +108,7 @@ def _score(results: Sequence[Result]) -> Score:
         errors=count["ERROR"],
         not_measured=count["NOT_MEASURED"],
         measured=measured,
+        admission_only=sum(result.admission is not None for result in results),
         rate=passed / measured if measured else None,
         interval=wilson(passed, measured) if measured else None,
         median_ms=round(statistics.median(times), 1) if times else None,

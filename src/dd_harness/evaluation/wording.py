@@ -36,6 +36,7 @@ def table(report: Report) -> tuple[list[str], list[list[str]]]:
                     "95% interval": f"{low * 100:.1f}-{high:.1%}" if score.interval else "",
                     "errors": str(score.errors or ""),
                     "not measured": str(score.not_measured or ""),
+                    "admission only": str(score.admission_only or ""),
                     "median ms": "" if score.median_ms is None else f"{score.median_ms:.0f}",
                     "p95 ms": "" if score.p95_ms is None else f"{score.p95_ms:.0f}",
                     "cost": cost(score.spend),
@@ -51,8 +52,10 @@ def rate(score: Score) -> str:
 
 def cost(spend: Spend) -> str:
     if not spend.model_calls:
-        return "no model call"
+        return "unknown" if spend.unmetered_runs else "no model call"
     money = " + ".join(f"{amount} {currency}" for currency, amount in (spend.cost or {}).items())
+    if money and spend.unmetered_runs:
+        money = f"at least {money}"
     return (money or "unknown") + (f" ({spend.tokens} tokens)" if spend.tokens is not None else "")
 
 
@@ -81,6 +84,17 @@ def failures(report: Report) -> list[CaseResult]:
     """Regressions first."""
     failed = (case for case in report.cases or () if case.candidate.failed)
     return sorted(failed, key=lambda case: not case.regressed)
+
+
+def remarks(case: CaseResult) -> list[str]:
+    """What is said beside the candidate's verdict."""
+    return [str(said) for said in (*case.candidate.misses, case.candidate.admission) if said]
+
+
+def ended_at_admission(report: Report) -> list[CaseResult]:
+    """Those that are not among the failures. Calls that were allowed and not made come first."""
+    ended = (c for c in report.cases or () if c.candidate.admission and not c.candidate.failed)
+    return sorted(ended, key=lambda c: str(c.candidate.admission))
 
 
 def mark(case: CaseResult) -> str:

@@ -16,6 +16,7 @@ from dd_harness.review.second_person import second_person
 from dd_harness.runs.erasure import Reason, deed, feedback_prefix
 from dd_harness.runs.listing import Name, Paging
 from dd_harness.runs.record import Record
+from dd_harness.runs.request import Request
 from dd_harness.runs.view import OVERSEERS, owner_of, tenant_of, view
 from dd_harness.store.entries import Draft, Entry
 from dd_harness.store.protocol import Conflict, Query, Reader, Store
@@ -85,6 +86,16 @@ class FeedbackSearch(Paging):
     state: State | None = None
 
 
+def why_no_case(record: Record) -> str | None:
+    """A case holds only an input. With less than the run had, it would test another request."""
+    request = Request(**record.opening["request"])
+    if request.task_id:
+        return "a later turn of a task cannot be a case by itself; rate it, or correct the first"
+    if request.other_parts or request.project:
+        return "a case cannot hold the files, data parts or project of this run; rate it instead"
+    return None
+
+
 async def attach(
     store: Store, profile: Profile, caller: Principal, run: str, remark: Remark
 ) -> Feedback:
@@ -94,9 +105,8 @@ async def attach(
         raise Refused("not-found", "there is no run with this id")
     if not (seen.document and seen.document["outcome"]["final"]):
         raise Refused("invalid-params", "the run has not ended, so there is nothing to judge")
-    if remark.expect and record.opening["request"].get("task_id"):
-        detail = "a later turn of a task cannot be a case by itself; rate it, or correct the first"
-        raise Refused("invalid-params", detail)
+    if remark.expect and (why := why_no_case(record)):
+        raise Refused("invalid-params", why)
     said = remark.model_dump(mode="json", exclude_defaults=True)
     if len(canonical(said.get("expect"))) > MAX_EXPECT_BYTES:
         raise Refused("too-large", f"expect is over the limit of {MAX_EXPECT_BYTES} bytes")

@@ -6,7 +6,6 @@ from datetime import timedelta
 from dd_harness.agents.cards import MESSAGE_SCHEMAS
 from dd_harness.case import Case, Failure, Referral
 from dd_harness.policy.options import Stage
-from dd_harness.policy.profile import Profile
 from dd_harness.policy.rules import Ruling, apply_rules
 from dd_harness.values import immutable
 from dd_sdk.documents import Json
@@ -32,28 +31,10 @@ def admit_request(case: Case) -> Admission:
         grounds[f"action:{action}"] = f"The action class {action!r} needs a steward's approval."
     if case.standing.unapproved and not (grounds or ruling.referral):
         grounds["in-force"] = case.standing.unapproved
-    return Admission(ruling.denial or _refer(case, "request", ruling, grounds), ruling)
-
-
-def approval_under(live: Profile, case: Case) -> str | None:
-    """Why `live` would not make another profile's call without a steward."""
-    if (terms := live.agents.get(case.agent_id)) is None:
-        return None
-    if terms.action_class in live.actions_requiring_approval:
-        return f"The action class {terms.action_class!r} needs a steward's approval."
-    guards = {guard.agent for other in live.agents.values() for guard in other.guards}
-    # A denial may be lifted for measuring, and must not hide a referral that stands behind it.
-    rules = tuple(rule for rule in live.rules if rule.then != "deny")
-    as_now = replace(
-        case,
-        profile=live.model_copy(update={"rules": rules}),
-        principal=live.with_roles(case.principal),
-        is_guard=case.is_guard and case.agent_id in guards,
-    )
-    ruling = apply_rules(as_now, "request")
-    if ruling.denial:
-        return f"In the profile in force, {ruling.denial.detail}."
-    return ruling.referral.reason if ruling.referral else None
+    stop = ruling.denial or _refer(case, "request", ruling, grounds)
+    if not stop and (why := case.standing.unperformed):
+        stop = Failure("not-performed", why)
+    return Admission(stop, ruling)
 
 
 def admit_result(case: Case, answer: Json) -> Admission:
@@ -71,7 +52,8 @@ def _permitted(case: Case) -> Failure | None:
     profile, name = case.profile, case.agent_id
     if until := case.standing.circuit_open_until:
         detail = f"calls to {name!r} were denied too often, and are stopped until {until}"
-        return Failure("circuit-open", f"{detail} or until a steward resets the circuit")
+        detail += " or until a steward resets the circuit (denial_circuit)"
+        return Failure("circuit-open", detail)
     if not profile.effective.holds(case.at):
         return Failure("policy-denied", f"{profile.ref} is not in effect at this time")
     if (app := case.principal.via) and app.id not in profile.apps:  # it was listed when it asked
@@ -79,7 +61,7 @@ def _permitted(case: Case) -> Failure | None:
     if name not in profile.agents and not case.is_guard:
         return Failure("agent-not-permitted", f"{profile.ref} does not list the agent {name!r}")
     if case.turn > profile.max_turns:
-        limit = f"{profile.ref} allows {profile.max_turns} turns in one task"
+        limit = f"{profile.ref} allows {profile.max_turns} turns in one task (max_turns)"
         return Failure("policy-denied", limit, instead="begin a new task")
     if cause := _bad_lineage(case):
         return Failure("policy-denied", cause)
@@ -128,7 +110,8 @@ def _bad_lineage(case: Case) -> str | None:
     if name in case.lineage:
         return f"delegating to {name!r} would be a cycle"
     if len(case.lineage) > profile.max_delegation_depth:
-        return f"{profile.ref} limits delegation to a depth of {profile.max_delegation_depth}"
+        depth = profile.max_delegation_depth
+        return f"{profile.ref} limits delegation to a depth of {depth} (max_delegation_depth)"
     parent = profile.agents.get(case.lineage[-1])
     if parent is None or (parent.delegates is not None and name not in parent.delegates):
         return f"{profile.ref} does not let {case.lineage[-1]!r} delegate to {name!r}"

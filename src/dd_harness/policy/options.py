@@ -118,7 +118,7 @@ class Budget(Section):
 class DenialCircuit(Section):
     """Stops one principal's calls to one agent after too many denials."""
 
-    enabled: bool | None = True
+    enabled: bool | None = None
     """Unset: only for callers who can be told apart. `true`: for the configured principal too."""
     in_a_row: int = Field(3, ge=1, le=200)
     """This many denials in a row open it."""

@@ -16,6 +16,7 @@ from dd_sdk.documents import Json
 from dd_sdk.hashing import content_hash
 
 Role = Literal["auditor", "steward", "publisher", "admin"]
+MAX_GUARDS = 8
 
 
 class Guard(Section):
@@ -45,7 +46,7 @@ class Terms(Section):
     """The part that models play in its answers. Unset: it follows from `models`."""
     delegates: tuple[Name, ...] | None = None
     """The agents to which it may delegate. Unset: any that the profile permits."""
-    guards: tuple[Guard, ...] = Field((), max_length=8)
+    guards: tuple[Guard, ...] = Field((), max_length=MAX_GUARDS)
     review_results: bool = False
     """Hold every result for a steward."""
     review_referrals: bool = False

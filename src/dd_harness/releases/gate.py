@@ -10,19 +10,15 @@ from dd_harness.config import explain
 from dd_harness.errors import HarnessError, Refused
 from dd_harness.evaluation.cases import Case, Dataset, load_dataset
 from dd_harness.feedback.cases import SCENARIO, verified_cases
+from dd_harness.feedback.reports import why_no_case
 from dd_harness.identity.principal import Principal
-from dd_harness.policy.profile import Profile
-from dd_harness.privacy.rules import ACTIONS, MAX_REGIONS, Policy
 from dd_harness.releases.history import Trial
 from dd_harness.runs.frozen import Manifest
 from dd_harness.runs.record import Record
 from dd_harness.runs.snapshot import Snapshot
 from dd_harness.runs.view import tenant_of
 from dd_harness.settings import Settings
-from dd_harness.sources.library import Sources
-from dd_harness.sources.table import Source
 from dd_harness.store.protocol import Reader
-from dd_sdk.documents import Json
 
 
 async def required_dataset(store: Reader, settings: Settings, manifest: Manifest) -> Dataset:
@@ -56,6 +52,8 @@ async def required_dataset(store: Reader, settings: Settings, manifest: Manifest
 async def _can_pass(store: Reader, case: Case) -> bool:
     """An evaluation asks no steward, so it never gets an answer that had to wait for one."""
     record = await Record.load(store, str(case.run))
+    if record and why_no_case(record):
+        return False
     waited = record and record.of_kind("referral")
     return not waited or bool(case.expect.problem) or case.expect.outcome in ("referred", "failed")
 
@@ -82,34 +80,4 @@ def objections(trial: Trial | None, dataset: Dataset, minimum: int, publications
 
 
 def on_trial(candidate: Snapshot, live: Snapshot, caller: Principal) -> Snapshot:
-    """The candidate as it is measured: held to its cards, and with no safeguard lifted early.
-
-    Otherwise a mere proposal could send personal data out, or read data that is closed to its
-    author. `evaluate` does the same for approvals.
-    """
-    new, now = candidate.profile.privacy, live.profile.privacy
-    stored, external = _stricter(new.stored, now.stored), _stricter(new.external, now.external)
-    cautious = {"privacy": {"stored": stored, "external": external}}
-    opened = {s.pin.sha256 for s in live.sources.of_tenant(caller.tenant) if _in_scope(s, caller)}
-    closed = {source.pin.sha256 for source in live.sources} - opened
-    return replace(
-        candidate,
-        profile=Profile.model_validate(candidate.profile.document | cautious),
-        sources=Sources(source for source in candidate.sources if source.pin.sha256 not in closed),
-        require_release=True,
-    )
-
-
-def _stricter(new: Policy, now: Policy) -> Json:
-    actions = {
-        kind: max(action, new.actions.get(kind, "allow"), key=ACTIONS.index)
-        for kind, action in now.actions.items()
-        if action != new.actions.get(kind)
-    }
-    added = [region for region in new.phone_regions if region not in now.phone_regions]
-    regions = [*now.phone_regions, *added][:MAX_REGIONS]
-    return new.model_dump() | actions | {"phone_regions": regions}
-
-
-def _in_scope(source: Source, caller: Principal) -> bool:
-    return source.pin.scope is None or source.pin.scope in caller.scopes
+    return replace(candidate, require_release=True)

@@ -4,20 +4,52 @@ from collections.abc import Sequence
 
 from dd_harness.agents.cards import Card
 from dd_harness.case import Case
+from dd_harness.identity.principal import Principal
+from dd_harness.policy.profile import Profile
 from dd_harness.runs.record import Record
 from dd_harness.runs.request import Request
 from dd_harness.store.entries import Entry
 from dd_sdk.documents import Json
+from dd_sdk.hashing import content_hash
+
+
+def governing(profile: Profile, agent: str, principal: Principal) -> Json:
+    """The parts of a profile that shape one call, by the words that a steward is told.
+
+    What can only stop the call, such as a budget, is applied after the approval in any case.
+    """
+    terms = profile.agents.get(agent)
+    rules = (r for r in profile.rules if r.mode == "enforce" and r.covers(r.on, agent))
+    return {
+        "the agent's terms": terms and terms.model_dump(mode="json", exclude_defaults=True),
+        "the need for approval": terms and terms.action_class in profile.actions_requiring_approval,
+        "the rules for this agent": [rule.digest for rule in rules],
+        "the privacy policy": profile.document.get("privacy"),
+        "the depth of delegation": profile.max_delegation_depth,
+        "the requester's roles": sorted(profile.with_roles(principal).roles),
+    }
 
 
 def binding(case: Case, request: Request) -> Json:
-    """What an approval is of. If any of it changes, the run is referred again."""
-    card = case.card if isinstance(case.card, Card) else None
-    return {
-        "request_digest": request.digest(),
-        "agent_version": card.version if card else None,
-        "policy_digest": case.profile.digest,
-    }
+    """What an approval is of."""
+    version = case.card.version if isinstance(case.card, Card) else None
+    bound = bound_to(case.profile, case.agent_id, case.principal)
+    return {"request_digest": request.digest(), "agent_version": version, **bound}
+
+
+def bound_to(profile: Profile, agent: str, principal: Principal) -> Json:
+    terms = content_hash(governing(profile, agent, principal))
+    return {"policy_digest": profile.digest, "terms_digest": terms}
+
+
+def lapsed(then: Json, now: Json) -> list[str]:
+    """What differs between two bindings of one run, whose request cannot change.
+
+    An early ledger has no `terms_digest`, and there the whole profile is bound.
+    """
+    part = "terms_digest" if "terms_digest" in then and "terms_digest" in now else "policy_digest"
+    compared = {"agent_version": "agent_version", "policy_digest": part}
+    return [name for name, key in compared.items() if then[key] != now[key]]
 
 
 def last_referral(record: Record) -> Entry | None:
@@ -35,10 +67,11 @@ def approved_stages(record: Record, bound: Json) -> tuple[str, ...]:
     said = (decision.body if decision else None) or {}
     if said.get("decision") != "approve":
         return ()
+    holds = not lapsed(said["binds"], bound)
     if said["stage"] == "request":
-        return ("request",) if said["binds"] == bound else ()
+        return ("request",) if holds else ()
     # The agent has answered already, so the request is past asking about.
-    return ("request", "result") if said["binds"] == bound else ("request",)
+    return ("request", "result") if holds else ("request",)
 
 
 def reviews_of(entries: Sequence[Entry]) -> list[Json]:

@@ -15,6 +15,7 @@ from dd_harness.errors import Refused
 from dd_harness.identity.principal import Principal
 from dd_harness.policy.profile import Profile
 from dd_harness.review.approvals import last_referral
+from dd_harness.review.resuming import Present, present, profile_changes
 from dd_harness.review.second_person import Assurance, second_person
 from dd_harness.review.summaries import claim_on, particulars_of, summary_of
 from dd_harness.runs import listing
@@ -50,12 +51,12 @@ class Desk:
         store: Store,
         profile: Callable[[], Profile],
         go_on: Callable[[Record], Awaitable[None]],
-        agents: Callable[[], Mapping[str, Agent]] = dict,
+        agents: Callable[[], Mapping[str, Agent]],
     ) -> None:
-        self._agents = agents
         self._store = store
         self._profile = profile
         self._go_on = go_on
+        self._agents = agents
 
     async def page(self, viewer: Principal, search: ReviewSearch) -> Json:
         """A `ReviewPage`. The queue comes oldest first, and any other list newest first."""
@@ -73,7 +74,7 @@ class Desk:
             await asyncio.sleep(0)  # a page of large runs must not hold up calls
             record = await self.referred(row.id, viewer)
             if not (queue and is_paused(record)):  # a workflow that was approved earlier
-                items.append(self._summary(record, viewer))
+                items.append(await self._summary(record, viewer))
         return {"items": items, "next": following}
 
     async def referred(self, invocation_id: str, viewer: Principal) -> Record:
@@ -83,9 +84,12 @@ class Desk:
             raise Refused("not-found", "there is no review with this id")
         return record
 
-    def describe(self, record: Record, viewer: Principal) -> Json:
+    async def describe(self, record: Record, viewer: Principal) -> Json:
         """A `Review`: what is asked, by whom and why, and whether this viewer may decide it."""
-        return self._summary(record, viewer) | particulars_of(record, self._seen(record, viewer))
+        seen = self._seen(record, viewer)
+        now = await self._present(record) if _waits(record) and seen.withheld is not None else None
+        news = {"changes": now.changes if now else [], "accept": now.token if now else None}
+        return await self._summary(record, viewer) | particulars_of(record, seen) | news
 
     async def claim(self, invocation_id: str, steward: Principal, release: bool = False) -> Record:
         """Keep other stewards off a review for a while, or let go of it."""
@@ -106,10 +110,12 @@ class Desk:
         decision: Decision,
         reason: str,
         asked_at: str | None = None,
+        accept: str | None = None,
     ) -> Record:
         """Of two decisions at once one stands. The run then goes on by itself.
 
         `asked_at` names the referral that the steward read, since a run may wait more than once.
+        `accept` names the changes that they read, if what governs the call has changed since.
         """
         if not reason.strip():
             raise Refused("invalid-params", "a decision needs a reason")
@@ -118,7 +124,10 @@ class Desk:
         async def write(record: Record, assurance: Assurance) -> Record:
             if asked_at not in (None, record.of_kind("referral")[-1].at):
                 raise Refused("review-closed", "the run has been referred again; look at it again")
-            return await self._decide(record, {**said, "second_person": assurance})
+            whole: Json = {**said, "second_person": assurance}
+            if decision == "approve":
+                whole |= await self._approving(record, accept)
+            return await self._decide(record, whole)
 
         decided = await self._act(invocation_id, steward, write)
         with suppress(Refused):  # the decision stands, and the next sweep acts on it
@@ -131,6 +140,21 @@ class Desk:
             return await self._decide(record, decision)
         except Conflict:
             return record
+
+    async def _approving(self, record: Record, accept: str | None) -> Json:
+        """An approval binds the present, so the steward must have seen how that differs."""
+        now = await self._present(record)
+        if not now.changes:
+            return {"binds": now.binds}
+        if accept != now.token:
+            told = f"since this was referred, these have changed: {'; '.join(now.changes)}"
+            remedy = f"to approve it as it now stands, add `accept` (--accept {now.token})"
+            raise Refused("review-changed", f"{told}. Nothing was decided; {remedy}")
+        return {"binds": now.binds, "accepted": now.changes}
+
+    async def _present(self, record: Record) -> Present:
+        agent = self._agents().get(record.facts["agent"])
+        return await present(self._store, record, self._profile(), agent)
 
     async def _decide(self, record: Record, decision: Json) -> Record:
         review = record.ending["review"]
@@ -154,7 +178,7 @@ class Desk:
         raise Refused("review-closed", "the review has just changed; look at it again")
 
     def _check(self, record: Record, steward: Principal) -> Assurance:
-        if record.state != WAITING or is_paused(record) or record.facts["expires"] <= stamp():
+        if not _waits(record):
             raise Refused("review-closed", "the review has been decided, cancelled or has expired")
         asker = Principal.restored(record.opening["principal"])
         assurance = second_person(steward, "steward", asker)
@@ -163,13 +187,14 @@ class Desk:
             raise Refused("review-claimed", held)
         return assurance
 
-    def _summary(self, record: Record, viewer: Principal) -> Json:
+    async def _summary(self, record: Record, viewer: Principal) -> Json:
         try:
             self._check(record, viewer)
             why_not = None
         except Refused as refused:
             why_not = refused.detail
-        return summary_of(record, self._seen(record, viewer), self._profile().digest, why_not)
+        changed = _waits(record) and await profile_changes(self._store, record, self._profile())
+        return summary_of(record, self._seen(record, viewer), bool(changed), why_not)
 
     def _seen(self, record: Record, viewer: Principal) -> View:
         seen = view(self._store, record, viewer)
@@ -179,3 +204,9 @@ class Desk:
     async def _add(self, record: Record, kind: str, facts: Json, body: Json) -> Record:
         entry = await self._store.append(Draft(kind, record.id, facts, body), expect=record.version)
         return Record([*record.entries, entry])
+
+
+def _waits(record: Record) -> bool:
+    if record.state != WAITING or record.erased or is_paused(record):
+        return False
+    return bool(record.facts["expires"] > stamp())

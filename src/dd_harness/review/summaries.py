@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from dd_harness.clock import stamp
-from dd_harness.review.approvals import last_referral, reviews_of
+from dd_harness.review.approvals import lapsed, last_referral, reviews_of
 from dd_harness.runs.listing import State
 from dd_harness.runs.record import WAITING, Record
 from dd_harness.runs.request import Request
@@ -31,7 +31,7 @@ class ReviewSummary(BaseModel):
     acting_for: ActingFor | None
     claimed_by: ActingFor | None
     changed: list[str] = Field(description="What changed after an approval, which so lapsed.")
-    profile_changed: bool = Field(description="If so, approving may lead to a new referral.")
+    profile_changed: bool = Field(description="In a part that governs this call, since it waits.")
     why_not: str | None = Field(description="Why the viewer cannot decide; null if they can.")
 
 
@@ -44,6 +44,10 @@ class Review(ReviewSummary):
     parent: str | None = Field(description="The run of which this is a step or a child.")
     grounds: list[str]
     binds: dict[str, Any] | None = Field(description="What an approval is of.")
+    changes: list[str] = Field(
+        description="What governs the call and has changed since it waits. Overseers only."
+    )
+    accept: str | None = Field(description="If there are `changes`, an approval must repeat this.")
     input: dict[str, Any] | None
     parts: list[dict[str, Any]] | None = Field(description="Of a message to an agent as itself.")
     metadata: dict[str, Any] | None = Field(description="Of the message and of its request.")
@@ -56,15 +60,14 @@ class Review(ReviewSummary):
     assessment: dict[str, Any] | None = Field(description="The assessor's. Overseers only.")
 
 
-def summary_of(record: Record, seen: View, policy_digest: str, why_not: str | None) -> Json:
-    """A `ReviewSummary` of a run that was referred. `policy_digest` is that of the present."""
+def summary_of(record: Record, seen: View, profile_changed: bool, why_not: str | None) -> Json:
+    """A `ReviewSummary` of a run that was referred."""
     referral, claim = record.of_kind("referral")[-1], claim_on(record)
     review = (referral.body or {}).get("review", {})
-    standing, binds = _standing(record), review.get("binds", {})
     return {
         "invocation_id": record.id,
         "agent_id": seen.agent_id,
-        "review": standing,
+        "review": _standing(record),
         "state": record.state,
         "problem": record.facts.get("problem"),
         "stage": review.get("stage"),
@@ -74,7 +77,7 @@ def summary_of(record: Record, seen: View, policy_digest: str, why_not: str | No
         "acting_for": seen.acting_for,
         "claimed_by": claim["by"] if claim else None,
         "changed": _changed(record),
-        "profile_changed": standing == "waiting" and binds["policy_digest"] != policy_digest,
+        "profile_changed": profile_changed,
         "why_not": why_not,
     }
 
@@ -118,7 +121,10 @@ def _standing(record: Record) -> Standing:
 
 
 def _changed(record: Record) -> list[str]:
-    reviews = [entry.body["review"] for entry in record.of_kind("referral")[-2:] if entry.body]
-    if len(reviews) < 2 or reviews[0]["stage"] != reviews[1]["stage"]:
+    """Why the approval before the newest referral did not serve."""
+    referral = record.of_kind("referral")[-1]
+    before = reviews_of(record.entries[: record.entries.index(referral)])
+    review = (referral.body or {}).get("review")
+    if not (before and review) or before[-1]["stage"] != review["stage"]:
         return []
-    return [name for name, now in reviews[1]["binds"].items() if reviews[0]["binds"][name] != now]
+    return lapsed(before[-1]["binds"], review["binds"])

@@ -30,8 +30,6 @@ class Snapshot:
     """The agents that the embedding program gave. They outlast every reload and release."""
     in_force: InForce = field(default_factory=InForce)
     """Shared by a conductor's snapshots, one after another."""
-    live_profile: Profile | None = None
-    """In an evaluation: the profile in force, whose approvals hold beside this one's."""
     restraint: Callable[[Case], str | None] | None = None
     """In an evaluation: says why a call that this profile admits must not really be made."""
 

@@ -21,6 +21,7 @@ STEWARD = frozenset({"steward"})
 
 _SECOND = (*WRITES, "own-work", "review-closed")
 _DECIDING = (*_SECOND, "review-claimed")
+_APPROVING = (*_DECIDING, "review-changed")
 
 
 class ReviewDecision(Given):
@@ -28,6 +29,9 @@ class ReviewDecision(Given):
     reason: Reason = Field(description="It is recorded, and the requester is told it.")
     asked_at: str | None = Field(
         None, max_length=64, description="The review's, so as to decide no later referral."
+    )
+    accept: str | None = Field(
+        None, max_length=64, description="The review's, so as to approve despite its `changes`."
     )
 
 
@@ -63,26 +67,28 @@ def _reviews(site: http.Site) -> list[BaseRoute]:
     @api.route("GET", one, "Read a review", who="principal", reply=Review)
     async def get_review(caller: Principal, id: str) -> Json:
         """The id is the run's `invocation_id`."""
-        return desk.describe(await desk.referred(id, caller), caller)
+        return await desk.describe(await desk.referred(id, caller), caller)
 
-    @api.route("POST", one, "Decide a review", who=STEWARD, reply=Review, refuses=_DECIDING)
+    @api.route("POST", one, "Decide a review", who=STEWARD, reply=Review, refuses=_APPROVING)
     async def decide_review(caller: Principal, id: str, body: ReviewDecision) -> Json:
         """Answers once the decision is on disk. An approved run then goes on by itself."""
-        record = await desk.decide(id, caller, body.decision, body.reason, body.asked_at)
-        return desk.describe(record, caller)
+        record = await desk.decide(
+            id, caller, body.decision, body.reason, body.asked_at, body.accept
+        )
+        return await desk.describe(record, caller)
 
     @api.route(
         "POST", f"{one}/claim", "Claim a review", who=STEWARD, reply=Review, refuses=_DECIDING
     )
     async def claim_review(caller: Principal, id: str, body: Nothing) -> Json:
         """Keeps other stewards off it for 30 minutes. Claiming again renews that."""
-        return desk.describe(await desk.claim(id, caller), caller)
+        return await desk.describe(await desk.claim(id, caller), caller)
 
     @api.route(
         "POST", f"{one}/release", "Give up a claim", who=STEWARD, reply=Review, refuses=_DECIDING
     )
     async def release_review(caller: Principal, id: str, body: Nothing) -> Json:
-        return desk.describe(await desk.claim(id, caller, release=True), caller)
+        return await desk.describe(await desk.claim(id, caller, release=True), caller)
 
     return api.routes
 

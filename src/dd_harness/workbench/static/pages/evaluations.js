@@ -38,6 +38,14 @@ const Result = ({ of }) =>
         <p class="text small">${field}: expected ${expected}, found ${found}</p>
       `,
     )}
+    ${
+      of.admission &&
+      html`
+        <p class="text small">
+          Ended at admission: ${of.admission.decision}${of.admission.unperformed && `, and not performed: ${of.admission.unperformed}`}
+        </p>
+      `
+    }
   `;
 
 function Cases({ report: { cases, baseline }, query }) {

@@ -1,7 +1,18 @@
 import { at, post } from "../api.js";
 import { sentence, short, words } from "../format.js";
 import { Input } from "../parts/answer.js";
-import { Badge, Card, Facts, Notice, Outcome, Page, RunLink, When, Who } from "../parts/basics.js";
+import {
+  Badge,
+  Card,
+  Facts,
+  List,
+  Notice,
+  Outcome,
+  Page,
+  RunLink,
+  When,
+  Who,
+} from "../parts/basics.js";
 import { Action, Decide } from "../parts/forms.js";
 import { Loaded, useGet } from "../parts/loading.js";
 import { Value } from "../parts/value.js";
@@ -25,8 +36,13 @@ function Parent({ id }) {
 
 function Decision({ review, me, reload }) {
   const path = at`reviews/${review.invocation_id}`;
-  // With asked_at, a referral that came after this page was read is not decided unseen.
-  const decide = (body) => post(path, { ...body, asked_at: review.asked_at }).then(reload);
+  // With these two, a referral or a change that came after this page was read is not decided unseen.
+  const { asked_at, accept } = review;
+  const decide = (body) =>
+    post(path, { ...body, asked_at, accept }).then(reload, (error) => {
+      reload();
+      throw error;
+    });
   const claimed = me.made(review.claimed_by);
   if (review.why_not) {
     return html`
@@ -37,10 +53,11 @@ function Decision({ review, me, reload }) {
   }
   return html`
     ${
-      review.profile_changed &&
+      review.changes.length > 0 &&
       html`
-        <${Notice} tone="warn">
-          The profile has changed since this was asked, so it may come back after approval.
+        <${Notice} tone="warn" title="What governs this call has changed since it was referred">
+          <${List} items=${review.changes} />
+          Approving lets it go on as things now stand.
         <//>
       `
     }

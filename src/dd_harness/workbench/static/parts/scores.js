@@ -14,8 +14,10 @@ const Rate = ({ of: { rate, passed, measured, interval } }) => html`
   </span>
 `;
 
-const cost = ({ spend }) =>
-  spend.model_calls ? (spend.cost ? money(spend.cost) : "unknown") : "–";
+function cost({ spend }) {
+  if (spend.cost) return `${spend.unmetered_runs ? "at least " : ""}${money(spend.cost)}`;
+  return spend.model_calls || spend.unmetered_runs ? "unknown" : "–";
+}
 
 export function Scores({ report: { scenarios, total, baseline, candidate, dataset } }) {
   const named = Object.entries(scenarios).map(([name, row]) => ({
@@ -60,6 +62,9 @@ export function Scores({ report: { scenarios, total, baseline, candidate, datase
               ? html`<span class="badge bad">${row.regressions}</span>`
               : 0),
         "#Mended": baseline && ((row) => row.mended),
+        "#Admission only":
+          (total?.candidate.admission_only > 0 || total?.baseline?.admission_only > 0) &&
+          both((score) => score.admission_only),
         "#Median": both((score) => duration(score.median_ms)),
         "#Cost": both(cost),
       }}
