@@ -20,5 +20,7 @@ WORKDIR /var/lib/dd-harness
 EXPOSE 8100
 HEALTHCHECK --interval=5s --timeout=5s --start-period=60s \
     CMD ["python", "-Ic", "from http.client import HTTPConnection as C; c = C('127.0.0.1', 8100); c.request('GET', '/readyz'); raise SystemExit(c.getresponse().status != 200)"]
+# It does not start without DD_OIDC_ISSUER or DD_TRUSTED_NETWORK=true. With DD_DATABASE_URL it also
+# needs DD_KEYS_DIR=/var/lib/dd-harness/keys, on a volume that all replicas share.
 ENTRYPOINT ["dd-harness"]
 CMD ["serve", "--host", "0.0.0.0", "--port", "8100", "--workbench"]

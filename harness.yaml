@@ -10,6 +10,6 @@ evals_dir: evals
 release_dataset: evals/licence-advisor.jsonl
 
 # Nobody signs in, so every call acts for this party. Before the server leaves loopback, replace
-# these two lines with oidc_issuer and oidc_client_id.
+# these two lines with oidc_issuer and oidc_client_id, or add trusted_network: true.
 principal_id: urn:example:researcher
 principal_name: Example researcher

@@ -2,6 +2,7 @@
 x-signed-in: &signed-in
   environment:
     DD_OIDC_ISSUER: ${DD_OIDC_ISSUER:?a public server needs sign-in}
+    DD_TRUSTED_NETWORK: "false"
     DD_HARNESS_URL: ${DD_HARNESS_URL:?give the address that callers use}
 
 services:

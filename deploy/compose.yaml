@@ -18,6 +18,8 @@ x-replica: &replica
     DD_KEYS_DIR: /var/lib/dd-harness/keys
     DD_HARNESS_URL: ${DD_HARNESS_URL:-http://127.0.0.1:8100}
     DD_GRANT_URL: ${DD_GRANT_URL:-http://proxy:8080}
+    # Only the proxy has a port, on loopback. With no issuer, its callers hold no role.
+    DD_TRUSTED_NETWORK: "true"
     DD_OIDC_ISSUER: ${DD_OIDC_ISSUER:-}
     DD_OIDC_CLIENT_ID: ${DD_OIDC_CLIENT_ID:-}
     DD_OIDC_CLIENT_SECRET: ${DD_OIDC_CLIENT_SECRET:-}

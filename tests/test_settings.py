@@ -158,7 +158,7 @@ def test_an_open_server_warns_unless_it_is_on_loopback_and_stops_cleanly(tmp_pat
     with deployment:
         assert "unauthenticated" not in deployment.log
     assert deployment.process.returncode == 0
-    deployment.start("--host", "0.0.0.0")
+    deployment.start("--host", "0.0.0.0", DD_TRUSTED_NETWORK="true")
     assert deployment.stop(signal.SIGINT) == 0
     assert "unauthenticated and 0.0.0.0 is not loopback" in deployment.log
     assert "Traceback" not in deployment.log

@@ -19,6 +19,7 @@ from support.wire_agent import WireAgent, task
 from support.workbench import with_workbench
 
 from dd_harness.identity import flows
+from dd_harness import Settings
 from dd_harness.workbench.demo_issuer import CLIENT_ID, DemoIssuer
 from dd_harness.workbench.files import STATIC
 
@@ -44,6 +45,8 @@ def web(tmp_path_factory):
             grant_url="http://harness.internal:8100",
         )
         with with_workbench(deployment), httpx.Client(base_url=deployment.url) as client:
+            operator = Settings.from_env(config=deployment.config).operator_token()
+            client.headers["Authorization"] = f"Bearer {operator}"  # no other caller holds a role
             agent.replies = [task(), task(), task(), task(state="FAILED")]
             for name, text in [*(("agent", text) for text in "abcd"), ("other", "e")]:
                 deployment.envelope(name, {"schema_class": "Message", "message_text": text})

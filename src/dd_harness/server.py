@@ -14,12 +14,15 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from dd_harness.agents.cards import Card
+from dd_harness.runs.snapshot import Snapshot
 from dd_harness.agents.events import Agent, AgentFailed
 from dd_harness.background import Background
 from dd_harness.conductor import Conductor
 from dd_harness.errors import HarnessError, Refused
 from dd_harness.identity.principal import Identity, Principal
 from dd_harness.settings import Settings, build_conductor, build_identity
+from dd_harness.snapshots import gaps, idle_terms
 from dd_harness.store.lock import note_address
 from dd_harness.telemetry.export import export_traces
 from dd_harness.telemetry.logs import Log
@@ -46,6 +49,7 @@ from dd_harness.transport import (
 )
 from dd_harness.transport.http import GRANT_PATH, Site, problem_response
 from dd_harness.transport.listening import Server, listen
+from dd_harness.transport.locality import MarkRemote
 from dd_harness.transport.origins import OwnSiteOnly
 from dd_harness.urls import is_loopback, url_of
 from dd_harness.workbench import files, sign_in
@@ -90,10 +94,16 @@ async def serve(
 ) -> None:
     for required in ("profile", "agents", "sources", "runs"):
         settings.path(required)
+    is_open = not settings.oidc_issuer
     async with AsyncExitStack() as stack:
         identity = identity or build_identity(settings)
         stack.push_async_callback(identity.close)
-        conductor = build_conductor(settings)
+        if is_open and not (is_loopback(host) or settings.trusted_network):
+            cause = f"nobody signs in, so anyone who reaches {host} would act as {settings.principal_id}"
+            remedy = "set oidc_issuer or, if all who can reach it may, trusted_network: true"
+            raise HarnessError(cause, f"{remedy} (DD_TRUSTED_NETWORK)")
+        # Notices link to the server's address, so they begin once that is known.
+        conductor = build_conductor(settings.model_copy(update={"review_webhook": None}))
         stack.push_async_callback(conductor.close, 0)
         listener = stack.enter_context(listen(host, port))
         local = url_of(host, listener.getsockname()[1])
@@ -112,7 +122,9 @@ async def serve(
         else:
             note_address(settings.path("runs"), local)
         own = [url, settings.grant_url, settings.replica_url]
-        guarded = OwnSiteOnly(app, own, loopback=is_loopback(host))
+        if is_open:
+            app = MarkRemote(app, settings)
+        guarded = OwnSiteOnly(app, own, loopback=is_loopback(host), signed_in=not is_open)
         server = Server(guarded, settings, traffic)
         server.fit_file_limit()
         conductor.live.listeners.append(run_log.hear)
@@ -201,11 +213,11 @@ async def _reload(conductor: Conductor, background: Background) -> None:
 
 
 def _warn(settings: Settings, host: str) -> None:
-    if not settings.oidc_issuer and not is_loopback(host):
+    if not settings.oidc_issuer and (settings.is_public or not is_loopback(host)):
         log.warning(
             "the server is unauthenticated and %s is not loopback: anyone who reaches it acts as "
-            "%s; set DD_OIDC_ISSUER",
-            host,
+            "%s, with no role; set DD_OIDC_ISSUER",
+            settings.harness_url if settings.is_public else host,
             settings.principal_id,
         )
 
@@ -213,14 +225,21 @@ def _warn(settings: Settings, host: str) -> None:
 def _look_over(conductor: Conductor, background: Background) -> None:
     for warning in conductor.snapshot.warnings():
         log.warning("%s", warning)
-    for agent in conductor.snapshot.permitted():
-        if not getattr(agent.options, "disabled", False):
-            background.spawn(_greet(agent))
+    background.spawn(_greet_all(conductor.snapshot))
 
 
-async def _greet(agent: Agent) -> None:
+async def _greet_all(snapshot: Snapshot) -> None:
+    agents = [one for one in snapshot.permitted() if not getattr(one.options, "disabled", False)]
+    found = zip(agents, await asyncio.gather(*map(_greet, agents)), strict=True)
+    cards = {agent.name: card for agent, card in found if card}
+    for warning in (*idle_terms(snapshot, cards), *gaps(snapshot, cards)):
+        log.warning("%s", warning)
+
+
+async def _greet(agent: Agent) -> Card | None:
     try:
-        await agent.card()
+        return await agent.card()
     except AgentFailed as failed:
         cause = (failed.failure.found or {}).get("error", failed)
         log.warning("%r is unavailable, and will be used once it is up: %s", agent.name, cause)
+        return None

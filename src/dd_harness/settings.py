@@ -6,10 +6,11 @@ Every command reads the settings and few need a conductor, so its parts are impo
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, cast
+from urllib.parse import urlsplit
 
 from pydantic import Field, SecretStr, ValidationError
 
@@ -22,12 +23,13 @@ from dd_harness.runs.slots import Limits
 from dd_harness.store.keys import Keys
 from dd_harness.store.opening import DatabaseUrl, InDatabase, InFiles
 from dd_harness.store.protocol import Reader, Store
-from dd_harness.urls import HttpUrl, SecureUrl
+from dd_harness.urls import HttpUrl, SecureUrl, is_loopback
 
 if TYPE_CHECKING:
     from dd_harness.agents.events import Agent
     from dd_harness.conductor import Conductor
     from dd_harness.projects.library import Projects
+    from dd_harness.runs.snapshot import Snapshot
     from dd_harness.sources.library import Sources
     from dd_harness.store.postgres.writing import PostgresStore
 
@@ -37,6 +39,16 @@ _IRREGULAR = {
     "sources": "DD_SOURCES_CONFIG",
     "runs": "DD_RUNS_DIR",
 }
+_NEEDS = {
+    "oidc_subject_claim": "oidc_issuer",
+    "oidc_roles_claim": "oidc_issuer",
+    "oidc_tenant_claim": "oidc_issuer",
+    "principal_name": "principal_id",
+    "principal_kind": "principal_id",
+    "replica_url": "database_url",
+    "replica_timeout_s": "database_url",
+}
+"""Each key does nothing without the other."""
 
 
 def variable(key: str) -> str:
@@ -112,8 +124,11 @@ class Settings(Limits, OidcOptions):
         if named := config or os.environ.get("DD_CONFIG") or default_config:
             given |= ConfigFile(Path(named)).read(cls).model_dump(exclude_unset=True)
         from_env = {key: os.environ[name] for name, key in keys.items() if os.environ.get(name)}
+        for key, name in _IRREGULAR.items():
+            if os.environ.get(guess := f"DD_{key.upper()}") and key not in from_env:
+                raise HarnessError(f"{guess} is not a setting", f"did you mean {name}?")
         if "oidc_issuer" in from_env:  # signing in replaces the principal of a starter file
-            given.pop("principal_id", None)
+            given = {key: value for key, value in given.items() if not key.startswith("principal_")}
         if (filed := given.get("principal_id")) and from_env.get("principal_id", filed) != filed:
             given.pop("principal_name", None)  # the ledger would give one person another's name
         try:
@@ -154,6 +169,30 @@ class Settings(Limits, OidcOptions):
             return InDatabase(self.database_url, self.keys_dir, self.runs)
         return InFiles(self.path("runs"), self.keys)
 
+    @property
+    def is_public(self) -> bool:
+        """Whether the address that callers use is beyond loopback."""
+        return bool(self.harness_url) and not is_loopback(urlsplit(self.harness_url or "").hostname or "")
+
+    def operator_token(self) -> str:
+        """Shows a server with no issuer that a command can read the deployment's keys."""
+        return self.keys.pseudonym("operator")
+
+    def check_in_effect(self) -> None:
+        """Raise for a setting that the others would leave with no effect."""
+        self._check_identity()
+        for key, needed in _NEEDS.items():
+            if getattr(self, key) != Settings.model_fields[key].default and not getattr(self, needed):
+                cause = f"{key} ({variable(key)}) does nothing without {needed}"
+                raise HarnessError(cause, "set both, or neither")
+        if self.write_crate and self.database_url:
+            cause = "write_crate (DD_WRITE_CRATE) does nothing with a database"
+            raise HarnessError(cause, "unset it: every run's crate is built when it is asked for")
+        least = 2 * self.max_body_bytes
+        if "max_reading_bytes" in self.model_fields_set and self.max_reading_bytes < least:
+            cause = "max_reading_bytes is less than twice max_body_bytes"
+            raise HarnessError(cause, f"raise it to {least}, or lower max_body_bytes")
+
     def _check_identity(self) -> None:
         audience = self.oidc_client_id or self.oidc_audience
         if self.oidc_issuer and self.principal_id:
@@ -173,12 +212,11 @@ def build_conductor(settings: Settings, agents: Iterable[dd_sdk.Agent | Agent] =
     `agents` run in this process, beside those of `agents.yaml`, and the profile governs them alike.
     """
     from dd_harness.agents.local import LocalAgent
-    from dd_harness.conductor import Conductor
-    from dd_harness.provenance import CrateWriter
     from dd_harness.snapshots import live_snapshot, snapshot_under, wait_for
 
+    settings.check_in_effect()
     own = [LocalAgent(agent) if isinstance(agent, dd_sdk.Agent) else agent for agent in agents]
-    runs = settings.path("runs")
+    settings.path("runs")
     # A first start with a mistake in its files leaves no ledger. A later one takes the lock
     # first, so that nothing can be published between reading the ledger and serving.
     snapshot = None if has_ledger(settings) else live_snapshot(settings, own)
@@ -188,8 +226,17 @@ def build_conductor(settings: Settings, agents: Iterable[dd_sdk.Agent | Agent] =
     except HarnessError:
         wait_for(store.close())
         raise
-    kept, in_force = first.own, first.in_force
-    load = partial(snapshot_under, settings, kept, in_force)
+    load = partial(snapshot_under, settings, first.own, first.in_force)
+    return assemble(settings, load, first, store)
+
+
+def assemble(
+    settings: Settings, load: Callable[[], Snapshot], first: Snapshot, store: Store
+) -> Conductor:
+    """A conductor on an open ledger, with every part that the settings ask for."""
+    from dd_harness.conductor import Conductor
+    from dd_harness.provenance import CrateWriter
+
     replicas = None
     if settings.database_url:
         from dd_harness.replicas.others import Replicas  # it needs the extra
@@ -198,11 +245,24 @@ def build_conductor(settings: Settings, agents: Iterable[dd_sdk.Agent | Agent] =
         replicas = Replicas(store, settings.database_url, settings.replica_timeout_s)
     conductor = Conductor(load, first, store, settings, settings.principal, replicas)
     conductor.project_summary = lambda who, id: open_projects(settings, store).summary_for(who, id)
-    if settings.write_crate and not settings.database_url:
-        crates = CrateWriter(store, runs)
+    if settings.write_crate:
+        crates = CrateWriter(store, settings.path("runs"))
         conductor.live.listeners.append(crates.hear)
         conductor.closers.append(crates.close)
+    if settings.review_webhook:
+        tell_of_reviews(conductor, settings.review_webhook, settings.harness_url)
     return conductor
+
+
+def tell_of_reviews(conductor: Conductor, webhook: str, site_url: str | None) -> None:
+    from dd_harness.review.notices import Notices
+
+    notices = Notices(
+        conductor.store, conductor.jobs, lambda: conductor.snapshot.profile, webhook, site_url
+    )
+    conductor.upkeep.chores.append(notices.keep_telling)
+    conductor.live.listeners.append(notices.hear)
+    conductor.closers.append(notices.close)
 
 
 def build_identity(settings: Settings) -> Identity:

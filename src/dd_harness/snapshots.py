@@ -3,20 +3,21 @@
 import asyncio
 import logging
 import tempfile
-from collections.abc import Coroutine, Iterable
+from collections.abc import Coroutine, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from dd_harness.agents.cards import Card
 from dd_harness.agents.events import Agent
 from dd_harness.agents.registry import load_agents
 from dd_harness.agents.remote import RemoteAgent
-from dd_harness.config import ConfigFile
+from dd_harness.config import ConfigFile, Place
 from dd_harness.errors import ConfigError, HarnessError
 from dd_harness.models.targets import Targets
 from dd_harness.policy.profile import Profile
-from dd_harness.runs import frozen
+from dd_harness.runs import frozen, metering
 from dd_harness.runs.kept import Kept
 from dd_harness.runs.snapshot import Snapshot
 from dd_harness.settings import Settings, has_ledger, load_sources, open_reader
@@ -42,7 +43,8 @@ def snapshot_under(
     if manifest := in_force.manifest:
         log.info("the release %s is published, so it is loaded and the files are not", manifest.id)
         try:
-            snapshot = release_snapshot(settings, manifest, own)
+            # Not `in_effect`: to publish a better release, the deployment must be able to start.
+            snapshot = _restored(settings, manifest, own)
         except HarnessError as error:
             raise HarnessError(f"the release {manifest.id} cannot be loaded: {error}") from None
     else:
@@ -53,6 +55,10 @@ def snapshot_under(
 def release_snapshot(
     settings: Settings, manifest: frozen.Manifest, own: tuple[Agent, ...] = ()
 ) -> Snapshot:
+    return in_effect(_restored(settings, manifest, own))
+
+
+def _restored(settings: Settings, manifest: frozen.Manifest, own: tuple[Agent, ...]) -> Snapshot:
     files_kept = Kept(settings.path("runs"), settings.database_url)
     files_kept.require(manifest.kept)
     kept = files_kept.directory
@@ -63,7 +69,7 @@ def release_snapshot(
         real = {"agents": settings.agents, "models": settings.models}
         files = manifest.write(Path(folder), kept, real)
         try:
-            snapshot = load_snapshot(settings.model_copy(update={**files, "workflows": None}), own)
+            snapshot = read_snapshot(settings.model_copy(update={**files, "workflows": None}), own)
             listed = ConfigFile(frozen.write_document(Path(folder), "workflows", {}))
             restored = {
                 n: (Workflow.restored(one), listed) for n, one in manifest.workflows.items()
@@ -84,9 +90,20 @@ def release_snapshot(
 
 def load_snapshot(settings: Settings, own: Iterable[Agent] = ()) -> Snapshot:
     """The files as they now are."""
+    return in_effect(read_snapshot(settings, own), settings.profile)
+
+
+def read_snapshot(settings: Settings, own: Iterable[Agent] = ()) -> Snapshot:
+    """The files, whether or not all that the profile says can take effect."""
     profile = Profile.load(settings.path("profile"))
-    listed = load_agents(settings.agents) if settings.agents else ()
     sources = load_sources(settings) if settings.sources else Sources()
+    return snapshot_of(settings, profile, sources, own)
+
+
+def snapshot_of(
+    settings: Settings, profile: Profile, sources: Sources, own: Iterable[Agent]
+) -> Snapshot:
+    listed = load_agents(settings.agents) if settings.agents else ()
     agents: dict[str, Agent] = {entry.name: RemoteAgent(entry) for entry in listed}
     for agent in own:
         if agents.setdefault(agent.name, agent) is not agent:
@@ -95,6 +112,64 @@ def load_snapshot(settings: Settings, own: Iterable[Agent] = ()) -> Snapshot:
     if settings.workflows:
         agents |= load_workflows(settings.workflows, agents, models)
     return Snapshot(profile, agents, sources, models)
+
+
+def in_effect(snapshot: Snapshot, file: Path | None = None) -> Snapshot:
+    """The snapshot, unless its profile holds something that could do nothing."""
+    for place, cause, remedy in _without_effect(snapshot):
+        raise ConfigFile(file).error(place, cause, remedy) if file else HarnessError(cause, remedy)
+    return snapshot
+
+
+def _without_effect(snapshot: Snapshot) -> Iterator[tuple[Place, str, str]]:
+    profile = snapshot.profile
+    if profile.assessor and profile.assessor.agent not in snapshot.agents:
+        cause = f"the assessor {profile.assessor.agent!r} is no agent"
+        yield ("assessor", "agent"), cause, "add it to agents.yaml"
+    for position, budget in enumerate(profile.budgets):
+        if budget.agents and not profile.agents.keys() & set(budget.agents):
+            cause = f"budget {position + 1} names no agent that the profile permits"
+            yield ("budgets", position, "agents"), cause, "check the names"
+    if any(metering.coverage(snapshot, {})):
+        for covered in metering.coverage(snapshot, wait_for(_cards(snapshot))):
+            if not covered.seen:
+                yield ("budgets", covered.position), f"{covered}, so it limits nothing", metering.REMEDY
+
+
+async def _cards(snapshot: Snapshot) -> metering.Cards:
+    """Over connections of their own, since the snapshot's belong to the loop that will serve it."""
+    agents = {
+        name: RemoteAgent(agent.options) if isinstance(agent, RemoteAgent) else agent
+        for name, agent in snapshot.agents.items()
+    }
+    asking = replace(snapshot, agents=agents)
+    try:
+        return await asking.cards()
+    finally:
+        await asking.close(keeping=snapshot)
+
+
+def idle_terms(snapshot: Snapshot, cards: metering.Cards) -> Iterator[str]:
+    """Terms that do nothing for an agent as its card now is. A card can change at any time."""
+    for name, terms in snapshot.profile.agents.items():
+        if not isinstance(card := cards.get(name), Card):
+            continue
+        if terms.models and not metering.has_grant(name, snapshot, cards):
+            yield f"{name!r} has models, but no grant to call them with; set `grant: true` in agents.yaml"
+        if terms.witnessed and not card.spec:
+            yield f"{name!r} is a plain agent and cites nothing, so `witnessed` does nothing; remove it"
+
+
+def gaps(snapshot: Snapshot, cards: metering.Cards) -> Iterator[str]:
+    """Where the profile reaches less far than its author may think."""
+    yield from (str(one) for one in metering.coverage(snapshot, cards) if one.unseen or not one.seen)
+    outside = any(agent.options.boundary == "external" for agent in snapshot.agents.values())
+    if snapshot.profile.privacy.external and not (outside or any(t.external for t in snapshot.models)):
+        yield "privacy.external applies to nothing: no agent or model has `boundary: external`"
+    if not any(source.pattern for source in snapshot.sources):
+        for name, terms in snapshot.profile.agents.items():
+            if "identifiers" in terms.model_fields_set and terms.identifiers != "off":
+                yield f"no identifier of {name!r} is checked: no source has an id_pattern"
 
 
 async def _published(settings: Settings) -> frozen.InForce:

@@ -22,7 +22,7 @@ from dd_harness.cli.shared import AsJson, Config, plain, print_json, print_marke
 from dd_harness.errors import HarnessError
 from dd_harness.policy.profile import Profile
 from dd_harness.settings import Settings, build_identity, has_ledger, load_sources
-from dd_harness.snapshots import load_snapshot
+from dd_harness.snapshots import gaps, idle_terms, load_snapshot
 from dd_harness.sources.library import Sources
 from dd_harness.store.lock import is_locked, server_address
 from dd_harness.store.opening import InDatabase
@@ -120,6 +120,7 @@ async def _examine(report: Report, settings: Settings, token: str | None) -> Non
     with report.of("settings") as tick:
         for required in ("profile", "agents", "sources", "runs"):
             settings.path(required)
+        settings.check_in_effect()
         tick("every key and variable is valid")
     if report[0].status != "ok":
         return
@@ -140,7 +141,10 @@ async def _examine(report: Report, settings: Settings, token: str | None) -> Non
         with report.of("deployment") as tick:  # the rest of what `serve` loads, as it loads it
             snapshot = load_snapshot(settings)
             tick("the files load together")
-            report.extend(Line("deployment", "warning", w) for w in snapshot.warnings())
+            cards = await snapshot.cards()
+            report.extend(Line("deployment", "failed", w) for w in idle_terms(snapshot, cards))
+            for warning in (*snapshot.warnings(), *gaps(snapshot, cards)):
+                report.append(Line("deployment", "warning", warning))
             await snapshot.close()
     with report.of("identity"):
         await _identity(report, settings, token)
@@ -218,9 +222,11 @@ async def _identity(report: Report, settings: Settings, token: str | None) -> No
 
     identity = build_identity(settings)
     if not isinstance(identity, Oidc):
-        report.append(
-            Line("identity", "ok", f"nobody signs in; calls act for {settings.principal_id}")
-        )
+        who_acts = f"nobody signs in; calls act for {settings.principal_id}"
+        if settings.is_public or settings.trusted_network:
+            report.append(Line("identity", "warning", f"{who_acts}, from elsewhere with no role"))
+        else:
+            report.append(Line("identity", "ok", who_acts))
         if token is not None:
             report.append(Line("token", "failed", "DD_OIDC_ISSUER is not set, so no token is read"))
         return

@@ -68,8 +68,11 @@ class Remote:
     @classmethod
     def writing(cls, url: str | None, settings: Settings) -> "Remote | None":
         """The server at `--url`, else the deployment's running one, else `None`."""
-        url = url or running_server(settings)
-        return cls(url) if url else None
+        if url:
+            return cls(url)
+        if running := running_server(settings):
+            return cls(running, token=settings.operator_token() if settings.principal else None)
+        return None
 
     def get(self, path: str, params: Mapping[str, Any] | None = None) -> Any:
         """The JSON at a path. Parameters that are `None` are left out."""

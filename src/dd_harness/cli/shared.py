@@ -31,7 +31,21 @@ _COLOURS = {"✓": "green", "!": "yellow", "✗": "red"}
 _leading_config: Path | None = None
 
 
-def leading_options(config: Config = None) -> None:
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version  # the other commands start faster without it
+
+        print(f"dd-harness {version('dd-harness')}")
+        raise typer.Exit
+
+
+Version = Annotated[
+    bool,
+    typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True),
+]
+
+
+def leading_options(config: Config = None, version: Version = False) -> None:
     """Lets `--config` stand before the command as well as after it."""
     global _leading_config
     _leading_config = config

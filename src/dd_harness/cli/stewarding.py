@@ -100,10 +100,9 @@ async def _here(settings: Settings, method: str, path: str, given: Json) -> Any:
 
     if not path.startswith("/releases"):  # one can be proposed before any call
         ledger.require(settings)
-    settings = settings.model_copy(update={"review_webhook": None})  # there is no page to link to
     token = os.environ.get("DD_TOKEN", "").strip()
     identity, conductor = build_identity(settings), build_conductor(settings)
-    site = http.Site(conductor, identity, "", settings)
+    site = http.Site(conductor, identity, "", settings.model_copy(update={"review_webhook": None}))
     app = Starlette(routes=[r for m in (reviews, releases, feedback) for r in m.routes(site)])
     client = httpx.AsyncClient(
         transport=httpx.ASGITransport(app),

@@ -23,7 +23,7 @@ from dd_harness.cli.shared import (
 from dd_harness.errors import HarnessError
 from dd_harness.runs.record import Record
 from dd_harness.settings import Settings
-from dd_harness.snapshots import load_snapshot
+from dd_harness.snapshots import read_snapshot
 from dd_harness.store.protocol import Reader
 from dd_harness.workflows import loading, routing
 from dd_harness.workflows.replay import Replayed, replay
@@ -49,7 +49,7 @@ def check(
     found: dict[str, list[str]] = {name: [] for name in given}
     if settings.profile:
         files = (loading.read_workflows(settings.workflows) if settings.workflows else {}) | given
-        snapshot = load_snapshot(settings.model_copy(update={"workflows": None}))
+        snapshot = read_snapshot(settings.model_copy(update={"workflows": None}))
         try:
             agents = {**snapshot.agents, **loading.joined(files, snapshot.agents, snapshot.models)}
         finally:

@@ -16,7 +16,7 @@ from dd_harness import outbound
 from dd_harness.background import Background
 from dd_harness.clock import now, stamp
 from dd_harness.errors import Refused
-from dd_harness.jobs import Jobs
+from dd_harness.jobs import Jobs, LocalJobs
 from dd_harness.policy.profile import Profile
 from dd_harness.retry import Retry, retry_after
 from dd_harness.runs import listing
@@ -33,6 +33,8 @@ RETRY = Retry(attempts=4, first_wait_s=1)
 TIMEOUT_S = 10.0
 PATIENCE_S = 60.0
 """No attempt at a notice begins later than this after the first."""
+GRACE_S = 3.0
+"""How long closing waits for notices under way."""
 MAX_WARNING_S = 86400.0
 """The reminder comes when a quarter of the time is left, but no earlier than this."""
 
@@ -45,9 +47,11 @@ class Notices:
     """One notice at a time: a new referral at once, and the rest on a round of the queue."""
 
     def __init__(
-        self, store: Store, jobs: Jobs, profile: Callable[[], Profile], webhook: str, site_url: str
+        self, store: Store, jobs: Jobs, profile: Callable[[], Profile], webhook: str, site_url: str | None
     ) -> None:
-        jobs.define(JOB, self._tell)
+        # A program that ends right after a referral still tells of it. Replicas queue the job.
+        self._grace_s = GRACE_S if isinstance(jobs, LocalJobs) else 0
+        jobs.define(JOB, self._tell, grace_s=self._grace_s)
         self._store = store
         self._jobs = jobs
         self._profile = profile
@@ -66,7 +70,9 @@ class Notices:
             self._deferring.spawn(self._defer(update.id))
 
     async def close(self) -> None:
-        await self._deferring.close()
+        await self._deferring.close(GRACE_S)
+        if self._grace_s:
+            await self._jobs.close()  # it waits for the notice, which needs the transport
         await self._transport.aclose()
 
     @property
@@ -100,9 +106,10 @@ class Notices:
         return record.facts["expires"] == row.expires and str(row.expires) > stamp()
 
     def _notice(self, row: Row, event: str) -> Json:
-        url = f"{self._site_url}/reviews/{row.id}"
+        url = self._site_url and f"{self._site_url.rstrip('/')}/reviews/{row.id}"
+        text = f"A review {_SAYS[event]}: {url or row.id}"
         about = {"invocation_id": row.id, "agent_id": row.agent, "expires_at": row.expires}
-        return {"event": event, **about, "url": url, "text": f"A review {_SAYS[event]}: {url}"}
+        return {"event": event, **about, "url": url, "text": text}
 
     async def _deliver(self, notice: Json) -> str | None:
         """Why it could not be delivered."""

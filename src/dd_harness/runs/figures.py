@@ -38,8 +38,11 @@ class Sampled(BaseModel):
     withheld: int = Field(description="Grounding violations.")
     median_ms: float | None = Field(description="Of runs that called an agent; without reviews.")
     p95_ms: float | None
-    model_calls: int
-    cost: dict[str, str] = Field(description="What is known, by currency.")
+    model_calls: int | None = Field(description="Those that were metered. Null: unknown.")
+    cost: dict[str, str] | None = Field(description="What is known, by currency. Null: unknown.")
+    unmetered_runs: int = Field(
+        description="Their agent called no model through the harness, so its use is unknown."
+    )
     unpriced: int = Field(description="Runs that called a model at an unknown cost.")
 
 
@@ -97,16 +100,27 @@ def _sampled(runs: list[View]) -> Sampled:
             cost[part["currency"]] += Decimal(part["amount"])
     times = sorted(ms for seen in runs if (ms := _took_ms(seen)) is not None)
     median, p95 = (times[math.ceil(q * len(times)) - 1] if times else None for q in (0.5, 0.95))
+    unmetered = sum(map(_is_unmetered, runs))
+    unpriced = sum(usage["cost"] is None for usage in used)
+    amounts = {currency: f"{amount:f}" for currency, amount in sorted(cost.items())}
     return Sampled(
         runs=len(runs),
         faults=sum(slugs[slug] for slug in _FAULTS),
         withheld=slugs["grounding-violation"],
         median_ms=median,
         p95_ms=p95,
-        model_calls=sum(usage["model_calls"] for usage in used),
-        cost={currency: f"{amount:f}" for currency, amount in sorted(cost.items())},
-        unpriced=sum(usage["cost"] is None for usage in used),
+        model_calls=None if unmetered and not used else sum(one["model_calls"] for one in used),
+        cost=None if (unmetered or unpriced) and not amounts else amounts,
+        unmetered_runs=unmetered,
+        unpriced=unpriced,
     )
+
+
+def _is_unmetered(seen: View) -> bool:
+    """Also a run that is under way or erased. All that a workflow itself spends is metered."""
+    if seen.document is None:
+        return True
+    return not seen.document.keys() & {"usage", "workflow"} and _took_ms(seen) is not None
 
 
 def _took_ms(seen: View) -> float | None:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,10 @@ from dd_harness.identity.principal import Principal
 from dd_harness.models.targets import Targets
 from dd_harness.policy.profile import Profile
 from dd_harness.runs.snapshot import Snapshot
-from dd_harness.settings import Settings
+from dd_harness.settings import Settings, assemble, open_store
+from dd_harness.snapshots import in_effect, snapshot_of
+from dd_harness.errors import HarnessError
+from dd_harness.runs.slots import Limits
 from dd_harness.sources.library import Sources
 from dd_harness.sources.pins import Pin
 from dd_harness.sources.table import Source
@@ -28,6 +32,14 @@ PERMISSIVE: Mapping[str, Any] = {"profile_id": "permissive", "version": 1}
 """Permits every agent given to `make_conductor`, since it has no `agents` of its own."""
 RESTRICTIVE: Mapping[str, Any] = {"profile_id": "restrictive", "version": 1, "agents": {}}
 """Permits nothing."""
+
+_OF_A_CONDUCTOR = (
+    Limits.model_fields.keys()
+    | {"agents", "models", "workflows", "require_release", "review_webhook", "harness_url"}
+    | {"keys_dir", "database_url", "replica_timeout_s", "projects_dir", "write_crate"}
+    | {"principal_id", "principal_name", "principal_kind"}
+)
+"""The settings that take effect with no server or command."""
 
 
 def in_process(agent: dd_sdk.Agent, **options: Any) -> Agent:
@@ -46,8 +58,13 @@ def make_conductor(
 
     `profile` is a file or what one would hold. `sources` is a `sources.yaml`, or maps each snapshot
     ref to its records (with ids in `id`), or to `{"records": […]}` and further keys of a pin.
+    `settings` are keys of `harness.yaml`.
     """
-    configured = Settings(runs=Path(runs_dir), **settings)
+    who = {"principal_id": TEST_PRINCIPAL.id, "principal_name": TEST_PRINCIPAL.name}
+    configured = Settings(runs=Path(runs_dir), **({} if "principal_id" in settings else who) | settings)
+    if idle := sorted(settings.keys() - _OF_A_CONDUCTOR):
+        raise HarnessError(f"{idle[0]} does nothing in make_conductor", "test it on `dd-harness serve`")
+    configured.check_in_effect()
     runs = configured.path("runs")
     own = [in_process(agent) if isinstance(agent, dd_sdk.Agent) else agent for agent in agents]
     if isinstance(profile, Path):
@@ -59,10 +76,9 @@ def make_conductor(
         pinned = Sources.load(sources, runs / "cache")
     else:
         pinned = Sources(_pin(ref, given, runs / "cache") for ref, given in (sources or {}).items())
-    models = Targets.load(configured.models) if configured.models else Targets()
-    snapshot = Snapshot(rules, {agent.name: agent for agent in own}, pinned, models)
-    store = JsonlStore(runs, configured.keys)
-    return Conductor(lambda: snapshot, snapshot, store, configured, TEST_PRINCIPAL)
+    snapshot = in_effect(snapshot_of(configured, rules, pinned, own))
+    snapshot = replace(snapshot, require_release=configured.require_release)
+    return assemble(configured, lambda: snapshot, snapshot, open_store(configured))
 
 
 def _pin(ref: str, given: Iterable[Json] | Json, cache: Path) -> Source:

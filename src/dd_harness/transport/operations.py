@@ -17,6 +17,8 @@ Who = Literal["public", "principal"] | frozenset[str]
 """Anyone with or without a token, any principal, or the holders of any one of these roles."""
 Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
 
+_NO_ROLE = "; nobody signs in here, so callers from other machines or through a proxy hold none"
+
 
 class Given(BaseModel):
     """The base of a query or a body. A misspelt name is refused, not ignored."""
@@ -64,7 +66,8 @@ class Operation(Route):
         if self.who != "public":
             caller = given["caller"] = await self._site.caller(request)
             if isinstance(self.who, frozenset) and not self.who & caller.roles:
-                raise Refused("forbidden", f"this needs the role {' or '.join(sorted(self.who))}")
+                detail = f"this needs the role {' or '.join(sorted(self.who))}"
+                raise Refused("forbidden", detail + _NO_ROLE * caller.remote)
         if self.query:
             given["query"] = validated(self.query, _parameters(request))
         if self.body:

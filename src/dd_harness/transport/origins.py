@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from ipaddress import ip_address
 from urllib.parse import urlsplit
 
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -18,14 +19,16 @@ class OwnSiteOnly:
     """`urls` are the server's own addresses.
 
     A site can point its own name at 127.0.0.1, and is then the server's origin as a browser sees
-    it. So a server that listens on loopback checks `Host` too.
+    it. So a server checks `Host` too, unless it listens beyond loopback and callers sign in. Beyond
+    loopback any IP address passes, since no site can point one elsewhere.
     """
 
-    def __init__(self, app: ASGIApp, urls: Iterable[str | None], *, loopback: bool) -> None:
+    def __init__(self, app: ASGIApp, urls: Iterable[str | None], *, loopback: bool, signed_in: bool = False) -> None:
         own = [url for url in urls if url]
         self._app = app
         self._origins = {origin(url) for url in own}
-        self._names = {urlsplit(url).hostname for url in own} if loopback else None
+        self._names = {urlsplit(url).hostname for url in own} if loopback or not signed_in else None
+        self._loopback = loopback
         self._passed: bytes | None = None
         """The last `Host` that passed. Nearly every request has the same."""
 
@@ -57,9 +60,12 @@ class OwnSiteOnly:
             return True
         try:
             name = urlsplit(f"//{host}").hostname or ""
+            if name in self._names or is_loopback(name):
+                return True
+            ip_address(name)
         except ValueError:
             return False
-        return name in self._names or is_loopback(name)
+        return not self._loopback
 
     def _is_own_site(self, site: str, host: str) -> bool:
         try:

@@ -15,10 +15,18 @@ const sum = (values) => values.reduce((a, b) => a + b, 0);
 const total = (bucket) => sum(Object.values(bucket.counts));
 const filter = (outcome) => (outcome === "working" ? { state: outcome } : { status: outcome });
 
-function cost({ cost, unpriced, model_calls }) {
-  if (!model_calls) return "–";
-  return money(cost) ? `${unpriced ? "at least " : ""}${money(cost)}` : "unknown";
+function cost({ cost, unpriced, unmetered_runs }) {
+  if (!cost) return "unknown";
+  return money(cost) ? `${unpriced || unmetered_runs ? "at least " : ""}${money(cost)}` : "–";
 }
+
+const metered = ({ model_calls, unmetered_runs }) =>
+  [
+    model_calls != null && count(model_calls, "model call"),
+    unmetered_runs && count(unmetered_runs, "unmetered run"),
+  ]
+    .filter(Boolean)
+    .join(" and ");
 
 /** Every bucket of the period. The server sends only those that hold a run. */
 function everyBucket({ buckets, bucket_s, bucket_count }) {
@@ -191,7 +199,7 @@ export default function Overview({ query, me }) {
                 p95 ${duration(sample.p95_ms)} ${among}
               <//>
               <${Figure} name="Model cost" value=${cost(sample)}>
-                ${count(sample.model_calls, "model call")} ${among}
+                ${metered(sample)} ${among}
               <//>
             </div>
             <${Card} title="Runs by outcome"><${Chart} buckets=${buckets} /><//>
