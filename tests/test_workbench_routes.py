@@ -18,8 +18,8 @@ from support.processes import ROOT, Deployment
 from support.wire_agent import WireAgent, task
 from support.workbench import with_workbench
 
-from dd_harness.identity import flows
 from dd_harness import Settings
+from dd_harness.identity import flows
 from dd_harness.workbench.demo_issuer import CLIENT_ID, DemoIssuer
 from dd_harness.workbench.files import STATIC
 

@@ -15,12 +15,12 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from dd_harness.agents.cards import Card
-from dd_harness.runs.snapshot import Snapshot
 from dd_harness.agents.events import Agent, AgentFailed
 from dd_harness.background import Background
 from dd_harness.conductor import Conductor
 from dd_harness.errors import HarnessError, Refused
 from dd_harness.identity.principal import Identity, Principal
+from dd_harness.runs.snapshot import Snapshot
 from dd_harness.settings import Settings, build_conductor, build_identity
 from dd_harness.snapshots import gaps, idle_terms
 from dd_harness.store.lock import note_address

@@ -172,7 +172,9 @@ class Settings(Limits, OidcOptions):
     @property
     def is_public(self) -> bool:
         """Whether the address that callers use is beyond loopback."""
-        return bool(self.harness_url) and not is_loopback(urlsplit(self.harness_url or "").hostname or "")
+        return bool(self.harness_url) and not is_loopback(
+            urlsplit(self.harness_url or "").hostname or ""
+        )
 
     def operator_token(self) -> str:
         """Shows a server with no issuer that a command can read the deployment's keys."""
@@ -182,7 +184,9 @@ class Settings(Limits, OidcOptions):
         """Raise for a setting that the others would leave with no effect."""
         self._check_identity()
         for key, needed in _NEEDS.items():
-            if getattr(self, key) != Settings.model_fields[key].default and not getattr(self, needed):
+            if getattr(self, key) != Settings.model_fields[key].default and not getattr(
+                self, needed
+            ):
                 cause = f"{key} ({variable(key)}) does nothing without {needed}"
                 raise HarnessError(cause, "set both, or neither")
         if self.write_crate and self.database_url:

@@ -133,7 +133,11 @@ def _without_effect(snapshot: Snapshot) -> Iterator[tuple[Place, str, str]]:
     if any(metering.coverage(snapshot, {})):
         for covered in metering.coverage(snapshot, wait_for(_cards(snapshot))):
             if not covered.seen:
-                yield ("budgets", covered.position), f"{covered}, so it limits nothing", metering.REMEDY
+                yield (
+                    ("budgets", covered.position),
+                    f"{covered}, so it limits nothing",
+                    metering.REMEDY,
+                )
 
 
 async def _cards(snapshot: Snapshot) -> metering.Cards:
@@ -162,9 +166,13 @@ def idle_terms(snapshot: Snapshot, cards: metering.Cards) -> Iterator[str]:
 
 def gaps(snapshot: Snapshot, cards: metering.Cards) -> Iterator[str]:
     """Where the profile reaches less far than its author may think."""
-    yield from (str(one) for one in metering.coverage(snapshot, cards) if one.unseen or not one.seen)
+    yield from (
+        str(one) for one in metering.coverage(snapshot, cards) if one.unseen or not one.seen
+    )
     outside = any(agent.options.boundary == "external" for agent in snapshot.agents.values())
-    if snapshot.profile.privacy.external and not (outside or any(t.external for t in snapshot.models)):
+    if snapshot.profile.privacy.external and not (
+        outside or any(t.external for t in snapshot.models)
+    ):
         yield "privacy.external applies to nothing: no agent or model has `boundary: external`"
     if not any(source.pattern for source in snapshot.sources):
         for name, terms in snapshot.profile.agents.items():

@@ -47,7 +47,12 @@ class Notices:
     """One notice at a time: a new referral at once, and the rest on a round of the queue."""
 
     def __init__(
-        self, store: Store, jobs: Jobs, profile: Callable[[], Profile], webhook: str, site_url: str | None
+        self,
+        store: Store,
+        jobs: Jobs,
+        profile: Callable[[], Profile],
+        webhook: str,
+        site_url: str | None,
     ) -> None:
         # A program that ends right after a referral still tells of it. Replicas queue the job.
         self._grace_s = GRACE_S if isinstance(jobs, LocalJobs) else 0

@@ -11,18 +11,15 @@ from dd_harness.agents.events import Agent
 from dd_harness.agents.local import LocalAgent
 from dd_harness.agents.registry import AgentOptions
 from dd_harness.conductor import Conductor
+from dd_harness.errors import HarnessError
 from dd_harness.identity.principal import Principal
-from dd_harness.models.targets import Targets
 from dd_harness.policy.profile import Profile
-from dd_harness.runs.snapshot import Snapshot
+from dd_harness.runs.slots import Limits
 from dd_harness.settings import Settings, assemble, open_store
 from dd_harness.snapshots import in_effect, snapshot_of
-from dd_harness.errors import HarnessError
-from dd_harness.runs.slots import Limits
 from dd_harness.sources.library import Sources
 from dd_harness.sources.pins import Pin
 from dd_harness.sources.table import Source
-from dd_harness.store.jsonl import JsonlStore
 from dd_sdk.documents import Json
 from dd_sdk.hashing import canonical
 
@@ -61,9 +58,13 @@ def make_conductor(
     `settings` are keys of `harness.yaml`.
     """
     who = {"principal_id": TEST_PRINCIPAL.id, "principal_name": TEST_PRINCIPAL.name}
-    configured = Settings(runs=Path(runs_dir), **({} if "principal_id" in settings else who) | settings)
+    configured = Settings(
+        runs=Path(runs_dir), **({} if "principal_id" in settings else who) | settings
+    )
     if idle := sorted(settings.keys() - _OF_A_CONDUCTOR):
-        raise HarnessError(f"{idle[0]} does nothing in make_conductor", "test it on `dd-harness serve`")
+        raise HarnessError(
+            f"{idle[0]} does nothing in make_conductor", "test it on `dd-harness serve`"
+        )
     configured.check_in_effect()
     runs = configured.path("runs")
     own = [in_process(agent) if isinstance(agent, dd_sdk.Agent) else agent for agent in agents]

@@ -23,7 +23,9 @@ class OwnSiteOnly:
     loopback any IP address passes, since no site can point one elsewhere.
     """
 
-    def __init__(self, app: ASGIApp, urls: Iterable[str | None], *, loopback: bool, signed_in: bool = False) -> None:
+    def __init__(
+        self, app: ASGIApp, urls: Iterable[str | None], *, loopback: bool, signed_in: bool = False
+    ) -> None:
         own = [url for url in urls if url]
         self._app = app
         self._origins = {origin(url) for url in own}
