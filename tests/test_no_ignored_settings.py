@@ -83,7 +83,9 @@ def test_check_names_the_agents_that_a_budget_cannot_see_and_terms_that_do_nothi
 
 
 async def test_the_use_of_an_agent_that_is_not_metered_is_unknown(tmp_path):
-    async with make_conductor(tmp_path, ScriptedAgent("agent", "hi")) as conductor:
+    agents = ScriptedAgent("agent", "hi"), ScriptedAgent("unlisted")
+    profile = {**PERMISSIVE, "agents": {"agent": "advise"}}
+    async with make_conductor(tmp_path, *agents, profile=profile) as conductor:
         for name in ("agent", "unlisted"):
             await conductor.invoke(say("", name))
         found = await figures(conductor.store, TEST_PRINCIPAL, "day")

@@ -99,7 +99,7 @@ async def serve(
         identity = identity or build_identity(settings)
         stack.push_async_callback(identity.close)
         if is_open and not (is_loopback(host) or settings.trusted_network):
-            cause = f"nobody signs in, so anyone who reaches {host} would act as {settings.principal_id}"
+            cause = f"nobody signs in, so all who reach {host} would act as {settings.principal_id}"
             remedy = "set oidc_issuer or, if all who can reach it may, trusted_network: true"
             raise HarnessError(cause, f"{remedy} (DD_TRUSTED_NETWORK)")
         # Notices link to the server's address, so they begin once that is known.

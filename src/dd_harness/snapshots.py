@@ -159,9 +159,9 @@ def idle_terms(snapshot: Snapshot, cards: metering.Cards) -> Iterator[str]:
         if not isinstance(card := cards.get(name), Card):
             continue
         if terms.models and not metering.has_grant(name, snapshot, cards):
-            yield f"{name!r} has models, but no grant to call them with; set `grant: true` in agents.yaml"
+            yield f"{name!r} has models but no grant; set `grant: true` in agents.yaml"
         if terms.witnessed and not card.spec:
-            yield f"{name!r} is a plain agent and cites nothing, so `witnessed` does nothing; remove it"
+            yield f"{name!r} is a plain agent, so `witnessed` does nothing; remove it"
 
 
 def gaps(snapshot: Snapshot, cards: metering.Cards) -> Iterator[str]:

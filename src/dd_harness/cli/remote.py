@@ -18,8 +18,8 @@ from dd_harness.urls import http_url, is_loopback
 if TYPE_CHECKING:
     import httpx  # slow to import, and many commands reach no server
 
-SILENCE_S = 600
-"""Erasing many runs takes a while."""
+SILENCE_S = 3660
+"""By default a run may take an hour."""
 CONNECT_S = 10
 
 SIGN_IN = "run `dd-harness login`, or set DD_TOKEN to a valid token"

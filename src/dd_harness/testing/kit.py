@@ -12,6 +12,7 @@ from dd_harness.agents.local import LocalAgent
 from dd_harness.agents.registry import AgentOptions
 from dd_harness.conductor import Conductor
 from dd_harness.errors import HarnessError
+from dd_harness.files import PRIVATE, private_directory
 from dd_harness.identity.principal import Principal
 from dd_harness.policy.profile import Profile
 from dd_harness.runs.slots import Limits
@@ -86,7 +87,8 @@ def _pin(ref: str, given: Iterable[Json] | Json, cache: Path) -> Source:
     keys: Json = dict(given) if isinstance(given, dict) else {"records": given}
     lines = b"".join(canonical(record) + b"\n" for record in keys.pop("records"))
     digest = hashlib.sha256(lines).hexdigest()
-    cache.mkdir(parents=True, exist_ok=True)
-    (path := cache / f"{digest}.records").write_bytes(lines)
+    private_directory(cache)
+    (path := cache / f"{digest}.records").touch(PRIVATE)
+    path.write_bytes(lines)
     pin = {"snapshot_refs": [ref], "path": path, "id_field": "id", "sha256": digest}
     return Source(Pin.model_validate(pin | keys), cache)
