@@ -104,7 +104,6 @@ async def test_the_use_of_an_agent_that_is_not_metered_is_unknown(tmp_path):
         ({"replica_url": "http://127.0.0.1:1"}, "without database_url"),
         ({"write_crate": True, "database_url": "postgresql://127.0.0.1:1/x"}, "write_crate"),
         ({"max_reading_bytes": 2048}, "twice max_body_bytes"),
-        ({"profile": {"assessor": {"agent": "x", "action_classes": ["a"]}}}, "'x' is no agent"),
     ],
 )
 def test_a_setting_that_could_do_nothing_stops_start_up(tmp_path, settings, said):

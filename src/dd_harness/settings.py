@@ -20,7 +20,7 @@ from dd_harness.errors import ConfigError, HarnessError, Refused
 from dd_harness.identity.options import OidcOptions
 from dd_harness.identity.principal import Asserted, Identity, Principal
 from dd_harness.runs.slots import Limits
-from dd_harness.store.keys import Keys
+from dd_harness.store.keys import Keys, required
 from dd_harness.store.opening import DatabaseUrl, InDatabase, InFiles
 from dd_harness.store.protocol import Reader, Store
 from dd_harness.urls import HttpUrl, SecureUrl, is_loopback
@@ -161,6 +161,8 @@ class Settings(Limits, OidcOptions):
 
     @property
     def keys(self) -> Keys:
+        if self.database_url:
+            return required(self.keys_dir)
         return Keys(self.keys_dir or self.path("runs") / "keys")
 
     @property

@@ -123,9 +123,6 @@ def in_effect(snapshot: Snapshot, file: Path | None = None) -> Snapshot:
 
 def _without_effect(snapshot: Snapshot) -> Iterator[tuple[Place, str, str]]:
     profile = snapshot.profile
-    if profile.assessor and profile.assessor.agent not in snapshot.agents:
-        cause = f"the assessor {profile.assessor.agent!r} is no agent"
-        yield ("assessor", "agent"), cause, "add it to agents.yaml"
     for position, budget in enumerate(profile.budgets):
         if budget.agents and not profile.agents.keys() & set(budget.agents):
             cause = f"budget {position + 1} names no agent that the profile permits"
@@ -169,6 +166,8 @@ def gaps(snapshot: Snapshot, cards: metering.Cards) -> Iterator[str]:
     yield from (
         str(one) for one in metering.coverage(snapshot, cards) if one.unseen or not one.seen
     )
+    if (assessor := snapshot.profile.assessor) and assessor.agent not in snapshot.agents:
+        yield f"the assessor {assessor.agent!r} is no agent, so stewards decide every referral"
     outside = any(agent.options.boundary == "external" for agent in snapshot.agents.values())
     if snapshot.profile.privacy.external and not (
         outside or any(t.external for t in snapshot.models)

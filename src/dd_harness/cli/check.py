@@ -127,6 +127,8 @@ async def _examine(report: Report, settings: Settings, token: str | None) -> Non
     with report.of("runs") as tick:
         tick(_runs(settings))
     if settings.database_url:
+        with report.of("keys") as tick:
+            tick(f"in {settings.keys.directory}")
         with report.of("database", "failed"):
             _database(report, settings, settings.database_url)
     with report.of("profile") as tick:

@@ -37,11 +37,13 @@ def running_server(settings: Settings) -> str | None:
     """Where a server of this deployment listens, if one does."""
     if settings.database_url is None:
         return server_address(settings.path("runs"))
-    from dd_harness.replicas.roster import living
+    from dd_harness.replicas.roster import living, server_among
 
-    replicas = living(settings.database_url, settings.replica_timeout_s)
-    found = next(filter(None, replicas.values()), None)
-    return found and (settings.harness_url or found)  # replicas may be out of a command's reach
+    where = settings.database_url, settings.replica_timeout_s
+    if not any(living(*where).values()):
+        return None
+    # Replicas may be out of a command's reach.
+    return settings.harness_url or server_among(*where, settings.keys)
 
 
 def sendable(options: Mapping[str, Any]) -> dict[str, Any]:
