@@ -21,6 +21,7 @@ from support.stored_runs import RECORDS, SECRET, agents, asking, conductor_on
 from dd_harness.errors import HarnessError, Refused
 from dd_harness.identity.principal import Principal
 from dd_harness.provenance import CrateWriter, crate_path, unpack, zipped
+from dd_harness.runs import erasure
 from dd_harness.runs.record import Record
 from dd_harness.runs.view import owner_of
 from dd_harness.settings import Settings, build_conductor
@@ -222,11 +223,11 @@ async def test_a_run_under_way_has_no_crate_yet(tmp_path):
     assert action_of(zipped(await call))["error"].startswith("run-interrupted")
 
 
-@pytest.mark.parametrize("write", [True, False])
-async def test_each_ended_run_is_stored_as_one_zip_unless_that_is_off(tmp_path, write):
+@pytest.mark.parametrize("write", [{"write_crate": True}, {}], ids=["asked for", "by default"])
+async def test_each_ended_run_is_stored_as_one_zip_only_if_that_is_asked_for(tmp_path, write):
     profile = {"agents": {"plain": "advise", "depositor": "deposit"}}
     deployment = Deployment(
-        tmp_path, profile=profile | {"actions_requiring_approval": ["deposit"]}, write_crate=write
+        tmp_path, profile=profile | {"actions_requiring_approval": ["deposit"]}, **write
     )
     async with build_conductor(Settings.from_env(config=deployment.config), agents()) as conductor:
         ended = await asyncio.gather(
@@ -283,8 +284,8 @@ async def test_a_folder_that_cannot_be_written_is_logged_and_the_writer_recovers
 
 
 async def erase(conductor, path):
-    await conductor.store.erase([path.stem], [], {}, {})
-    path.unlink(missing_ok=True)
+    wanted = erasure.Erasure(run=path.stem, reason="Asked.")
+    await erasure.erase(conductor.store, path.parents[3], wanted, TEST_PRINCIPAL)
 
 
 async def test_a_run_erased_while_queued_has_no_crate(tmp_path):
@@ -313,10 +314,13 @@ async def test_a_write_under_way_does_not_bring_an_erased_crate_back(tmp_path, m
     async with conductor_on(tmp_path) as conductor:
         writer, (erased, kept) = await queued(conductor, tmp_path, 2)
         assert await asyncio.to_thread(stalled.wait, 60)
-        await erase(conductor, erased)
+        erasing = asyncio.create_task(erase(conductor, erased))
+        # Were it recorded now, a kill after the write would leave the crate for good.
+        recorded, _ = await asyncio.wait([erasing], timeout=0.1)
         go_on.set()
+        await erasing
+        assert (recorded, erased.exists(), kept.exists()) == (set(), False, True)
         await writer.close()
-    assert (erased.exists(), kept.exists()) == (False, True)
 
 
 def test_unpacking_keeps_a_users_files(views, tmp_path):

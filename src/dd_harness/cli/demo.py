@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self
 
+import httpx
 import orjson
 import typer
 import yaml
@@ -21,8 +22,10 @@ from dd_harness.cli.call import summary
 from dd_harness.cli.init import program, write_starter
 from dd_harness.cli.shared import print_marked
 from dd_harness.errors import HarnessError
+from dd_harness.provenance import unpack
 from dd_sdk.client import CallError, Client, Result
 from dd_sdk.documents import Json
+from dd_sdk.hashing import canonical
 
 START_S = 120.0
 STOP_S = 10.0
@@ -116,8 +119,9 @@ def demo(
         stage = stack.enter_context(Stage(folder))
         url = _set_up(stage, port, serve)
         with Client(url) as client:
-            held = [_play(client, scene) for scene in _scenes(folder / "deposits")]
-        if not all([*held, _verify(stage)]):
+            played = [_play(client, scene) for scene in _scenes(folder / "deposits")]
+        held, results = zip(*played, strict=True)
+        if not all([*held, _crate(stage, url, results[0]), _verify(stage)]):
             print("\nThe results with a cross are not as they should be.", file=sys.stderr)
             raise typer.Exit(1)
         if serve:
@@ -145,16 +149,35 @@ def _set_up(stage: "Stage", port: int, serve: bool) -> str:
     return url
 
 
-def _play(client: Client, scene: Scene) -> bool:
+def _play(client: Client, scene: Scene) -> tuple[bool, Result | None]:
     try:
         result = client.call(scene.agent, scene.input)
         held, lines = scene.holds(result), list(summary(result))
         steps = result.document.get("workflow", {}).get("steps", ())
         lines[:0] = (("step", f"{step['id']}: {step['status']}") for step in steps)
     except CallError as error:
-        held, lines = False, [("error", str(error))]
+        held, result, lines = False, None, [("error", str(error))]
     asked = {name: item for name, item in scene.input.items() if name != "schema_class"}
     _show(held, scene.title, [("ask", f"{scene.agent} {orjson.dumps(asked).decode()}"), *lines])
+    return held, result
+
+
+def _crate(stage: "Stage", url: str, result: Result | None) -> bool:
+    title = "The first run's RO-Crate is served on request, and holds the answer that was given"
+    if result is None:
+        _show(False, title, [("error", "there is no run")])
+        return False
+    path = f"/runs/{result.invocation_id}/crate"
+    folder = stage.folder / "crates" / result.invocation_id
+    first, second = (httpx.get(url + path, trust_env=False).content for _ in range(2))
+    try:
+        names = unpack(first, folder)
+        envelope = (folder / "envelope.json").read_bytes()
+        held = first == second and envelope == canonical(result.document)
+        said = ("files", ", ".join(names))
+    except HarnessError as error:
+        held, said = False, ("error", str(error))
+    _show(held, title, [("get", path), said])
     return held
 
 

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from dd_harness.errors import HarnessError
 from dd_harness.identity.principal import Principal
+from dd_harness.runs.evaluation_copies import Lives
 from dd_harness.settings import Settings, build_identity, has_ledger, open_reader, open_store
 from dd_harness.store.protocol import Reader, Store
 
@@ -44,6 +45,19 @@ def operator(settings: Settings, tenant: str = "") -> Principal:
     except (KeyError, OSError):
         login = str(os.getuid())
     return replace(settings.principal or Principal(f"login:{login}", login), tenant=tenant)
+
+
+def lives(settings: Settings) -> Lives:
+    """Asks the database whether a replica is still there."""
+    if (url := settings.database_url) is None:
+        return None
+
+    async def is_there(replica: str) -> bool:
+        from dd_harness.replicas.roster import living
+
+        return replica in await asyncio.to_thread(living, url, settings.replica_timeout_s)
+
+    return is_there
 
 
 async def signed_in(settings: Settings) -> Principal:

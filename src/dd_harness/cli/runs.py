@@ -1,6 +1,7 @@
 """`dd-harness runs`."""
 
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
@@ -28,7 +29,7 @@ from dd_harness.cli.shared import (
 )
 from dd_harness.cli.stewarding import Cursor, print_page
 from dd_harness.clock import now, stamp
-from dd_harness.errors import ConfigError, HarnessError
+from dd_harness.errors import ConfigError, HarnessError, Refused
 from dd_harness.runs import erasure, listing
 from dd_harness.runs import export as exporting
 from dd_harness.runs.view import OVERSEERS
@@ -173,7 +174,7 @@ def erase(
     as_json: AsJson = False,
     config: Config = None,
 ) -> None:
-    """Remove runs' content for good. Exit 1 says that some could not go yet."""
+    """Remove runs' content for good. Exit 1 says that some could not go yet, or nobody matched."""
     if older_than is not None:
         if before is not None:
             raise HarnessError("--before and --older-than are both given", "give one")
@@ -181,23 +182,36 @@ def erase(
     wanted, settings = _from_options(erasure.Erasure, locals()), settings_from(config)
 
     async def work(store: Store) -> Json:
-        who, runs = ledger.operator(settings, tenant), settings.runs
-        return (await erasure.erase(store, runs, wanted, who, every_tenant=not tenant)).model_dump()
+        who, lives = ledger.operator(settings, tenant), ledger.lives(settings)
+        erased = await erasure.erase(
+            store, settings.runs, wanted, who, every_tenant=not tenant, lives=lives
+        )
+        return erased.model_dump()
 
-    if server := _server(Remote.writing(url, settings), tenant):
-        done = server.post("/admin/erase", wanted.model_dump())
-    else:
-        done = ledger.writing(settings, work)
+    try:
+        if server := _server(Remote.writing(url, settings), tenant):
+            done = server.post("/admin/erase", wanted.model_dump())
+        else:
+            done = ledger.writing(settings, work)
+    except (Refused, RemoteRefusal) as refusal:
+        if erasure.NOBODY not in str(refusal):
+            raise
+        print(plain(refusal), file=sys.stderr)
+        raise typer.Exit(1) from None
     if as_json:
         print_json(done)
     else:
         verb = "would erase" if dry_run else "erased"
         lines = [f"{verb} {run}" for run in done["runs"]]
         lines += [f"spared {one['invocation_id']}: {one['why']}" for one in done["spared_runs"]]
+        if torn := done["torn_lines"]:
+            lines.append(f"{verb} {torn} torn line{'s' * (torn != 1)}")
         total = f"{verb} {done['erased']} run{'s' * (done['erased'] != 1)}"
         print(
             plain("\n".join([*lines, total + f", spared {done['spared']}" * bool(done["spared"])]))
         )
+        if done["erased"] or principal:
+            print("What stays:", *map(plain, done["stays"]), sep="\n  ", file=sys.stderr)
     raise typer.Exit(1 if done["spared"] else 0)
 
 

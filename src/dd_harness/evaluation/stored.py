@@ -2,36 +2,24 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncGenerator
+from contextlib import suppress
 
 from dd_harness.clock import stamp
 from dd_harness.errors import Refused
 from dd_harness.evaluation.report import Report
 from dd_harness.evaluation.summing import side_by_side
 from dd_harness.identity.principal import Principal
-from dd_harness.runs.erasure import deed
+from dd_harness.runs.erasure import Erasure, deed, erase
+from dd_harness.runs.evaluation_copies import Lives as Lives
+from dd_harness.runs.evaluation_copies import ending, key, running_here
+from dd_harness.runs.evaluation_copies import under_way as under_way
 from dd_harness.runs.view import owner_of, tenant_of
 from dd_harness.store.entries import Draft, Entry
-from dd_harness.store.protocol import Conflict, Reader, Store
+from dd_harness.store.protocol import Conflict, Query, Reader, Store
 
 CANCEL_S = 10
 """How long a cancellation waits for the report."""
-
-Lives = Callable[[str], Awaitable[bool]] | None
-"""Whether another replica, by its name, is still there. `None` where there are no replicas."""
-
-_under_way: set[str] = set()
-"""A start with no end was cut off, unless it is here or its replica lives."""
-
-
-@contextmanager
-def under_way(name: str) -> Iterator[None]:
-    _under_way.add(name)
-    try:
-        yield
-    finally:
-        _under_way.discard(name)
 
 
 async def record_start(
@@ -44,14 +32,14 @@ async def record_start(
         "configuration": report.candidate.configuration,
         "dataset": report.dataset.hash,
         "scorers": report.scorers,
-        "keys": [_key(report.id, "start")],
+        "keys": [key(report.id, "start")],
     } | ({"replica": replica} if replica else {})
     await store.append(Draft("evaluation", None, facts, report.model_dump(mode="json")))
 
 
 async def record_progress(store: Store, name: str, done: int) -> None:
-    if (more := done - await store.counter(_key(name, "done"))) > 0:
-        facts = {"id": name, "counts": {_key(name, "done"): more}}
+    if (more := done - await store.counter(key(name, "done"))) > 0:
+        facts = {"id": name, "counts": {key(name, "done"): more}}
         await store.append(Draft("evaluation-progress", None, facts, {}))
 
 
@@ -60,7 +48,7 @@ async def cancel(store: Store, caller: Principal, name: str, lives: Lives) -> Re
     deadline = time.monotonic() + CANCEL_S
     if (report := await find(store, caller, name, lives)).state == "running":
         facts, body = deed(store, caller)
-        facts |= {"id": name, "keys": [_key(name, "stop")]}
+        facts |= {"id": name, "keys": [key(name, "stop")]}
         with suppress(Conflict):
             await store.append(Draft("evaluation-stop", None, facts, body))
     while report.state == "running" and time.monotonic() < deadline:
@@ -73,25 +61,35 @@ async def record_end(store: Store, report: Report) -> Report:
     """The report that stands: a replica that was taken for dead finds another's."""
     facts = {"id": report.id, "ended": report.state, "passed": report.passed}
     body = report.model_dump(mode="json", exclude_defaults=True) | {"v": report.v}
-    key = _key(report.id, "end")
+    facts |= {"keys": [key(report.id, "end")]}
     try:
-        await store.append(Draft("evaluation-end", None, facts | {"keys": [key]}, body))
+        await store.append(Draft("evaluation-end", None, facts, body))
     except Conflict:
-        earlier = await store.holder(key)
+        earlier = await ending(store, report.id)
         assert earlier
         return _report(earlier)
+    await _erase_late_copies(store, report)
     return report
 
 
+async def _erase_late_copies(store: Store, report: Report) -> None:
+    """A case's run may have been erased after the case was read, and before this began."""
+    who = Principal(report.by.principal_id, report.by.name)
+    for run in {case.run for case in report.cases or () if case.run}:
+        if await store.count(Query(id=run, erased=True)):
+            again = Erasure(run=run, reason="an evaluation sent an erased run's input again")
+            await erase(store, None, again, who, every_tenant=True)
+
+
 async def end_if_open(store: Store, name: str) -> None:
-    start = await store.holder(_key(name, "start"))
-    if start and not await store.holder(_key(name, "end")):
+    start = await store.holder(key(name, "start"))
+    if start and not await store.holder(key(name, "end")):
         await record_end(store, _cut_off(_report(start)).model_copy(update={"ended": stamp()}))
 
 
 async def is_over(store: Reader, name: str) -> bool:
     """Whether it has been stopped or ended, by whichever process."""
-    return bool(await store.holder(_key(name, "stop")) or await store.holder(_key(name, "end")))
+    return bool(await store.holder(key(name, "stop")) or await store.holder(key(name, "end")))
 
 
 async def find(store: Reader, viewer: Principal, name: str, lives: Lives = None) -> Report:
@@ -136,21 +134,21 @@ async def reports(
 async def _whole(
     store: Reader, viewer: Principal, name: str, lives: Lives = None, cases: bool = True
 ) -> Report:
-    running = name in _under_way  # asked first: it may end while the entries are read
+    running = name in running_here  # asked first: it may end while the entries are read
     start = await _start(store, viewer, name)
-    end = await store.holder(_key(name, "end"))
+    end = await ending(store, name)
     if not (end or running) and lives and "replica" in start.facts:
         running = await lives(start.facts["replica"])
-        end = await store.holder(_key(name, "end"))  # a command ends it, and then leaves
+        end = await ending(store, name)  # a command ends it, and then leaves
     if end:
         return _report(end, cases)
     if running:
-        return _report(start).model_copy(update={"done": await store.counter(_key(name, "done"))})
+        return _report(start).model_copy(update={"done": await store.counter(key(name, "done"))})
     return _cut_off(_report(start))
 
 
 async def _start(store: Reader, viewer: Principal, name: str) -> Entry:
-    start = await store.holder(_key(name, "start")) if name.isascii() else None
+    start = await store.holder(key(name, "start")) if name.isascii() else None
     if start is None or start.facts["tenant"] != tenant_of(store.keys, viewer):
         raise Refused("not-found", f"there is no evaluation with the id {name[:64]!r}")
     return start
@@ -163,7 +161,3 @@ def _cut_off(begun: Report) -> Report:
 
 def _report(entry: Entry, cases: bool = True) -> Report:
     return Report.model_validate((entry.body or {}) | ({} if cases else {"cases": None}))
-
-
-def _key(name: str, part: str) -> str:
-    return f"evaluation:{name}:{part}"

@@ -3,14 +3,12 @@
 import asyncio
 import logging
 import os
-import re
-import time
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
-from urllib.parse import quote
+from weakref import WeakKeyDictionary
 
 from dd_harness.background import Background
 from dd_harness.errors import HarnessError
@@ -18,6 +16,7 @@ from dd_harness.files import PRIVATE, private_directory
 from dd_harness.provenance.crate import zipped
 from dd_harness.runs.record import Record
 from dd_harness.runs.view import View
+from dd_harness.store.directory import crate_path
 from dd_harness.store.protocol import Query, Reader
 
 if TYPE_CHECKING:
@@ -36,26 +35,20 @@ _MAX_BUILT_BYTES = 2**22
 _BUILT_PER_TURN = 16
 """As many as a busy turn of the event loop may end, so that the queue keeps up."""
 _NOT_STORED = "a crate was not stored, and is built when asked for: %s"
-_UUID7 = re.compile(r"([0-9a-f]{8})-([0-9a-f]{4})-7")
+_locks = WeakKeyDictionary[Reader, asyncio.Lock]()
 
 log = logging.getLogger(__name__)
 
 
-def crate_path(runs_dir: Path, invocation_id: str) -> Path:
-    """Filed under the day and minute (UTC) in the run's id, so that no folder grows large."""
-    return runs_dir / _relative(invocation_id)
-
-
-def _relative(invocation_id: str) -> str:
-    timed = _UUID7.match(invocation_id)
-    began = time.gmtime(int(timed[1] + timed[2], 16) // 1000 if timed else 0)
-    return f"{time.strftime('crates/%Y-%m-%d/%H%M', began)}/{quote(invocation_id, safe='')}.zip"
+def hold_crates(store: Reader) -> asyncio.Lock:
+    """No crate is written while this is held, so none can come between an erasure's steps."""
+    return _locks.setdefault(store, asyncio.Lock())
 
 
 class _Built(NamedTuple):
     run: str
     first_seq: int
-    path: str
+    path: Path
     content: bytes
 
 
@@ -111,7 +104,7 @@ class CrateWriter:
         record = await Record.load(self._store, queued) if isinstance(queued, str) else queued
         if record and not record.erased:
             content = zipped(View(self._store, record))
-            path = f"{self._runs_dir}/{_relative(record.id)}"
+            path = crate_path(self._runs_dir, record.id)
             self._built.append(_Built(record.id, record.entries[0].seq, path, content))
             self._built_bytes += len(content)
 
@@ -126,13 +119,9 @@ class CrateWriter:
                 log.warning(_NOT_STORED, error)
 
     async def _write(self, built: list[_Built]) -> None:
-        erased = await self._erased_among(built)
-        try:
+        async with hold_crates(self._store):
+            erased = await self._erased_among(built)
             await asyncio.to_thread(_store_all, (crate for crate in built if crate not in erased))
-        finally:
-            # An erasure that came too early to find the crate shows here.
-            for crate in await self._erased_among(built):
-                Path(crate.path).unlink(missing_ok=True)
 
     async def _erased_among(self, built: list[_Built]) -> list[_Built]:
         """Erasures are rare, so runs are looked up only if one has come since they began."""
@@ -148,18 +137,18 @@ def _store_all(crates: Iterable[_Built]) -> None:
         try:
             _store(crate.path, crate.content)
         except FileNotFoundError:
-            private_directory(Path(crate.path).parent)
+            private_directory(crate.path.parent)
             _store(crate.path, crate.content)
 
 
-def _store(path: str, content: bytes) -> None:
+def _store(path: Path, content: bytes) -> None:
     """With half the system calls of `open`: each makes this thread and the loop trade the GIL."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, PRIVATE)
     try:
         while content:
             content = content[os.write(descriptor, content) :]
     except OSError:
-        Path(path).unlink(missing_ok=True)
+        path.unlink(missing_ok=True)
         raise
     finally:
         os.close(descriptor)

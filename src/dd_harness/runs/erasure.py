@@ -1,7 +1,9 @@
 """Erases runs: chooses what must go together, and removes every copy of it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import Annotated, Self
 
@@ -9,17 +11,31 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_vali
 
 from dd_harness.agents.events import PAUSED
 from dd_harness.errors import Refused
-from dd_harness.files import sync_directory
 from dd_harness.identity.principal import Principal
-from dd_harness.provenance import crate_path
+from dd_harness.provenance import hold_crates
 from dd_harness.runs import listing
+from dd_harness.runs.evaluation_copies import Copies, Lives, revise
+from dd_harness.runs.namesakes import described, namesakes
 from dd_harness.runs.record import WAITING, WORKING
 from dd_harness.runs.view import owner_of, tenant_of
+from dd_harness.store.directory import TornLine, remove, remove_crates, torn_lines
+from dd_harness.store.entries import Entry
 from dd_harness.store.protocol import Query, Row, Store
 from dd_sdk.documents import Json
 
 RUNS_PER_ENTRY = 200
 MAX_LISTED = 1000
+NOBODY = "nothing was erased"
+"""Begins the refusal of a principal who matches nobody."""
+STAYS = (
+    "In the ledger's headers and index: each run's times, agent and outcome, under pseudonyms.",
+    "In stored profiles and releases: the ids under `roles`. In exceptions: whom they are for.",
+    "In the ledger: the name and words of whoever erased, exported, evaluated or published, or "
+    "reviewed or corrected another's run.",
+    "In projects: all that was recorded there. Delete a project to erase it.",
+    "Outside the harness: backups, exports, downloaded crates, logs, traces, agents' own copies, "
+    "and a database's write-ahead log and old row versions.",
+)
 
 Reason = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=2000)]
 
@@ -54,6 +70,8 @@ class Erased(BaseModel):
     runs: list[str] = Field([], description=f"The first {MAX_LISTED} of their ids.")
     spared: int = Field(0, description="Runs that were chosen, and cannot be erased yet.")
     spared_runs: list[Spared] = Field([], description=f"The first {MAX_LISTED} of those.")
+    torn_lines: int = Field(0, description="Chosen entries that a crash had cut short, removed.")
+    stays: list[str] = Field([*STAYS], description="What no erasure reaches, and where.")
 
 
 def deed(store: Store, who: Principal, **particulars: object) -> tuple[Json, Json]:
@@ -69,35 +87,31 @@ async def erase(
     who: Principal,
     *,
     every_tenant: bool = False,
+    lives: Lives = None,
 ) -> Erased:
-    """Erase within the tenant of `who`. The operator, who holds the files, has `every_tenant`."""
+    """Erase within the tenant of `who`. The operator, who holds the files, has `every_tenant`.
+
+    Raises `Refused` (not-found) for a run or a principal of which nothing was ever recorded.
+    """
     named = listing.whom(wanted.principal, wanted.app, who.tenant)
     query = Query(
         id=wanted.run,
         tenant=None if every_tenant else tenant_of(store.keys, who),
         owner=owner_of(store.keys, named) if named else None,
         until=wanted.before,
-        erased=None if wanted.run else False,
+        # Those erased before are chosen again, for what an earlier release left of them.
+        erased=None if wanted.run or named else False,
     )
-    if wanted.run and not await store.count(Query(id=wanted.run, tenant=query.tenant)):
-        raise Refused("not-found", f"there is no run with the id {wanted.run[:64]!r}")
     # The principal is recorded by pseudonym: the record of an erasure must not undo it.
     chosen = {"run": wanted.run, "owner": query.owner, "before": wanted.before}
-    facts, body = deed(store, who, reason=wanted.reason, chosen=chosen)
-    done = Erased(dry_run=wanted.dry_run)
-    async for batch in _batches(store, query, done, await _replays(store)):
-        ids = list({row.id: None for row in batch if not row.erased})
-        if not wanted.dry_run:
-            # Before, so that a crash leaves none; and after, as one may be written in between.
-            crates = [crate_path(runs_dir, row.id) for row in batch] if runs_dir else []
-            await asyncio.to_thread(_remove, crates)
-            if ids:
-                prefixes = {f"push:{row.task}:" for row in batch} | {*map(feedback_prefix, ids)}
-                await store.erase(ids, sorted(prefixes), facts, body)
-                await asyncio.to_thread(_remove, crates)
-        done.erased += len(ids)
-        done.runs += ids[: MAX_LISTED - len(done.runs)]
-    return done
+    record = deed(store, who, reason=wanted.reason, chosen=chosen)
+    sweep = _Sweep(store, runs_dir, await Copies.of(store, lives), record, wanted.dry_run)
+    queries = [query, *sweep.evaluations_within(query, who)]
+    torn = await asyncio.to_thread(list, torn_lines(runs_dir) if runs_dir else ())
+    if not any(_is_among(line, replace(query, until=None)) for line in torn):
+        await _check_known(store, wanted, queries, who)
+    await sweep.through(queries, [line.path for line in torn if _is_among(line, query)])
+    return sweep.done
 
 
 def feedback_prefix(run: str) -> str:
@@ -105,52 +119,178 @@ def feedback_prefix(run: str) -> str:
     return f"feedback:{run}:"
 
 
-async def _replays(store: Store) -> dict[str, list[str]]:
-    """For each run that became a case, the runs in which evaluations sent its input again."""
-    replays: dict[str, list[str]] = {}
-    position = 0
-    while batch := await store.scan("evaluation-end", after=position, limit=10):
-        position = batch[-1][0]
-        for case in (case for _, entry in batch for case in (entry.body or {}).get("cases") or ()):
-            for side in (case["candidate"], case.get("baseline") or {}):
-                if case.get("run") and side.get("invocation_id"):
-                    replays.setdefault(case["run"], []).append(side["invocation_id"])
-    return replays
+async def _check_known(store: Store, wanted: Erasure, queries: list[Query], who: Principal) -> None:
+    tenant = queries[0].tenant
+    if wanted.run and not await store.count(Query(id=wanted.run, tenant=tenant)):
+        raise Refused("not-found", f"there is no run with the id {wanted.run[:64]!r}")
+    if not wanted.principal:
+        return
+    for query in queries:
+        if await store.runs(replace(query, until=None), limit=1):
+            return
+    like = [described(one, who.tenant) for one in await namesakes(store, wanted.principal, tenant)]
+    offer = f"it could mean {', '.join(like)}" if like else "`runs list --json` shows the ids"
+    which = "that run never" if wanted.run else "no run"
+    detail = f"{NOBODY}: {which} acted for {wanted.principal[:200]!r}; {offer}"
+    raise Refused("not-found", detail)
 
 
-async def _batches(
-    store: Store, query: Query, done: Erased, replays: Mapping[str, list[str]]
-) -> AsyncIterator[list[Row]]:
-    """Whole families, a few at a time. Those that must stay are noted in `done`."""
-    batch: list[Row] = []
-    ahead: dict[str, str | None] = {}
-    """Runs met as kin before their own turn, and why they stay, if they do."""
-    async for row in listing.rows(store, query, order="oldest"):
-        if row.id in ahead:
-            why = ahead.pop(row.id)
-        else:
-            family = await _family(store, row)
-            why = _why_spared(family, query.until)
-            ahead |= {kin.id: why for kin in family if kin.position > row.position}
-            batch += [] if why else [*family, *await _replayed(store, family, replays)]
-        if why:
-            done.spared += 1
-            if len(done.spared_runs) < MAX_LISTED:
-                done.spared_runs.append(Spared(invocation_id=row.id, why=why))
-        if len(batch) >= RUNS_PER_ENTRY:
-            yield batch
-            batch = []
-    if batch:
-        yield batch
+def _is_among(line: TornLine, query: Query) -> bool:
+    """A run whose first entry was torn is in no index, so the line itself is asked."""
+    wanted = {"run": query.id, "owner": query.owner, "tenant": query.tenant}
+    chosen = all(value in (None, line.field(name)) for name, value in wanted.items())
+    return chosen and (query.until is None or (line.field("at") or "") < query.until)
 
 
-async def _replayed(store: Store, family: list[Row], replays: Mapping[str, list[str]]) -> list[Row]:
-    """They go with their original whatever their age, as nobody waits on an evaluation's run."""
-    found: list[Row] = []
-    for replay in (replay for kin in family for replay in replays.get(kin.id, ())):
-        for row in await store.runs(Query(id=replay)):
-            found += await _family(store, row)
-    return found
+class _Sweep:
+    """One erasure on its way through the ledger. It notes in `done` what goes and what stays."""
+
+    def __init__(
+        self,
+        store: Store,
+        runs_dir: Path | None,
+        copies: Copies,
+        record: tuple[Json, Json],
+        dry_run: bool,
+    ) -> None:
+        self.done = Erased(dry_run=dry_run)
+        self._store = store
+        self._runs_dir = runs_dir
+        self._copies = copies
+        self._record = record
+        self._recorded = False
+        self._swept: set[str] = set()
+        """The evaluations that were cut off, and whose unlisted runs have been taken."""
+
+    def evaluations_within(self, query: Query, who: Principal) -> Iterator[Query]:
+        """An evaluation is a tenant of its own. Its runs are chosen as those of whoever ran it."""
+        if query.id or not (query.tenant or query.owner):
+            return
+        for facts in (start.facts for start in self._copies.starts):
+            theirs = query.owner in (None, facts["by"])
+            if theirs and facts["tenant"] == tenant_of(self._store.keys, who):
+                played = replace(who, evaluation=facts["id"])
+                yield replace(query, tenant=tenant_of(self._store.keys, played), owner=None)
+
+    async def through(self, queries: list[Query], torn: list[Path]) -> None:
+        """Runs that evaluations touched wait until last, so that each report is revised once."""
+        batch: dict[str, Row] = {}
+        last: dict[str, list[Row]] = {}
+        for query in queries:
+            async for family, replays in self._families(query):
+                if replays or await self._is_evaluated(family):
+                    last |= {row.id: kin for kin in (family, *replays) for row in kin}
+                else:
+                    batch |= {row.id: row for row in family}
+                if len(batch) >= RUNS_PER_ENTRY:
+                    await self._remove(batch)
+                    batch = {}
+        await self._revise_reports(last)
+        taken: set[str] = set()
+        for run, family in last.items():
+            if run not in taken:
+                taken.update(row.id for row in family)
+                batch |= {row.id: row for row in family}
+            if len(batch) >= RUNS_PER_ENTRY:
+                await self._remove(batch)
+                batch = {}
+        await self._remove(batch)
+        self.done.torn_lines = len(torn)
+        if torn and not self.done.dry_run:
+            if not self._recorded:
+                await self._erase([], [])
+            await asyncio.to_thread(remove, torn)
+
+    async def _families(self, query: Query) -> AsyncIterator[tuple[list[Row], list[list[Row]]]]:
+        """Each family that may go, with the families that replayed it."""
+        ahead: dict[str, str | None] = {}
+        """Runs met as kin before their own turn, and why they stay, if they do."""
+        async for row in listing.rows(self._store, query, order="oldest"):
+            if row.id in ahead:
+                why = ahead.pop(row.id)
+            else:
+                family = await _family(self._store, row)
+                why = _why_spared(family, query.until) or await self._why_in_use(family)
+                ahead |= {kin.id: why for kin in family if kin.position > row.position}
+                if not why:
+                    replays = await self._replays(family)
+                    yield family, [await _family(self._store, one) for one in replays]
+            if why:
+                self.done.spared += 1
+                if len(self.done.spared_runs) < MAX_LISTED:
+                    self.done.spared_runs.append(Spared(invocation_id=row.id, why=why))
+
+    async def _is_evaluated(self, family: list[Row]) -> bool:
+        if any(row.id in self._copies.reports for row in family):
+            return True
+        return bool(self._copies.cut_off) and await listing.is_trial(self._store, family[0])
+
+    async def _why_in_use(self, family: list[Row]) -> str | None:
+        for start in self._copies.running:
+            name, first = start.facts["id"], (await self._store.entries(family[0].id))[0]
+            if first.facts.get("evaluation") == name or await self._may_replay(start, family):
+                return f"the evaluation {name} is using it; wait, or cancel that"
+        return None
+
+    async def _replays(self, family: list[Row]) -> list[Row]:
+        """They go with their original whatever their age, as nobody waits on an evaluation's run.
+
+        An evaluation that was cut off does not say what each of its last runs replayed. All go.
+        """
+        found: list[Row] = []
+        for replay in (replay for row in family for replay in self._copies.replays.get(row.id, ())):
+            found += await self._store.runs(Query(id=replay))
+        for start in self._copies.cut_off:
+            if start.facts["id"] not in self._swept and await self._may_replay(start, family):
+                self._swept.add(start.facts["id"])
+                async for row in listing.rows(self._store, await self._runs_of(start)):
+                    found += [] if row.parent or row.id in self._copies.reports else [row]
+        return found
+
+    async def _runs_of(self, start: Entry) -> Query:
+        """Its tenant's pseudonym cannot be worked out from the start, but its first run has it."""
+        async for row in listing.rows(self._store, Query(since=start.at), order="oldest"):
+            if (await self._store.entries(row.id))[0].facts.get("evaluation") == start.facts["id"]:
+                return Query(tenant=row.tenant)
+        return Query(states=[])
+
+    async def _may_replay(self, start: Entry, family: list[Row]) -> bool:
+        """Whether a correction had made a case of one of the runs when the evaluation began."""
+        for row in (row for row in family if row.tenant == start.facts["tenant"]):
+            for number in count(1):
+                key = f"{feedback_prefix(row.id)}{number}"
+                if not await self._store.holder(key):
+                    break
+                step = await self._store.holder(f"{key}:decided")
+                if step and step.facts["action"] == "verify" and step.at <= start.at:
+                    return True
+        return False
+
+    async def _revise_reports(self, runs: dict[str, list[Row]]) -> None:
+        """Before the runs go: after a crash here, the same erasure chooses them again."""
+        if self.done.dry_run:
+            return
+        for name in sorted({name for run in runs for name in self._copies.reports.get(run, ())}):
+            earlier = await revise(self._store, name, runs)
+            if left := [k for k in earlier if (held := await self._store.holder(k)) and held.body]:
+                await self._erase([], left)
+
+    async def _remove(self, batch: dict[str, Row]) -> None:
+        ids = [row.id for row in batch.values() if not row.erased]
+        if not self.done.dry_run:
+            async with hold_crates(self._store):
+                if self._runs_dir:
+                    await asyncio.to_thread(remove_crates, self._runs_dir, batch)
+                if ids:
+                    keys = {f"push:{row.task}:" for row in batch.values()}
+                    keys |= {*map(feedback_prefix, ids), *(f"sealed:{run}" for run in ids)}
+                    await self._erase(ids, sorted(keys))
+        self.done.erased += len(ids)
+        self.done.runs += ids[: MAX_LISTED - len(self.done.runs)]
+
+    async def _erase(self, runs: list[str], key_prefixes: list[str]) -> None:
+        await self._store.erase(runs, key_prefixes, *self._record)
+        self._recorded = True
 
 
 async def _family(store: Store, row: Row) -> list[Row]:
@@ -176,15 +316,3 @@ def _why_spared(family: list[Row], before: str | None) -> str | None:
         if before and row.started >= before:
             return f"it goes together with run {row.id}, which is not old enough"
     return None
-
-
-def _remove(crates: Iterable[Path]) -> None:
-    folders: dict[Path, set[str]] = {}
-    for crate in crates:
-        folders.setdefault(crate.parent, set()).add(crate.name)
-    for folder, names in folders.items():
-        halves = (p for p in folder.glob(".*.partial") if p.name[1:].rsplit(".", 2)[0] in names)
-        for path in (*(folder / name for name in names), *halves):
-            path.unlink(missing_ok=True)
-        if folder.is_dir():
-            sync_directory(folder)

@@ -2,21 +2,18 @@
 
 import logging
 import sqlite3
-from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 
 from dd_harness.clock import stamp, uuid7
 from dd_harness.errors import ConfigError
-from dd_harness.files import PRIVATE, private_directory, replacing, sync_directory
+from dd_harness.files import PRIVATE, private_directory, replacing
 from dd_harness.store import receipts
 from dd_harness.store.batch import Batch
-from dd_harness.store.directory import close_to_others
+from dd_harness.store.directory import TORN_DIR, close_to_others, remove, remove_crates, torn_lines
 from dd_harness.store.entries import Damaged, Draft, Head, blanked, unseal
 from dd_harness.store.index import Index, is_damage
 from dd_harness.store.lock import check_not_retired, take_lock
 from dd_harness.store.reading import CHAIN, INDEX_FILE, JsonlReader
-
-TORN_DIR = "torn"
 
 log = logging.getLogger(__name__)
 
@@ -117,18 +114,14 @@ class LockedLedger(JsonlReader):
                 self._segments.overwrite(location, blank)
             touched.add(location.segment)
             marks.update(map(unseal(blank).facts.get, ("task", "owner")))
-        self._remove_torn_lines(filter(None, marks), erasure.at)
+        if erasure.facts["runs"] or "by" in erasure.facts:  # else it only ends a sealed request
+            remove_crates(self.directory, erasure.facts["runs"])
+            self._remove_torn_lines([*filter(None, marks)], erasure.at)
         return touched
 
-    def _remove_torn_lines(self, marks: Iterable[str], before: str) -> None:
-        """A torn line has its header before its body, so the header says whose text it holds."""
-        wanted = [mark.encode() for mark in marks]
-        for path in (self.directory / TORN_DIR).glob("*"):
-            torn = path.read_bytes()
-            at = torn.partition(b'"at":"')[2][: len(before)]
-            if at < before.encode() and any(mark in torn for mark in wanted):
-                path.unlink()
-                sync_directory(path.parent)
+    def _remove_torn_lines(self, marks: list[str], before: str) -> None:
+        older = (line for line in torn_lines(self.directory) if (line.field("at") or "") < before)
+        remove([one.path for one in older if one.could_be_anyones or any(map(one.names, marks))])
 
     def _introduce(self, anchored: bool) -> None:
         """Begin the chain if it is new, and publish the signing key if it is."""

@@ -69,7 +69,8 @@ def routes(site: http.Site) -> list[BaseRoute]:
     )
     async def erase_runs(caller: Principal, body: Erasure) -> Erased:
         """Ended runs of the caller's tenant, with their other turns, parents and children."""
-        return await erase(store, site.settings.path("runs"), body, caller)
+        lives = conductor.replicas.holds if conductor.replicas else None
+        return await erase(store, site.settings.path("runs"), body, caller, lives=lives)
 
     @api.route(
         "POST", "/admin/rotate-key", "Rotate the key", who=ADMIN, reply=Rotated, refuses=WRITES
