@@ -2,6 +2,7 @@
 
 import httpx
 import pytest
+from starlette.responses import Response
 from support.processes import Deployment, command
 from support.wire_agent import WireAgent
 
@@ -11,6 +12,7 @@ from dd_harness.server import build_app
 from dd_harness.testing import PERMISSIVE, TEST_PRINCIPAL, make_conductor
 from dd_harness.transport.http import Site
 from dd_harness.transport.locality import MarkRemote
+from dd_harness.transport.origins import OwnSiteOnly
 
 ROLES = ("admin", "auditor", "publisher", "steward")
 MINE = {"roles": {role: ["urn:test:researcher"] for role in ROLES}}
@@ -77,3 +79,18 @@ def test_behind_a_proxy_that_adds_no_header_only_the_deployment_s_commands_hold_
         here = deployment.command("store", "rotate-key")
         assert here.returncode == 0, here.stderr
     assert "unauthenticated and https://gw.example/ai" in deployment.log
+
+
+@pytest.mark.parametrize(
+    ("host", "signed_in", "status"),
+    [
+        ("192.0.2.7:8100", False, 200),
+        ("gw.example", False, 200),
+        ("a.example", False, 403),
+        ("a.example", True, 200),
+    ],
+)
+async def test_beyond_loopback_with_no_issuer_a_stranger_s_name_is_refused(host, signed_in, status):
+    app = OwnSiteOnly(Response(), ["https://gw.example"], loopback=False, signed_in=signed_in)
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
+        assert (await client.get(f"http://{host}/runs")).status_code == status
