@@ -14,7 +14,7 @@ from dd_harness.models.request import DATA_URL, ChatRequest
 from dd_harness.models.targets import Target, model_call_of, reachable
 from dd_harness.models.usage import AT_MOST, COUNTED, Tokens, Usage
 from dd_harness.policy import budgets
-from dd_harness.privacy.gate import screen
+from dd_harness.privacy.gate import screen_chat
 from dd_harness.scrub import scrub
 from dd_sdk.documents import Json
 from dd_sdk.hashing import content_hash
@@ -128,20 +128,19 @@ async def _before(grant: Grant, target: Target, request: ChatRequest, start: str
 
 async def _screened(grant: Grant, target: Target, request: ChatRequest) -> ChatRequest:
     """The privacy gate, on what the agent wrote. The deployment's own text and a seed stay."""
-    texts = {k: v for k, v in request.params.items() if not isinstance(v, int | float)}
-    written = [request.system.removeprefix(target.constraints), request.messages, texts]
-    screened = await asyncio.to_thread(screen, grant.run.case.profile.privacy.external, written)
+    written = request.system.removeprefix(target.constraints), request.messages, request.params
+    policy = grant.run.case.profile.privacy.external
+    screened = await asyncio.to_thread(screen_chat, policy, *written)
     if screened.refused:
         kinds = ", ".join(screened.refused)
         raise Refused("privacy-refused", f"no external model may be sent these: {kinds}")
     grant.run.redactions.setdefault("external", Counter()).update(screened.counts)
-    system, messages, texts = screened.value
+    system, messages, params = screened.value
     for message in messages:
         for part in message["content"] if isinstance(message["content"], list) else ():
             if "image_url" in part and not DATA_URL.match(part["image_url"]["url"]):
                 part.update(type="text", text=part.pop("image_url")["url"])  # its marker
-    system, params = target.constraints + system, request.params | texts
-    return replace(request, system=system, messages=messages, params=params)
+    return replace(request, system=target.constraints + system, messages=messages, params=params)
 
 
 async def _after(

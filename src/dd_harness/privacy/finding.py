@@ -10,7 +10,8 @@ from functools import cache
 
 from stdnum import iban, luhn
 
-from dd_harness.privacy.keys import Span, find_keys
+from dd_harness.privacy.keys import find_keys
+from dd_harness.privacy.passwords import Span
 from dd_harness.privacy.phones import Phones
 from dd_harness.privacy.rules import Policy
 

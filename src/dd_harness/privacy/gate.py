@@ -3,28 +3,46 @@
 import base64
 import binascii
 import codecs
+import json
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
 from dd_harness.privacy.rules import BINARY, Policy
-from dd_sdk.documents import Json
+from dd_sdk.documents import DocumentError, Json, parse
 
 MAX_PASSES = 4
 """A removal can uncover what was glued to it. Text that still changes after these goes whole."""
+MAX_JSON_IN_JSON = 2
+"""How many strings deep JSON is read as JSON. Below that it is screened as text."""
 _CITATION = frozenset({"source_id", "content_hash", "snapshot_ref"})
-_PROTOCOL_IDS = frozenset({"messageId", "artifactId", "taskId", "contextId", "tool_call_id"})
-_PROTOCOL_IDS |= {"invocation_id", "agent_id", "task_id", "context_id"}
+_HASH = re.compile(r"(?:sha256:)?[0-9a-f]{64}")
+_A2A_IDS = frozenset({"messageId", "artifactId", "taskId", "contextId", "referenceTaskIds"})
+_ID_KEY = re.compile(
+    r"(?:message|artifact|task|context|invocation|agent|(?:tool_?|function_?)?call|tool_?use)_?id",
+    re.IGNORECASE,
+)
+_OF_A_CALL = frozenset({"function", "args", "arguments", "input", "response"})
 _ID = re.compile(r"\S{1,256}")
+_GENERATED = re.compile(r"[A-Za-z][\w.:-]{0,255}", re.ASCII)
+_BOUNDS = frozenset({"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"})
+_UNNAMED = frozenset({"value", "number", "home", "work", "default", "example", "examples"})
+"""Keys that say nothing of their value, which goes by its object's name."""
+_NAMING = ("name", "key", "type", "system", "label")
+_JSON_BEGINS = re.compile(r"\s*[\[{]")
+_SCALAR = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|[^\s"\[\]{},:]+')
 _DATA_URL = re.compile(r"data:[^,\s]{0,200};base64,")
 _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16-le",
     codecs.BOM_UTF16_BE: "utf-16-be",
 }
 _NOT_TEXT = re.compile(r"\A%PDF-|[\x00-\x08\x0e-\x19\x1c-\x1f]")
+
+Edit = tuple[int, int, str]
+"""Start, end and what stands there instead."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +63,56 @@ def screen(policy: Policy, value: Any) -> Screened:
         return Screened(value)
     screening = _Screening(policy)
     return screening.result(screening.value(value))
+
+
+def screen_chat(policy: Policy, system: str, messages: list[Json], params: Json) -> Screened:
+    """A model request in OpenAI's shape, as a tuple of the same three. It stays a valid one."""
+    screening = _Screening(policy)
+    aliases: dict[str, str] = {}
+    unnameable = Counter[str]()
+
+    def aliased(text: str, is_id: bool = True) -> str:
+        """A marker is no valid id or name, and would make two of them one."""
+        if (is_id and screening.is_generated(text)) or screening.value(text) is text:
+            return text
+        return aliases.setdefault(text, f"removed{len(aliases) + 1:02}")
+
+    def named(given: Json) -> Json:
+        """The model must answer with this name, so nothing can stand in for it."""
+        if not screening.is_generated(given["name"]):
+            before = screening.counts.copy()
+            screening.value(given["name"])
+            unnameable.update(screening.counts - before)
+        return {**screening.value({**given, "name": ""}), "name": given["name"]}
+
+    def tool(given: Json) -> Json:
+        names = {key: named(given[key]) for key in ("function", "json_schema") if key in given}
+        ids = {"id": aliased(given["id"])} if "id" in given else {}
+        return {**screening.value({**given, **dict.fromkeys(names | ids)}), **names, **ids}
+
+    def message(given: Json) -> Json:
+        own: Json = {}
+        if "tool_calls" in given:
+            own["tool_calls"] = [tool(call) for call in given["tool_calls"]]
+        for key in given.keys() & {"tool_call_id", "name"}:
+            own[key] = aliased(given[key], is_id=given["role"] == "tool")
+        return {**screening.value({**given, **dict.fromkeys(own)}), **own}
+
+    def parameter(name: str, given: Any) -> Any:
+        if name == "tools":
+            return [tool(each) for each in given]
+        if name in ("tool_choice", "response_format") and isinstance(given, dict):
+            return tool(given)
+        return given if isinstance(given, int | float) else screening.value(given, name)
+
+    result = screening.result(
+        (
+            screening.value(system),
+            [message(each) for each in messages],
+            {name: parameter(name, given) for name, given in params.items()},
+        )
+    )
+    return Screened(result.value, result.counts, tuple(sorted({*result.refused, *unnameable})))
 
 
 def screen_parts(policy: Policy, parts: Sequence[Json], joined: bool = False) -> Screened:
@@ -73,6 +141,8 @@ class _Screening:
         self._actions = policy.actions
         self._find = Finder(policy).find
         self._clean: set[tuple[str, str]] = set()
+        self._in_content = False
+        self._json_depth = 0
         self.counts = Counter[str]()
 
     def result(self, value: Any) -> Screened:
@@ -84,7 +154,7 @@ class _Screening:
         if isinstance(value, str):
             return self._string(value, name)
         if isinstance(value, dict):
-            return self._object(value)
+            return self._object(value, name)
         if isinstance(value, list | tuple):
             items = [self.value(item, name) for item in value]
             same = all(new is old for new, old in zip(items, value, strict=True))
@@ -95,24 +165,46 @@ class _Screening:
             return value if screened is digits else screened
         return value
 
-    def _object(self, given: Json) -> Json:
-        citation = "source_id" in given and "content_hash" in given
+    def _object(self, given: Json, outer: str = "") -> Json:
         screened: Json = {}
-        changed, clashes = False, 1
+        changed, clashes, in_content = False, 1, self._in_content
         for key, item in given.items():
             name = base = self._string(key, "")
             while name in screened or (name is not key and name in given):
                 clashes += 1
                 name = f"{base} #{clashes}"
-            kept = isinstance(item, str) and (
-                (citation and key in _CITATION) or (key in _PROTOCOL_IDS and _ID.fullmatch(item))
-            )
-            if key == "parts" and isinstance(item, list):
+            if self._is_structure(given, key, item):
+                screened[name] = item
+            elif key == "parts" and isinstance(item, list):
                 screened[name] = self._parts(item)
             else:
-                screened[name] = item if kept else self.value(item, name[-64:])
+                self._in_content = in_content or key in ("data", "metadata")
+                screened[name] = self.value(item, _label(given, name, outer)[-64:])
+                self._in_content = in_content
             changed = changed or name is not key or screened[name] is not item
         return screened if changed else given
+
+    def _is_structure(self, holder: Json, key: str, item: Any) -> bool:
+        """Whether the item is an id or a bound that the document needs as it stands."""
+        if key in _A2A_IDS and not self._in_content:
+            is_a2a = "messageId" in holder or "artifactId" in holder
+            ids = item if isinstance(item, list) else [item]
+            if all(type(i) is str and _ID.fullmatch(i) and (is_a2a or "@" not in i) for i in ids):
+                return True
+        if not isinstance(item, str):
+            return key in _BOUNDS and "type" in holder and isinstance(item, int | float)
+        if key in _CITATION:
+            return "source_id" in holder and bool(_HASH.fullmatch(str(holder.get("content_hash"))))
+        of_a_call = key in ("id", "name") and not _OF_A_CALL.isdisjoint(holder)
+        if of_a_call and "function" not in holder:
+            of_a_call = "name" in holder
+        return bool(of_a_call or _ID_KEY.fullmatch(key)) and self.is_generated(item)
+
+    def is_generated(self, text: str) -> bool:
+        """One word, such as `call_5820193`, whose digits look like a number only by chance."""
+        if not _GENERATED.fullmatch(text):
+            return False
+        return all(kind in ("phone", "card") for _, _, kind in self._find(text))
 
     def _parts(self, given: list[Any]) -> list[Any]:
         """Parts inside a document, as in a guard's question, may hold files too."""
@@ -135,13 +227,30 @@ class _Screening:
 
     def chunks(self, chunks: list[str], name: str = "") -> list[str]:
         """Each marker stands in the chunk where its value began."""
+        if (edits := self._in_json("".join(chunks), name)) is not None:
+            return _replaced(chunks, edits) if edits else chunks
         for _ in range(MAX_PASSES):
             hits = self._find("".join(chunks), name)
             if not hits:
                 return chunks
             self.counts.update(kind for _, _, kind in hits)
-            chunks = _replaced(chunks, hits)
+            chunks = _replaced(chunks, [(start, end, marker(kind)) for start, end, kind in hits])
         return [marker(hits[0][2]), *[""] * (len(chunks) - 1)]
+
+    def _in_json(self, text: str, name: str) -> list[Edit] | None:
+        """Text that is JSON, such as a tool's arguments, stays JSON. None for any other text."""
+        if not _JSON_BEGINS.match(text) or self._json_depth == MAX_JSON_IN_JSON:
+            return None
+        if self._find("{}", name):  # under this name, any text is a secret
+            return None
+        try:
+            document = parse(text)
+        except DocumentError:
+            return None
+        self._json_depth += 1
+        screened = self.value(document, name)
+        self._json_depth -= 1
+        return [] if screened is document else _json_edits(text, document, screened)
 
     def part(self, part: Json) -> Json:
         raw = part.get("raw")
@@ -163,7 +272,50 @@ class _Screening:
             return None
         text, encoding = read
         [screened] = self.chunks([text])
-        return encoded if screened is text else base64.b64encode(screened.encode(encoding)).decode()
+        return (
+            encoded if screened is text else base64.b64encode(_encoded(screened, encoding)).decode()
+        )
+
+
+def _label(holder: Json, key: str, outer: str) -> str:
+    """What says the kind of a value, as in `{"name": "DB_PASSWORD", "value": ...}`."""
+    if outer in ("dependentRequired", "dependencies"):  # a schema's lists of property names
+        return ""
+    if key not in _UNNAMED:
+        return key
+    names = (holder.get(naming) for naming in _NAMING) if key in ("value", "number") else ()
+    named = [name[-64:] for name in names if isinstance(name, str)]
+    return " ".join([outer, *reversed(named)])
+
+
+def _json_edits(text: str, before: Any, after: Any) -> list[Edit]:
+    """Only the keys and values that changed are written anew, so the layout stays."""
+    places = zip(_SCALAR.finditer(text), _scalars(before), _scalars(after), strict=False)
+    edits = [
+        (*place.span(), json.dumps(new, ensure_ascii=place[0].isascii()))
+        for place, old, new in places
+        if new != old
+    ]
+    if json.loads(_replaced([text], edits)[0]) == after:
+        return edits
+    return [(0, len(text), json.dumps(after))]  # a file was removed, and the shape changed
+
+
+def _scalars(value: Any) -> Iterator[Any]:
+    """Keys and values, in the order in which they are written."""
+    waiting = [value]
+    while waiting:
+        item = waiting.pop()
+        if isinstance(item, dict):
+            item = [each for pair in item.items() for each in pair]
+        if isinstance(item, list):
+            waiting += reversed(item)
+        else:
+            yield item
+
+
+def _encoded(text: str, encoding: str) -> bytes:
+    return text.encode(encoding, "backslashreplace")  # what JSON had escaped is escaped again
 
 
 def _as_text(encoded: str) -> tuple[str, str] | None:
@@ -182,15 +334,15 @@ def _as_text(encoded: str) -> tuple[str, str] | None:
     return None
 
 
-def _replaced(chunks: list[str], hits: list[tuple[int, int, str]]) -> list[str]:
-    whole, replaced, waiting = "".join(chunks), [], hits[::-1]
+def _replaced(chunks: list[str], edits: list[Edit]) -> list[str]:
+    whole, replaced, waiting = "".join(chunks), [], edits[::-1]
     done = limit = 0
     for chunk in chunks:
         limit += len(chunk)
         pieces = []
         while waiting and waiting[-1][0] < limit:
-            start, end, kind = waiting.pop()
-            pieces += [whole[done:start], marker(kind)]
+            start, end, instead = waiting.pop()
+            pieces += [whole[done:start], instead]
             done = end
         replaced.append("".join([*pieces, whole[done:limit]]))
         done = max(done, limit)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import phonenumbers
 from phonenumbers import NumberParseException, PhoneNumber, PhoneNumberFormat
 
-from dd_harness.privacy.keys import Span
+from dd_harness.privacy.passwords import Span
 
 MAX_LOOK_UPS = 5000
 """For one document, as each is slow. After them, whatever has the shape counts as a number."""
@@ -23,7 +23,8 @@ _GROUP = re.compile(r"\d+", re.ASCII)
 _GOES_ON = re.compile(r"[A-Za-wyzX\d]|x(?!\d)|:\d\d", re.ASCII)
 _LABEL = (
     r"(?:(?<![a-z])(?:t[eé]l[eé]?(?:ph|f)[oó]+n\w{0,7}|t[eé]l|tlf|fax|(?:cell)?phones?|mobile?"
-    r"|m[oó]vil|handy|cell(?=:|$)|whatsapp|sms|hotline|landline|dial|(?:call|ring)(?:ed)?"
+    r"|m[oó]vil|handy|cell(?=:|$)|whatsapp|sms|hotline|landline"
+    r"|(?:dial|call|ring)(?:ed)?(?![_-][\w-]*$|[_ -]ids?\b)"  # `call_5820193` is an id
     r"|(?:reach|text|contact) (?:me|us|her|him|them))(?![a-z]| removed\])"
     r"|電話|电话|手机|전화|тел\b)"
 )
