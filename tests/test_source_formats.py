@@ -184,7 +184,7 @@ def test_the_option_that_a_message_names_settles_the_doubt(tmp_path, name, optio
 
 
 def test_guesses_are_reported(tmp_path):
-    notes = imported(tmp_path, "a.csv", b"Title\nid,n\na,\xe9\nTotal,3\n").notes
+    notes = imported(tmp_path, "a.csv", b"Title\nid,n\n\xe9,3\nTotal,3\n").notes
     assert "Windows-1252" in notes[0]
     assert "the header is row 2" in notes[1]
     assert "row 4 was left out as a total" in notes[2]

@@ -77,6 +77,7 @@ def add_inventory(
     ] = None,
     sheet: Annotated[str | None, typer.Option(rich_help_panel=_LIST)] = None,
     delimiter: Annotated[str | None, typer.Option(rich_help_panel=_LIST)] = None,
+    quotes: Annotated[str | None, typer.Option(rich_help_panel=_LIST)] = None,
     encoding: Annotated[str | None, typer.Option(rich_help_panel=_LIST)] = None,
     last_row: Annotated[int | None, typer.Option(rich_help_panel=_LIST)] = None,
     key: Annotated[str | None, typer.Option(rich_help_panel=_LIST)] = None,
@@ -91,7 +92,7 @@ def add_inventory(
     from dd_harness.projects.folders import scan
 
     told = {"sheet": sheet, "delimiter": delimiter, "encoding": encoding, "last_row": last_row}
-    reading = validated(Reading, told | {"key": key})
+    reading = validated(Reading, told | {"key": key, "quotes": quotes})
     is_folder = _is_folder(path)
     if exclude and not is_folder:
         raise HarnessError("--exclude is for a folder", "take the rows out of the file")
@@ -240,7 +241,12 @@ def _listed(path: Path, reading: Reading) -> Iterator[Item]:
     from dd_harness.sources.tabular import Layout
 
     file = SavedFile(path, plain(path), reading.encoding)
-    layout = Layout(delimiter=reading.delimiter, sheet=reading.sheet, last_row=reading.last_row)
+    layout = Layout(
+        delimiter=reading.delimiter,
+        sheet=reading.sheet,
+        last_row=reading.last_row,
+        quotes=reading.quotes,
+    )
     yield from read_list(file, layout, reading.key)
     for note in dict.fromkeys(file.notes):
         print(plain(f"note: {note}"), file=sys.stderr)

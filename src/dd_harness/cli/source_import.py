@@ -71,6 +71,9 @@ class Pinning:
     ] = None
     sheet: Annotated[str | None, _reading("The sheet of a workbook.")] = None
     delimiter: Annotated[str | None, _reading("One character, or the word tab.")] = None
+    quotes: Annotated[
+        str | None, _reading("syntax if quotes enclose cells, text if they belong to them.")
+    ] = None
     header_row: Annotated[int | None, _reading("The row that names the columns.")] = None
     last_row: Annotated[int | None, _reading("The last row that is a record.")] = None
     keep_case: Annotated[bool | None, _reading("Keep capitals in column names.", "--keep-case")] = (

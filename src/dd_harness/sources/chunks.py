@@ -3,7 +3,6 @@
 import re
 import unicodedata
 from collections.abc import Iterator
-from itertools import count
 
 from markdown_it import MarkdownIt
 
@@ -19,18 +18,24 @@ _BREAKS = ("\n\n", "\n", ". ", "\u3002", " ")
 
 def chunks(file: SavedFile, name: str, id_field: str, markdown: bool) -> Iterator[Found]:
     """`name` is the file's path within its folder, with which each id begins."""
+    if id_field in ("file", "heading", "text"):
+        cause = f"the id would take the place of each section's {id_field!r}"
+        raise file.error(None, cause, "give another --id-field")
     text = unicodedata.normalize("NFC", file.whole_text(MAX_BYTES))
     lines = [line.rstrip() for line in text.rstrip("\x1a").split("\n")]
     starts = [(0, 0, 0, ""), *(_headings("\n".join(lines) + "\n") if markdown else ())]
-    ends = [start for start, *_ in starts[1:]] + [len(lines)]
+    nexts = [*starts[1:], (len(lines), 0, 0, "")]
     above: dict[int, str] = {}
     taken: dict[str, int] = {}
-    for (start, body, level, heading), end in zip(starts, ends, strict=True):
+    for (start, body, level, heading), (end, _, next_level, _) in zip(starts, nexts, strict=True):
         above = {outer: title for outer, title in above.items() if 0 < outer < level}
         anchor = _anchor(heading, list(above.values()), taken) if level else ""
         above[level] = heading
         section = {"file": name, "heading": " > ".join(above.values())}
-        for part, piece in zip(count(1), _pieces("\n".join(lines[body:end]))):
+        pieces = list(_pieces("\n".join(lines[body:end])))
+        if heading and not pieces and next_level <= level:  # no other record would hold it
+            pieces = [""]
+        for part, piece in enumerate(pieces, 1):
             suffix = anchor if part == 1 else f"{anchor}~{part}"
             source_id = f"{name}#{suffix}" if suffix else name
             yield Found(start + 1, {**section, "text": piece, id_field: source_id})

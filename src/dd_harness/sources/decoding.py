@@ -19,6 +19,8 @@ _MARKS = (
     (codecs.BOM_UTF8, "utf-8-sig"),
 )
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
+_WHOLE_WORD = re.compile("[\udc80-\udcff]{4,}")
+_DECLARED = re.compile(rb"\s*<\?xml[^>]*\sencoding\s*=\s*[\"']([\w.-]+)")
 _BEYOND_ASCII = re.compile("[\x80-\udc7f\udd00-\U0010ffff]")
 
 
@@ -80,22 +82,43 @@ class SavedFile:
         if even or odd:
             line = head.count(b"\n", 0, head.index(0)) + 1
             raise self.error(line, "holds a NUL byte, so it is not text", "save it as UTF-8 text")
-        return self._utf8_or_windows()
+        return self._utf8_or_another(_declared(head))
 
-    def _utf8_or_windows(self) -> str:
+    def _utf8_or_another(self, declared: str | None) -> str:
         """The whole file decides: its only accent may be on the last line."""
         first: dict[re.Pattern[str], int] = {}
+        words: set[str] = set()
         line = 1
         with io.TextIOWrapper(self.binary(), "utf-8", "surrogateescape") as text:
             while len(first) < 2 and (block := text.read(2**20)):
                 for kind in () if block.isascii() else (_NOT_UTF8, _BEYOND_ASCII):
                     if kind not in first and (found := kind.search(block)):
                         first[kind] = line + block.count("\n", 0, found.start())
+                if _NOT_UTF8 in first and len(words) < 2:
+                    words.update(_WHOLE_WORD.findall(block))
                 line += block.count("\n")
         if _NOT_UTF8 not in first:
             return "utf-8"
+        if declared:
+            return declared
         if _BEYOND_ASCII in first:
             cause = f"this line is not UTF-8, though line {first[_BEYOND_ASCII]} is"
             raise self.error(first[_NOT_UTF8], cause, "save it as UTF-8, or give --encoding")
+        if len(words) > 1:  # no Western language has words of accented letters alone
+            cause = "is neither UTF-8 nor in a Western alphabet"
+            raise self.error(first[_NOT_UTF8], cause, "give --encoding, such as cp1251 or gbk")
         self.notes.append(f"{self.name} is not UTF-8, and was read as Windows-1252")
         return "cp1252"
+
+
+def _declared(head: bytes) -> str | None:
+    """The encoding that XML states, unless it is one that Windows-1252 is often called."""
+    found = _DECLARED.match(head)
+    if not found:
+        return None
+    try:
+        name = codecs.lookup(found[1].decode()).name
+        b"<".decode(name)  # some codecs are not for text
+    except (LookupError, UnicodeError):
+        return None
+    return None if name.startswith("utf") or name in ("ascii", "iso8859-1") else name

@@ -91,13 +91,18 @@ class _Scanner:
     def under(self, keys: Keys) -> Iterator[Found]:
         if self.peek() not in ("{", "["):
             raise self._expected("an array or an object")
+        line, reached = self.line, not keys
         for name in self._members():
             if not keys:
                 yield Found(self.line, self.record(), name)
             elif name == keys[0]:
+                reached = True
                 yield from self.under(keys[1:])
             else:
                 self.outline()
+        if not reached:
+            cause = f"this value has no key {keys[0]!r}, as the first one has"
+            raise self._file.error(line, cause, "remove it, or import it by itself")
 
     def _members(self) -> Iterator[str | None]:
         """Stop before each value of the array or object that begins here, with its key."""

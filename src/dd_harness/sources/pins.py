@@ -63,6 +63,7 @@ class Reading(Section):
     header_row: int | None = Field(None, ge=1)
     last_row: int | None = Field(None, ge=1)
     keep_case: bool = False
+    quotes: Literal["syntax", "text"] | None = None
     id_from: tuple[str, ...] = ()
 
 

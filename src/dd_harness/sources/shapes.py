@@ -34,7 +34,12 @@ def locate(file: SavedFile, document: Any, id_field: str, key: str | None) -> Ke
         return () if isinstance(document, list) else None
     keys = _infer(file, document, id_field)
     if keys:
-        file.notes.append(f"the records are those under the key {'.'.join(keys)!r}")
+        beside = []
+        for name in keys:
+            beside += [repr(other) for other in document if other != name]
+            document = document[name]
+        left = f"; left out: {', '.join(beside[:20])}" if beside else ""
+        file.notes.append(f"the records are those under the key {'.'.join(keys)!r}{left}")
     return keys
 
 

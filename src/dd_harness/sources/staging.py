@@ -44,6 +44,10 @@ class Staging:
         for index, part in enumerate(parts):
             self._progress("Reading", done, total)
             for position, found in enumerate(self._found(part), 1):
+                if position == 1 and found.key is not None and self._reading.id_from:
+                    part.file.notes.append(
+                        f"the records' keys, such as {found.key!r:.60}, were left out"
+                    )
                 try:
                     self._keep(parts, index, found)
                 except _Unfit as unfit:
@@ -80,7 +84,13 @@ class Staging:
                 return chunks(file, part.name, id_field, markdown=part.format == "markdown")
         columns = [name for name in how.id_from or [id_field] if name != POSITION]
         layout = Layout(
-            columns, how.delimiter, how.sheet, how.header_row, how.last_row, how.keep_case
+            columns,
+            how.delimiter,
+            how.sheet,
+            how.header_row,
+            how.last_row,
+            how.keep_case,
+            how.quotes,
         )
         return (Found(*row) for row in read_table(file, layout))
 

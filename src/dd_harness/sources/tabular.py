@@ -4,6 +4,7 @@ Nothing here knows about pins. `read_table` serves any code that takes a table f
 """
 
 import csv
+import math
 import re
 import unicodedata
 from collections import Counter
@@ -12,7 +13,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice, takewhile
-from typing import TextIO
+from typing import Literal, TextIO
 
 from dd_harness.errors import ConfigError
 from dd_harness.sources.decoding import SavedFile
@@ -29,6 +30,8 @@ _AMOUNT = re.compile(r"[\W\d]+")
 Row = tuple[int, list[str]]
 """A row's number, or in a text file the line on which it begins, and its cells."""
 Rows = Generator[Row, None, None]
+Quotes = Literal["syntax", "text"]
+"""Whether quotes enclose cells, or are characters like any other."""
 
 
 @dataclass(frozen=True)
@@ -42,12 +45,13 @@ class Layout:
     header_row: int | None = None
     last_row: int | None = None
     keep_case: bool = False
+    quotes: Quotes | None = None
 
 
 def read_table(file: SavedFile, layout: Layout) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row that is not empty, with its number. Column names are in lower case."""
     with _opened(file, layout) as (read, header, is_workbook), closing(read()) as rows:
-        body = _body(file, _tidy(rows), header, layout.last_row)
+        body = _body(file, _tidy(rows), header, layout.last_row, read)
         yield from _named(file, body, header, layout, ragged=is_workbook)
 
 
@@ -69,7 +73,7 @@ def _opened(file: SavedFile, layout: Layout) -> Iterator[tuple[Callable[[], Rows
             readings = stack.enter_context(sheets(file, layout.sheet))
         else:
             delimiters = layout.delimiter or _declared_delimiter(file) or _DELIMITERS
-            readings = {each: partial(_delimited, file, each) for each in delimiters}
+            readings = {each: partial(_delimited, file, each, layout.quotes) for each in delimiters}
         chosen, header = _choose(file, readings, layout, is_workbook)
         yield readings[chosen], header, is_workbook
 
@@ -107,6 +111,8 @@ def _choose(
         raise file.error(None if is_workbook else headers[first][0], cause, f"give --{what}")
     if is_workbook and len(readings) > 1:
         file.notes.append(f"the rows are those of the sheet {first!r}")
+    if first == "\t" and not layout.quotes and (doubt := _tsv_quotes(file)[1]):
+        file.notes.append(doubt)
     if above := sum(number < headers[first][0] for number, _ in samples[first]):
         file.notes.append(f"the header is row {headers[first][0]}; {above} above it left out")
     return first, headers[first]
@@ -161,12 +167,40 @@ def _tidy_cell(cell: str) -> str:
     return unicodedata.normalize("NFC", cell.strip().strip("\ufeff\u200b").strip())
 
 
-def _body(file: SavedFile, rows: Iterable[Row], header: Row, last_row: int | None) -> Iterator[Row]:
+class _LeftOut:
+    """Rows that are no records, for one note however many they are."""
+
+    def __init__(self, file: SavedFile, why: str) -> None:
+        self._file, self._why = file, why
+        self._first = self._count = 0
+
+    def add(self, number: int) -> None:
+        self._first, self._count = self._first or number, self._count + 1
+
+    def note(self) -> None:
+        if self._count:
+            more = f", and {self._count - 1} more like it" * (self._count > 1)
+            self._file.notes.append(f"row {self._first} was left out {self._why}{more}")
+
+
+def _below(file: SavedFile, rows: Iterable[Row], header: Row) -> Iterator[Row]:
+    repeats = _LeftOut(file, "as a repeat of the header")
+    for row in rows:
+        if row[0] > header[0] and row[1] == header[1]:
+            repeats.add(row[0])
+        elif row[0] > header[0]:
+            yield row
+    repeats.note()
+
+
+def _body(
+    file: SavedFile, rows: Iterable[Row], header: Row, end: int | None, again: Callable[[], Rows]
+) -> Iterator[Row]:
     """The rows under the header, without its repeats in joined files and a closing total."""
-    below = (row for row in rows if row[0] > header[0] and row[1] != header[1])
-    if last_row is not None:
-        yield from takewhile(lambda row: row[0] <= last_row, below)
+    if end is not None:
+        yield from _below(file, takewhile(lambda row: row[0] <= end, rows), header)
         return
+    below = _below(file, rows, header)
     if (last := next(below, None)) is None:
         return
     for row in below:
@@ -174,6 +208,11 @@ def _body(file: SavedFile, rows: Iterable[Row], header: Row, last_row: int | Non
         last = row
     label, *others = filter(None, last[1])
     if _TOTAL.fullmatch(label) and _width(header[1]) > 1 and all(map(_AMOUNT.fullmatch, others)):
+        with closing(again()) as every:
+            if not _adds_up(last[1], (c for n, c in _tidy(every) if header[0] < n < last[0])):
+                cause = f"{label!r} could be a record or a total, but sums no column"
+                remedy = f"give --last-row {last[0]} to keep it, or {last[0] - 1} to leave it out"
+                raise file.error(last[0], cause, remedy)
         file.notes.append(f"row {last[0]} was left out as a total; --last-row {last[0]} keeps it")
         return
     if not others and _width(header[1]) > 2 and not label.startswith("#"):
@@ -181,10 +220,38 @@ def _body(file: SavedFile, rows: Iterable[Row], header: Row, last_row: int | Non
     yield last
 
 
+def _adds_up(total: list[str], rows: Iterable[list[str]]) -> bool:
+    """Whether a figure is the sum of its column, but for rounding, or the number of rows."""
+    stated = {
+        (column, point): figure
+        for column, cell in enumerate(total)
+        for point in ".,"
+        if (figure := _figure(cell, point)) is not None
+    }
+    sums, count = dict.fromkeys(stated, 0.0), 0
+    for cells in rows:
+        count += 1
+        for column, point in stated:
+            sums[column, point] += (column < len(cells) and _figure(cells[column], point)) or 0
+    return any(
+        figure == count or math.isclose(figure, sums[place], rel_tol=0.005)
+        for place, figure in stated.items()
+    )
+
+
+def _figure(cell: str, point: str) -> float | None:
+    try:
+        digits = re.sub(rf"[^\d{point}-]", "", cell).replace(",", ".")
+        return float(digits) if _AMOUNT.fullmatch(cell) else None
+    except ValueError:
+        return None
+
+
 def _named(
     file: SavedFile, rows: Iterable[Row], header: Row, layout: Layout, *, ragged: bool
 ) -> Iterator[tuple[int, dict[str, str]]]:
     names = _names(file, header, layout)
+    comments = _LeftOut(file, "as a comment")
     width, unnamed = len(names), [n for n, cell in zip(names, header[1], strict=False) if not cell]
     for number, cells in rows:
         if len(cells) != width:
@@ -193,6 +260,7 @@ def _named(
                 raise file.error(number, cause, "name the column, or quote the cell that was split")
             if len(cells) == 1 and not ragged:
                 if cells[0].startswith("#"):
+                    comments.add(number)
                     continue
                 cause = f"{cells[0][:40]!r} is one cell under a header of {width}"
                 raise file.error(number, cause, "add its other cells, or give --last-row")
@@ -202,6 +270,7 @@ def _named(
             if not row[name]:
                 del row[name]
         yield number, row
+    comments.note()
 
 
 def _names(file: SavedFile, header: Row, layout: Layout) -> list[str]:
@@ -231,36 +300,98 @@ def _declared_delimiter(file: SavedFile) -> str | None:
     return declared[1] if declared else None
 
 
-def _delimited(file: SavedFile, delimiter: str) -> Rows:
+def _delimited(file: SavedFile, delimiter: str, quotes: Quotes | None) -> Rows:
+    found = quotes or (_tsv_quotes(file)[0] if delimiter == "\t" else "syntax")
+    for number, cells, lines in _parsed(file, delimiter, found):
+        if len(lines) > 1 and not quotes and _could_be_rows(cells, lines, delimiter):
+            cause = f"a quote joins this and the next {len(lines) - 1} lines, which look like rows"
+            remedy = "give --quotes text if they are rows, or --quotes syntax if they are one"
+            raise _BadQuotes(file.name, number, cause, remedy)
+        yield number, cells
+
+
+def _could_be_rows(cells: list[str], lines: list[str], delimiter: str) -> bool:
+    """A stray quote, and a later one such as an inch mark, make one cell of the rows between."""
+    rows = [line.split(delimiter) for line in lines if line.strip()]
+    joined = "".join(cell for cell in cells if "\n" in cell)
+    if len(rows) == 2:  # two lines fit by chance, as an address does
+        is_prose = f"{delimiter} " in joined and f"{delimiter} " not in lines[0].partition('"')[0]
+        return not is_prose and all(len(row) == len(cells) for row in rows)
+    if delimiter == "\t" and "\t" in joined:  # rows may lack their last, empty cells
+        return all(len(row) > 1 and row[0].strip() for row in rows)
+    return all(len(row) == len(cells) for row in rows)
+
+
+def _tsv_quotes(file: SavedFile) -> tuple[Quotes, str | None]:
+    """Spreadsheets quote the cells of a TSV file; databases leave quotes as they stand.
+
+    With the answer comes a note, if the file does not prove it.
+    """
+    needed, needless, spanning, bare = 0, 0, 0, False
+    try:
+        for number, cells, lines in _parsed(file, "\t", "syntax"):
+            if '"' not in lines[0]:
+                continue
+            written = lines[0].split("\t")
+            if len(lines) > 1 or len(written) != len(cells):
+                if any("\t" in cell for cell in cells):
+                    spanning = spanning or number
+                needed = needed or number
+                continue
+            for cell, as_written in zip(cells, written, strict=True):
+                if not as_written.lstrip(" ").startswith('"'):
+                    bare = bare or '"' in cell
+                elif '"' in cell:
+                    needed = needed or number
+                else:
+                    needless = needless or number
+    except _BadQuotes as error:
+        if "expected after" not in str(error):
+            return "syntax", None  # the reading itself says what is wrong
+        bare, needless, needed = True, needless or needed, 0
+    if bare and not needed:
+        kept = f"the quotes in row {needless} were kept as text, as others in the file must be"
+        return "text", kept if needless else None
+    if spanning:
+        return "syntax", f"a quoted cell in row {spanning} holds tabs; --quotes text splits it"
+    taken = f"the quotes around a cell in row {needless or needed} were taken off"
+    return "syntax", f"{taken}; --quotes text keeps them" if bare or (
+        needless and not needed
+    ) else None
+
+
+def _parsed(
+    file: SavedFile, delimiter: str, quotes: Quotes
+) -> Iterator[tuple[int, list[str], list[str]]]:
+    """Of each row: the line on which it begins, its cells, and the lines that it takes."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
-    quoted = delimiter != "\t" or _quotes_are_syntax(file)
+    taken: list[str] = []
+
+    def lines(text: TextIO) -> Iterator[str]:
+        in_quotes = False
+        for line in _lines(file, text):
+            in_quotes = (bool(taken) and in_quotes) != (line.count('"') % 2 == 1)
+            # The end-of-file mark of DOS and spaces after a quote are no data. Those in a cell are.
+            kept = in_quotes and quotes == "syntax" and line.endswith("\n")
+            taken.append(line if kept else line.rstrip(" \n\x1a") + "\n")
+            yield taken[-1]
+
     with file.text() as text:
         reader = csv.reader(
-            _lines(file, text),
+            lines(text),
             delimiter=delimiter,
-            quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+            quoting=csv.QUOTE_MINIMAL if quotes == "syntax" else csv.QUOTE_NONE,
             skipinitialspace=delimiter != " ",
             strict=True,
         )
-        line = 1
+        number = 1
         try:
             for cells in reader:
-                yield line, cells
-                line = reader.line_num + 1
+                yield number, cells, taken
+                number, taken = reader.line_num + 1, []
         except csv.Error as error:
-            remedy = "close the quoted cell, and double any quote within it"
-            raise _BadQuotes(file.name, line, f"the quotes are wrong ({error})", remedy) from None
-
-
-def _quotes_are_syntax(file: SavedFile) -> bool:
-    """Spreadsheets quote the cells of a TSV file; databases leave quotes as they stand."""
-    with file.text() as text:
-        try:
-            for _ in csv.reader(_lines(file, text), delimiter="\t", strict=True):
-                pass
-        except csv.Error as error:
-            return "expected after" not in str(error)
-    return True
+            remedy = "close the quoted cell and double any quote within it, or give --quotes text"
+            raise _BadQuotes(file.name, number, f"the quotes are wrong ({error})", remedy) from None
 
 
 def _lines(file: SavedFile, text: TextIO) -> Iterator[str]:
@@ -268,9 +399,4 @@ def _lines(file: SavedFile, text: TextIO) -> Iterator[str]:
         if len(line) > MAX_LINE_CHARACTERS:
             cause = f"the line is over the limit of {MAX_LINE_CHARACTERS} characters"
             raise file.error(number, cause, "split the record")
-        # Excel's `sep=;` line, the end-of-file mark of DOS and spaces after a quote are no data.
-        yield "\n" if number == 1 and _DECLARED.match(line) else _trimmed(line)
-
-
-def _trimmed(line: str) -> str:
-    return line.rstrip(" \n\x1a") + "\n"
+        yield "\n" if number == 1 and _DECLARED.match(line) else line  # Excel's `sep=;` line

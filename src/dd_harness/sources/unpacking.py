@@ -4,6 +4,7 @@ import gzip
 import lzma
 import os
 import re
+import stat
 import unicodedata
 import zipfile
 import zlib
@@ -33,6 +34,7 @@ _FORMATS: dict[str, Format] = {
 }
 _PROSE = ("markdown", "text")
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|notice|changelog|citation)\b", re.IGNORECASE)
+_BY_A_SYSTEM = re.compile(r"(^|/)(\._|__MACOSX|~\$)")
 _LITTER = (".", "__MACOSX", "~$")
 
 
@@ -55,7 +57,9 @@ class Unpacker:
 
     def parts(self, path: Path, shown: str) -> list[Part]:
         if path.is_dir():
-            names = self._choose(shown, _walk(path), in_folder=True)
+            own, others = _walk(path)
+            self._passed_over(others)
+            names = self._choose(shown, own, in_folder=True)
             return [self._part(path / name, str(Path(shown, name)), name) for name in names]
         if not path.is_file():  # a pipe can be read only once
             with SavedFile(path, shown).binary() as pipe:
@@ -64,7 +68,7 @@ class Unpacker:
             if file.read(2) != b"PK" or file.read(2) not in (b"\3\4", b"\5\6"):
                 return [self._part(path, shown, Path(shown).name)]
         with _intact(shown), zipfile.ZipFile(path) as archive:
-            members = {_member_name(m): m for m in archive.infolist() if not m.is_dir()}
+            members = self._members(archive, shown)
             if "[Content_Types].xml" in members:
                 return [Part(SavedFile(path, shown, notes=self._notes), "xlsx", shown)]
             names = self._choose(shown, sorted(members), in_folder=False)
@@ -77,6 +81,23 @@ class Unpacker:
                     copy = self._copy(member, shown)
                 parts.append(self._part(copy, f"{shown}/{name}", name.removeprefix(top)))
             return parts
+
+    def _members(self, archive: zipfile.ZipFile, shown: str) -> dict[str, zipfile.ZipInfo]:
+        members: dict[str, zipfile.ZipInfo] = {}
+        links = []
+        for member in archive.infolist():
+            name = _member_name(member)
+            if stat.S_ISLNK(member.external_attr >> 16):
+                links.append(name)
+            elif not member.is_dir() and members.setdefault(name, member).CRC != member.CRC:
+                cause = f"holds two different files named {name!r}"
+                raise ConfigError(shown, None, cause, "unpack it, and keep the right one")
+        self._passed_over(links)
+        return members
+
+    def _passed_over(self, names: list[str]) -> None:
+        if names:
+            self._notes.append(f"left out, being hidden or links: {_some(sorted(names))}")
 
     def _part(self, path: Path, shown: str, name: str) -> Part:
         with SavedFile(path, shown).binary() as file:
@@ -117,6 +138,9 @@ class Unpacker:
         """The files of one kind: prose, or data in one format."""
         if len(names) > MAX_FILES:
             raise ConfigError(shown, None, f"holds over the limit of {MAX_FILES} files")
+        self._passed_over(
+            [n for n in names if _is_litter(n) and _named_as(n) and not _BY_A_SYSTEM.search(n)]
+        )
         names = [name for name in names if not _is_litter(name)]
         member, wanted = self._reading.member, self._reading.format
         if member:
@@ -170,21 +194,28 @@ def _member_name(member: zipfile.ZipInfo) -> str:
         return name
 
 
-def _walk(folder: Path) -> list[str]:
-    """Links are not followed, so that nothing from outside the folder is published."""
+def _walk(folder: Path) -> tuple[list[str], list[str]]:
+    """The folder's own files, and the links and hidden folders that were passed over.
+
+    Links are not followed, so that nothing from outside the folder is published.
+    """
 
     def unreadable(error: OSError) -> None:
         raise ConfigError(error.filename, None, f"cannot be read ({error.strerror})")
 
     names: list[str] = []
+    others: list[str] = []
     for parent, folders, files in os.walk(folder, onerror=unreadable):
+        passed = [n for n in folders + files if Path(parent, n).is_symlink()]
+        passed += (name for name in folders if name.startswith(".") and name != ".git")
+        others += (Path(parent, name).relative_to(folder).as_posix() for name in passed)
         folders[:] = [name for name in folders if not _is_litter(name)]
         paths = (Path(parent, name) for name in files)
         own = (path for path in paths if path.is_file() and not path.is_symlink())
         names += (path.relative_to(folder).as_posix() for path in own)
         if len(names) > MAX_FILES:
             break
-    return sorted(names)
+    return sorted(names), others
 
 
 def _some(names: list[str]) -> str:

@@ -37,6 +37,7 @@ def sheets(file: SavedFile, named: str | None) -> Iterator[dict[str, Callable[[]
             return stack.enter_context(closing(book))
 
         stack.enter_context(warnings.catch_warnings(action="ignore"))
+        warnings.filterwarnings("error", "Cell .* is marked as a date")  # it would become #VALUE!
         with _readable(file):
             formulas = load(values=False) if _has_formulas(file) else None
             every = load(values=True).worksheets
@@ -48,6 +49,8 @@ def sheets(file: SavedFile, named: str | None) -> Iterator[dict[str, Callable[[]
             titles = ", ".join(repr(sheet.title) for sheet in every)
             cause = f"has no sheet {named!r}" if named else "has no visible sheet"
             raise file.error(None, cause, f"give --sheet with one of {titles}")
+        if named is None and (hidden := [s.title for s in every if s not in chosen]):
+            file.notes.append(f"hidden sheets were left out: {', '.join(map(repr, hidden))}")
         yield {s.title: partial(_rows, file, s, formulas and formulas[s.title]) for s in chosen}
 
 
@@ -65,8 +68,9 @@ def shown(value: object, number_format: str | None) -> str:
     if isinstance(value, date | time):
         return value.isoformat()
     if isinstance(value, timedelta):
-        minutes, seconds = divmod(round(value.total_seconds()), 60)
-        return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+        minutes, rest = divmod(abs(value), timedelta(minutes=1))
+        seconds = f"{rest.seconds:02}.{rest.microseconds:06}".rstrip("0").rstrip(".")
+        return f"{'-' * (value < timedelta())}{minutes // 60}:{minutes % 60:02}:{seconds}"
     text = _ESCAPE.sub(lambda escape: chr(int(escape[1], 16)), str(value))
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
@@ -78,7 +82,9 @@ def _number(value: Decimal, number_format: str | None) -> str:
     parts = _FORMAT_PART.findall(sections[own_sign])
     codes = "".join(part[3] for part in parts)
     digits = re.fullmatch(r"[^0#]*?([0#][0#, ()-]*?)(?:\.([0#]*))?[^0#,.]*", codes)
-    if digits is None or re.search(r"[A-Za-z?/@]", codes):
+    # A condition chooses among the sections, and a closing comma counts in thousands.
+    is_conditional = re.search(r"\[[<>=]", number_format or "")
+    if digits is None or is_conditional or re.search(r"[A-Za-z?/@]|,(?![0#])", codes):
         return f"{value:f}"
     decimals = digits[2] or ""
     size = abs(value) * (100 if "%" in codes else 1)
@@ -98,20 +104,35 @@ def _number(value: Decimal, number_format: str | None) -> str:
             text += f".{fraction}" if fraction else ""
         elif code != ",":
             text += code or "".join(literals)
+    if own_sign and not re.search(r"[-(\u2212\u25b2\u25b3]|[CD]R", text):
+        return f"-{text}"  # only a colour showed the sign
     return text
+
+
+def _is_rounded(value: object, text: str) -> bool:
+    if type(value) is not float:
+        return False
+    digits = f"{Decimal(f'{abs(value):.15g}'):f}".replace(".", "").strip("0")
+    return digits not in re.sub(r"\D", "", text)
 
 
 def _rows(file: SavedFile, sheet: Any, formulas: Any) -> Rows:
     with _readable(file):
         for each in filter(None, (sheet, formulas)):
             each.reset_dimensions()  # some programs state a wrong size
+        rounded = False
         written = formulas.iter_rows() if formulas else repeat(())
         for number, (cells, sources) in enumerate(zip(sheet.iter_rows(), written, strict=False), 1):
             for cell, source in zip(cells, sources, strict=False):
                 if source.data_type == "f" and cell.value is None and cell.data_type == "n":
                     cause = f"the formula in {source.coordinate} has no saved value"
                     raise file.error(number, cause, "open the workbook and save it again")
-            yield number, [shown(cell.value, cell.number_format) for cell in cells]
+            texts = [shown(cell.value, cell.number_format) for cell in cells]
+            for cell, text in zip(cells, texts, strict=True):
+                if not rounded and (rounded := _is_rounded(cell.value, text)):
+                    where = f"{cell.coordinate} of {sheet.title!r} holds {cell.value:.15g}"
+                    file.notes.append(f"numbers are rounded as they are shown: {where}, not {text}")
+            yield number, texts
 
 
 def _has_formulas(file: SavedFile) -> bool:
@@ -119,6 +140,8 @@ def _has_formulas(file: SavedFile) -> bool:
         if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
             cause = f"unpacks to over the limit of {MAX_UNPACKED_BYTES} bytes for a workbook"
             raise file.error(None, cause, "save it as CSV")
+        if any(re.match(r"xl/(comments|worksheets/_rels/)", name) for name in archive.namelist()):
+            file.notes.append("only cells are read: no comment, drawing or link's address")
         sheets = (name for name in archive.namelist() if name.startswith("xl/worksheets/"))
         for name in sheets:
             with archive.open(name) as sheet:

@@ -1,7 +1,7 @@
 """The records of re3data XML, or of any XML that has one element for each record."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 from xml.parsers import expat
 
@@ -18,7 +18,7 @@ _SCHEMA_INSTANCE = "http://www.w3.org/2001/XMLSchema-instance "
 def xml_records(file: SavedFile, id_field: str, element: str | None) -> Iterator[Found]:
     builder = _Builder(file, element or "repository")
     count = 0
-    # expat takes text as it is, so an encoding that the file declares wrongly does no harm.
+    # expat takes text as it is, so UTF-8 that is declared as something else is read rightly.
     with file.text() as text:
         while True:
             block = text.read(2**16)
@@ -33,13 +33,19 @@ def xml_records(file: SavedFile, id_field: str, element: str | None) -> Iterator
     if not count:
         remedy = "name the element of a record with --key"
         raise file.error(None, f"has no <{builder.element}> element", remedy)
+    if builder.left_out:
+        names = ", ".join(f"<{name}>" for name in builder.left_out)
+        file.notes.append(f"text outside any <{builder.element}> was left out: {names}")
 
 
 @dataclass
 class _Element:
     line: int
     fields: Json
-    text: list[str] = field(default_factory=list)
+    start: int
+    """Where its text begins, among the pieces of the record's text."""
+    has_text: bool = False
+    """Of its own, beside that of its children."""
 
     def add(self, name: str, value: Any) -> None:
         if name not in self.fields:
@@ -56,6 +62,10 @@ class _Builder:
         self._file = file
         self._open: list[_Element] = []
         self._done: list[Found] = []
+        self._text: list[str] = []
+        self._around: list[str] = []
+        self.left_out: dict[str, None] = {}
+        """Elements that have text and stand in no record."""
         self._depth = 0
         self._unfinished = 0
         self._parser = expat.ParserCreate(namespace_separator=" ")
@@ -85,27 +95,35 @@ class _Builder:
         if self._depth > MAX_DEPTH:
             raise self._file.error(line, f"the nesting is deeper than the limit of {MAX_DEPTH}")
         if self._open or _local(name) == self.element:
-            self._open.append(_Element(line, {}))
+            self._open.append(_Element(line, {}, len(self._text)))
             for key, value in attributes.items():
                 if not key.startswith(_SCHEMA_INSTANCE):
                     self._open[-1].add(_local(key), value)
+        else:
+            self._around.append(_local(name))
 
     def _characters(self, text: str) -> None:
         if self._open:
-            self._open[-1].text.append(text)
+            self._text.append(text)
+            self._open[-1].has_text |= not text.isspace()
+        elif not text.isspace() and len(self.left_out) < 20:
+            self.left_out[self._around[-1]] = None
 
     def _end(self, name: str) -> None:
         self._depth -= 1
         if not self._open:
+            self._around.pop()
             return
         element = self._open.pop()
-        text = "".join(element.text).strip()
+        # A sentence keeps the words that are marked up within it.
+        text = "".join(self._text[element.start :]).strip() if element.has_text else ""
         if text and (element.fields or not self._open):
             element.add("text", text)
         if self._open:
             self._open[-1].add(_local(name), element.fields or text)
         else:
             self._done.append(Found(element.line, element.fields))
+            self._text.clear()
 
     def _doctype(self, name: str, system: str | None, public: str | None, internal: int) -> None:
         if system or internal:

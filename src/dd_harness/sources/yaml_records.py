@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from dd_harness.errors import ConfigError
 from dd_harness.sources.decoding import SavedFile
 from dd_harness.sources.shapes import Found, locate
 from dd_sdk.documents import MAX_DEPTH
@@ -29,8 +30,13 @@ _NUMBER = re.compile(r"-?[0-9]{1,15}(\.[0-9]{1,17})?")
 
 
 def yaml_records(file: SavedFile, id_field: str, key: str | None) -> Iterator[Found]:
-    composer = _Composer(file)
-    documents = composer.documents()
+    text = file.whole_text(MAX_BYTES)
+    try:
+        documents = (composer := _Composer(file, text)).documents()
+    except ConfigError:  # YAML allows no tab on an empty line, which editors leave
+        if (trimmed := re.sub(r"(?m)^[ \t]+$", "", text)) == text:
+            raise
+        documents = (composer := _Composer(file, trimmed)).documents()
     for line, document in documents:
         one_each = len(documents) > 1 and isinstance(document, dict) and id_field in document
         keys = None if one_each and not key else locate(file, document, id_field, key)
@@ -48,9 +54,8 @@ def _items(holder: Any) -> Iterator[tuple[str | None, Any]]:
 
 
 class _Composer:
-    def __init__(self, file: SavedFile) -> None:
+    def __init__(self, file: SavedFile, text: str) -> None:
         self._file = file
-        text = re.sub(r"(?m)(?<![ \t])[ \t]+$", "", file.whole_text(MAX_BYTES))
         self._events: Iterator[Any] = yaml.parse(text, Loader=_LOADER)
         self._anchors: dict[str, tuple[Any, int]] = {}
         self._aliased = 0
@@ -76,6 +81,8 @@ class _Composer:
             return self._alias(event.anchor, line)
         if depth > MAX_DEPTH + 4:
             raise self._file.error(line, f"the nesting is deeper than the limit of {MAX_DEPTH}")
+        if (event.tag or "!") != "!" and not event.tag.startswith("tag:yaml.org,"):
+            self._file.notes.append(f"the tag {event.tag[:40]} was left out, and its value kept")
         node: Any
         last = event
         if isinstance(event, yaml.ScalarEvent):
@@ -86,11 +93,13 @@ class _Composer:
             while not isinstance(last := next(self._events), yaml.CollectionEndEvent):
                 node.append(self._node(last, depth + 1))
         else:
-            node = {}
+            node, merges = {}, False
             self.lines[id(node)] = line
             while not isinstance(last := next(self._events), yaml.CollectionEndEvent):
                 self._add(node, last, depth + 1)
-            self._merge(node, line)
+                merges = merges or (last.value == "<<" and not last.style)
+            if merges:
+                self._merge(node, line)
         if event.anchor:
             size = last.end_mark.index - event.start_mark.index + self._aliased - aliased
             self._anchors[event.anchor] = node, size
@@ -105,7 +114,7 @@ class _Composer:
         mapping[key.value] = self._node(next(self._events), depth)
 
     def _merge(self, mapping: dict[str, Any], line: int) -> None:
-        bases = mapping.pop("<<", [])
+        bases = mapping.pop("<<")
         for base in bases if isinstance(bases, list) else [bases]:
             if not isinstance(base, dict):
                 raise self._file.error(line, "<< merges only mappings")
