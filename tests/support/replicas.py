@@ -94,7 +94,7 @@ class Replica(Deployment):
 
     def offer(self, agent, text, *, key=None, task=None, headers=None, **configuration):
         """Send a message; the HTTP response."""
-        message = {"messageId": text, "role": "ROLE_USER", "parts": [{"text": text}]}
+        message = {"messageId": uuid.uuid4().hex, "role": "ROLE_USER", "parts": [{"text": text}]}
         message |= {"metadata": {"dd.idempotency_key": key}} if key else {}
         message |= {"taskId": task["id"]} if task else {}
         params = {"message": message, "configuration": configuration}

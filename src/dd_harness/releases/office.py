@@ -124,10 +124,9 @@ class Office:
         async with AsyncExitStack() as stack:
             dataset = await gate.required_dataset(self._store, self._settings, manifest)
             publications = await self._store.counter(frozen.PUBLICATIONS)
-            await self._conductor.follower.catch_up()  # the safeguards are those now in force
             snapshot = await stack.enter_async_context(self._opened(manifest))
             await _check_cards(snapshot, manifest)
-            trial = gate.on_trial(snapshot, self._conductor.snapshot, caller)
+            trial = replace(snapshot, require_release=True)  # held to its cards
             candidate, baseline = Subject(trial, manifest.hash, f"release {manifest.id}"), None
             if (live := await frozen.published(self._store)) and live.hash != manifest.hash:
                 # A copy of its own, which no reload closes. An agent may have moved on from it.
@@ -137,7 +136,14 @@ class Office:
             terms = {"dataset": dataset.digest, "publications": publications}
             number = await self._begin_trial(manifest.id, terms)
             report = await evaluate(
-                self._conductor, dataset, caller, candidate, baseline, ticket=ticket, held=True
+                self._conductor,
+                dataset,
+                caller,
+                candidate,
+                baseline,
+                ticket=ticket,
+                held=True,
+                evaluable=self._settings.evaluable_actions,
             )
             few = gate.too_few(report.measured, self._settings.release_min_cases)
             reasons = [*report.reasons, *few]
