@@ -210,7 +210,10 @@ class Upkeep:
     async def _again(self, id: str, version: int) -> None:
         # If it was cancelled meanwhile, that stands. If there is no room, the next sweep tries.
         with suppress(Conflict, Refused):
-            if record := await self._idle(id, version):
+            record = await self._idle(id, version)
+            # A job is only a row in the database, so the run itself must call for this.
+            due = record and (unspent_decision(record) or self.may_repeat(record))
+            if record and due and record.state == WORKING:
                 await self.act_on(record, lambda: self._resume(record))
 
     async def _idle(self, invocation_id: str, version: int) -> Record | None:
