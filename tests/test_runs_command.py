@@ -188,6 +188,8 @@ def test_commands_that_write_go_through_the_running_server(cli, served):
     assert "forget-me" in cli(served.runs, "runs", "export", "--format", "csv").out
     assert of_kind(served.runs, "export")[-1]["body"]["by"]["principal_id"] == ME
 
+    nobody = cli(served.runs, "runs", "erase", "--principal", "researcher", "--reason", "asked")
+    assert (nobody.code, f"it could mean {ME!r}" in nobody.err) == (1, True)
     assert cli(served.runs, "runs", "erase", run, "--reason", "asked").code == 0
     assert (files_holding(served.runs, "forget-me"), crate.exists()) == ([], False)
     assert served.rpc("GetTask", {"id": run})["error"]["code"] == -32001
