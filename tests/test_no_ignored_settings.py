@@ -5,7 +5,9 @@ from importlib.metadata import version
 
 import pytest
 from support.accounts import say
+from support.issuer import issuer
 from support.processes import ROOT, Deployment, command
+from support.releasing import Releasing, atlas
 from support.wire_agent import WireAgent
 
 from dd_harness import HarnessError, Settings, build_conductor
@@ -58,6 +60,14 @@ async def test_a_reload_that_would_blind_a_budget_is_refused(tmp_path, wire):
         with pytest.raises(HarnessError, match="limits nothing"):
             await conductor.reload()
         assert conductor.snapshot.profile.agents["ours"].models == ("m",)
+
+
+async def test_a_release_whose_budget_can_see_no_agent_is_refused(tmp_path):
+    with issuer() as provider:
+        async with Releasing(tmp_path, provider).running(atlas) as people:
+            profile = people.conductor.snapshot.profile.document | {"budgets": [TOKENS]}
+            refusal = await people.refusal("sam", "/releases", {"profile": profile})
+    assert refusal.startswith("invalid-params") and "cannot see atlas" in refusal
 
 
 async def test_a_budget_sees_what_its_agent_delegates(tmp_path, wire):

@@ -34,11 +34,22 @@ def of_usage(usage: Json | None, currency: str) -> tuple[int | None, Decimal | N
     return None if None in counts else sum(counts), amount
 
 
+def unmetered(envelope: Json, *, metered: bool, priced: bool) -> list[str]:
+    """The fields of a child's receipt that the harness cannot know, though it can charge for it."""
+    if report := envelope.get("workflow"):
+        receipts = [receipt for step in report["steps"] for receipt in step.get("receipts", ())]
+        return sorted({name for receipt in receipts for name in receipt.get("unmetered", ())})
+    if metered or envelope.get("children"):
+        return []
+    return ["tokens"] if priced else ["cost", "tokens"]
+
+
 def of_child(envelope: Json, currency: str) -> tuple[int | None, Decimal | None]:
     if report := envelope.get("workflow"):
         called = [r for step in report["steps"] for r in step.get("receipts", ()) if "cost" in r]
         tokens, charged = [receipt["tokens"] for receipt in called], report["charged"]
-        known = charged["currency"] == currency and all(r["cost"] is not None for r in called)
+        settled = (r["cost"] is not None or "cost" in r.get("unmetered", ()) for r in called)
+        known = charged["currency"] == currency and all(settled)
         return None if None in tokens else sum(tokens), Decimal(
             charged["amount"]
         ) if known else None

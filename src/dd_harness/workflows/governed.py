@@ -135,6 +135,9 @@ class Governed:
         tokens, cost = costs.of_child(envelope, self._definition.currency)
         if cost is not None and record.of_kind("intent"):
             cost += self._definition.prices.get(name, 0)
+        terms, priced = self._run.case.profile.agents.get(name), name in self._definition.prices
+        metered = bool(terms and terms.models) or not record.of_kind("intent")
+        unknown = costs.unmetered(envelope, metered=metered, priced=priced)
         spans = record.ending.get("spans", ())
         models = {s["attributes"]["gen_ai.request.model"] for s in spans if _is_our_chat(s)}
         return {
@@ -144,7 +147,7 @@ class Governed:
             "tokens": tokens,
             "cost": _money(cost),
             "latency_ms": _latency_ms(record),
-        }
+        } | ({"unmetered": unknown} if unknown else {})
 
     async def _fitted(self, name: str, sent: Json) -> Json:
         """An agent that takes one class need not have it named. A plain judge reads JSON text."""
