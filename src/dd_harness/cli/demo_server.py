@@ -26,7 +26,9 @@ async def _serve(port: int, log: Log) -> None:
     with listen(_HOST, 0) as listener:
         issuer = DemoIssuer(f"http://{_HOST}:{listener.getsockname()[1]}")
         oidc = {"oidc_issuer": issuer.url, "oidc_client_id": CLIENT_ID, "oidc_roles_claim": "roles"}
-        settings = settings.model_copy(update=oidc)
+        # The starter's principal lives on as `researcher`: as a setting it excludes an issuer.
+        kept = (name for name in settings.model_fields_set if not name.startswith("principal_"))
+        settings = Settings(**{name: getattr(settings, name) for name in kept} | oidc)
         issuing = Server(OwnSiteOnly(issuer.app, [], loopback=True), settings, Traffic())
         task = asyncio.create_task(issuing.serve([listener]))
         try:
