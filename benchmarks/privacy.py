@@ -145,7 +145,9 @@ def sets(data):
         yield "model-labelled sentences", cases
     yield "SPDX table, lines", lines([ROOT / "data" / "spdx.jsonl"])
     if data.is_dir():
-        yield "research-data files, lines", lines(p for p in sorted(data.rglob("*")) if p.is_file())
+        # The claims sets quote real contact details, so they are no negatives.
+        files = (p for p in sorted(data.rglob("*")) if data / "claims" not in p.parents)
+        yield "research-data files, lines", lines(p for p in files if p.is_file())
 
 
 def lines(paths):

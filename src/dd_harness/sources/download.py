@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import httpx
 
 from dd_harness.errors import HarnessError
-from dd_harness.files import replacing
+from dd_harness.files import PRIVATE, private_directory, replacing
 from dd_harness.urls import is_loopback, secure_url
 
 MAX_BYTES = 2**31
@@ -28,8 +28,8 @@ def shown(url: str) -> str:
 def download(url: str, to: Path, sha256: str | None = None, cap: int = MAX_BYTES) -> None:
     """Write the whole file, and with `sha256` the right one, or nothing."""
     digest, size, deadline = hashlib.sha256(), 0, time.monotonic() + DEADLINE_S
-    to.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(to) as file, closing(_chunks(url, cap)) as chunks:
+    private_directory(to.parent)
+    with replacing(to, mode=PRIVATE) as file, closing(_chunks(url, cap)) as chunks:
         for chunk in chunks:
             if (size := size + len(chunk)) > cap:
                 raise _failed(url, f"it is over the limit of {cap} bytes")

@@ -17,7 +17,7 @@ from typing import BinaryIO
 import orjson
 
 from dd_harness.errors import ConfigError, HarnessError
-from dd_harness.files import sync_directory
+from dd_harness.files import PRIVATE, private_directory, sync_directory
 from dd_harness.sources import search
 from dd_harness.sources.pins import Pin
 from dd_sdk.documents import DocumentError, Json, check_contract, parse
@@ -145,9 +145,10 @@ def scratch_database(path: Path) -> sqlite3.Connection:
 def build_table(pin: Pin, cache: Path, records: Iterable[tuple[int, str, bytes]]) -> None:
     """`records` are the pinned file's, in its order: line, id and canonical form."""
     path = _table(pin, cache)
-    cache.mkdir(parents=True, exist_ok=True)
+    private_directory(cache)
     partial = path.with_suffix(f".{os.urandom(4).hex()}.partial")
     try:
+        partial.touch(PRIVATE)
         with closing(scratch_database(partial)) as db, db:
             db.execute("CREATE TABLE records (id TEXT UNIQUE, line INTEGER, content BLOB)")
             db.execute(search.SCHEMA)
