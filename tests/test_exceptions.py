@@ -99,7 +99,8 @@ async def test_it_lapses_when_its_rule_changes_also_for_a_waiting_run(o, change)
     o.amend(rules=[DENY | change])
     assert (await described(o, name))["state"] == "lapsed"
     assert slug(await o.call()) == "policy-denied"
-    assert slug(await o.decide(waiting)) == "policy-denied"
+    accept = (await o.review(waiting))["accept"]
+    assert slug(await o.decide(waiting, accept=accept)) == "policy-denied"
 
 
 @pytest.mark.parametrize("revoked", [False, True])

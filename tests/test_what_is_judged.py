@@ -2,6 +2,7 @@
 
 import json
 from contextlib import ExitStack
+from uuid import uuid4
 
 import httpx
 import pytest
@@ -43,7 +44,7 @@ class World:
         )
 
     def send(self, agent, *parts, **more):
-        message = {"messageId": "m", "role": "ROLE_USER", "parts": parts, **more}
+        message = {"messageId": uuid4().hex, "role": "ROLE_USER", "parts": parts, **more}
         reply = self.site.rpc("SendMessage", {"message": message}, agent=agent, headers=self.ada)
         return reply["result"]["task"]
 

@@ -5,6 +5,7 @@ current: >-
 wanted: same
 known_bug: false
 profile:
+  denial_circuit: {enabled: true}  # a scenario calls as the configured principal
   rules:
     - id: no-raw-data
       when: input.message_text.contains("raw")

@@ -127,7 +127,7 @@ def cancel(
 
     async def here(store: Store) -> Report:
         caller = await _acting(settings, profile)
-        return await stored.cancel(store, caller, name, _lives(settings))
+        return await stored.cancel(store, caller, name, ledger.lives(settings))
 
     if server := Remote.writing(url, settings):
         report = Report.model_validate(server.post(path_of("evaluations", name) + "/cancel", {}))
@@ -220,7 +220,7 @@ def _read(url: str | None, settings: Settings, name: str, beside: str | None = N
     if server := Remote.writing(url, settings):
         path = path_of("evaluations", name)
         return Report.model_validate(server.get(path, {"beside": beside}))
-    lives = _lives(settings)
+    lives = ledger.lives(settings)
     if beside:
         return _reading(
             settings, lambda store, who: stored.compare(store, who, beside, name, lives)
@@ -238,24 +238,12 @@ def _listed(url: str | None, settings: Settings, limit: int) -> list[Report]:
 
     async def newest(store: Reader, viewer: Principal) -> list[Report]:
         found: list[Report] = []
-        async with aclosing(stored.reports(store, viewer, lives=_lives(settings))) as reports:
+        async with aclosing(stored.reports(store, viewer, lives=ledger.lives(settings))) as reports:
             while len(found) < limit and (report := await anext(reports, None)):
                 found.append(report)
         return found
 
     return _reading(settings, newest)
-
-
-def _lives(settings: Settings) -> stored.Lives:
-    if (url := settings.database_url) is None:
-        return None
-
-    async def lives(replica: str) -> bool:
-        from dd_harness.replicas.roster import living
-
-        return replica in await asyncio.to_thread(living, url, settings.replica_timeout_s)
-
-    return lives
 
 
 def _reading(settings: Settings, work: Callable[[Reader, Principal], Awaitable[T]]) -> T:

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 
 from pydantic import ValidationError
 
@@ -15,7 +14,6 @@ from dd_harness.identity.principal import Principal
 from dd_harness.releases.history import Trial
 from dd_harness.runs.frozen import Manifest
 from dd_harness.runs.record import Record
-from dd_harness.runs.snapshot import Snapshot
 from dd_harness.runs.view import tenant_of
 from dd_harness.settings import Settings
 from dd_harness.store.protocol import Reader
@@ -77,7 +75,3 @@ def objections(trial: Trial | None, dataset: Dataset, minimum: int, publications
     if trial.begun.facts["dataset"] != dataset.digest:
         found.append("the required cases have changed since its evaluation; evaluate it again")
     return found
-
-
-def on_trial(candidate: Snapshot, live: Snapshot, caller: Principal) -> Snapshot:
-    return replace(candidate, require_release=True)

@@ -8,10 +8,10 @@ from starlette.routing import BaseRoute
 from dd_harness.identity.principal import Principal
 from dd_harness.review import circuits, exceptions
 from dd_harness.review.desk import Decision, ReviewSearch
-from dd_harness.review.notices import Notices
 from dd_harness.review.summaries import Review, ReviewPage
 from dd_harness.runs.erasure import Reason
 from dd_harness.runs.view import OVERSEERS
+from dd_harness.settings import tell_of_reviews
 from dd_harness.transport import http
 from dd_harness.transport.admin import WRITES, Nothing
 from dd_harness.transport.operations import Given, Operations
@@ -45,14 +45,8 @@ class Reset(Given):
 
 
 def routes(site: http.Site) -> list[BaseRoute]:
-    conductor = site.conductor
     if webhook := site.settings.review_webhook:
-        notices = Notices(
-            conductor.store, conductor.jobs, lambda: conductor.snapshot.profile, webhook, site.url
-        )
-        conductor.upkeep.chores.append(notices.keep_telling)
-        conductor.live.listeners.append(notices.hear)
-        conductor.closers.append(notices.close)
+        tell_of_reviews(site.conductor, webhook, site.url)
     return [*_reviews(site), *_exceptions(site), *_circuits(site)]
 
 
