@@ -221,6 +221,18 @@ def test_a_quote_is_marked_as_the_rule_reads_it(world, visitor):
     expect(visitor.main.locator(".record .badge")).to_contain_text(["verified", "claimed"])
 
 
+def test_an_altered_record_is_not_shown_as_verified(world, visitor):
+    reply, forged = answer(RECORD), RECORD | {"x": "forged"}
+    result = reply["task"]["artifacts"][0]["parts"][0]["data"]["result"]
+    result["evidence"].append(accounts.evidence(RECORD, content=forged))
+    world.contract.replies = [reply, answer(RECORD)]
+    run = world.server.envelope("agent", {"schema_class": "Question"})["invocation_id"]
+    visitor.open(f"runs/{run}").sees("breaks E1", "not as pinned")
+    expect(visitor.main.locator(".record .badge")).to_contain_text(["mismatch", "claimed"])
+    expect(visitor.main.locator(".record")).to_contain_text("forged")
+    assert "verified" not in visitor.main.inner_text()
+
+
 def test_a_form_is_made_from_the_schema_and_sends_typed_values(world, visitor):
     visitor.open("try?agent=agent").fill("count", "3")
     visitor.main.get_by_label("kind").select_option("other")
