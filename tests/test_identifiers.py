@@ -81,6 +81,8 @@ PLAIN = {
     "data key": lambda name: ending_with({"data": {name: True}}),
     "url": lambda name: ending_with({"url": f"https://example.org/{name}"}),
     "file": lambda name: artifact({"raw": base64.b64encode(name.encode()).decode()}),
+    "encoded url": lambda name: ending_with({"url": f"https://example.org/{name[:3]}%3{name[3:]}"}),
+    "UTF-16": lambda name: artifact({"raw": base64.b64encode(name.encode("utf-16")).decode()}),
     "artifact name": lambda name: artifact({"text": "x"}, name=name),
     "part metadata": lambda name: ending_with({"text": "x", "metadata": {"id": name}}),
     "message metadata": lambda name: ending_with(metadata={"id": name}),

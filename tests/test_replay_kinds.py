@@ -120,6 +120,8 @@ async def test_an_older_ledger_s_altered_record_that_says_verified(tmp_path, mon
             older.setattr(pinned, "_OF_CONTENT", ())
             run = await conductor.invoke(ask())
         assert run.envelope.checks.sources[0].status == "verified"
+        audited = await conductor.read(run.id, replace(TEST_PRINCIPAL, roles={"auditor"}))
+        assert audited.withheld["sources"][0]["status"] == "mismatch"
         assert (await replays(conductor, tmp_path, "agent")).result == "same"
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from urllib.parse import unquote
 
 from dd_harness.agents.output import Output
 from dd_harness.agents.schemas import Path
@@ -138,8 +139,16 @@ def _all_of(holder: Json, between: str) -> Iterator[str]:
     yield from strings_in([v for name, v in holder.items() if name not in _FRAME], keys=True)
 
 
+def _forms(text: str) -> Iterator[str]:
+    yield text
+    if "%" in text:  # a DOI in a link
+        yield unquote(text)
+    if "\0" in text:  # a file in UTF-16
+        yield text.replace("\0", "")
+
+
 def _matches(texts: Iterable[str], sources: Sequence[Source]) -> Iterator[tuple[str, Source]]:
-    for text in texts:
+    for text in (form for given in texts for form in _forms(given)):
         opaque = _OPAQUE.fullmatch(text)
         for source in sources:
             for match in source.pattern.finditer(text) if source.pattern else ():

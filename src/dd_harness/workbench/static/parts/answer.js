@@ -248,7 +248,7 @@ export function Withheld({ envelope, withheld: { reply, sources = [], found, lat
                 )}
               </div>
               <div>
-                <h4>As pinned</h4>
+                <h4>As pinned now</h4>
                 ${
                   check.snapshot_ref
                     ? html`<${Pinned} check=${check} quotes=${quotes} />`
