@@ -2,23 +2,53 @@
 
 import asyncio
 import threading
+from contextlib import ExitStack
 
 import pytest
 from starlette.responses import HTMLResponse
 from support import wire_agent
-from support.wire_agent import error, governed, status, stream, task, until
+from support.wire_agent import WireAgent, error, governed, status, stream, task, until
 
 from dd_harness.agents.breaker import Breaker, BreakerOptions
+from dd_harness.identity.principal import Principal
 
 served, wire = wire_agent.served, wire_agent.wire
 
 ONCE = {"attempts": 1}
 
 
+def person(name):
+    return Principal(f"urn:example:{name}", name)
+
+
+@pytest.mark.parametrize("reply", [500, 502, 503, 504, stream(ConnectionError())])
+async def test_one_callers_bad_inputs_stop_nobody_else(tmp_path, wire, reply):
+    wire.replies = [*[reply] * 8, task()]
+    async with governed(tmp_path, wire.url, retry=ONCE, breaker={"open_s": 600}) as harness:
+        for _ in range(8):
+            assert "breaker" not in (await harness.problem(principal=person("ada")))["detail"]
+        assert await harness.problem(principal=person("bob")) is None
+
+
+async def test_an_agent_that_has_restarted_is_used_at_once(tmp_path):
+    agent, keys = WireAgent(), {"retry": ONCE, "breaker": {"open_s": 600}}
+    with ExitStack() as running:
+        running.enter_context(agent.serving())
+        async with governed(tmp_path, agent.url, **keys) as harness:
+            assert await harness.problem() is None
+            running.close()
+            assert all(await asyncio.gather(*(harness.problem() for _ in range(8))))
+            assert harness.agent.health == "open"
+            assert (await harness.problem())["slug"] == "agent-unavailable"
+            running.enter_context(agent.serving(int(agent.url.rpartition(":")[2])))
+            assert await asyncio.gather(*(harness.problem() for _ in range(4))) == [None] * 4
+
+
 async def test_an_open_circuit_sends_nothing(tmp_path, wire):
     wire.replies, breaker = [500], {"failures": 2, "open_s": 600}
     async with governed(tmp_path, wire.url, breaker=breaker, card_refresh_s=0.001) as harness:
-        await harness.view(), await harness.view()
+        for name in ("ada", "bob"):
+            await harness.view(principal=person(name))
         assert harness.agent.health == "open"
         for _ in range(5):
             problem = await harness.problem()
@@ -107,6 +137,17 @@ def test_a_probe_that_shows_nothing_makes_way_for_the_next():
     breaker.see(False)
     breaker.now = 10
     assert [breaker.see(outcome) for outcome in (None, False)] == ["half-open", "open"]
+
+
+def test_a_probe_by_a_caller_who_failed_before_holds_nobody_up():
+    breaker = Clocked(2)
+    for caller in ("ada", "ada", "bob"):
+        assert breaker.state == "closed"
+        breaker.report(breaker.admit(), False, caller)
+    assert breaker.state == "open"
+    breaker.now = 10
+    breaker.report(breaker.admit(), False, "ada")
+    assert breaker.state == "half-open"
 
 
 def test_calls_from_before_it_opened_neither_close_nor_reopen_it():

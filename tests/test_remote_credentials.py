@@ -2,21 +2,17 @@
 
 import asyncio
 import base64
-import itertools
 import json
 import ssl
 from urllib.parse import parse_qs, unquote
 
 import pytest
 import trustme
-from hypothesis import given
-from hypothesis import strategies as st
 from starlette.responses import JSONResponse, RedirectResponse, Response
 from support import wire_agent
 from support.wire_agent import WireAgent, chunk, error, governed, status, stream, task
 
-from dd_harness.agents.events import AgentFailed, Chunk
-from dd_harness.agents.pieces import TELLING, Pieces
+from dd_harness.agents.events import AgentFailed
 
 served, wire = wire_agent.served, wire_agent.wire
 
@@ -110,20 +106,6 @@ async def test_an_echoed_secret_reaches_no_caller_ledger_or_log(tmp_path, wire, 
         everywhere = f"{view.document} {view.output} {harness.ledger} {caplog.text}"
     assert "[secret removed]" in everywhere
     assert not [at for at in range(len(SECRET) - 9) if SECRET[at : at + 10] in everywhere]
-
-
-@given(st.sets(st.integers(1, len(SECRET) + 5)), st.text("k3y/ ", min_size=3, max_size=3))
-def test_a_secret_in_any_pieces_loses_all_but_its_beginning(cuts, around):
-    def passed(text):
-        pieces, ends = Pieces(), [0, *sorted(cuts), None]
-        for start, end in itertools.pairwise(ends):
-            piece = Chunk({"artifactId": "a", "parts": [{"text": text[start:end]}]}, append=True)
-            yield pieces.scrubbed(piece, (SECRET,)).artifact["parts"][0]["text"]
-
-    left = "".join(passed(around + SECRET + around)).replace("[secret removed]", "")
-    assert left in [around + SECRET[:kept] + around for kept in range(TELLING)]
-    harmless = around + SECRET[: TELLING - 1] + " and more words"
-    assert "".join(passed(harmless)) == harmless
 
 
 @pytest.fixture(scope="module")

@@ -140,9 +140,9 @@ class Governed:
     def __init__(self, conductor, agent, runs):
         self.conductor, self.agent, self._runs = conductor, agent, runs
 
-    async def view(self, text="hello", **fields):
+    async def view(self, text="hello", principal=None, **fields):
         asked = {"schema_class": "Message", "message_text": text}
-        return await self.conductor.invoke(Request("wire", asked, **fields))
+        return await self.conductor.invoke(Request("wire", asked, **fields), principal)
 
     async def problem(self, **fields):
         """The run's problem with its `slug`, or `None` for a success."""

@@ -13,7 +13,6 @@ from dd_harness.agents import faults
 from dd_harness.agents.discovery import Endpoint
 from dd_harness.agents.events import PAUSED, SETTLED, Call, Chunk, Event, Result
 from dd_harness.agents.link import Link
-from dd_harness.agents.pieces import Pieces
 from dd_harness.protocol import shapes
 from dd_harness.retry import LOST, REFUSED
 from dd_sdk.documents import DocumentError, Json
@@ -45,7 +44,6 @@ class Client:
         self._cap = cap
         self._headers = {name: _as_sent(value) for name, value in headers.items()}
         self._again = again
-        self._pieces = Pieces()
 
     def send(self, call: Call) -> AsyncGenerator[Event, None]:
         params: Json = {"message": call.message, "configuration": {}}
@@ -82,7 +80,9 @@ class Client:
             async for result in results:
                 yield (event := self._event(result))
                 as_it_was = isinstance(event, Result) and self.state in stale
-                if self.state in SETTLED and not as_it_was and not isinstance(event, Chunk):
+                # A message may be the first of several, and only the stream's end tells.
+                more = isinstance(event, Chunk) or (isinstance(event, Result) and event.bare)
+                if self.state in SETTLED and not as_it_was and not more:
                     break
                 stale = frozenset()
             with suppress(faults.Fault, TimeoutError):  # read to its end, a connection is reused
@@ -109,8 +109,7 @@ class Client:
             raise faults.of_error(error) from None
         if not isinstance(event, Chunk):
             self.state = (event.status if isinstance(event, Result) else event).state
-        secrets = self._link.secrets
-        return self._pieces.scrubbed(event, secrets) if secrets else event
+        return event
 
     async def _results(
         self, operation: str, params: Json, repeatable: bool

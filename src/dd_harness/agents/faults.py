@@ -35,7 +35,9 @@ class Fault(AgentFailed):
     ) -> None:
         super().__init__(slug, detail, acted=acted, found=found)
         self.healthy = healthy
-        """What it tells the breaker. Whatever a caller's own request can cause is never `False`."""
+        """What it tells the breaker."""
+        self.reached = True
+        """The request got to the agent, so the caller's input may be the cause."""
         self.wait_s = wait_s
         """The least wait before trying again, or `None` where that would not help."""
         self.gone = False
@@ -56,6 +58,8 @@ def of_error(error: Exception) -> Fault:
     if isinstance(error, _NONSENSE):
         cause = error.cause if isinstance(error, DocumentError) else error
         detail = f"the agent's reply is unusable: {cause}"
+        if isinstance(error, outbound.TooLarge):
+            detail += " (max_reply_bytes)"
         return Fault("agent-error", detail, {"error": str(error)}, acted=True, healthy=None)
     if isinstance(error, outbound.NoCredentials):
         detail = "the harness cannot get a token for the agent"
@@ -66,6 +70,7 @@ def of_error(error: Exception) -> Fault:
     found = {"error": said}
     fault = Fault("agent-unavailable", detail, found, acted=acted, healthy=False, wait_s=wait_s)
     fault.gone = not isinstance(error, outbound.NoCredentials)
+    fault.reached = acted
     return fault
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from typing import Any
+from urllib.parse import quote
 
 from dd_harness import outbound
 from dd_harness.agents.registry import AgentEntry
@@ -17,10 +18,16 @@ class Link:
         auth, tls = (Auth(), None) if entry.disabled else (entry.auth, entry.tls)
         self._transport = transport or outbound.pool(tls.context() if tls else None)
         self._credentials = Credentials(auth, tls)
+        self._plain: tuple[str, ...] = ()
+        self._forms: tuple[str, ...] = ()
 
     @property
     def secrets(self) -> tuple[str, ...]:
-        return self._credentials.secrets
+        """Each as it is sent, and as it would stand in a URL."""
+        if (plain := self._credentials.secrets) is not self._plain:
+            forms = (form for s in plain for form in (s, quote(s), quote(s, safe="")))
+            self._plain, self._forms = plain, tuple(dict.fromkeys(forms))
+        return self._forms
 
     async def send(
         self, method: str, url: str, headers: Mapping[str, str], body: bytes | None = None

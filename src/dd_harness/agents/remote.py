@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import re
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Literal
@@ -23,6 +24,8 @@ Health = Literal["disabled", "unknown", "up", "down", "open", "half-open"]
 SIDE_CALL_S = 5.0
 """The time for a cancellation, or for the extended card."""
 MAX_REMEMBERED_TASKS = 1024
+_SECRET_HEADER = re.compile("key|token|secret|pass|auth|session|signature|credential")
+_SHORTEST_SECRET = 8
 
 
 class RemoteAgent:
@@ -32,6 +35,8 @@ class RemoteAgent:
         self._link = Link(entry, transport)
         self._discovery = Discovery(entry, self._link)
         self._breaker = Breaker(entry.name, entry.breaker)
+        self._gone = False
+        """A connection failed, and the agent has not served its card since."""
         self._forwarded = frozenset(name.lower() for name in entry.forward_headers)
         self._open_tasks: dict[str, dict[str, str]] = {}
         """The caller's headers by task, since an agent may need them to find it for cancelling."""
@@ -77,13 +82,14 @@ class RemoteAgent:
             raise self._circuit_open()
         reported = False
         # A deadline that a parent run has cut short says nothing of the agent.
-        had_time = call.deadline - asyncio.get_running_loop().time() > self.options.timeout_s / 2
+        allowed_s = min(self.options.timeout_s, self.options.patience_s)
+        had_time = call.deadline - asyncio.get_running_loop().time() > allowed_s / 2
 
-        def report(healthy: bool | None) -> None:
+        def report(healthy: bool | None, reached: bool = True) -> None:
             nonlocal reported
             if not reported:
                 reported = True
-                self._breaker.report(ticket, healthy)
+                self._breaker.report(ticket, healthy, call.caller if reached else None)
 
         def stopped(why: asyncio.Future[Failure]) -> None:
             """This generator lives on for a late answer, which must not count as a success."""
@@ -95,10 +101,12 @@ class RemoteAgent:
 
         call.stopped.add_done_callback(stopped)
         passed = self._passed_on(call)
+        call.secrets.update(_secrets_in(passed))
         client = Client(self._link, endpoint, self.options.max_reply_bytes, passed, again)
         try:
             async with aclosing(client.send(call)) as events:
                 async for event in events:
+                    call.secrets.update(self._link.secrets)  # a token may have been renewed
                     if not isinstance(event, Chunk):
                         status = event.status if isinstance(event, Result) else event
                         if passed and status.task_id:
@@ -106,8 +114,9 @@ class RemoteAgent:
                     yield event
             report(True if client.state in SETTLED else None)
         except Fault as fault:
-            report(fault.healthy)
+            report(fault.healthy, fault.reached)
             if fault.gone:
+                self._gone = True
                 self._discovery.lost()
             raise (fault if client.state is None else fault.after_acting()) from None
         finally:
@@ -127,9 +136,13 @@ class RemoteAgent:
         if self.options.disabled:
             found = {"error": "it is disabled in agents.yaml"}
             raise AgentFailed("agent-unavailable", "the agent is disabled", found=found)
-        if self._discovery.known and self._breaker.state == "open":
+        if self._discovery.reachable and self._discovery.known and self._breaker.state == "open":
             return self._discovery.known
-        return await self._discovery.endpoint()
+        endpoint = await self._discovery.endpoint()
+        if self._gone:  # and yet it has just served its card
+            self._gone = False
+            self._breaker.close()
+        return endpoint
 
     async def _ask(self, operation: str, params: Json, headers: dict[str, str]) -> object:
         deadline = asyncio.get_running_loop().time() + SIDE_CALL_S
@@ -162,5 +175,11 @@ class RemoteAgent:
 
     def _circuit_open(self) -> AgentFailed:
         wait = f"try again in {math.ceil(self._breaker.wait_s)} s"
-        detail = f"the agent kept failing, so its circuit breaker is open; {wait}"
+        detail = f"the agent kept failing, so its circuit breaker is open (breaker.open_s); {wait}"
         return AgentFailed("agent-unavailable", detail)
+
+
+def _secrets_in(headers: dict[str, str]) -> list[str]:
+    """Other forwarded values, such as a tenant's name, may well belong in an answer."""
+    values = (value.split() for name, value in headers.items() if _SECRET_HEADER.search(name))
+    return [word.rstrip(",") for words in values for word in words if len(word) >= _SHORTEST_SECRET]

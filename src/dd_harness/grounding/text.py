@@ -8,6 +8,7 @@ a check reads `readings`, and a removal goes through `rewritten`. All are linear
 import base64
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -20,6 +21,11 @@ _OPENS_SENTENCE = re.compile(r"[A-Z][a-z]{3,}\b|[A-Z][a-z]* ")
 
 def text_of(parts: Iterable[Json], between: str = "\n") -> str:
     return between.join(part["text"] for part in parts if "text" in part)
+
+
+def bytes_of(part: Json) -> bytes:
+    """Of a part that holds a file. ProtoJSON allows either alphabet, and no padding."""
+    return base64.b64decode(part["raw"] + "==", altchars=b"-_")
 
 
 def joined(texts: Iterable[str]) -> str:
@@ -36,12 +42,12 @@ def this_turn(output: Output, earlier: Sequence[Json]) -> Output:
     """Without the artifacts that earlier turns of the task left, unless they have changed."""
     before = Output(artifacts=list(earlier))
     artifacts = [artifact for artifact in output.artifacts if not before.holds(artifact)]
-    return Output(**vars(output) | {"artifacts": artifacts})
+    return replace(output, artifacts=artifacts)
 
 
 def answer_text(output: Output) -> str:
     """Its artifacts and its last message, or else what the agent said while it worked."""
-    if not output.parts:
+    if all(part.get("text") == "" for part in output.parts):
         return _spoken(output.history)
     written = joined(text_of(artifact["parts"], "") for artifact in output.artifacts)
     if written or not output.message:
@@ -102,7 +108,7 @@ def _runs(output: Output) -> Iterator[list[Json]]:
         *_statements([[part] for part in history + last]),
         *_statements([texts([artifact]) for artifact in output.artifacts]),
     ]
-    yield from (run for run in statements if len(run) > 1)
+    yield from (run for run in statements if len(run) > 1 or len(statements) > 1)
     if len(statements) > 1:
         yield history + last + written
         if written and (history or last):
@@ -146,6 +152,6 @@ def readable(holder: Json, between: str) -> Iterator[str]:
         rest = [value for name, value in part.items() if name not in ("text", "raw")]
         yield from strings_in(rest, keys=True)
         if "raw" in part:
-            files += base64.b64decode(part["raw"] + "==", altchars=b"-_") + between.encode()
+            files += bytes_of(part) + between.encode()
     if files:
         yield files.decode(errors="replace")

@@ -1,6 +1,8 @@
 """The privacy gate, where a run meets it: its request and its reply."""
 
 import asyncio
+import base64
+import codecs
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,7 +12,7 @@ import orjson
 
 from dd_harness.agents.output import Output
 from dd_harness.case import Failure
-from dd_harness.grounding.text import text_of
+from dd_harness.grounding.text import answer_text, bytes_of, rewritten, text_of
 from dd_harness.grounding.verdict import Reply, Verdict
 from dd_harness.privacy.gate import Screened, screen, screen_parts
 from dd_harness.privacy.rules import Policy, Privacy
@@ -42,15 +44,41 @@ class _Pass:
     def value(self, value: Any) -> Any:
         return self._take(screen(self.policy, value))
 
-    def holder(self, holder: Json, joined: bool = False) -> Json:
+    def holder(self, holder: Json) -> Json:
         """A message or an artifact."""
         rest = self.value({name: item for name, item in holder.items() if name != "parts"})
         if "parts" not in holder:
             return dict(rest)
-        return {**rest, "parts": self._take(screen_parts(self.policy, holder["parts"], joined))}
+        parts = self._take(screen_parts(self.policy, self._files(holder["parts"])))
+        return {**rest, "parts": parts}
+
+    def _pieces(self, texts: list[str]) -> list[str]:
+        """Of one text, so a value may straddle them."""
+        parts = self._take(screen_parts(self.policy, [{"text": text} for text in texts], True))
+        return [part["text"] for part in parts]
+
+    def _files(self, parts: list[Json]) -> list[Json]:
+        """A text file may come in pieces too."""
+        places = [place for place, part in enumerate(parts) if "raw" in part]
+        if len(places) < 2:
+            return parts
+        decoder = codecs.getincrementaldecoder("utf-8")()
+        try:
+            texts = [decoder.decode(bytes_of(parts[n]), n == places[-1]) for n in places]
+        except ValueError:
+            return parts
+        if (screened := self._pieces(texts)) == texts:
+            return parts
+        parts = list(parts)
+        for place, text in zip(places, screened, strict=True):
+            parts[place] = {**parts[place], "raw": base64.b64encode(text.encode()).decode()}
+        return parts
 
     def request(self, request: Request) -> Request:
-        message = self.holder(request.message)
+        message = request.message
+        if "parts" in message:
+            message = rewritten(Output(message=message), self._pieces).message or message
+        message = self.holder(message)
         if "parts" in message:  # the input only repeats their text
             document = {**request.input, "message_text": text_of(message["parts"])}
         elif request.guard_s is not None and request.input["schema_class"] == "Message":
@@ -62,11 +90,12 @@ class _Pass:
         return replace(request, input=document, message=message, options=options)
 
     def output(self, output: Output) -> Output:
+        output = rewritten(output, self._pieces)
         return replace(
             output,
             message=self.holder(output.message) if output.message else None,
             history=[self.holder(message) for message in output.history],
-            artifacts=[self.holder(artifact, joined=True) for artifact in output.artifacts],
+            artifacts=[self.holder(artifact) for artifact in output.artifacts],
             metadata=self.value(output.metadata),
         )
 
@@ -120,10 +149,18 @@ async def screen_reply(
         whole, result = (counted, repeated) if plain else (repeated, counted)
         pinned = {check.cited.key for check in verdict.sources if check.status == "verified"}
         payload = verdict.payload and dict(verdict.payload)
+        output, turn = whole.output(reply.output), verdict.turn
+        if payload and turn:  # its text is put together again, from pieces that are now clean
+            own = {artifact["artifactId"] for artifact in turn.artifacts}
+            turn = replace(
+                output, artifacts=[a for a in output.artifacts if a["artifactId"] in own]
+            )
+            payload["message_text"] = answer_text(turn)
         parts = payload.pop("parts", None) if payload and plain else None
         payload = result.value(payload)
         screened = replace(
             verdict,
+            turn=turn,
             outcome=result.value(verdict.outcome),
             payload={**payload, **result.holder({"parts": parts})} if parts else payload,
             evidence=[_evidence(item, pinned, result) for item in verdict.evidence],
@@ -134,7 +171,6 @@ async def screen_reply(
             ],
             failure=_failure(verdict.failure, repeated.value),
         )
-        output = whole.output(reply.output)
         if not plain and not verdict.withheld and pinned:
             output = _with_evidence(output, screened.evidence)
         redactions.setdefault(where, Counter()).update(counted.counts)

@@ -109,11 +109,7 @@ class Narrator:
         held = run.output.history if run.output and self._direct else []
         changes: list[Status | Chunk] = [
             *(Status(WORKING, message) for message in held if message["messageId"] not in told),
-            *(
-                Chunk(a, last=True)
-                for a in task.get("artifacts", ())
-                if a not in self._shown.artifacts
-            ),
+            *(Chunk(a, last=True) for a in task.get("artifacts", ()) if not self._shown.holds(a)),
         ]
         for change in changes:
             self._shown.apply(change)
