@@ -219,7 +219,7 @@ def conducting(folder, target, *agents, policy=None, **more):
         (function("later_pieces"), "cd"),
         (function("raises"), "model-error: .* it raised RuntimeError"),
         (function("nonsense"), "model-error: .* not a chat completion"),
-        (function("endless", max_reply_bytes=2048), "model-error: .* over the cap of 2048 bytes"),
+        (function("endless", max_reply_bytes=2048), "model-error: .* 2048 bytes .max_reply_bytes."),
         (function("slow", timeout_s=0.05), "model-timeout: .*"),
     ],
 )

@@ -81,6 +81,7 @@ def twice():
 
 
 DOUBTS = {
+    "option.csv": ("id\n1\n", {"sheet": "A"}, "--sheet does nothing for a csv file"),
     "terms.csv": ("id,n\nmean,2\nsum,7\n", {}, ":3: 'sum' could be a record.*--last-row 3"),
     "russian.csv": ("id,n\n1,Москва\n2,Казань\n".encode("cp1251"), {}, "give --encoding"),
     "pages.json": ('{"a":[{"id":1}]}\n{"b":[{"id":2}]}', {"key": "a"}, ":2: .*no key 'a'"),

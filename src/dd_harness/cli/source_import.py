@@ -4,7 +4,7 @@ import datetime
 import shlex
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -118,7 +118,8 @@ def update(
         raise HarnessError(f"{ref!r} is the old version, which never changes", "give a new --ref")
     kept = before.model_dump(exclude={"path", "url", "sha256", "origin", "date"}, exclude_none=True)
     kept["read_as"].pop("last_row", None)  # it would silently cut a table that has grown
-    _import(settings, file, _keys(ref, id_field, pinning, kept), as_json)
+    unsaid = [name for name, value in asdict(pinning).items() if value is None]
+    _import(settings, file, _keys(ref, id_field, pinning, kept), as_json, unsaid)
     if not as_json:
         print(plain(f"See what changed: dd-harness source diff {shlex.join([old, ref])}"))
 
@@ -159,7 +160,9 @@ def _keys(ref: str, id_field: str | None, pinning: Pinning, kept: Json) -> Json:
     return keys | {"snapshot_refs": [ref], "date": day.isoformat(), "read_as": reading}
 
 
-def _import(settings: Settings, file: str, keys: Json, as_json: bool) -> None:
+def _import(
+    settings: Settings, file: str, keys: Json, as_json: bool, inherited: Collection[str] = ()
+) -> None:
     from rich.console import Console
     from rich.progress import Progress, TaskID
 
@@ -176,7 +179,7 @@ def _import(settings: Settings, file: str, keys: Json, as_json: bool) -> None:
         bar.update(steps[step], completed=done)
 
     with bar, cache_of(settings) as cache:
-        imported = import_source(file, keys, sources, cache, show)
+        imported = import_source(file, keys, sources, cache, show, inherited)
     pin, count = imported.pin, imported.records
     if as_json:
         print_json(described(pin, count) | {"new": imported.is_new, "notes": imported.notes})

@@ -116,7 +116,7 @@ async def _before(grant: Grant, target: Target, request: ChatRequest, start: str
         "gen_ai.request.stream": request.stream,
         "dd.model.target": target.name,
         "dd.model.boundary": target.entry.boundary,
-        "dd.model.messages_hash": content_hash(request.conversation),
+        "dd.model.messages_hash": grant.storable(content_hash(request.conversation)),
     }
     estimate = target.estimate(request)
     body = {"attributes": attributes | estimate.attributes(*AT_MOST)}
@@ -161,7 +161,7 @@ async def _after(
         attributes["gen_ai.usage.cache_read.input_tokens"] = reply.tokens.cached
     if reply.begun:
         attributes |= {f"gen_ai.response.{name}": reply.head[name] for name in ("id", "model")}
-        attributes["dd.model.text_hash"] = reply.text_hash.hexdigest()
+        attributes["dd.model.text_hash"] = grant.storable(reply.text_hash.hexdigest())
     if reply.finish_reason:
         attributes["gen_ai.response.finish_reasons"] = [reply.finish_reason]
     if error:

@@ -74,6 +74,9 @@ class TargetEntry(Section):
     def _credentials_are_there(self) -> Self:
         if self.key and self.auth:
             raise Mistake("key and auth both give credentials; keep one", "auth")
+        is_https = (self.url or "").lower().startswith("https:")
+        if self.tls and not is_https and not (self.auth and self.auth.oauth):
+            raise Mistake(f"{self.name!r} has tls, but its url is not https", "tls")
         if self.key:
             self.key.read("key")
         if self.auth:

@@ -60,15 +60,20 @@ class Target:
     async def ask(self, request: ChatRequest, reply: Reply, deadline: float) -> None:
         """Fill `reply`, or raise `Refused`. `deadline` is the run's, on the event loop's clock."""
         now = asyncio.get_running_loop().time()
+        whose = "the agent's" if deadline < now + self.entry.timeout_s else "the target's"
         deadline = min(deadline, now + self.entry.timeout_s)
         try:
             async with asyncio.timeout_at(deadline):
                 await self._transport.ask(request, reply, deadline)
             return reply.end(request.include_usage)
         except TimeoutError:
-            failure = Refused("model-timeout", f"no whole answer within {deadline - now:.3g} s")
+            failure = Refused(
+                "model-timeout",
+                f"no whole answer within {deadline - now:.3g} s ({whose} timeout_s)",
+            )
         except outbound.TooLarge:
-            failure = Refused("model-error", str(outbound.TooLarge(self.entry.max_reply_bytes)))
+            too_large = outbound.TooLarge(self.entry.max_reply_bytes)
+            failure = Refused("model-error", f"{too_large} (max_reply_bytes)")
         except Refused as refused:
             failure = refused
         cause = f"the model target {self.name!r}: {failure.detail}"

@@ -5,7 +5,7 @@ import re
 import shutil
 import sqlite3
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,13 +18,20 @@ from dd_harness.files import replacing, sync_directory
 from dd_harness.sources.download import download, shown
 from dd_harness.sources.library import file_hash
 from dd_harness.sources.pinning import append_pin, editing, pins_in
-from dd_harness.sources.pins import Pin, is_url
+from dd_harness.sources.pins import Pin, Reading, is_url
 from dd_harness.sources.staging import Progress, Staging
 from dd_harness.sources.table import build_table
-from dd_harness.sources.unpacking import Unpacker
+from dd_harness.sources.unpacking import Part, Unpacker
 from dd_sdk.documents import Json
 
 DATA_DIR = "data"
+
+_ONLY_FOR = {
+    **dict.fromkeys(("header_row", "last_row", "keep_case"), ("csv", "xlsx")),
+    **dict.fromkeys(("delimiter", "quotes"), ("csv",)),
+    "sheet": ("xlsx",),
+    "key": ("json", "jsonl", "yaml", "xml"),
+}
 
 
 @dataclass(frozen=True)
@@ -37,11 +44,17 @@ class Imported:
 
 
 def import_source(
-    given: str, keys: Json, sources: Path, cache: Path, progress: Progress = lambda *_: None
+    given: str,
+    keys: Json,
+    sources: Path,
+    cache: Path,
+    progress: Progress = lambda *_: None,
+    inherited: Collection[str] = (),
 ) -> Imported:
     """Import a file, folder or URL, and pin it in `sources` with these `keys` of a pin.
 
     The pin is written last, so a failure at any step leaves the deployment as it was.
+    `inherited` names the options that come from an earlier version, whose format may differ.
     """
     name = shown(given) if is_url(given) else given
     keys = {"origin": name if is_url(given) else Path(given).resolve().name} | keys
@@ -55,7 +68,9 @@ def import_source(
         path = scratch / "download" if is_url(given) else Path(given)
         if is_url(given):
             download(given, path)
-        staging.read(Unpacker(scratch, draft.read_as, draft.id_field, notes).parts(path, name))
+        parts = Unpacker(scratch, draft.read_as, draft.id_field, notes).parts(path, name)
+        _check_options(draft.read_as, inherited, parts, name)
+        staging.read(parts)
         if not staging.size:
             raise ConfigError(name, None, "holds no records")
         written = scratch / "canonical.jsonl"
@@ -66,6 +81,16 @@ def import_source(
             pinned = _same_version(pin, sources)
             pin = pinned or _publish(pin, written, sources)
         return Imported(pin, staging.size, list(dict.fromkeys(notes)), is_new=not pinned)
+
+
+def _check_options(how: Reading, inherited: Collection[str], parts: list[Part], name: str) -> None:
+    idle = [key for key, only in _ONLY_FOR.items() if all(p.format not in only for p in parts)]
+    if parts[0].file.name == name:  # no folder or archive
+        idle.append("member")
+    for option in idle:
+        if getattr(how, option) and option not in inherited:
+            cause = f"--{option.replace('_', '-')} does nothing for a {parts[0].format} file"
+            raise ConfigError(name, None, cause, "leave it out")
 
 
 def _draft(keys: Json) -> Pin:
