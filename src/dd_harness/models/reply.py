@@ -11,7 +11,7 @@ from dd_harness import outbound
 from dd_harness.clock import uuid7
 from dd_harness.errors import Refused
 from dd_harness.models.usage import Tokens, count
-from dd_harness.scrub import scrub
+from dd_harness.scrub import could_begin, scrub
 from dd_sdk.documents import Json
 
 Emit = Callable[[Json], None]
@@ -122,7 +122,7 @@ class Reply:
     def _sift(self, channel: str | int, text: str) -> str:
         """A secret may be split over pieces, so what could begin one waits for the next piece."""
         text = str(scrub(self._held.pop(channel, "") + text, self.secrets))
-        cut = min((_could_begin(secret, text) for secret in self.secrets), default=len(text))
+        cut = min((could_begin(secret, text) for secret in self.secrets), default=len(text))
         self._held[channel] = text[cut:]
         return text[:cut]
 
@@ -133,16 +133,6 @@ class Reply:
 
     def _chunk(self, choices: list[Json]) -> Json:
         return {**self.head, "object": "chat.completion.chunk", "choices": choices}
-
-
-def _could_begin(secret: str, text: str) -> int:
-    """Where the longest end of the text starts that is a beginning of the secret."""
-    at = max(len(text) - len(secret), 0)
-    while (at := text.find(secret[0], at)) >= 0:
-        if secret.startswith(text[at:]):
-            return at
-        at += 1
-    return len(text)
 
 
 @contextmanager
