@@ -14,7 +14,7 @@ import pytest
 import yaml
 from pydantic import SecretStr
 from support.issuer import issuer
-from support.processes import ROOT, Deployment, shared_file
+from support.processes import ROOT, Deployment, keys_of, shared_file
 
 import dd_agents
 from dd_harness.cli.init import write_starter
@@ -43,7 +43,8 @@ def shelf(request):
     """The setting that says where projects are kept."""
     if request.param == "directory":
         return {"projects_dir": "projects"}
-    return {"database_url": request.getfixturevalue("postgres").new_database()}
+    url = request.getfixturevalue("postgres").new_database()
+    return {"database_url": url, "keys_dir": str(keys_of(url))}
 
 
 about_files = pytest.mark.parametrize("shelf", ["directory"], indirect=True)
