@@ -65,7 +65,8 @@ async def test_independent_steps_run_at_once_and_later_ones_read_them(tmp_path):
     assert run.envelope.workflow["result_hash"] == content_hash(run.envelope.payload)
     (receipt,) = steps_of(run)["c"]["receipts"]
     assert receipt["input_hash"] == content_hash(sent(agents[1].calls[0]))
-    assert (receipt["agent"], receipt["verdict"], receipt["cost"]) == ("echo", "passed", "0")
+    assert (receipt["agent"], receipt["verdict"], receipt["cost"]) == ("echo", "passed", None)
+    assert (receipt["tokens"], receipt["charged"]) == (None, "0")
 
 
 async def test_a_step_never_runs_after_a_failed_dependency(tmp_path):

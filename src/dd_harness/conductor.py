@@ -131,7 +131,8 @@ class Conductor:
     ) -> Record:
         policy, record = run.case.profile.privacy.stored, self._recorder
         if self._cut_off and run.outlasts_shutdown:
-            raise Refused("overloaded", "the harness is shutting down; the run goes on afterwards")
+            cause = "the harness is shutting down and the run goes on afterwards"
+            raise Unanswered("overloaded", run.id, cause)
         if isinstance(stop, Failure):
             stop = screen_failure(policy, replace(stop, acted=True) if run.held else stop)
             verdict = verdict.withholding(stop) if reply else Verdict(stop)

@@ -40,10 +40,12 @@ class Refused(HarnessError):
 class Unanswered(Refused):
     """A refusal of a request whose run has begun, so that its agent may have acted."""
 
-    def __init__(self, slug: str, invocation_id: str, *, idempotent: bool = False) -> None:
-        title = PROBLEMS[slug].title
+    def __init__(
+        self, slug: str, invocation_id: str, cause: str = "", *, idempotent: bool = False
+    ) -> None:
+        cause = cause or PROBLEMS[slug].title.lower()
         detail = (
-            f"{title[0].lower()}{title[1:]}, so the outcome of run {invocation_id} cannot be "
+            f"{cause}, so the outcome of run {invocation_id} cannot be "
             "given. Its agent may have acted: read that run before you ask again"
         )
         said = problem(slug, detail, acted=True, idempotent=idempotent)

@@ -4,7 +4,6 @@ from functools import cached_property
 
 from dd_harness.agents.output import Output
 from dd_harness.grounding.pinned import as_compared
-from dd_harness.grounding.pinned import as_compared
 from dd_harness.identity.principal import Principal
 from dd_harness.runs.record import Record
 from dd_harness.store import receipts

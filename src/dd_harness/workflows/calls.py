@@ -104,6 +104,8 @@ class Calls:
             "charged": answer["paid"],
             "latency_ms": answer["latency_ms"],
         }
+        if unknown := answer.get("unmetered"):
+            receipt |= dict.fromkeys(unknown) | {"unmetered": unknown}
         member = {"name": chosen.name, **seen["members"][chosen.name]}
         member["untried"] = "standings" in seen and chosen.name not in seen["standings"]
         return Called(ending, receipt, member, envelope.get("problem", {}))
