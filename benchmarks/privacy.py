@@ -3,8 +3,8 @@
     python benchmarks/privacy.py [--errors] [--speed] [--data FOLDER]
 
 A value counts as caught only if all of it is removed, as its own kind. The detectors are developed
-against tests/test_privacy_gate.py, not against these sets; docs/privacy.md states the exception.
-`--data` adds each line of a folder's files as a negative.
+against tests/checks/test_privacy_gate.py, not against these sets; docs/privacy.md states the
+exception. `--data` adds each line of a folder's files as a negative.
 """
 
 import argparse
@@ -21,9 +21,9 @@ from faker import Faker
 from stdnum import issn
 from stdnum.iso7064 import mod_11_2
 
-from dd_harness.privacy.finding import Finder
-from dd_harness.privacy.gate import screen
-from dd_harness.privacy.rules import KINDS, Policy
+from dd_harness.checks.detectors import Finder
+from dd_harness.checks.privacy import screen
+from dd_harness.domain.profile import KINDS, Policy
 
 ROOT = Path(__file__).parents[1]
 POLICY = Policy.model_validate("redact")

@@ -4,11 +4,11 @@ import asyncio
 
 import orjson
 
-from dd_harness.clock import uuid7
-from dd_harness.store.entries import Draft
-from dd_harness.store.jsonl import JsonlStore
-from dd_harness.store.keys import Keys
-from dd_harness.store.protocol import Query
+from dd_harness.base.clock import uuid7
+from dd_harness.ledger.entries import Draft
+from dd_harness.ledger.jsonl import JsonlStore
+from dd_harness.ledger.keys import Keys
+from dd_harness.ledger.store import Query
 
 AT_ONCE = 500
 

@@ -20,12 +20,11 @@ from uvicorn.server import ServerState
 
 import dd_sdk
 from dd_harness import Request, Settings
-from dd_harness.runs.record import Record
-from dd_harness.telemetry.logs import Log
-from dd_harness.telemetry.metrics import Metrics, Traffic
+from dd_harness.ledger.record import Record
 from dd_harness.testing import make_conductor
-from dd_harness.transport.connections import Connection, Connections
-from dd_harness.transport.edge import Edge
+from dd_harness.transport.listener import Connection, Connections, Edge
+from dd_harness.transport.logs import Log
+from dd_harness.transport.metrics import Metrics, Traffic
 
 CALLS, ROUNDS = 2000, 7
 REQUEST = (

@@ -5,22 +5,23 @@ from typing import TYPE_CHECKING
 from dd_sdk.lazy import exported
 
 if TYPE_CHECKING:
-    from dd_harness.conductor import Conductor
-    from dd_harness.errors import HarnessError, Refused
-    from dd_harness.identity.principal import Principal
-    from dd_harness.runs.request import Request
-    from dd_harness.settings import Settings, build_conductor
+    from dd_harness.base.errors import HarnessError, Refused
+    from dd_harness.build import build_conductor
+    from dd_harness.conductor.conductor import Conductor
+    from dd_harness.domain.principal import Principal
+    from dd_harness.domain.request import Request
+    from dd_harness.settings import Settings
 else:  # importing one small module of the package must not load all the others
     __getattr__ = exported(
         __name__,
         {
-            "Conductor": "conductor",
-            "HarnessError": "errors",
-            "Refused": "errors",
-            "Principal": "identity.principal",
-            "Request": "runs.request",
+            "Conductor": "conductor.conductor",
+            "HarnessError": "base.errors",
+            "Refused": "base.errors",
+            "Principal": "domain.principal",
+            "Request": "domain.request",
             "Settings": "settings",
-            "build_conductor": "settings",
+            "build_conductor": "build",
         },
     )
 

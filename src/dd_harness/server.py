@@ -14,48 +14,40 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from dd_harness.agents.cards import Card
-from dd_harness.agents.events import Agent, AgentFailed
-from dd_harness.background import Background
-from dd_harness.conductor import Conductor
-from dd_harness.errors import HarnessError, Refused
-from dd_harness.identity.principal import Identity, Principal
-from dd_harness.runs.snapshot import Snapshot
-from dd_harness.settings import Settings, build_conductor, build_identity
-from dd_harness.snapshots import gaps, idle_terms
-from dd_harness.store.lock import note_address
-from dd_harness.telemetry.export import export_traces
-from dd_harness.telemetry.logs import Log
-from dd_harness.telemetry.metrics import Traffic
-from dd_harness.transport import (
-    a2a,
+from dd_harness.base.errors import HarnessError, Refused
+from dd_harness.base.jobs import Background
+from dd_harness.base.urls import is_loopback, url_of
+from dd_harness.build import build_conductor, gaps, idle_terms
+from dd_harness.conductor.conductor import Conductor
+from dd_harness.conductor.snapshot import Snapshot
+from dd_harness.domain.card import Card
+from dd_harness.domain.events import Agent, AgentFailed
+from dd_harness.domain.principal import Identity, Principal
+from dd_harness.ledger.runs_directory import note_address
+from dd_harness.settings import Settings
+from dd_harness.transport import grants, replicas
+from dd_harness.transport.a2a.routes import a2a_routes
+from dd_harness.transport.http import GRANT_PATH, Site, problem_response
+from dd_harness.transport.identity import build_identity
+from dd_harness.transport.listener import OwnSiteOnly, Server, listen
+from dd_harness.transport.local_access import MarkRemote
+from dd_harness.transport.logs import Log
+from dd_harness.transport.metrics import Traffic
+from dd_harness.transport.rest import (
     admin,
-    catalogue,
-    chat,
     evaluations,
     feedback,
-    grants,
-    metrics,
-    overview,
     profile,
     projects,
-    public,
-    reading,
     releases,
-    replicas,
     reviews,
+    runs,
     sources,
-    whoami,
 )
-from dd_harness.transport.http import GRANT_PATH, Site, problem_response
-from dd_harness.transport.listening import Server, listen
-from dd_harness.transport.locality import MarkRemote
-from dd_harness.transport.origins import OwnSiteOnly
-from dd_harness.urls import is_loopback, url_of
+from dd_harness.transport.rest.status import metrics_routes, public_routes, whoami_routes
+from dd_harness.transport.tracing import export_traces
 from dd_harness.workbench import files, sign_in
 from dd_sdk.documents import Json
-
-__all__ = ["build_app", "listen", "serve", "serving_grants"]
 
 _CALL = re.compile(r"(/agents/[^/]+)?/a2a")
 
@@ -71,12 +63,31 @@ class _App(Starlette):
 
 def build_app(site: Site, traffic: Traffic | None = None, *, workbench: bool = False) -> Starlette:
     site.conductor.grants.url = (site.settings.grant_url or site.url).rstrip("/") + GRANT_PATH
-    groups = [a2a, catalogue, grants, chat, public, reading, admin, projects, reviews, whoami]
-    groups += [releases, evaluations, feedback, overview, profile, sources, replicas]
-    routes = [route for group in groups for route in group.routes(site)]
+    groups = [
+        a2a_routes,
+        profile.catalogue_routes,
+        grants.source_routes,
+        grants.model_routes,
+        public_routes,
+        runs.routes,
+        admin.routes,
+        projects.routes,
+        reviews.routes,
+        whoami_routes,
+    ]
+    groups += [
+        releases.routes,
+        evaluations.routes,
+        feedback.routes,
+        runs.overview_routes,
+        profile.routes,
+        sources.routes,
+        replicas.routes,
+    ]
+    routes = [route for group in groups for route in group(site)]
     if workbench:
         routes += [*sign_in.routes(site), *files.routes()]
-    app = _App(routes=[*routes, *metrics.routes(site, traffic or Traffic())])
+    app = _App(routes=[*routes, *metrics_routes(site, traffic or Traffic())])
     for status in (404, 405):
         app.add_exception_handler(status, _no_such_route)
     app.router.redirect_slashes = False  # a redirect would be built from the request's Host

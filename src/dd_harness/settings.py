@@ -1,37 +1,40 @@
-"""The settings of a deployment, and the conductor that they describe.
+"""The settings of a deployment, and the ledger, sources and projects that they name.
 
-Every command reads the settings and few need a conductor, so its parts are imported where used.
+Every command reads the settings, so what only some need is imported where it is used.
 """
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import TYPE_CHECKING, Any, Literal
 from urllib.parse import urlsplit
 
 from pydantic import Field, SecretStr, ValidationError
 
-import dd_sdk
-from dd_harness.config import ConfigFile, FilePath, Words, explain
-from dd_harness.errors import ConfigError, HarnessError, Refused
-from dd_harness.identity.options import OidcOptions
-from dd_harness.identity.principal import Asserted, Identity, Principal
-from dd_harness.runs.slots import Limits
-from dd_harness.store.keys import Keys, required
-from dd_harness.store.opening import DatabaseUrl, InDatabase, InFiles
-from dd_harness.store.protocol import Reader, Store
-from dd_harness.urls import HttpUrl, SecureUrl, is_loopback
+from dd_harness.base.config import ConfigFile, FilePath, Section, Words, explain
+from dd_harness.base.errors import ConfigError, HarnessError, Refused
+from dd_harness.base.urls import HttpUrl, SecureUrl, is_loopback
+from dd_harness.domain.limits import Limits
+from dd_harness.domain.principal import Principal
+from dd_harness.ledger.backends import DatabaseUrl, InDatabase, InFiles
+from dd_harness.ledger.keys import Keys, required
+from dd_harness.ledger.store import Reader, Store
 
 if TYPE_CHECKING:
-    from dd_harness.agents.events import Agent
-    from dd_harness.conductor import Conductor
-    from dd_harness.projects.library import Projects
-    from dd_harness.runs.snapshot import Snapshot
+    from dd_harness.projects.service import Projects
     from dd_harness.sources.library import Sources
-    from dd_harness.store.postgres.writing import PostgresStore
+
+
+class OidcOptions(Section):
+    oidc_issuer: SecureUrl | None = None
+    oidc_client_id: str | None = None
+    oidc_audience: str | None = None
+    oidc_subject_claim: str = "sub"
+    oidc_roles_claim: str | None = None
+    oidc_tenant_claim: str | None = None
+
 
 _IRREGULAR = {
     "models": "DD_MODELS_CONFIG",
@@ -212,78 +215,6 @@ class Settings(Limits, OidcOptions):
             raise HarnessError(f"{named} is set without DD_OIDC_ISSUER", "set both, or neither")
 
 
-def build_conductor(settings: Settings, agents: Iterable[dd_sdk.Agent | Agent] = ()) -> Conductor:
-    """A conductor that holds the ledger's lock until it is closed.
-
-    `agents` run in this process, beside those of `agents.yaml`, and the profile governs them alike.
-    """
-    from dd_harness.agents.local import LocalAgent
-    from dd_harness.snapshots import live_snapshot, snapshot_under, wait_for
-
-    settings.check_in_effect()
-    own = [LocalAgent(agent) if isinstance(agent, dd_sdk.Agent) else agent for agent in agents]
-    settings.path("runs")
-    # A first start with a mistake in its files leaves no ledger. A later one takes the lock
-    # first, so that nothing can be published between reading the ledger and serving.
-    snapshot = None if has_ledger(settings) else live_snapshot(settings, own)
-    store = open_store(settings)
-    try:
-        first = snapshot or live_snapshot(settings, own)
-    except HarnessError:
-        wait_for(store.close())
-        raise
-    load = partial(snapshot_under, settings, first.own, first.in_force)
-    return assemble(settings, load, first, store)
-
-
-def assemble(
-    settings: Settings, load: Callable[[], Snapshot], first: Snapshot, store: Store
-) -> Conductor:
-    """A conductor on an open ledger, with every part that the settings ask for."""
-    from dd_harness.conductor import Conductor
-    from dd_harness.provenance import CrateWriter
-
-    replicas = None
-    if settings.database_url:
-        from dd_harness.replicas.others import Replicas  # it needs the extra
-
-        store = cast("PostgresStore", store)
-        replicas = Replicas(store, settings.database_url, settings.replica_timeout_s)
-    conductor = Conductor(load, first, store, settings, settings.principal, replicas)
-    conductor.project_summary = lambda who, id: open_projects(settings, store).summary_for(who, id)
-    if settings.write_crate:
-        crates = CrateWriter(store, settings.path("runs"))
-        conductor.live.listeners.append(crates.hear)
-        conductor.closers.append(crates.close)
-    if settings.review_webhook:
-        tell_of_reviews(conductor, settings.review_webhook, settings.harness_url)
-    return conductor
-
-
-def tell_of_reviews(conductor: Conductor, webhook: str, site_url: str | None) -> None:
-    from dd_harness.review.notices import Notices
-
-    notices = Notices(
-        conductor.store, conductor.jobs, lambda: conductor.snapshot.profile, webhook, site_url
-    )
-    conductor.upkeep.chores.append(notices.keep_telling)
-    conductor.live.listeners.append(notices.hear)
-    conductor.closers.append(notices.close)
-
-
-def build_identity(settings: Settings) -> Identity:
-    if settings.oidc_issuer:
-        from dd_harness.identity.oidc import Oidc  # Authlib is slow to import
-
-        return Oidc(settings)
-    if settings.principal is None:
-        remedy = (
-            "set DD_OIDC_ISSUER for callers to sign in, or DD_PRINCIPAL_ID to act for one party"
-        )
-        raise HarnessError("calls would act for nobody", remedy)
-    return Asserted(settings.principal)
-
-
 def load_sources(settings: Settings) -> Sources:
     from dd_harness.sources.library import Sources
 
@@ -297,8 +228,8 @@ def load_sources(settings: Settings) -> Sources:
 
 def open_projects(settings: Settings, serving: Reader | None = None) -> Projects:
     """With `serving`, for the running loop, whose connections to the database it shares."""
-    from dd_harness.projects.library import Projects
-    from dd_harness.projects.shelf import DirectoryShelf
+    from dd_harness.projects.service import Projects
+    from dd_harness.projects.storage import DirectoryShelf
 
     if settings.database_url is None:
         if serving and settings.projects_dir is None:

@@ -7,11 +7,11 @@ from contextlib import asynccontextmanager
 import pytest
 from pydantic import SecretStr
 
-from dd_harness.store.entries import Draft, Entry
-from dd_harness.store.jsonl import JsonlStore
-from dd_harness.store.keys import Keys
-from dd_harness.store.opening import InDatabase
-from dd_harness.store.protocol import Conflict
+from dd_harness.ledger.backends import InDatabase
+from dd_harness.ledger.entries import Draft, Entry
+from dd_harness.ledger.jsonl import JsonlStore
+from dd_harness.ledger.keys import Keys
+from dd_harness.ledger.store import Conflict
 from support.processes import keys_of
 
 

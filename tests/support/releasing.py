@@ -10,8 +10,8 @@ from pydantic import BaseModel
 import dd_sdk
 from dd_harness import Request, Settings, build_conductor
 from dd_harness.server import build_app
-from dd_harness.settings import build_identity
 from dd_harness.transport.http import Site
+from dd_harness.transport.identity import build_identity
 from support.processes import Deployment
 
 ROLES = {

@@ -3,15 +3,15 @@
 from collections import Counter
 from contextlib import aclosing, suppress
 
-from dd_harness.errors import HarnessError
-from dd_harness.runs import listing
-from dd_harness.runs.record import Record
-from dd_harness.runs.replay import Replayer
-from dd_harness.store.entries import Damaged
-from dd_harness.store.keys import Keys
-from dd_harness.store.protocol import Query
-from dd_harness.store.reading import JsonlReader
-from dd_harness.workflows import replay as workflows
+from dd_harness.audit.replay import Replayer
+from dd_harness.base.errors import HarnessError
+from dd_harness.ledger import listing
+from dd_harness.ledger.entries import Damaged
+from dd_harness.ledger.jsonl import JsonlReader
+from dd_harness.ledger.keys import Keys
+from dd_harness.ledger.record import Record
+from dd_harness.ledger.store import Query
+from dd_harness.workflows import replay
 
 ALIKE = 25
 """Runs of one agent with one ending that are replayed in a ledger. Load tests make thousands."""
@@ -40,7 +40,7 @@ async def _differences(runs):
                 continue
             differences = (await replayer.replay(record)).differences
             with suppress(HarnessError):  # it is no workflow's run, or did not get to its end
-                differences += (await workflows.replay(store, record)).differences
+                differences += (await replay.replay(store, record)).differences
             if differences:
                 yield f"{row.agent} {row.id}: {'; '.join(differences)}"
     finally:

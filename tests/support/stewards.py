@@ -4,8 +4,8 @@ import asyncio
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
-from dd_harness.identity.principal import Principal
-from dd_harness.policy.profile import Profile
+from dd_harness.domain.principal import Principal
+from dd_harness.domain.profile import Profile
 from dd_harness.testing import make_conductor
 from support.accounts import say
 

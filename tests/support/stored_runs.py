@@ -1,7 +1,7 @@
 """Agents that end runs in every way, for tests of what is read back."""
 
-from dd_harness.agents.events import Status
-from dd_harness.runs.request import Request
+from dd_harness.domain.events import Status
+from dd_harness.domain.request import Request
 from dd_harness.testing import ScriptedAgent, make_conductor
 from dd_sdk.hashing import content_hash
 

@@ -11,11 +11,11 @@ from starlette.datastructures import Headers
 from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
-from dd_harness.agents.registry import AgentEntry
-from dd_harness.agents.remote import RemoteAgent
-from dd_harness.case import Failure
-from dd_harness.runs.request import Request
+from dd_harness.domain.case import Failure
+from dd_harness.domain.request import Request
 from dd_harness.testing import make_conductor
+from dd_harness.upstream.a2a import RemoteAgent
+from dd_harness.upstream.agents_file import AgentEntry
 from support.doubles import serving
 
 

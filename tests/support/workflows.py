@@ -4,7 +4,7 @@ import asyncio
 import inspect
 
 from dd_harness import Principal, Request
-from dd_harness.runs.record import Record
+from dd_harness.ledger.record import Record
 from dd_harness.testing import ScriptedAgent
 from dd_harness.workflows.agent import Workflow
 from dd_harness.workflows.replay import replay

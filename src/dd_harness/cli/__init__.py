@@ -9,8 +9,8 @@ from typing import Any
 import typer
 from typer.core import TyperCommand, TyperGroup
 
+from dd_harness.base.errors import HarnessError
 from dd_harness.cli import shared
-from dd_harness.errors import HarnessError
 
 COMMANDS = {
     "serve": ("serve", "Serve the agents that the profile permits."),

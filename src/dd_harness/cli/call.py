@@ -12,14 +12,14 @@ from urllib.parse import quote
 
 import typer
 
-from dd_harness.agents.events import AgentFailed
-from dd_harness.cli import ledger
-from dd_harness.cli.remote import SIGN_IN, Remote, RemoteRefusal, running_server
+from dd_harness.base.errors import HarnessError
+from dd_harness.checks.redaction import screen_request
+from dd_harness.cli import local
+from dd_harness.cli.api_client import SIGN_IN, Remote, RemoteRefusal, running_server
 from dd_harness.cli.shared import AsJson, Config, Url, plain, print_json, settings_from
-from dd_harness.errors import HarnessError
-from dd_harness.runs.request import Request
-from dd_harness.runs.screening import screen_request
-from dd_harness.settings import Settings, build_conductor
+from dd_harness.domain.events import AgentFailed
+from dd_harness.domain.request import Request
+from dd_harness.settings import Settings
 from dd_sdk.client import CallError, Client
 from dd_sdk.contract import AGENT_SPEC, Envelope
 from dd_sdk.documents import DocumentError, Json, check_contract, parse
@@ -106,7 +106,7 @@ def in_full(envelope: Envelope) -> Iterator[str]:
 
 async def _preview(settings: Settings, name: str, given: Json | str) -> Json:
     """The privacy gate alone. No run is made, and only --text needs the agent's card."""
-    from dd_harness.snapshots import live_snapshot
+    from dd_harness.build import live_snapshot
 
     snapshot = live_snapshot(settings)
     try:
@@ -217,9 +217,10 @@ def card_at(url: str, agent: str) -> Json:
 async def here(
     settings: Settings, agent: str, given: Json | str, key: str | None, project: str | None
 ) -> Json:
+    from dd_harness.build import build_conductor
     from dd_harness.server import serving_grants  # the other commands start faster without it
 
-    caller = await ledger.signed_in(settings)
+    caller = await local.signed_in(settings)
     conductor = build_conductor(settings)
     # The conductor starts last and closes first, since runs that it takes up need their grants.
     async with serving_grants(conductor, settings), conductor:

@@ -8,16 +8,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dd_harness.cli import ledger
+from dd_harness.base.errors import ConfigError, HarnessError
+from dd_harness.build import live_snapshot
+from dd_harness.cli import local
 from dd_harness.cli.shared import AsJson, Config, plain, print_json, settings_from
-from dd_harness.errors import ConfigError, HarnessError
-from dd_harness.runs.record import Record
-from dd_harness.snapshots import live_snapshot
-from dd_harness.store.protocol import Reader
+from dd_harness.ledger.record import Record
+from dd_harness.ledger.store import Reader
 from dd_sdk.documents import Json
 
 if TYPE_CHECKING:
-    from dd_harness.testing.golden.comparing import Replayed
+    from dd_harness.testing.golden import Replayed
+
 
 FOLDER = Path("evals/golden")
 AT_ONCE = 8
@@ -91,9 +92,8 @@ def add(
     """Make a case of one of your runs. It holds the run's input and answer."""
     import yaml
 
-    from dd_harness.testing.golden.capturing import capture
-    from dd_harness.testing.golden.comparing import Replayed, write
-    from dd_harness.testing.golden.scenario import Scenario
+    from dd_harness.testing.golden import Replayed, capture, write
+    from dd_harness.testing.scenario import Scenario
 
     if not re.fullmatch(r"\w[\w-]{0,99}", case):
         raise HarnessError(
@@ -110,7 +110,7 @@ def add(
             raise HarnessError(f"there is no run with the id {invocation_id[:64]!r}")
         return await capture(store, record, sources)
 
-    document = ledger.reading(settings, captured)
+    document = local.reading(settings, captured)
     text = yaml.safe_dump(document, sort_keys=False, allow_unicode=True, width=100).encode()
     with tempfile.TemporaryDirectory() as scratch:  # so that it is tried as it will be read
         write(draft := Path(scratch, path.name), text)
@@ -124,8 +124,8 @@ def add(
 
 
 def _replayed(folder: Path, names: list[str]) -> "list[Replayed]":
-    from dd_harness.testing.golden.comparing import Replayed
-    from dd_harness.testing.golden.scenario import Scenario
+    from dd_harness.testing.golden import Replayed
+    from dd_harness.testing.scenario import Scenario
 
     files = sorted(folder.glob("[!.]*"))
     paths = {path.stem: path for path in files if path.suffix.lower() in (".yaml", ".yml")}

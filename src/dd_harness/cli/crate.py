@@ -6,12 +6,11 @@ from urllib.parse import quote
 
 import typer
 
-from dd_harness import provenance
-from dd_harness.cli import ledger
-from dd_harness.cli.remote import Remote
+from dd_harness.cli import local
+from dd_harness.cli.api_client import Remote
 from dd_harness.cli.shared import Config, Url, plain, settings_from
-from dd_harness.runs import listing
-from dd_harness.store.protocol import Reader
+from dd_harness.ledger import crates, listing
+from dd_harness.ledger.store import Reader
 
 app = typer.Typer()
 
@@ -26,10 +25,10 @@ def crate(
     """Write a run's Process Run Crate, unpacked."""
 
     async def built(store: Reader) -> bytes:
-        return provenance.zipped(await listing.find(store, None, invocation_id))
+        return crates.zipped(await listing.find(store, None, invocation_id))
 
-    zipped = _fetched(url, invocation_id) if url else ledger.reading(settings_from(config), built)
-    for name in provenance.unpack(zipped, out):
+    zipped = _fetched(url, invocation_id) if url else local.reading(settings_from(config), built)
+    for name in crates.unpack(zipped, out):
         print(plain(out / name))
 
 

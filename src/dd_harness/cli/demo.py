@@ -18,11 +18,11 @@ import orjson
 import typer
 import yaml
 
+from dd_harness.base.errors import HarnessError
 from dd_harness.cli.call import summary
 from dd_harness.cli.init import program, write_starter
 from dd_harness.cli.shared import print_marked
-from dd_harness.errors import HarnessError
-from dd_harness.provenance import unpack
+from dd_harness.ledger.crates import unpack
 from dd_sdk.client import CallError, Client, Result
 from dd_sdk.documents import Json
 from dd_sdk.hashing import canonical
@@ -110,7 +110,7 @@ def demo(
     """
     port = (8100 if serve else 0) if port is None else port
     if port:  # say at once that it is taken
-        from dd_harness.server import listen
+        from dd_harness.transport.listener import listen
 
         listen("127.0.0.1", port).close()
     with ExitStack() as stack:

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from dd_harness import server
 from dd_harness.cli.serve import LogFormat, run_until_stopped
-from dd_harness.identity.oidc import Oidc
-from dd_harness.settings import Settings, build_identity
-from dd_harness.telemetry.logs import Log
-from dd_harness.telemetry.metrics import Traffic
-from dd_harness.transport.listening import Server, listen
-from dd_harness.transport.origins import OwnSiteOnly
+from dd_harness.settings import Settings
+from dd_harness.transport.identity import build_identity
+from dd_harness.transport.listener import OwnSiteOnly, Server, listen
+from dd_harness.transport.logs import Log
+from dd_harness.transport.metrics import Traffic
+from dd_harness.transport.oidc import Oidc
 from dd_harness.workbench.demo_issuer import CLIENT_ID, DemoIdentity, DemoIssuer
 
 _HOST = "127.0.0.1"

@@ -11,9 +11,11 @@ import orjson
 import typer
 from rich.console import Console
 
-from dd_harness.cli import ledger
+from dd_harness.base.errors import HarnessError
+from dd_harness.build import build_conductor, live_snapshot
+from dd_harness.cli import local
+from dd_harness.cli.api_client import Remote, path_of
 from dd_harness.cli.evaluation_output import Outputs, print_report
-from dd_harness.cli.remote import Remote
 from dd_harness.cli.shared import (
     AsJson,
     Config,
@@ -24,20 +26,18 @@ from dd_harness.cli.shared import (
     settings_from,
     spread,
 )
-from dd_harness.cli.stewarding import path_of
-from dd_harness.errors import HarnessError
-from dd_harness.evaluation import stored, wording
-from dd_harness.evaluation.report import Report
-from dd_harness.evaluation.running import CONCURRENCY, MAX_CONCURRENCY, Progress
-from dd_harness.identity.principal import Principal
-from dd_harness.policy.profile import Profile
-from dd_harness.settings import Settings, build_conductor
-from dd_harness.snapshots import live_snapshot
-from dd_harness.store.lock import is_locked
-from dd_harness.store.protocol import Reader, Store
+from dd_harness.domain.principal import Principal
+from dd_harness.domain.profile import Profile
+from dd_harness.ledger.runs_directory import is_locked
+from dd_harness.ledger.store import Reader, Store
+from dd_harness.releases import evaluations, report_formats
+from dd_harness.releases.report import Report
+from dd_harness.releases.runner import CONCURRENCY, MAX_CONCURRENCY, Progress
+from dd_harness.settings import Settings
 
 if TYPE_CHECKING:
-    from dd_harness.evaluation.orders import Order
+    from dd_harness.releases.runner import Order
+
 
 T = TypeVar("T")
 
@@ -62,9 +62,9 @@ def run(
     url: Url = None,
 ) -> None:
     """Run a dataset on the files as they now are. Exit 1 unless it passes."""
-    from dd_harness.evaluation.cases import SUFFIXES, load_dataset
-    from dd_harness.evaluation.orders import Order
-    from dd_harness.transport.operations import validated
+    from dd_harness.releases.cases import SUFFIXES, load_dataset
+    from dd_harness.releases.runner import Order
+    from dd_harness.transport.rest.operations import validated
 
     settings, path = settings_from(config), Path(dataset)
     is_file = path.suffix.lower() in SUFFIXES or path.name != dataset or path.is_file()
@@ -127,13 +127,13 @@ def cancel(
 
     async def here(store: Store) -> Report:
         caller = await _acting(settings, profile)
-        return await stored.cancel(store, caller, name, ledger.lives(settings))
+        return await evaluations.cancel(store, caller, name, local.lives(settings))
 
     if server := Remote.writing(url, settings):
         report = Report.model_validate(server.post(path_of("evaluations", name) + "/cancel", {}))
     else:
         profile = live_snapshot(settings).profile
-        report = ledger.writing(settings, here)
+        report = local.writing(settings, here)
     if as_json:
         print_json(report.model_dump(mode="json"))
     else:
@@ -160,7 +160,7 @@ def list_(
                 report.dataset.name,
                 report.candidate.configuration[:12],
                 report.total and f"{(s := report.total.candidate).passed}/{s.measured}",
-                wording.verdict(report),
+                report_formats.verdict_line(report),
             )
             for report in reports
         ),
@@ -196,7 +196,7 @@ def _run_there(server: Remote, order: "Order", progress: Progress) -> Report:
 
 
 async def _run_here(settings: Settings, order: "Order", progress: Progress) -> Report:
-    from dd_harness.evaluation.orders import carry_out
+    from dd_harness.releases.runner import carry_out
     from dd_harness.server import serving_grants
 
     conductor = build_conductor(settings)
@@ -212,7 +212,7 @@ async def _run_here(settings: Settings, order: "Order", progress: Progress) -> R
 
 
 async def _acting(settings: Settings, profile: Profile) -> Principal:
-    return profile.with_roles(await ledger.signed_in(settings))
+    return profile.with_roles(await local.signed_in(settings))
 
 
 def _read(url: str | None, settings: Settings, name: str, beside: str | None = None) -> Report:
@@ -220,12 +220,12 @@ def _read(url: str | None, settings: Settings, name: str, beside: str | None = N
     if server := Remote.writing(url, settings):
         path = path_of("evaluations", name)
         return Report.model_validate(server.get(path, {"beside": beside}))
-    lives = ledger.lives(settings)
+    lives = local.lives(settings)
     if beside:
         return _reading(
-            settings, lambda store, who: stored.compare(store, who, beside, name, lives)
+            settings, lambda store, who: evaluations.compare(store, who, beside, name, lives)
         )
-    report = _reading(settings, lambda store, who: stored.find(store, who, name, lives))
+    report = _reading(settings, lambda store, who: evaluations.find(store, who, name, lives))
     if report.ended is None and lives is None and is_locked(settings.path("runs")):
         report.reasons.append("another command holds the ledger, and may still be running it")
     return report
@@ -238,7 +238,9 @@ def _listed(url: str | None, settings: Settings, limit: int) -> list[Report]:
 
     async def newest(store: Reader, viewer: Principal) -> list[Report]:
         found: list[Report] = []
-        async with aclosing(stored.reports(store, viewer, lives=ledger.lives(settings))) as reports:
+        async with aclosing(
+            evaluations.reports(store, viewer, lives=local.lives(settings))
+        ) as reports:
             while len(found) < limit and (report := await anext(reports, None)):
                 found.append(report)
         return found
@@ -252,4 +254,4 @@ def _reading(settings: Settings, work: Callable[[Reader, Principal], Awaitable[T
     async def as_viewer(store: Reader) -> T:
         return await work(store, await _acting(settings, profile))
 
-    return ledger.reading(settings, as_viewer)
+    return local.reading(settings, as_viewer)

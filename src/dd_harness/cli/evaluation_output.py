@@ -7,11 +7,11 @@ from typing import Annotated
 
 import typer
 
+from dd_harness.base.errors import ConfigError
+from dd_harness.base.files import replacing
 from dd_harness.cli.shared import AsJson, print_json, print_table
-from dd_harness.errors import ConfigError
-from dd_harness.evaluation import wording
-from dd_harness.evaluation.report import CaseResult, Report
-from dd_harness.files import replacing
+from dd_harness.releases import report_formats
+from dd_harness.releases.report import CaseResult, Report
 
 MAX_PRINTED = 10
 
@@ -35,8 +35,7 @@ class Outputs:
 
     def give(self, report: Report) -> None:
         """Exits 1 unless it passed."""
-        from dd_harness.evaluation.junit import junit
-        from dd_harness.evaluation.page import page
+        from dd_harness.releases.report_formats import junit, page
 
         for path, render in ((self.junit, junit), (self.html, page)):
             if path is None:
@@ -56,24 +55,24 @@ class Outputs:
 
 
 def print_report(report: Report) -> None:
-    for name, said in wording.facts(report):
-        print(f"{name:<12}{wording.readable(said)}")
+    for name, said in report_formats.facts_of(report):
+        print(f"{name:<12}{report_formats.readable(said)}")
     if report.scenarios:
         print()
-        print_table(*wording.table(report))
-    _print_cases(wording.failures(report), "failed")
-    _print_cases(wording.ended_at_admission(report), "ended at admission")
+        print_table(*report_formats.table(report))
+    _print_cases(report_formats.failures(report), "failed")
+    _print_cases(report_formats.ended_at_admission(report), "ended at admission")
     if report.dataset.blind and report.cases is None:
         print("\nThe dataset is blind, so its cases are not shown.")
-    print(f"\n{wording.verdict(report)}")
+    print(f"\n{report_formats.verdict_line(report)}")
     for reason in report.reasons:
-        print(f"  {wording.readable(reason)}")
+        print(f"  {report_formats.readable(reason)}")
 
 
 def _print_cases(cases: list[CaseResult], which: str) -> None:
     for case in cases[:MAX_PRINTED]:
-        print(f"\n{wording.mark(case)} {wording.readable(case.id)}")
-        for line in filter(None, (case.input, *wording.remarks(case))):
-            print(f"  {wording.readable(line)}")
+        print(f"\n{report_formats.mark(case)} {report_formats.readable(case.id)}")
+        for line in filter(None, (case.input, *report_formats.remarks(case))):
+            print(f"  {report_formats.readable(line)}")
     if len(cases) > MAX_PRINTED:
         print(f"\n{len(cases) - MAX_PRINTED} more {which}; --json, --junit and --html list them.")

@@ -9,13 +9,13 @@ from typing import Annotated, Any
 
 import typer
 
-from dd_harness.cli import ledger
-from dd_harness.cli.remote import Remote
-from dd_harness.cli.shared import AsJson, Config, Url, output_file, plain, settings_from
-from dd_harness.cli.stewarding import (
+from dd_harness.base.errors import HarnessError
+from dd_harness.cli import local
+from dd_harness.cli.api_client import (
     Cursor,
     Limit,
     Reason,
+    Remote,
     Run,
     ask_with,
     party,
@@ -23,8 +23,8 @@ from dd_harness.cli.stewarding import (
     print_lines,
     print_page,
 )
-from dd_harness.errors import HarnessError
-from dd_harness.store.protocol import Store
+from dd_harness.cli.shared import AsJson, Config, Url, output_file, plain, settings_from
+from dd_harness.ledger.store import Store
 from dd_sdk.documents import DocumentError, Json, parse
 
 Which = Annotated[str, typer.Argument(metavar="ID", help="The feedback's id.")]
@@ -152,7 +152,8 @@ def export(
     config: Config = None,
 ) -> None:
     """Write the verified cases as JSONL, through the privacy gate. The ledger records who did."""
-    from dd_harness.feedback import cases
+    from dd_harness.releases import feedback as cases
+    from dd_harness.releases.feedback import HELD_BACK
 
     settings = settings_from(config)
     server = Remote.writing(url, settings)
@@ -160,19 +161,19 @@ def export(
         raise HarnessError("a server exports the tenant of DD_TOKEN", "leave --tenant out")
 
     async def here(store: Store) -> tuple[bytes, int]:
-        from dd_harness.snapshots import live_snapshot
+        from dd_harness.build import live_snapshot
 
         snapshot = await asyncio.to_thread(live_snapshot, settings)
         await snapshot.close()
-        return await cases.export(store, snapshot.profile, ledger.operator(settings, tenant), agent)
+        return await cases.export(store, snapshot.profile, local.operator(settings, tenant), agent)
 
     with output_file(out) as file:
         held: object
         if server:
             with server.stream("POST", "/feedback/export", json={"agent": agent}) as reply:
-                lines, held = reply.read(), reply.headers.get(cases.HELD_BACK, 0)
+                lines, held = reply.read(), reply.headers.get(HELD_BACK, 0)
         else:
-            lines, held = ledger.writing(settings, here)
+            lines, held = local.writing(settings, here)
         file.write(lines)
     count = len(lines.splitlines())
     print(f"cases: {count} exported, {plain(held)} held back by the privacy gate", file=sys.stderr)

@@ -9,9 +9,9 @@ from typing import Annotated
 
 import typer
 
+from dd_harness.base.errors import HarnessError
+from dd_harness.base.files import replacing
 from dd_harness.cli.shared import plain
-from dd_harness.errors import HarnessError
-from dd_harness.files import replacing
 
 STARTER_FILES = (
     "harness.yaml",

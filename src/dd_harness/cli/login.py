@@ -8,11 +8,11 @@ from typing import Annotated
 
 import typer
 
-from dd_harness.cli.remote import Remote, running_server
+from dd_harness.base.errors import ConfigError, HarnessError
+from dd_harness.base.urls import secure_url
+from dd_harness.cli.api_client import Remote, running_server
 from dd_harness.cli.shared import AsJson, Config, Url, plain, print_json, settings_from
-from dd_harness.errors import ConfigError, HarnessError
-from dd_harness.identity import sessions
-from dd_harness.urls import secure_url
+from dd_harness.transport import saved_tokens
 from dd_sdk.documents import Json
 
 app = typer.Typer()
@@ -37,11 +37,15 @@ def login(
     config: Config = None,
 ) -> None:
     """Sign in to a server. The other commands then use the token, unless $DD_TOKEN is set."""
-    from dd_harness.identity import flows  # Authlib is slow to import
+    from dd_harness.transport.login import (
+        Provider,
+        by_browser,
+        by_device,  # Authlib is slow to import
+    )
 
     server = Remote(_address(url, config), token="")
     if forget:
-        sessions.path_for(server.url).unlink(missing_ok=True)
+        saved_tokens.path_for(server.url).unlink(missing_ok=True)
         print(plain(f"no token is kept for {server.url}"))
         return
     try:
@@ -56,17 +60,17 @@ def login(
     if not client_id or not (own or terms.get("audience")):
         wanted = "give --client-id" if not client_id else "leave out --client-id"
         raise HarnessError(f"{server.url} takes no token of this client", wanted)
-    provider = flows.Provider.discover(terms["issuer"])
+    provider = Provider.discover(terms["issuer"])
     session = provider.session(client_id, "id_token" if own else "access_token")
     asked = {"scope": " ".join([provider.usual_scope, *(scope or ())])}
     asked |= {} if own else {"audience": terms["audience"]}
     _say(f"Signing in to {server.url} through {terms['issuer']}.")
     if provider.takes_devices and not browser:
-        session = flows.by_device(provider, session, asked, _show_code)
+        session = by_device(provider, session, asked, _show_code)
     else:
-        session = flows.by_browser(provider, session, asked, port, _open)
+        session = by_browser(provider, session, asked, port, _open)
     who = Remote(server.url, token=session.token).get("/whoami")  # a refused token is not kept
-    path = sessions.keep(server.url, session)
+    path = saved_tokens.keep(server.url, session)
     print(_in_words(who))
     _say(f"The token is kept in {path}.")
 

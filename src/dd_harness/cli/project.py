@@ -1,22 +1,147 @@
-"""`dd-harness project`."""
+"""`dd-harness project`, on the deployment's own files or through a server."""
 
+import asyncio
 import sys
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import Annotated
+from urllib.parse import quote
 
 import orjson
 import typer
+from pydantic import BaseModel
 
-from dd_harness.cli import project_text
-from dd_harness.cli.project_access import access
-from dd_harness.cli.shared import AsJson, Config, Url, plain, print_json, print_table
-from dd_harness.errors import HarnessError
-from dd_harness.projects import shapes
+from dd_harness.base.errors import HarnessError
+from dd_harness.cli import local, project_text
+from dd_harness.cli.api_client import Remote
+from dd_harness.cli.shared import AsJson, Config, Url, plain, print_json, print_table, settings_from
+from dd_harness.cli.source_import import cache_of
+from dd_harness.domain.profile import Profile
+from dd_harness.ledger.listing import Paging
+from dd_harness.ledger.store import Reader
+from dd_harness.projects import service
 from dd_harness.projects.inventory import Item, in_parts, in_units
-from dd_harness.runs.listing import Paging
+from dd_harness.projects.log import Broken
+from dd_harness.projects.service import NoProject
+from dd_harness.settings import Settings, open_projects
+from dd_harness.sources.library import Sources
 from dd_harness.sources.pins import Reading
-from dd_harness.transport.operations import validated
+from dd_harness.transport.rest.operations import validated
+from dd_sdk.documents import Json
+
+
+def access(url: str | None, config: Path | None) -> "Local | Served":
+    return Served(Remote(url)) if url else Local(settings_from(config))
+
+
+class Local:
+    """Needs no lock on the ledger, so it works beside a running server."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._projects = open_projects(settings)
+        who = asyncio.run(local.signed_in(settings)) if settings.oidc_issuer else None
+        who = who or local.operator(settings)
+        self._me = Profile.load(settings.profile).with_roles(who) if settings.profile else who
+
+    def create(self, asked: service.NewProject) -> Json:
+        return self._projects.create(self._me, asked)
+
+    def page(self, paging: Paging) -> Json:
+        return self._projects.page(self._me, paging)
+
+    def describe(self, project: str, asked: service.NewFields) -> Json:
+        sources = Sources()
+        with cache_of(self._settings) as cache:
+            if "licence" in asked.fields and self._settings.sources:
+                sources = Sources.load(self._settings.sources, cache)
+            return self._projects.describe(self._me, project, asked, sources)
+
+    def add_part(self, project: str, asked: service.NewPart) -> Json:
+        return self._projects.add_part(self._me, project, asked)
+
+    def part(self, project: str, digest: str) -> Json:
+        return self._projects.part(self._me, project, digest)
+
+    def add_inventory(self, project: str, asked: service.NewInventory) -> Json:
+        return self._projects.add_inventory(self._me, project, asked)
+
+    def choose_repository(self, project: str, asked: service.RepositoryChoice) -> Json:
+        sets = self._settings.path("repositories_dir")
+        with cache_of(self._settings) as cache:
+            sources = Sources.load(self._settings.path("sources"), cache)
+            return self._projects.choose_repository(self._me, project, asked, sources, sets)
+
+    def show(self, project: str) -> Json:
+        return self._with_ledger(lambda runs: self._projects.show(self._me, project, runs))
+
+    def history(self, project: str, kept: service.KeptHead) -> Json:
+        try:
+            return self._with_ledger(lambda r: self._projects.history(self._me, project, kept, r))
+        except Broken as broken:
+            return {
+                "verified": False,
+                "findings": [broken.finding],
+                "events": [],
+                "runs_checked": 0,
+            }
+
+    def _with_ledger(self, work: Callable[[Reader | None], Awaitable[Json]]) -> Json:
+        async def without() -> Json:
+            return await work(None)
+
+        settings = self._settings
+        try:
+            if local.is_at_hand(settings):
+                return local.reading(settings, work)
+            return asyncio.run(without())
+        except NoProject as error:
+            raise Broken(error.damage) if error.damage else error from None
+
+
+class Served:
+    def __init__(self, server: Remote) -> None:
+        self._server = server
+
+    def create(self, asked: service.NewProject) -> Json:
+        return self._post("/projects", asked)
+
+    def page(self, paging: Paging) -> Json:
+        return self._get("/projects", paging)
+
+    def describe(self, project: str, asked: service.NewFields) -> Json:
+        return self._post(f"{_path(project)}/fields", asked)
+
+    def add_part(self, project: str, asked: service.NewPart) -> Json:
+        return self._post(f"{_path(project)}/parts", asked)
+
+    def part(self, project: str, digest: str) -> Json:
+        return self._get(f"{_path(project)}/parts/{digest}")
+
+    def add_inventory(self, project: str, asked: service.NewInventory) -> Json:
+        return self._post(f"{_path(project)}/inventories", asked)
+
+    def choose_repository(self, project: str, asked: service.RepositoryChoice) -> Json:
+        return self._post(f"{_path(project)}/repository", asked)
+
+    def show(self, project: str) -> Json:
+        return self._get(_path(project))
+
+    def history(self, project: str, kept: service.KeptHead) -> Json:
+        return self._get(f"{_path(project)}/events", kept)
+
+    def _get(self, path: str, query: BaseModel | None = None) -> Json:
+        return dict(self._server.get(path, query.model_dump() if query else None))
+
+    def _post(self, path: str, body: BaseModel) -> Json:
+        return dict(self._server.post(path, body.model_dump(exclude_defaults=True)))
+
+
+def _path(project: str) -> str:
+    if not project.strip("./"):  # an unset variable, say, which would name another route
+        raise NoProject(project)
+    return f"/projects/{quote(project, safe='', errors='replace')}"
+
 
 Project = Annotated[str, typer.Argument(metavar="PROJECT", help="The project's id.")]
 _LIST = "For an inventory file, where it is not found unaided"
@@ -34,7 +159,7 @@ def create(
     config: Config = None,
 ) -> None:
     """Begin a project of your own, and print its id."""
-    made = access(url, config).create(validated(shapes.NewProject, {"title": title}))
+    made = access(url, config).create(validated(service.NewProject, {"title": title}))
     if as_json:
         print_json(made)
     else:
@@ -89,7 +214,7 @@ def add_inventory(
     from rich.console import Console
     from rich.progress import DownloadColumn, Progress, SpinnerColumn, TimeElapsedColumn
 
-    from dd_harness.projects.folders import scan
+    from dd_harness.projects.inventory import scan
 
     told = {"sheet": sheet, "delimiter": delimiter, "encoding": encoding, "last_row": last_row}
     reading = validated(Reading, told | {"key": key, "quotes": quotes})
@@ -98,7 +223,7 @@ def add_inventory(
         raise HarnessError("--exclude is for a folder", "take the rows out of the file")
     about = {"name": name or plain(path.resolve().name) or "/", "replace": replace}
     about["origin"] = "folder" if is_folder else "list"
-    validated(shapes.NewInventory, about)
+    validated(service.NewInventory, about)
     projects = access(url, config)
     before = projects.show(project)["inventories"]  # a wrong id should not wait for a long scan
 
@@ -121,11 +246,11 @@ def add_inventory(
         else:
             items = _listed(path, reading)
         parts = [
-            projects.add_part(project, shapes.NewPart(files=part))["sha256"]
+            projects.add_part(project, service.NewPart(files=part))["sha256"]
             for part in in_parts(watched(items))
         ]
     added = projects.add_inventory(
-        project, validated(shapes.NewInventory, about | {"parts": parts})
+        project, validated(service.NewInventory, about | {"parts": parts})
     )
     if as_json:
         print_json(added)
@@ -172,7 +297,7 @@ def describe(
         if not equals:
             raise HarnessError(f"{pair[:60]!r} has no =", 'write FIELD="a value", in quotes')
         given.setdefault(name, []).append(value)
-    event = access(url, config).describe(project, validated(shapes.NewFields, {"fields": given}))
+    event = access(url, config).describe(project, validated(service.NewFields, {"fields": given}))
     if as_json:
         print_json(event)
     else:
@@ -188,7 +313,7 @@ def choose_repository(
     config: Config = None,
 ) -> None:
     """Choose where to deposit, and record what that repository requires."""
-    choice = validated(shapes.RepositoryChoice, {"re3data": re3data})
+    choice = validated(service.RepositoryChoice, {"re3data": re3data})
     event = access(url, config).choose_repository(project, choice)
     if as_json:
         print_json(event)
@@ -217,7 +342,7 @@ def events(
     config: Config = None,
 ) -> None:
     """List who did what and when, and verify the chain and its blobs. Exits 1 on a finding."""
-    history = access(url, config).history(project, validated(shapes.KeptHead, {"head": head}))
+    history = access(url, config).history(project, validated(service.KeptHead, {"head": head}))
     if as_json:
         print_json(history)
     else:
@@ -236,7 +361,7 @@ def _is_folder(path: Path) -> bool:
 
 
 def _listed(path: Path, reading: Reading) -> Iterator[Item]:
-    from dd_harness.projects.lists import read_list
+    from dd_harness.projects.inventory import read_list
     from dd_harness.sources.decoding import SavedFile
     from dd_harness.sources.tabular import Layout
 

@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
-from dd_harness.cli.shared import AsJson, Config, Url, plain, print_json, settings_from
-from dd_harness.cli.stewarding import (
+from dd_harness.base.config import ConfigFile
+from dd_harness.base.errors import ConfigError, HarnessError
+from dd_harness.cli.api_client import (
     Cursor,
     Limit,
     Reason,
@@ -17,13 +18,12 @@ from dd_harness.cli.stewarding import (
     print_lines,
     print_page,
 )
-from dd_harness.config import ConfigFile
-from dd_harness.errors import ConfigError, HarnessError
-from dd_harness.policy.profile import Profile
-from dd_harness.runs.frozen import LISTS, without_queries
+from dd_harness.cli.shared import AsJson, Config, Url, plain, print_json, settings_from
+from dd_harness.domain.profile import Profile
+from dd_harness.ledger.manifests import LISTS, without_queries
 from dd_harness.settings import Settings
 from dd_harness.sources.pins import SourcesFile
-from dd_harness.workflows.loading import workflow_documents
+from dd_harness.workflows.agent import workflow_documents
 from dd_sdk.documents import Json
 
 Which = Annotated[str, typer.Argument(metavar="ID", help="The release's id, or current.")]
@@ -85,7 +85,7 @@ def evaluate(
 ) -> None:
     """Measure a release on the deployment's cases. Exits 1 unless it may then be published."""
     from dd_harness.cli.evaluation_output import print_report
-    from dd_harness.evaluation.report import Report
+    from dd_harness.releases.report import Report
 
     done = ask_with(url, config, "POST", path_of("releases", release) + "/evaluate", {})
     if not as_json:

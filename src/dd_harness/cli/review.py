@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
+from dd_harness.base.errors import HarnessError
 from dd_harness.cli import project_text
-from dd_harness.cli.shared import AsJson, Config, Url
-from dd_harness.cli.stewarding import (
+from dd_harness.cli.api_client import (
     Cursor,
     Limit,
     Reason,
@@ -18,7 +18,7 @@ from dd_harness.cli.stewarding import (
     print_lines,
     print_page,
 )
-from dd_harness.errors import HarnessError
+from dd_harness.cli.shared import AsJson, Config, Url
 from dd_sdk.documents import Json
 
 Which = Annotated[str, typer.Argument(metavar="ID", help="The exception's id.")]

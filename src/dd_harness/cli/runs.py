@@ -1,22 +1,27 @@
-"""`dd-harness runs`."""
+"""`dd-harness runs`: list, show, export, erase and replay."""
 
 import re
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated, TypeVar
 from urllib.parse import quote
 
 import orjson
 import typer
 from pydantic import BaseModel, ValidationError
 
-from dd_harness.cli import ledger
-from dd_harness.cli.remote import Remote, RemoteRefusal
-from dd_harness.cli.replay import replay
+from dd_harness.audit import export as exporting
+from dd_harness.audit.export import Export
+from dd_harness.base.clock import now, stamp
+from dd_harness.base.config import ConfigFile, explain
+from dd_harness.base.errors import ConfigError, HarnessError, Refused
+from dd_harness.cli import local
+from dd_harness.cli.api_client import Cursor, Remote, RemoteRefusal, print_page
 from dd_harness.cli.shared import (
     AsJson,
     Config,
@@ -27,14 +32,103 @@ from dd_harness.cli.shared import (
     settings_from,
     spread,
 )
-from dd_harness.cli.stewarding import Cursor, print_page
-from dd_harness.clock import now, stamp
-from dd_harness.errors import ConfigError, HarnessError, Refused
-from dd_harness.runs import erasure, listing
-from dd_harness.runs import export as exporting
-from dd_harness.runs.view import OVERSEERS
-from dd_harness.store.protocol import Reader, Store
+from dd_harness.ledger import erasure, listing
+from dd_harness.ledger.record import Record
+from dd_harness.ledger.store import Reader, Store
+from dd_harness.ledger.view import OVERSEERS
+from dd_harness.settings import Settings
 from dd_sdk.documents import Json
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+    from dd_harness.audit.replay import Replayed
+    from dd_harness.sources.pins import Pin
+
+
+def replay(
+    invocation_id: Annotated[
+        str | None, typer.Argument(metavar="[RUN]", help="Default: all that the filters leave.")
+    ] = None,
+    profile: Annotated[
+        Path | None, typer.Option(help="List the runs that this profile would decide otherwise.")
+    ] = None,
+    since: Annotated[str | None, typer.Option(help="Begun at or after this (UTC).")] = None,
+    until: Annotated[str | None, typer.Option(help="Begun before this (UTC).")] = None,
+    agent: Annotated[str | None, typer.Option(help="Runs of this agent.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="A line of JSON for each run.")] = False,
+    config: Config = None,
+) -> None:
+    """Run the checks again on stored runs, calling no agent. Exits 1 on a difference."""
+    from dd_harness.audit.replay import Replayer
+    from dd_harness.domain.profile import Profile  # `runs list` starts faster without these
+
+    try:
+        filters = listing.Filters(since=since, until=until, agent=agent)
+    except ValidationError as error:
+        raise HarnessError(f"--{explain(error.errors()[0])[1]}") from None
+    settings, other = settings_from(config), Profile.load(profile) if profile else None
+    tally = Counter[str]()
+
+    async def work(store: Reader) -> None:
+        if invocation_id is not None:
+            await listing.find(store, None, invocation_id)
+        query = replace(listing.query_for(store.keys, None, filters), id=invocation_id)
+        replayer = Replayer(store, _pins(settings), settings.path("runs"), settings.database_url)
+        with _progress() as progress:
+            bar = progress.add_task("replaying", total=await store.count(query))
+            async for row in listing.rows(store, query, order="oldest"):
+                progress.advance(bar)
+                if not invocation_id and await listing.is_trial(store, row):
+                    continue
+                done = await replayer.replay(Record(await store.entries(row.id)), other)
+                tally[done.result] += 1
+                if as_json:
+                    print(orjson.dumps(asdict(done)).decode())
+                elif invocation_id or done.result != "same":
+                    print(plain(_in_words(done)))
+
+    local.reading(settings, work)
+    counts = f"{tally['same']} the same, {tally['differs']} different"
+    if not tally:
+        print("no runs match", file=sys.stderr)
+    elif not invocation_id:
+        print(f"{counts}, {tally['unreplayable']} that cannot be replayed", file=sys.stderr)
+    raise typer.Exit(int(bool(tally["differs"]) or not tally["same"]))
+
+
+def _pins(settings: Settings) -> tuple["Pin", ...]:
+    """Where the files are now. An auditor may have only the ledger; each run says what lacks."""
+    from dd_harness.sources.pins import SourcesFile
+
+    if settings.sources and settings.sources.exists():
+        return ConfigFile(settings.sources).read(SourcesFile).sources
+    return ()
+
+
+def _progress() -> "Progress":
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    return Progress(
+        *Progress.get_default_columns(),
+        MofNCompleteColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=sys.stdout.isatty(),
+        disable=not sys.stderr.isatty(),
+    )
+
+
+def _in_words(done: "Replayed") -> str:
+    said = {"same": "the same", "differs": "different", "unreplayable": "cannot be replayed"}
+    head = f"{done.invocation_id}  {done.started[:19]}  {done.agent_id}  {said[done.result]}"
+    lines = list(done.differences)
+    if now := done.replayed:
+        lines += [] if lines else [f"outcome: {now.outcome}"]
+        lines += [now.why] if now.why else []
+    return "\n  ".join([head, *lines, *done.notes])
+
 
 Who = Annotated[str | None, typer.Option(help="Runs for the principal with this id.")]
 App = Annotated[str | None, typer.Option(help="The app that named --principal as its user.")]
@@ -88,7 +182,7 @@ def list_runs(
         page = Remote(url).get("/runs", search.model_dump())
     else:
         settings = settings_from(config)
-        page = ledger.reading(settings, lambda s: listing.page(s, None, search, tenant=tenant))
+        page = local.reading(settings, lambda s: listing.page(s, None, search, tenant=tenant))
     print_page(
         page, as_json, "no runs match", ("RUN", "STARTED (UTC)", "AGENT", "OUTCOME", "FOR"), _row
     )
@@ -117,7 +211,7 @@ def show(
             if refusal.status != 403:
                 raise
     else:
-        run = ledger.reading(settings_from(config), read)
+        run = local.reading(settings_from(config), read)
     if as_json:
         print_json(run)
         return
@@ -142,12 +236,12 @@ def export(
 ) -> None:
     """Write runs out, oldest first. The ledger records who did."""
     format = format or ("csv" if out and out.suffix.lower() == ".csv" else "jsonl")
-    wanted = _from_options(exporting.Export, asdict(filters) | {"format": format})
+    wanted = _from_options(Export, asdict(filters) | {"format": format})
     settings = settings_from(config)
     server = _server(Remote.writing(url, settings), tenant)
 
     async def write(store: Store) -> None:
-        who = ledger.operator(settings, tenant)
+        who = local.operator(settings, tenant)
         who = replace(who, roles=OVERSEERS)
         async for line in await exporting.export(store, wanted, who, every_tenant=not tenant):
             file.write(line)
@@ -157,7 +251,7 @@ def export(
             with server.stream("POST", "/exports", json=wanted.model_dump()) as reply:
                 file.writelines(reply.iter_bytes())
         else:
-            ledger.writing(settings, write)
+            local.writing(settings, write)
 
 
 @commands.command()
@@ -182,7 +276,7 @@ def erase(
     wanted, settings = _from_options(erasure.Erasure, locals()), settings_from(config)
 
     async def work(store: Store) -> Json:
-        who, lives = ledger.operator(settings, tenant), ledger.lives(settings)
+        who, lives = local.operator(settings, tenant), local.lives(settings)
         erased = await erasure.erase(
             store, settings.runs, wanted, who, every_tenant=not tenant, lives=lives
         )
@@ -192,7 +286,7 @@ def erase(
         if server := _server(Remote.writing(url, settings), tenant):
             done = server.post("/admin/erase", wanted.model_dump())
         else:
-            done = ledger.writing(settings, work)
+            done = local.writing(settings, work)
     except (Refused, RemoteRefusal) as refusal:
         if erasure.NOBODY not in str(refusal):
             raise

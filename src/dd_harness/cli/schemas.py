@@ -13,15 +13,14 @@ import orjson
 from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema
 
-from dd_harness.agents.registry import AgentsFile
-from dd_harness.config import Section
-from dd_harness.errors import HarnessError
-from dd_harness.files import replacing
-from dd_harness.models.options import ModelsFile
-from dd_harness.policy.profile import Profile, Terms
-from dd_harness.privacy.rules import ACTIONS, Policy
+from dd_harness.base.config import Section
+from dd_harness.base.errors import HarnessError
+from dd_harness.base.files import replacing
+from dd_harness.domain.profile import ACTIONS, Policy, Profile, Terms
 from dd_harness.settings import Settings
 from dd_harness.sources.pins import SourcesFile
+from dd_harness.upstream.agents_file import AgentsFile
+from dd_harness.upstream.models_file import ModelsFile
 from dd_sdk.documents import Json
 
 FILES: dict[str, type[Section]] = {

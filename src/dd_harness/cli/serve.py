@@ -12,7 +12,8 @@ import uvloop
 from dd_harness.cli.shared import Config, settings_from
 
 if TYPE_CHECKING:
-    from dd_harness.telemetry.logs import Log
+    from dd_harness.transport.logs import Log
+
 
 app = typer.Typer()
 
@@ -56,7 +57,7 @@ def run_until_stopped(
         signal.signal(signum, lambda *_: sys.exit(0))
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
 
-    from dd_harness.telemetry.logs import Log
+    from dd_harness.transport.logs import Log
 
     if log_format is LogFormat.AUTO:
         log_format = LogFormat.TEXT if sys.stderr.isatty() else LogFormat.JSON

@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Annotated, Any, BinaryIO
 import orjson
 import typer
 
-from dd_harness.errors import ConfigError
-from dd_harness.files import replacing
+from dd_harness.base.errors import ConfigError
+from dd_harness.base.files import replacing
 
 if TYPE_CHECKING:
     from dd_harness.settings import Settings
+
 
 Config = Annotated[
     Path | None, typer.Option("--config", help="A harness.yaml. Default: $DD_CONFIG.")

@@ -13,11 +13,11 @@ from typing import Annotated
 
 import typer
 
+from dd_harness.base.clock import now
+from dd_harness.base.errors import HarnessError
 from dd_harness.cli.shared import AsJson, Config, plain, print_json, settings_from, spread
-from dd_harness.clock import now
-from dd_harness.errors import HarnessError
 from dd_harness.settings import Settings
-from dd_harness.sources.download import shown
+from dd_harness.sources.library import shown
 from dd_harness.sources.pins import Format, Pin, Reading, pin_named
 from dd_sdk.documents import Json
 

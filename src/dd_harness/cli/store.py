@@ -7,16 +7,16 @@ from typing import Annotated
 
 import typer
 
-from dd_harness.cli import ledger
-from dd_harness.cli.remote import Remote
+from dd_harness.base.errors import ConfigError, HarnessError
+from dd_harness.cli import local
+from dd_harness.cli.api_client import Remote
 from dd_harness.cli.shared import AsJson, Config, Url, plain, print_json, settings_from
-from dd_harness.errors import ConfigError, HarnessError
-from dd_harness.runs.erasure import deed
-from dd_harness.runs.frozen import KEPT_DIR
+from dd_harness.ledger.backends import InDatabase
+from dd_harness.ledger.erasure import deed
+from dd_harness.ledger.keys import required
+from dd_harness.ledger.manifests import KEPT_DIR
+from dd_harness.ledger.store import Store
 from dd_harness.settings import Settings
-from dd_harness.store.keys import required
-from dd_harness.store.opening import InDatabase
-from dd_harness.store.protocol import Store
 
 commands = typer.Typer(help="The ledger's checkpoints, keys and storage.", no_args_is_help=True)
 app = typer.Typer()
@@ -49,7 +49,7 @@ def keys(url: Url = None, config: Config = None) -> None:
     if url:
         print_json(Remote(url).get("/.well-known/jwks.json"))
     else:
-        found = ledger.reading(settings_from(config), lambda store: store.public_keys())
+        found = local.reading(settings_from(config), lambda store: store.public_keys())
         print_json({"keys": found})
 
 
@@ -61,19 +61,19 @@ def rotate_key(
     config: Config = None,
 ) -> None:
     """Sign with a new key from now on. The old one stays published."""
-    from dd_harness.transport.admin import Rotation
-    from dd_harness.transport.operations import validated
+    from dd_harness.transport.rest.admin import Rotation
+    from dd_harness.transport.rest.operations import validated
 
     settings, why = settings_from(config), validated(Rotation, {"reason": reason}).reason
 
     async def rotate(store: Store) -> str:
-        entry = await store.rotate_key(*deed(store, ledger.operator(settings), reason=why))
+        entry = await store.rotate_key(*deed(store, local.operator(settings), reason=why))
         return str(entry.facts["jwk"]["kid"])
 
     if server := Remote.writing(url, settings):
         kid = server.post("/admin/rotate-key", {"reason": why})["kid"]
     else:
-        kid = ledger.writing(settings, rotate)
+        kid = local.writing(settings, rotate)
     if as_json:
         print_json({"kid": kid})
     else:
@@ -87,9 +87,9 @@ def migrate(as_json: AsJson = False, config: Config = None) -> None:
     database = _in_database(
         settings, "set it to the database that is to hold the ledger"
     ).database()
+    from dd_harness.ledger.postgres.maintenance import move
+    from dd_harness.ledger.postgres.release_files import move_released
     from dd_harness.projects.postgres import move_projects
-    from dd_harness.store.postgres.moving import move
-    from dd_harness.store.postgres.released import move_released
 
     runs, counts = settings.path("runs"), {"projects": 0, "released_files": 0}
 
@@ -121,7 +121,7 @@ def dump(
     """Write the database's ledger as JSONL files, which `verify` reads without the database."""
     place = _in_database(settings_from(config), "a ledger in files needs only to be copied")
     database = place.database()
-    from dd_harness.store.postgres.dumping import dump_to
+    from dd_harness.ledger.postgres.maintenance import dump_to
 
     print(plain(f"wrote {dump_to(directory, database)} entries to {directory}"))
 
@@ -131,7 +131,7 @@ def reindex(config: Config = None) -> None:
     """Make the database's look-up tables again from its entries. Writers wait meanwhile."""
     remedy = "for a ledger in files, stop the server and delete index.sqlite"
     database = _in_database(settings_from(config), remedy).database()
-    from dd_harness.store.postgres.deriving import derive_again
+    from dd_harness.ledger.postgres.maintenance import derive_again
 
     with _progress() as show:
         count = derive_again(database, show)

@@ -9,11 +9,10 @@ from typing import Annotated, Any
 
 import typer
 
+from dd_harness.base.errors import ConfigError, HarnessError
 from dd_harness.cli.shared import AsJson, Config, plain, print_json, settings_from
-from dd_harness.errors import ConfigError, HarnessError
-from dd_harness.store import receipts
-from dd_harness.store.audit import audit
-from dd_harness.store.findings import Fault, Kept, Report
+from dd_harness.ledger import receipts
+from dd_harness.ledger.verify import Fault, Kept, Report, audit
 from dd_sdk.documents import DocumentError, Json, parse
 from dd_sdk.hashing import content_hash
 

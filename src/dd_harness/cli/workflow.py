@@ -8,8 +8,10 @@ from typing import Annotated
 
 import typer
 
-from dd_harness.cli import call, ledger
-from dd_harness.cli.remote import running_server
+from dd_harness.base.errors import HarnessError
+from dd_harness.build import read_snapshot
+from dd_harness.cli import call, local
+from dd_harness.cli.api_client import running_server
 from dd_harness.cli.shared import (
     AsJson,
     Config,
@@ -20,12 +22,10 @@ from dd_harness.cli.shared import (
     print_table,
     settings_from,
 )
-from dd_harness.errors import HarnessError
-from dd_harness.runs.record import Record
+from dd_harness.ledger.record import Record
+from dd_harness.ledger.store import Reader
 from dd_harness.settings import Settings
-from dd_harness.snapshots import read_snapshot
-from dd_harness.store.protocol import Reader
-from dd_harness.workflows import loading, routing
+from dd_harness.workflows import agent, routing
 from dd_harness.workflows.replay import Replayed, replay
 from dd_sdk.contract import Envelope
 from dd_sdk.documents import Json
@@ -43,19 +43,19 @@ def check(
     config: Config = None,
 ) -> None:
     """Check a workflow, and its names against the deployment. Exits 1 if the profile refuses it."""
-    settings, given = settings_from(config), loading.read_workflows(file)
+    settings, given = settings_from(config), agent.read_workflows(file)
     if not given:
         raise HarnessError(f"{file} holds no YAML file")
     found: dict[str, list[str]] = {name: [] for name in given}
     if settings.profile:
-        files = (loading.read_workflows(settings.workflows) if settings.workflows else {}) | given
+        files = (agent.read_workflows(settings.workflows) if settings.workflows else {}) | given
         snapshot = read_snapshot(settings.model_copy(update={"workflows": None}))
         try:
-            agents = {**snapshot.agents, **loading.joined(files, snapshot.agents, snapshot.models)}
+            agents = {**snapshot.agents, **agent.joined(files, snapshot.agents, snapshot.models)}
         finally:
             asyncio.run(snapshot.close())
         for name, (workflow, _) in given.items():
-            found[name] += loading.obstacles(workflow, snapshot.profile, agents)
+            found[name] += agent.obstacles(workflow, snapshot.profile, agents)
     for name, (workflow, _) in given.items():
         steps = len(workflow.definition.steps)
         fine = f"{steps} step{'s' * (steps > 1)}"
@@ -68,7 +68,7 @@ def check(
 @commands.command()
 def graph(file: File) -> None:
     """Print a workflow as a Mermaid flowchart."""
-    print(loading.read_workflow(file)[0].graph.mermaid())
+    print(agent.read_workflow(file)[0].graph.mermaid())
 
 
 @commands.command()
@@ -85,7 +85,7 @@ def run(
     config: Config = None,
 ) -> None:
     """Make one governed run of a workflow, and list its steps. Exits 1 if it fails."""
-    workflow, given = loading.read_workflow(file)[0], call.given_input(source, None)
+    workflow, given = agent.read_workflow(file)[0], call.given_input(source, None)
     assert isinstance(given, dict)
     if len(accepts := workflow.definition.accepts) == 1:
         given = {"schema_class": next(iter(accepts)), **given}
@@ -125,7 +125,7 @@ def replay_run(
             raise HarnessError(f"there is no run {plain(invocation_id)}", "see `runs list`")
         return await replay(store, record)
 
-    done = ledger.reading(settings_from(config), again)
+    done = local.reading(settings_from(config), again)
     if as_json:
         print_json(vars(done))
     else:
@@ -146,7 +146,7 @@ def route(
 ) -> None:
     """Show which of the deployment's workflows a goal would pick. Exits 1 if none."""
     folder = settings_from(config).workflows
-    workflows = loading.read_workflows(folder) if folder else {}
+    workflows = agent.read_workflows(folder) if folder else {}
     examples = {
         n: w.definition.examples for n, (w, _) in workflows.items() if w.definition.examples
     }

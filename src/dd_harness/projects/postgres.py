@@ -8,10 +8,10 @@ from pathlib import Path
 
 from psycopg.rows import TupleRow
 
-from dd_harness.errors import HarnessError
+from dd_harness.base.errors import HarnessError
+from dd_harness.ledger.postgres.database import Connection, Database, Values
 from dd_harness.projects.log import Log
-from dd_harness.projects.shelf import DirectoryShelf, Unreadable
-from dd_harness.store.postgres.database import Connection, Database, Values
+from dd_harness.projects.storage import DirectoryShelf, Unreadable
 
 _AT_ONCE = 200
 _FIRSTS = """SELECT project, line FROM dd_project_events

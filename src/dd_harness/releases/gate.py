@@ -5,18 +5,17 @@ from collections.abc import Iterator, Mapping
 
 from pydantic import ValidationError
 
-from dd_harness.config import explain
-from dd_harness.errors import HarnessError, Refused
-from dd_harness.evaluation.cases import Case, Dataset, load_dataset
-from dd_harness.feedback.cases import SCENARIO, verified_cases
-from dd_harness.feedback.reports import why_no_case
-from dd_harness.identity.principal import Principal
+from dd_harness.base.config import explain
+from dd_harness.base.errors import HarnessError, Refused
+from dd_harness.domain.principal import Principal
+from dd_harness.ledger.manifests import Manifest
+from dd_harness.ledger.record import Record
+from dd_harness.ledger.store import Reader
+from dd_harness.ledger.view import tenant_of
+from dd_harness.releases.cases import Dataset, EvalCase, load_dataset
+from dd_harness.releases.feedback import SCENARIO, verified_cases, why_no_case
 from dd_harness.releases.history import Trial
-from dd_harness.runs.frozen import Manifest
-from dd_harness.runs.record import Record
-from dd_harness.runs.view import tenant_of
 from dd_harness.settings import Settings
-from dd_harness.store.protocol import Reader
 
 
 async def required_dataset(store: Reader, settings: Settings, manifest: Manifest) -> Dataset:
@@ -47,7 +46,7 @@ async def required_dataset(store: Reader, settings: Settings, manifest: Manifest
         raise Refused("release-not-ready", f"with the verified corrections, {cause}") from None
 
 
-async def _can_pass(store: Reader, case: Case) -> bool:
+async def _can_pass(store: Reader, case: EvalCase) -> bool:
     """An evaluation asks no steward, so it never gets an answer that had to wait for one."""
     record = await Record.load(store, str(case.run))
     if record and why_no_case(record):

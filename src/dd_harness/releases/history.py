@@ -1,4 +1,4 @@
-"""Releases as the ledger has them: what was proposed, measured, published and rolled back."""
+"""Releases as the ledger has them: proposed, measured, published, rolled back, and their fixes."""
 
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -6,12 +6,13 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from dd_harness.errors import Refused
-from dd_harness.identity.principal import Principal
-from dd_harness.runs import frozen
-from dd_harness.runs.listing import Paging
-from dd_harness.store.entries import Entry
-from dd_harness.store.protocol import Reader
+from dd_harness.base.errors import Refused
+from dd_harness.domain.principal import Principal
+from dd_harness.ledger import manifests
+from dd_harness.ledger.entries import Entry
+from dd_harness.ledger.listing import Paging
+from dd_harness.ledger.store import Reader
+from dd_harness.releases import evaluations
 from dd_sdk.contract import ActingFor
 
 CURRENT = "current"
@@ -92,11 +93,11 @@ async def last_trial(store: Reader, release: str) -> Trial | None:
 
 async def find(store: Reader, name: str) -> Entry:
     if name == CURRENT:
-        last = await frozen.last_publication(store)
+        last = await manifests.last_publication(store)
         if not (last and last.facts["release"]):
             raise Refused("not-found", "no release is published")
         name = last.facts["release"]
-    entry = await store.holder(frozen.release_key(name[:16])) if name.isascii() else None
+    entry = await store.holder(manifests.release_key(name[:16])) if name.isascii() else None
     if entry is None or not entry.facts["hash"].startswith(name):
         raise Refused("not-found", f"there is no release with the id {name[:64]!r}")
     return entry
@@ -166,3 +167,20 @@ async def _every(store: Reader, kind: str) -> AsyncIterator[Entry]:
         position = batch[-1][0]
         for _, entry in batch:
             yield entry
+
+
+async def check_fix(
+    store: Reader, steward: Principal, feedback: str, release: str, evaluation: str
+) -> str:
+    """The release's id, if it went live and the evaluation is of it and passed the correction."""
+    described = await describe(store, await find(store, release))
+    verdict = await store.holder(trial_of_evaluation(evaluation))
+    if verdict is None or verdict.facts["release"] != described.id:
+        raise Refused("not-shown", f"that is not an evaluation of the release {described.id}")
+    if feedback not in (verdict.body or {})["corrections"]:
+        raise Refused("not-shown", "the correction was not among that evaluation's cases")
+    if not await evaluations.case_passed(store, steward, evaluation, feedback):
+        raise Refused("not-shown", "the correction's case did not pass in that evaluation")
+    if described.state in ("proposed", "withdrawn"):
+        raise Refused("not-shown", f"the release is {described.state}, so it has fixed nothing")
+    return described.id

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from markdown_it import MarkdownIt
 
 from dd_harness.sources.decoding import SavedFile
-from dd_harness.sources.shapes import Found
+from dd_harness.sources.structured import Found
 
 MAX_BYTES = 2**23
 CHUNK_CHARACTERS = 2000

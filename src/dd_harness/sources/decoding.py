@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
-from dd_harness.errors import ConfigError
+from dd_harness.base.errors import ConfigError
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),

@@ -1,28 +1,395 @@
-"""Imports a file as a new version: canonical JSONL, its table, and its pin."""
+"""Imports a file, an archive or a folder as a new version: canonical JSONL, its table, its pin."""
 
+import gzip
 import hashlib
+import lzma
+import os
 import re
 import shutil
 import sqlite3
+import stat
 import tempfile
-from collections.abc import Collection, Iterator
+import unicodedata
+import zipfile
+import zlib
+from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from fnmatch import fnmatch
+from pathlib import Path, PurePosixPath
+from typing import IO, Any, NamedTuple
 
 from pydantic import ValidationError
 
-from dd_harness.config import explain
-from dd_harness.errors import ConfigError, HarnessError
-from dd_harness.files import replacing, sync_directory
-from dd_harness.sources.download import download, shown
-from dd_harness.sources.library import file_hash
-from dd_harness.sources.pinning import append_pin, editing, pins_in
-from dd_harness.sources.pins import Pin, Reading, is_url
-from dd_harness.sources.staging import Progress, Staging
-from dd_harness.sources.table import build_table
-from dd_harness.sources.unpacking import Part, Unpacker
-from dd_sdk.documents import Json
+from dd_harness.base.config import explain
+from dd_harness.base.errors import ConfigError, HarnessError
+from dd_harness.base.files import replacing, sync_directory
+from dd_harness.sources.chunks import chunks
+from dd_harness.sources.decoding import SavedFile
+from dd_harness.sources.library import download, file_hash, shown
+from dd_harness.sources.pins import (
+    POSITION,
+    Format,
+    Pin,
+    Reading,
+    append_pin,
+    editing,
+    is_url,
+    pins_in,
+)
+from dd_harness.sources.structured import Found, json_records, xml_records, yaml_records
+from dd_harness.sources.table import MAX_RECORD_BYTES, build_table, id_of, scratch_database
+from dd_harness.sources.tabular import Layout, loosely, read_table
+from dd_sdk.documents import DocumentError, Json, check_contract
+from dd_sdk.hashing import canonical
+
+MAX_UNPACKED_BYTES = 2**32
+MAX_FILES = 50_000
+
+_FORMATS: dict[str, Format] = {
+    **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
+    **dict.fromkeys((".json", ".jsonld"), "json"),
+    **dict.fromkeys((".csv", ".tsv", ".tab"), "csv"),
+    **dict.fromkeys((".xlsx", ".xlsm"), "xlsx"),
+    **dict.fromkeys((".yaml", ".yml"), "yaml"),
+    **dict.fromkeys((".md", ".markdown"), "markdown"),
+    ".xml": "xml",
+    ".txt": "text",
+}
+_PROSE = ("markdown", "text")
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|notice|changelog|citation)\b", re.IGNORECASE)
+_BY_A_SYSTEM = re.compile(r"(^|/)(\._|__MACOSX|~\$)")
+_LITTER = (".", "__MACOSX", "~$")
+
+
+class Part(NamedTuple):
+    file: SavedFile
+    format: Format
+    name: str
+    """Its path within the folder or archive."""
+
+
+class Unpacker:
+    """Unpacks into `scratch`, under names of its own, so an archive's names reach no disk."""
+
+    def __init__(self, scratch: Path, reading: Reading, id_field: str, notes: list[str]) -> None:
+        self._scratch = scratch
+        self._reading = reading
+        self._id_field = id_field
+        self._notes = notes
+        self._bytes = self._files = 0
+
+    def parts(self, path: Path, shown: str) -> list[Part]:
+        if path.is_dir():
+            own, others = _walk(path)
+            self._passed_over(others)
+            names = self._choose(shown, own, in_folder=True)
+            return [self._part(path / name, str(Path(shown, name)), name) for name in names]
+        if not path.is_file():  # a pipe can be read only once
+            with SavedFile(path, shown).binary() as pipe:
+                path = self._copy(pipe, shown)
+        with SavedFile(path, shown).binary() as file:
+            if file.read(2) != b"PK" or file.read(2) not in (b"\3\4", b"\5\6"):
+                return [self._part(path, shown, Path(shown).name)]
+        with _intact(shown), zipfile.ZipFile(path) as archive:
+            members = self._members(archive, shown)
+            if "[Content_Types].xml" in members:
+                return [Part(SavedFile(path, shown, notes=self._notes), "xlsx", shown)]
+            names = self._choose(shown, sorted(members), in_folder=False)
+            # A zipped folder gives the ids that the folder gives.
+            tops = {name.partition("/")[0] for name in members if not _is_litter(name)}
+            top = f"{tops.pop()}/" if len(tops) == 1 else ""
+            parts = []
+            for name in names:
+                with archive.open(members[name]) as member:
+                    copy = self._copy(member, shown)
+                parts.append(self._part(copy, f"{shown}/{name}", name.removeprefix(top)))
+            return parts
+
+    def _members(self, archive: zipfile.ZipFile, shown: str) -> dict[str, zipfile.ZipInfo]:
+        members: dict[str, zipfile.ZipInfo] = {}
+        links = []
+        for member in archive.infolist():
+            name = _member_name(member)
+            if stat.S_ISLNK(member.external_attr >> 16):
+                links.append(name)
+            elif not member.is_dir() and members.setdefault(name, member).CRC != member.CRC:
+                cause = f"holds two different files named {name!r}"
+                raise ConfigError(shown, None, cause, "unpack it, and keep the right one")
+        self._passed_over(links)
+        return members
+
+    def _passed_over(self, names: list[str]) -> None:
+        if names:
+            self._notes.append(f"left out, being hidden or links: {_some(sorted(names))}")
+
+    def _part(self, path: Path, shown: str, name: str) -> Part:
+        with SavedFile(path, shown).binary() as file:
+            zipped = file.read(2) == b"\x1f\x8b"
+        if zipped:
+            with _intact(shown), gzip.GzipFile(path) as stream:
+                path = self._copy(stream, shown)
+        name = re.sub(r"(?i)\.gz$", "", unicodedata.normalize("NFC", name))
+        saved = SavedFile(path, shown, self._reading.encoding, self._notes)
+        return Part(saved, self._reading.format or self._format(saved, _named_as(name)), name)
+
+    def _format(self, file: SavedFile, named: Format | None) -> Format:
+        """A name that says too little is helped out by how the file begins."""
+        if named not in (None, "text"):
+            return named
+        with file.binary() as binary:
+            magic = binary.read(4)
+        if magic == b"PK\3\4":
+            return "xlsx"
+        if magic == b"\xd0\xcf\x11\xe0":
+            raise file.error(None, "is an old or encrypted Office file", "save it as xlsx or CSV")
+        with file.text() as text:
+            head = text.read(4096).lstrip()
+        if re.match(r'\{\s*"|\[\s*\{', head):
+            return "json"
+        if head.startswith("<?xml" if named else "<"):
+            return "xml"
+        for line in head.split("\n")[:10]:
+            cells = [loosely(cell.strip('" ')) for cell in re.split("[,;\t|]", line)]
+            if len(cells) > 1 and loosely(self._id_field) in cells:
+                return "csv"
+        if named is None:
+            formats = ", ".join(sorted(set(_FORMATS.values())))
+            raise file.error(None, "its format is not known", f"give --format, one of {formats}")
+        return named
+
+    def _choose(self, shown: str, names: list[str], *, in_folder: bool) -> list[str]:
+        """The files of one kind: prose, or data in one format."""
+        if len(names) > MAX_FILES:
+            raise ConfigError(shown, None, f"holds over the limit of {MAX_FILES} files")
+        self._passed_over(
+            [n for n in names if _is_litter(n) and _named_as(n) and not _BY_A_SYSTEM.search(n)]
+        )
+        names = [name for name in names if not _is_litter(name)]
+        member, wanted = self._reading.member, self._reading.format
+        if member:
+            chosen = [n for n in names if member == n or fnmatch(f"/{n}", f"*/{member}")]
+        else:
+            prose = [name for name in names if _named_as(name) in _PROSE]
+            data = [name for name in names if _named_as(name) not in (None, *_PROSE)]
+            own = [name for name in prose if not _ABOUT_THE_DATA.match(PurePosixPath(name).name)]
+            if wanted:
+                chosen = prose if wanted in _PROSE else [n for n in data if _named_as(n) == wanted]
+            elif not data or len(own) > len(data) or (in_folder and len(own) == len(data)):
+                chosen = prose
+            elif len({_named_as(name) for name in data}) == 1:
+                chosen = data
+            else:
+                cause = f"holds files in several formats ({_some(data)})"
+                raise ConfigError(shown, None, cause, "choose with --member")
+        if not chosen:
+            cause = f"holds no file {f'like {member!r}' if member else 'that can be imported'}"
+            raise ConfigError(shown, None, cause, f"it has {_some(names)}" if names else "")
+        if left := sorted(set(names) - set(chosen)):
+            self._notes.append(f"left out: {_some(left)}")
+        return chosen
+
+    def _copy(self, stream: IO[bytes] | gzip.GzipFile, shown: str) -> Path:
+        self._files += 1
+        path = self._scratch / f"unpacked-{self._files}"
+        with path.open("wb") as copy:
+            while block := stream.read(2**20):
+                self._bytes += len(block)
+                if self._bytes > MAX_UNPACKED_BYTES:
+                    cause = f"unpacks to over the limit of {MAX_UNPACKED_BYTES} bytes"
+                    raise ConfigError(shown, None, cause, "unpack it yourself")
+                copy.write(block)
+        return path
+
+
+def _named_as(name: str) -> Format | None:
+    return _FORMATS.get(PurePosixPath(name.lower().removesuffix(".gz")).suffix)
+
+
+def _is_litter(name: str) -> bool:
+    return any(part.startswith(_LITTER) for part in name.split("/"))
+
+
+def _member_name(member: zipfile.ZipInfo) -> str:
+    name = member.filename.replace("\\", "/").removeprefix("./")
+    try:  # macOS writes UTF-8 names without saying so
+        return name if member.flag_bits & 0x800 else name.encode("cp437").decode()
+    except UnicodeError:
+        return name
+
+
+def _walk(folder: Path) -> tuple[list[str], list[str]]:
+    """The folder's own files, and the links and hidden folders that were passed over.
+
+    Links are not followed, so that nothing from outside the folder is published.
+    """
+
+    def unreadable(error: OSError) -> None:
+        raise ConfigError(error.filename, None, f"cannot be read ({error.strerror})")
+
+    names: list[str] = []
+    others: list[str] = []
+    for parent, folders, files in os.walk(folder, onerror=unreadable):
+        passed = [n for n in folders + files if Path(parent, n).is_symlink()]
+        passed += (name for name in folders if name.startswith(".") and name != ".git")
+        others += (Path(parent, name).relative_to(folder).as_posix() for name in passed)
+        folders[:] = [name for name in folders if not _is_litter(name)]
+        paths = (Path(parent, name) for name in files)
+        own = (path for path in paths if path.is_file() and not path.is_symlink())
+        names += (path.relative_to(folder).as_posix() for path in own)
+        if len(names) > MAX_FILES:
+            break
+    return sorted(names), others
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+    return ", ".join(map(repr, names[:5])) + more
+
+
+@contextmanager
+def _intact(shown: str) -> Iterator[None]:
+    damage = zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, lzma.LZMAError, EOFError
+    try:
+        yield
+    except (*damage, RuntimeError, UnicodeError) as error:  # a password is a RuntimeError
+        reason = "it has a password" if "encrypted" in str(error) else str(error)
+        cause = f"the archive cannot be unpacked ({reason})"
+        raise ConfigError(shown, None, cause, "fetch it again, or unpack it yourself") from None
+
+
+MAX_ID_CHARACTERS = 512
+
+Progress = Callable[[str, int, int], None]
+"""Told the step, how much of it is done, and how much there is."""
+
+_REPORT_EVERY = 2000
+
+
+class _Unfit(Exception):
+    """A record's cause and remedy, still without its place."""
+
+
+class Staging:
+    def __init__(self, scratch: Path, id_field: str, reading: Reading, progress: Progress) -> None:
+        self._id_field = id_field
+        self._reading = reading
+        self._progress = progress
+        self._db = scratch_database(scratch / "staging.sqlite")
+        self._db.execute("CREATE TABLE records (id TEXT UNIQUE, part, line, content)")
+        self.size = 0
+
+    def read(self, parts: list[Part]) -> None:
+        sizes = [part.file.path.stat().st_size for part in parts]
+        done, total = 0, sum(sizes)
+        for index, part in enumerate(parts):
+            self._progress("Reading", done, total)
+            for position, found in enumerate(self._found(part), 1):
+                if position == 1 and found.key is not None and self._reading.id_from:
+                    part.file.notes.append(
+                        f"the records' keys, such as {found.key!r:.60}, were left out"
+                    )
+                try:
+                    self._keep(parts, index, found)
+                except _Unfit as unfit:
+                    cause, remedy = unfit.args
+                    raise part.file.error(
+                        found.line, f"record {position} {cause}", remedy
+                    ) from None
+                if self.size % _REPORT_EVERY == 0:
+                    self._progress("Reading", done + part.file.position, total)
+            done += sizes[index]
+        self._progress("Reading", total, total)
+
+    def in_order(self, step: str) -> Iterator[tuple[int, str, bytes]]:
+        """Each record's line in the canonical file, its id and its canonical form."""
+        rows = self._db.execute("SELECT id, content FROM records ORDER BY id")
+        for line, (source_id, form) in enumerate(rows, 1):
+            if line % _REPORT_EVERY == 0 or line == self.size:
+                self._progress(step, line, self.size)
+            yield line, source_id, form
+
+    def close(self) -> None:
+        self._db.close()
+
+    def _found(self, part: Part) -> Iterator[Found]:
+        file, id_field, how = part.file, self._id_field, self._reading
+        match part.format:
+            case "json" | "jsonl":
+                return json_records(file, id_field, how.key, lines=part.format == "jsonl")
+            case "yaml":
+                return yaml_records(file, id_field, how.key)
+            case "xml":
+                return xml_records(file, id_field, how.key)
+            case "markdown" | "text":
+                return chunks(file, part.name, id_field, markdown=part.format == "markdown")
+        columns = [name for name in how.id_from or [id_field] if name != POSITION]
+        layout = Layout(
+            columns,
+            how.delimiter,
+            how.sheet,
+            how.header_row,
+            how.last_row,
+            how.keep_case,
+            how.quotes,
+        )
+        return (Found(*row) for row in read_table(file, layout))
+
+    def _keep(self, parts: list[Part], index: int, found: Found) -> None:
+        record = self._with_id(found)
+        source_id = _id(record, self._id_field)
+        try:
+            check_contract(record)
+        except DocumentError as error:
+            raise _Unfit(f"cannot be hashed ({error})", "") from None
+        if len(form := canonical(record)) > MAX_RECORD_BYTES:
+            raise _Unfit(f"is over the limit of {MAX_RECORD_BYTES} bytes", "split it")
+        try:
+            row = source_id, index, found.line, form
+            self._db.execute("INSERT INTO records VALUES (?, ?, ?, ?)", row)
+        except sqlite3.IntegrityError:
+            select = "SELECT part, line FROM records WHERE id = ?"
+            other, line = self._db.execute(select, (source_id,)).fetchone()
+            first = "row" if parts[other].format in ("csv", "xlsx") else "line"
+            first += f" {line}" + ("" if other == index else f" of {parts[other].file.name}")
+            remedy = "remove one, or make ids of several fields with --id-from"
+            raise _Unfit(f"has the duplicate id {source_id!r}, first on {first}", remedy) from None
+        self.size += 1
+
+    def _with_id(self, found: Found) -> Json:
+        record, key, id_field = found.record, found.key, self._id_field
+        if not isinstance(record, dict):
+            if key is None:
+                raise _Unfit(f"is {record!r:.40}, not an object", "check the file, or give --key")
+            record = {"value": record}
+        if made_of := self._reading.id_from:
+            if id_field in record and made_of != (id_field,):
+                raise _Unfit(f"already has the field {id_field!r}", "give a new --id-field")
+            pieces = (str(self.size + 1) if f == POSITION else _id(record, f) for f in made_of)
+            return record | {id_field: "/".join(pieces)}
+        if key is None:
+            return record
+        if id_field in record and id_of(record, id_field) != key:
+            cause = f"has the key {key!r:.60} but the {id_field} {record[id_field]!r:.60}"
+            remedy = f"give a new --id-field for the keys, or --id-from {id_field} to drop them"
+            raise _Unfit(cause, remedy)
+        return {id_field: key} | record
+
+
+def _id(record: dict[str, Any], field: str) -> str:
+    found = id_of(record, field)
+    if found is not None and len(found) > MAX_ID_CHARACTERS:
+        raise _Unfit(f"has an id over the limit of {MAX_ID_CHARACTERS} characters", "shorten it")
+    if found is not None:
+        return found
+    if field not in record:
+        names = [name for name in record if loosely(name) == loosely(field)] or list(record)
+        fields = ", ".join(f"{name!r:.40}" for name in names[:20])
+        raise _Unfit(f"is missing its id: it has no {field!r}", f"it has {fields or 'no fields'}")
+    if record[field] is None or isinstance(record[field], str):
+        raise _Unfit(f"is missing its id: {field!r} is empty", "fill it in, or remove the record")
+    raise _Unfit(f"has the {field} {record[field]!r:.40}", "an id is text or a whole number")
+
 
 DATA_DIR = "data"
 

@@ -1,17 +1,87 @@
-"""All the sources of a deployment, each checked against its pin."""
+"""All the sources of a deployment, each downloaded if need be and checked against its pin."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+import ssl
+import time
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from functools import cached_property
 from pathlib import Path
+from urllib.parse import urlsplit
 
-from dd_harness.config import ConfigFile
-from dd_harness.errors import HarnessError
-from dd_harness.sources.download import download
+import httpx
+
+from dd_harness.base.config import ConfigFile
+from dd_harness.base.errors import HarnessError
+from dd_harness.base.files import PRIVATE, private_directory, replacing
+from dd_harness.base.urls import is_loopback, secure_url
 from dd_harness.sources.pins import Pin, SourcesFile
 from dd_harness.sources.table import Source
 from dd_sdk.documents import Json
 from dd_sdk.hashing import content_hash
+
+MAX_BYTES = 2**31
+MAX_REDIRECTS = 5
+SILENCE_S = 30
+DEADLINE_S = 1800
+
+
+def shown(url: str) -> str:
+    """A URL without its query, where a signed one has its secret."""
+    return urlsplit(url)._replace(query="", fragment="").geturl()
+
+
+def download(url: str, to: Path, sha256: str | None = None, cap: int = MAX_BYTES) -> None:
+    """Write the whole file, and with `sha256` the right one, or nothing."""
+    digest, size, deadline = hashlib.sha256(), 0, time.monotonic() + DEADLINE_S
+    private_directory(to.parent)
+    with replacing(to, mode=PRIVATE) as file, closing(_chunks(url, cap)) as chunks:
+        for chunk in chunks:
+            if (size := size + len(chunk)) > cap:
+                raise _failed(url, f"it is over the limit of {cap} bytes")
+            if time.monotonic() > deadline:
+                raise _failed(url, f"it took over {DEADLINE_S} s")
+            digest.update(chunk)
+            file.write(chunk)
+        if sha256 not in (None, digest.hexdigest()):
+            cause = f"{shown(url)} has the sha256 {digest.hexdigest()}, not its pin {sha256}"
+            raise HarnessError(cause, "if it has changed, pin it under a new snapshot ref")
+
+
+def _chunks(url: str, cap: int) -> Generator[bytes, None, None]:
+    start = urlsplit(url)
+    client = httpx.Client(
+        verify=ssl.create_default_context(),
+        timeout=SILENCE_S,
+        headers={"Accept-Encoding": "identity"},
+        trust_env=not is_loopback(start.hostname or ""),
+    )
+    try:
+        with client:
+            target = url
+            for _ in range(MAX_REDIRECTS + 1):
+                with client.stream("GET", secure_url(target)) as response:
+                    if response.next_request is None:
+                        yield from _body(url, response, cap)
+                        return
+                    if response.next_request.url.scheme not in ("https", start.scheme):
+                        raise _failed(url, "it redirects away from HTTPS")
+                    target = str(response.next_request.url)
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
+        raise _failed(url, str(error) or type(error).__name__) from None
+    raise _failed(url, f"it redirects more than {MAX_REDIRECTS} times")
+
+
+def _body(url: str, response: httpx.Response, cap: int) -> Iterator[bytes]:
+    if response.status_code != httpx.codes.OK:
+        raise _failed(url, f"the server answered {response.status_code}")
+    if int(response.headers.get("Content-Length", 0)) > cap:
+        raise _failed(url, f"it is over the limit of {cap} bytes")
+    return response.iter_bytes()
+
+
+def _failed(url: str, cause: str) -> HarnessError:
+    return HarnessError(f"{shown(url)} cannot be downloaded ({cause})", "check the URL")
 
 
 class Sources:

@@ -1,4 +1,9 @@
-"""One pinned file as a table on disk, so that look-ups cost neither memory nor time."""
+"""One pinned file as a SQLite table on disk, with look-up by id and BM25 search.
+
+Records and queries are folded alike before FTS5 sees them. In scripts that put no spaces between
+words each character is a token and a query asks for neighbouring pairs, so that words of one and
+two characters are found, which a trigram index cannot do.
+"""
 
 import hashlib
 import os
@@ -6,22 +11,102 @@ import re
 import sqlite3
 import threading
 import time
+import unicodedata
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from datetime import date, datetime
+from itertools import pairwise
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import orjson
 
-from dd_harness.errors import ConfigError, HarnessError
-from dd_harness.files import PRIVATE, private_directory, sync_directory
-from dd_harness.sources import search
+from dd_harness.base.errors import ConfigError, HarnessError
+from dd_harness.base.files import PRIVATE, private_directory, sync_directory
 from dd_harness.sources.pins import Pin
 from dd_sdk.documents import DocumentError, Json, check_contract, parse
 from dd_sdk.hashing import canonical, content_hash
+
+SCHEMA = """CREATE VIRTUAL TABLE words USING fts5(text, content='', tokenize='ascii')"""
+
+MAX_QUERY_CHARACTERS = 2000
+MAX_TERMS = 32
+COMMON = 20_000
+"""A term in more records than this adds to scores, but does not choose the records to score."""
+
+_UNSPACED = (
+    "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"  # Thai, Lao, Myanmar, Khmer
+    "\u3005-\u3007\u3041-\u30fa\u30fc-\u30ff\uac00-\ud7a3"  # kana, Hangul
+    "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U000323af"  # Han
+)
+_UNSPACED_CHARACTER = re.compile(f"[{_UNSPACED}]")
+_TERM = re.compile(f"([{_UNSPACED}]+)|([^{_UNSPACED}\\x00-/:-@\\[-`{{-\\x7f]+)")
+_ACCENT = re.compile("[\u0300-\u036f\u0591-\u05bd\u05bf-\u05c7\u064b-\u065f\ufe00-\ufe0f\u00ad]")
+_LETTERS = {"ø": "o", "ł": "l", "đ": "d", "ð": "d", "ħ": "h", "\u0131": "i", "æ": "ae", "œ": "oe"}
+_BEYOND_ASCII = re.compile(r"[^\x00-\x7f]")
+
+
+def words_of(record: Any) -> str:
+    """A record's values as the index takes them."""
+    text = " ".join(_values(record))
+    return text if text.isascii() else _UNSPACED_CHARACTER.sub(r" \g<0> ", _fold(text))
+
+
+def best_rows(db: sqlite3.Connection, query: str, limit: int) -> list[int]:
+    """The rows that hold any of the query's words, best first."""
+    terms = list(dict.fromkeys(_terms(query[:MAX_QUERY_CHARACTERS])))[:MAX_TERMS]
+    count = "SELECT count(*) FROM (SELECT 1 FROM words WHERE words MATCH ? LIMIT ?)"
+    found = {term: db.execute(count, (term, COMMON + 1)).fetchone()[0] for term in terms}
+    rare = " OR ".join(term for term in terms if 0 < found[term] <= COMMON)
+    common = [term for term in terms if found[term] > COMMON]
+
+    def scored(expression: str, among: int = -1) -> list[tuple[float, int]]:
+        matches = "SELECT bm25(words), rowid FROM words WHERE words MATCH ? LIMIT ?"
+        select = f"SELECT * FROM ({matches}) ORDER BY 1, 2 LIMIT ?"
+        return db.execute(select, (expression, among, limit)).fetchall()
+
+    either = " OR ".join(common)
+    if rare and common:
+        hits = scored(f"({rare}) AND ({either})") + scored(f"({rare}) NOT ({either})")
+    elif common:
+        hits = scored(" AND ".join(common), COMMON) or scored(either, COMMON)
+    else:
+        hits = scored(rare) if rare else []
+    return [row for _, row in sorted(hits)[:limit]]
+
+
+def _terms(query: str) -> Iterator[str]:
+    """Quoted phrases of letters and digits alone, so that nothing in a query is FTS5 syntax."""
+    for unspaced, word in _TERM.findall(_fold(query)):
+        if len(unspaced) > 1:
+            yield from (f'"{first} {second}"' for first, second in pairwise(unspaced))
+        else:
+            yield f'"{unspaced or word}"'
+
+
+def _fold(text: str) -> str:
+    bare = _ACCENT.sub("", unicodedata.normalize("NFKD", text).casefold())
+    return _BEYOND_ASCII.sub(_letter, unicodedata.normalize("NFC", bare))
+
+
+def _letter(match: re.Match[str]) -> str:
+    character = match[0]
+    if unicodedata.category(character)[0] not in "LMN":
+        return " "
+    return _LETTERS.get(character, character)
+
+
+def _values(value: Any) -> Iterator[str]:
+    for item in value.values() if type(value) is dict else value:
+        if type(item) is str:
+            yield item
+        elif type(item) in (dict, list):
+            yield from _values(item)
+        elif type(item) in (int, float):
+            yield str(item)
+
 
 MAX_RECORD_BYTES = 2**20
 MAX_HITS = 1000
@@ -95,7 +180,7 @@ class Source:
             db.set_progress_handler(lambda: time.monotonic() > deadline, 20_000)
             named = _get(db, query.strip())
             select = "SELECT id, content FROM records WHERE rowid = ?"
-            rows = search.best_rows(db, query, limit)
+            rows = best_rows(db, query, limit)
             hits = [_pinned(*db.execute(select, (row,)).fetchone()) for row in rows]
         except sqlite3.OperationalError:
             if time.monotonic() > deadline:
@@ -151,7 +236,7 @@ def build_table(pin: Pin, cache: Path, records: Iterable[tuple[int, str, bytes]]
         partial.touch(PRIVATE)
         with closing(scratch_database(partial)) as db, db:
             db.execute("CREATE TABLE records (id TEXT UNIQUE, line INTEGER, content BLOB)")
-            db.execute(search.SCHEMA)
+            db.execute(SCHEMA)
             for row, (line, source_id, form) in enumerate(records, 1):
                 try:
                     db.execute("INSERT INTO records VALUES (?, ?, ?)", (source_id, line, form))
@@ -160,7 +245,7 @@ def build_table(pin: Pin, cache: Path, records: Iterable[tuple[int, str, bytes]]
                     first = db.execute(select, (source_id,)).fetchone()[0]
                     cause = f"the id {source_id!r} is also that of line {first}"
                     raise ConfigError(pin.file(cache), line, cause, "ids must differ") from None
-                words = search.words_of(orjson.loads(form))
+                words = words_of(orjson.loads(form))
                 db.execute("INSERT INTO words (rowid, text) VALUES (?, ?)", (row, words))
         with partial.open("r+b") as file:
             checksum = _checksums(file)[1]

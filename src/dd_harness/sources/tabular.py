@@ -15,7 +15,7 @@ from functools import partial
 from itertools import islice, takewhile
 from typing import Literal, TextIO
 
-from dd_harness.errors import ConfigError
+from dd_harness.base.errors import ConfigError
 from dd_harness.sources.decoding import SavedFile
 
 MAX_LINE_CHARACTERS = 2**20

@@ -13,7 +13,7 @@ from typing import Any
 
 import openpyxl
 
-from dd_harness.errors import HarnessError
+from dd_harness.base.errors import HarnessError
 from dd_harness.sources.decoding import SavedFile
 
 MAX_UNPACKED_BYTES = 2**28

@@ -4,10 +4,10 @@ from dd_harness.testing.kit import (
     PERMISSIVE,
     RESTRICTIVE,
     TEST_PRINCIPAL,
+    ScriptedAgent,
     in_process,
     make_conductor,
 )
-from dd_harness.testing.scripted import ScriptedAgent
 
 __all__ = [
     "PERMISSIVE",

@@ -1,28 +1,113 @@
-"""Builds a conductor for a test."""
+"""Builds a conductor for a test, and agents that say what the test tells them to."""
 
+import asyncio
 import hashlib
-from collections.abc import Iterable, Mapping
+import inspect
+from collections.abc import AsyncGenerator, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import orjson
+
 import dd_sdk
-from dd_harness.agents.events import Agent
-from dd_harness.agents.local import LocalAgent
-from dd_harness.agents.registry import AgentOptions
-from dd_harness.conductor import Conductor
-from dd_harness.errors import HarnessError
-from dd_harness.files import PRIVATE, private_directory
-from dd_harness.identity.principal import Principal
-from dd_harness.policy.profile import Profile
-from dd_harness.runs.slots import Limits
-from dd_harness.settings import Settings, assemble, open_store
-from dd_harness.snapshots import in_effect, snapshot_of
+from dd_harness.base.errors import HarnessError
+from dd_harness.base.files import PRIVATE, private_directory
+from dd_harness.build import assemble, in_effect, snapshot_of
+from dd_harness.conductor.conductor import Conductor
+from dd_harness.domain.card import Card
+from dd_harness.domain.events import Agent, Call, Chunk, Event, Result, Status
+from dd_harness.domain.limits import Limits
+from dd_harness.domain.principal import Principal
+from dd_harness.domain.profile import Profile
+from dd_harness.settings import Settings, open_store
 from dd_harness.sources.library import Sources
 from dd_harness.sources.pins import Pin
 from dd_harness.sources.table import Source
+from dd_harness.upstream.agents_file import AgentOptions
+from dd_harness.upstream.local_agent import LocalAgent
+from dd_sdk.contract import AGENT_SPEC, RESULT_ARTIFACT, GroundingMode
 from dd_sdk.documents import Json
 from dd_sdk.hashing import canonical
+
+
+class ScriptedAgent:
+    """Answers each call with the next of its replies, and with the last one from then on.
+
+    A reply is one of:
+
+    - a dict: the data of a contract agent's `agent-result`, sent as it is;
+    - a string: a plain agent's answer;
+    - a number: seconds to wait;
+    - an event, or an exception to raise;
+    - a list of those, played in order;
+    - a function of the `Call`, async or not, that gives any of those.
+
+    Without a `grounding_mode` it is a plain agent. `calls` and `cancelled` keep what it was sent.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *replies: Any,
+        grounding_mode: GroundingMode | None = None,
+        action_class: str = "advise",
+        accepts: Json | None = None,
+        emits: Json | None = None,
+        **options: Any,
+    ) -> None:
+        self.name = name
+        self.action_class = action_class
+        self.options = AgentOptions(**options)
+        self.calls: list[Call] = []
+        self.cancelled: list[str] = []
+        self._replies = replies
+        spec = {
+            "grounding_mode": grounding_mode,
+            "action_class": action_class,
+            "accepts": accepts or {"Question": {"type": "object"}},
+            "emits": emits or {"Answer": {"type": "object"}},
+        }
+        extensions = [{"uri": AGENT_SPEC, "params": spec}] if grounding_mode else []
+        about = {"name": name, "description": "A scripted agent.", "version": "1.0.0"}
+        self._card = Card.of({**about, "capabilities": {"extensions": extensions}})
+
+    async def card(self) -> Card:
+        return self._card
+
+    async def call(self, call: Call) -> AsyncGenerator[Event, None]:
+        reply = self._replies[min(len(self.calls), len(self._replies) - 1)]
+        self.calls.append(call)
+        yield Status(
+            "working", task_id=call.message.get("taskId", f"{self.name}-{len(self.calls)}")
+        )
+        if callable(reply):
+            reply = reply(call)
+            reply = await reply if inspect.isawaitable(reply) else reply
+        for step in reply if isinstance(reply, list) else [reply]:
+            if isinstance(step, Exception):
+                raise step
+            if isinstance(step, int | float):
+                await asyncio.sleep(step)
+            else:
+                yield step if isinstance(step, Status | Chunk | Result) else _completed(step)
+
+    async def cancel(self, task_id: str) -> None:
+        self.cancelled.append(task_id)
+
+    async def close(self) -> None:
+        """Nothing is open."""
+
+
+def _completed(answer: Json | str) -> Result:
+    name = "answer" if isinstance(answer, str) else RESULT_ARTIFACT
+    part = (
+        {"text": answer}
+        if isinstance(answer, str)
+        else {"data": orjson.loads(orjson.dumps(answer))}
+    )
+    return Result(Status("completed"), ({"artifactId": name, "name": name, "parts": [part]},))
+
 
 TEST_PRINCIPAL = Principal("urn:dd-harness:test-principal", "Test principal")
 

@@ -14,13 +14,13 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope
 
-from dd_harness.conductor import Conductor
-from dd_harness.errors import Refused
-from dd_harness.grants.grant import Grant
-from dd_harness.identity.principal import Identity, Principal
-from dd_harness.runs import current_trace
+from dd_harness.base import trace
+from dd_harness.base.errors import Refused
+from dd_harness.conductor.conductor import Conductor
+from dd_harness.conductor.grants import Grant
+from dd_harness.domain.principal import Identity, Principal
+from dd_harness.ledger.entries import Damaged
 from dd_harness.settings import Settings
-from dd_harness.store.entries import Damaged
 from dd_sdk.documents import DocumentError, NotJson, parse
 
 GRANT_PATH = "/grant"
@@ -57,7 +57,7 @@ class Site:
 
     def grant(self, request: Request) -> Grant:
         grant = self.conductor.grants.find(bearer(request))
-        current_trace.join(grant.run.trace.trace_id)
+        trace.join(grant.run.trace.trace_id)
         return grant
 
     async def body(self, request: Request) -> Any:

@@ -9,11 +9,11 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from dd_harness.errors import Refused
-from dd_harness.grants.grant import dead_grant
-from dd_harness.replicas import updates
-from dd_harness.replicas.peers import RELAYED, RUNS_PATH, Unreachable
-from dd_harness.runs.upkeep import cancelled
+from dd_harness.base.errors import Refused
+from dd_harness.conductor import relay
+from dd_harness.conductor.grants import dead_grant
+from dd_harness.conductor.recovery import cancelled
+from dd_harness.conductor.relay import RELAYED, RUNS_PATH, Unreachable
 from dd_harness.transport import http
 from dd_sdk.documents import Json
 
@@ -40,11 +40,11 @@ def routes(site: http.Site) -> list[BaseRoute]:
             return Response(status_code=204)
 
         async def events() -> AsyncGenerator[Json, None]:
-            async with aclosing(updates.of_run(run)) as changes:
+            async with aclosing(relay.of_run(run)) as changes:
                 async for released in changes:
-                    yield updates.written(released)
+                    yield relay.written(released)
 
-        return await http.event_stream(events(), lambda _: updates.written(run.shown))
+        return await http.event_stream(events(), lambda _: relay.written(run.shown))
 
     return [Route(RUNS_PATH + "/{id}", http.answering(held_run), methods=["GET", "DELETE"])]
 

@@ -1,1 +1,5 @@
-"""The browser application: static files over the REST routes, and the way it signs in."""
+"""The browser application, over the REST routes.
+
+`files` serves `static/`, `sign_in` is the server's half of signing in, and `demo_issuer` is the
+OpenID provider of the demo.
+"""

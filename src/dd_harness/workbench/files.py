@@ -9,8 +9,8 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.routing import BaseRoute, Route
 
-from dd_harness.errors import Refused
-from dd_harness.runs.listing import State
+from dd_harness.base.errors import Refused
+from dd_harness.ledger.listing import State
 from dd_harness.transport import http
 from dd_sdk.contract import Status
 

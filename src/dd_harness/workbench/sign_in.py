@@ -16,12 +16,10 @@ from pydantic import BaseModel, Field
 from starlette.responses import Response
 from starlette.routing import BaseRoute
 
-from dd_harness.errors import HarnessError, Refused
-from dd_harness.identity import flows
-from dd_harness.identity.issuer import FRESH_S
-from dd_harness.identity.oidc import unverified
-from dd_harness.transport import http
-from dd_harness.transport.operations import Given, Operations
+from dd_harness.base.errors import HarnessError, Refused
+from dd_harness.transport import http, login
+from dd_harness.transport.oidc import FRESH_S, unverified
+from dd_harness.transport.rest.operations import Given, Operations
 
 MAX_AT_ONCE = 4
 """Requests to the issuer. The routes are public, and must not turn the harness on it."""
@@ -49,7 +47,7 @@ class Token(BaseModel):
 class _Issuer:
     def __init__(self, url: str, client_id: str) -> None:
         self._url, self._client_id = url, client_id
-        self._provider, self._found = flows.Provider({}), -math.inf
+        self._provider, self._found = login.Provider({}), -math.inf
         self._asking = asyncio.Semaphore(MAX_AT_ONCE)
 
     async def way_in(self) -> WayIn:
@@ -62,7 +60,7 @@ class _Issuer:
     async def redeem(self, asked: Redemption) -> Token:
         session = await self._read(lambda provider: provider.session(self._client_id, "id_token"))
         proof = asked.code, asked.code_verifier, asked.redirect_uri
-        redeemed = await self._ask("unauthenticated", lambda: flows.redeemed(session, *proof))
+        redeemed = await self._ask("unauthenticated", lambda: login.redeemed(session, *proof))
         # An issuer may ignore PKCE, and this route would then lend the client's secret to whoever
         # has seen a code. So the page sends its challenge as the nonce too.
         nonce = unverified(redeemed.token.encode())[1].get("nonce")
@@ -70,12 +68,12 @@ class _Issuer:
             raise Refused("unauthenticated", "the token's nonce is not that of this sign-in")
         return Token(id_token=redeemed.token)
 
-    async def _read(self, part: Callable[[flows.Provider], T]) -> T:
+    async def _read(self, part: Callable[[login.Provider], T]) -> T:
         if not self._client_id:
             raise Refused("not-found", "people sign in as a client; set DD_OIDC_CLIENT_ID")
         if time.monotonic() - self._found > FRESH_S:
             found = await self._ask(
-                "issuer-unavailable", lambda: flows.Provider.discover(self._url)
+                "issuer-unavailable", lambda: login.Provider.discover(self._url)
             )
             self._provider, self._found = found, time.monotonic()
         try:

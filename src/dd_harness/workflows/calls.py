@@ -1,18 +1,65 @@
-"""One call of a workflow: the gates before it, the choice of whom to ask, and the answer."""
+"""One call of a workflow: the four gates before it, the choice of whom to ask, and the answer."""
 
 import asyncio
-from collections.abc import Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
-from dd_harness.grounding.account import is_own
-from dd_harness.workflows import gates, pools
-from dd_harness.workflows.definition import Definition, Member, Step
+from dd_harness.checks.grounding import is_own
+from dd_harness.workflows import pools
+from dd_harness.workflows.definition import Definition, Limits, Member, Step
 from dd_harness.workflows.journal import Journal, Waiting
 from dd_sdk.documents import DocumentError, Json, check_contract, parse
 from dd_sdk.hashing import content_hash
+
+
+def before(
+    step: Limits, whole: Limits, risk: float, most: Decimal | None, committed: Decimal
+) -> Iterator[Json]:
+    """`most` is what the call can cost; `committed` what the run has paid or reserved."""
+    if limits := [limit for limit in (step.risk, whole.risk) if limit is not None]:
+        yield {"gate": "risk", "open": risk <= min(limits), "value": risk, "limit": min(limits)}
+    if step.cost is not None:
+        yield _cost(most, step.cost, Decimal(0))
+    if whole.cost is not None:
+        yield _cost(most, whole.cost, committed) | {"committed": money(committed)}
+
+
+def after(floor: float | None, confidence: float | None, failed: int | None) -> Iterator[Json]:
+    """`failed` counts the verifiers that objected, and is `None` where there are none."""
+    if failed is not None:
+        yield {"gate": "verification", "open": not failed, "value": failed, "limit": 0}
+    if floor is not None:
+        passes = confidence is not None and confidence >= floor
+        yield {"gate": "confidence", "open": passes, "value": confidence, "limit": floor}
+
+
+def first_closed(gates: Iterable[Json]) -> Json | None:
+    return next((gate for gate in gates if not gate["open"]), None)
+
+
+def explain(gate: Json) -> str:
+    name, limit = gate["gate"], gate["limit"]
+    value = "unknown" if gate["value"] is None else gate["value"]
+    if name == "verification":
+        return f"the verification gate closed: {value} of its verifiers objected"
+    if name == "confidence":
+        return f"the confidence gate closed: the confidence is {value}, and must be {limit} or more"
+    beside = f", {gate['committed']} is committed" if "committed" in gate else ""
+    return f"the {name} gate closed: the {name} is {value}{beside}, and the limit is {limit}"
+
+
+def money(amount: Decimal) -> str:
+    """As text, since JSON's numbers are not exact."""
+    return f"{amount.normalize():f}"
+
+
+def _cost(most: Decimal | None, limit: Decimal, committed: Decimal) -> Json:
+    numbers = {"value": None if most is None else money(most), "limit": money(limit)}
+    return {"gate": "cost", "open": most is not None and committed + most <= limit, **numbers}
+
 
 HALT = "halt"
 """The journal's key for the end of a required step without an answer. No call begins after it."""
@@ -47,7 +94,7 @@ class Ending:
 
 
 def closed(gate: Json) -> Ending:
-    return Ending("failed", gates.explain(gate), "gate-closed")
+    return Ending("failed", explain(gate), "gate-closed")
 
 
 @dataclass
@@ -120,7 +167,7 @@ class Calls:
         return {
             **known,
             "members": {member.name: self._world.survey(step, member, sent) for member in members},
-            "committed": gates.money(journal.committed),
+            "committed": money(journal.committed),
             "retries": journal.retries,
             "halted": HALT in journal.values,
         }
@@ -138,14 +185,14 @@ class Calls:
             if about["ready"] or len(members) == 1:  # alone, its own run says what is wrong
                 most = None if about["most"] is None else Decimal(about["most"])
                 limits = step.gates, self._definition.gates
-                passed[member.name] = list(gates.before(*limits, about["risk"], most, committed))
-        if fit := [name for name, each in passed.items() if not gates.first_closed(each)]:
+                passed[member.name] = list(before(*limits, about["risk"], most, committed))
+        if fit := [name for name, each in passed.items() if not first_closed(each)]:
             weights = step.pool.weights if step.pool else pools.Weights()
             fresh = [name for name in fit if name not in tried] or fit
             name = pools.choose(fresh, seen.get("standings", {}), weights)
             return next(m for m in members if m.name == name), passed[name], Ending("succeeded")
         shut = [gate | {"member": name} for name, each in passed.items() for gate in each]
-        if gate := gates.first_closed(shut):
+        if gate := first_closed(shut):
             return None, shut, closed(gate)
         return (
             None,

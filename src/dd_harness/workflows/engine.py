@@ -3,20 +3,70 @@
 import asyncio
 import re
 from collections.abc import Coroutine, Iterable, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
+from typing import Any, Literal
 
-from dd_harness.policy.expressions import Unevaluable
-from dd_harness.workflows import consensus, routing
-from dd_harness.workflows.calls import HALT, Ending
+from dd_harness.domain.expressions import Unevaluable
+from dd_harness.workflows import routing
+from dd_harness.workflows.calls import HALT, Ending, money
+from dd_harness.workflows.critique import Tries
 from dd_harness.workflows.definition import Consensus, Member, Route, Step
-from dd_harness.workflows.gates import money
-from dd_harness.workflows.graph import Graph
+from dd_harness.workflows.graph import Graph, fill, fill_object, is_true
 from dd_harness.workflows.journal import Journal, Waiting
-from dd_harness.workflows.mapping import fill, fill_object, is_true
-from dd_harness.workflows.tries import Tries
 from dd_sdk.documents import Json
-from dd_sdk.hashing import content_hash
+from dd_sdk.hashing import canonical, content_hash
+
+Method = Literal["majority", "borda"]
+
+
+@dataclass(frozen=True)
+class Ballot:
+    voter: str
+    weight: Decimal
+    ranking: Sequence[Any]
+    """The best first. For a majority, the one choice."""
+
+
+@dataclass(frozen=True)
+class Count:
+    undecided: Literal["quorum", "tie", "majority"] | None
+    choice: Any = None
+    tally: list[tuple[Any, Decimal]] = field(default_factory=list)
+    dissent: list[Ballot] = field(default_factory=list)
+    """Those whose first choice lost. Where nothing is decided, everyone."""
+
+
+def ranking_of(said: Any, method: Method) -> list[Any] | None:
+    """`None` for a spoilt ballot."""
+    if method == "majority":
+        return None if said is None else [said]
+    is_ranking = isinstance(said, list) and len({canonical(c) for c in said}) == len(said) > 0
+    return list(said) if is_ranking else None
+
+
+def count_ballots(ballots: Sequence[Ballot], method: Method, quorum: int) -> Count:
+    """A majority is over half of the weight cast.
+
+    Of n options a Borda count gives the first n - 1 points, and one that a voter left out none.
+    """
+    options = {canonical(choice): choice for ballot in ballots for choice in ballot.ranking}
+    scores = dict.fromkeys(options, Decimal(0))
+    for ballot in ballots:
+        for place, choice in enumerate(ballot.ranking):
+            points = len(options) - 1 - place if method == "borda" else 1
+            scores[canonical(choice)] += ballot.weight * points
+    order = sorted(scores, key=lambda key: (-scores[key], key))
+    tally = [(options[key], scores[key]) for key in order]
+    if len(ballots) < quorum:
+        return Count("quorum", None, tally, list(ballots))
+    if len(order) > 1 and scores[order[0]] == scores[order[1]]:
+        return Count("tie", None, tally, list(ballots))
+    if method == "majority" and 2 * scores[order[0]] <= sum(scores.values()):
+        return Count("majority", None, tally, list(ballots))
+    dissent = [ballot for ballot in ballots if canonical(ballot.ranking[0]) != order[0]]
+    return Count(None, options[order[0]], tally, dissent)
+
 
 MAX_ITEMS = 500
 """Of one step's `each`."""
@@ -149,10 +199,10 @@ class Engine:
         ballots, voted = [], []
         for member, ending in zip(rules.members, endings, strict=True):
             if ranking := _ranking(rules, ending, facts):
-                ballots.append(consensus.Ballot(member.name, member.weight, ranking))
+                ballots.append(Ballot(member.name, member.weight, ranking))
                 voted.append(ending)
         quorum = rules.quorum or len(rules.members) // 2 + 1
-        count = consensus.count(ballots, rules.method, quorum)
+        count = count_ballots(ballots, rules.method, quorum)
         dissent = [{"agent": ballot.voter, "choice": ballot.ranking[0]} for ballot in count.dissent]
         tally = [{"choice": choice, "score": float(score)} for choice, score in count.tally]
         numbers = {"ballots": len(ballots), "quorum": quorum, "undecided": count.undecided}
@@ -238,7 +288,7 @@ def _ranking(rules: Consensus, ending: Ending, facts: Json) -> list[Any] | None:
         said = fill(rules.choice, {**facts, "payload": ending.payload, "evidence": ending.evidence})
     except Unevaluable:
         return None
-    return consensus.ranking_of(said, rules.method)
+    return ranking_of(said, rules.method)
 
 
 def _hashed(votes: list[Json]) -> list[Json]:

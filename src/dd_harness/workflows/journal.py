@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from decimal import Decimal
 from typing import Any, Protocol
 
-from dd_harness.store.entries import Entry
+from dd_harness.ledger.entries import Entry
 from dd_harness.workflows.definition import Member, Step
 from dd_harness.workflows.pools import Pull, Standing
 from dd_sdk.documents import Json

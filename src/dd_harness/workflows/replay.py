@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
-from dd_harness.errors import HarnessError
-from dd_harness.runs.record import Record
-from dd_harness.store.protocol import Reader
+from dd_harness.base.errors import HarnessError
+from dd_harness.ledger.record import Record
+from dd_harness.ledger.store import Reader
 from dd_harness.workflows.agent import stored_graph
 from dd_harness.workflows.definition import Member, Step
 from dd_harness.workflows.engine import Engine

@@ -1,0 +1,6 @@
+"""What every other package builds on. Nothing here knows of agents or runs.
+
+`errors` and `problems` say what went wrong, `config` reads YAML into models, and `http` makes
+outgoing requests, with `urls`, `retry` and `scrub` beside it. `jobs` runs work in the background.
+`clock`, `files`, `trace` and `values` are small helpers.
+"""

@@ -1,0 +1,262 @@
+"""The composition root: builds a conductor, and the snapshots that runs see, from settings."""
+
+import asyncio
+import logging
+import tempfile
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+import dd_sdk
+from dd_harness.base.config import ConfigFile, Place
+from dd_harness.base.errors import ConfigError, HarnessError
+from dd_harness.conductor import metering
+from dd_harness.conductor.conductor import Conductor
+from dd_harness.conductor.notices import Notices
+from dd_harness.conductor.snapshot import Snapshot
+from dd_harness.domain.card import Card
+from dd_harness.domain.events import Agent
+from dd_harness.domain.profile import Profile
+from dd_harness.ledger import manifests
+from dd_harness.ledger.crates import CrateWriter
+from dd_harness.ledger.manifests import ReleaseFiles
+from dd_harness.ledger.store import Store
+from dd_harness.settings import (
+    Settings,
+    has_ledger,
+    load_sources,
+    open_projects,
+    open_reader,
+    open_store,
+)
+from dd_harness.sources.library import Sources, file_hash
+from dd_harness.upstream.a2a import RemoteAgent
+from dd_harness.upstream.agents_file import load_agents
+from dd_harness.upstream.local_agent import LocalAgent
+from dd_harness.upstream.models import Targets
+from dd_harness.workflows.agent import Workflow, joined, load_workflows
+
+if TYPE_CHECKING:
+    from dd_harness.ledger.postgres.store import PostgresStore
+
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
+
+
+def live_snapshot(settings: Settings, own: Iterable[Agent] = ()) -> Snapshot:
+    """What is in force: the published release or, where there is none, the files."""
+    in_force = wait_for(_published(settings)) if has_ledger(settings) else manifests.InForce()
+    in_force.shared = settings.database_url is not None
+    return snapshot_under(settings, tuple(own), in_force)
+
+
+def snapshot_under(
+    settings: Settings, own: tuple[Agent, ...], in_force: manifests.InForce
+) -> Snapshot:
+    if manifest := in_force.manifest:
+        log.info("the release %s is published, so it is loaded and the files are not", manifest.id)
+        try:
+            # Not `in_effect`: to publish a better release, the deployment must be able to start.
+            snapshot = _restored(settings, manifest, own)
+        except HarnessError as error:
+            raise HarnessError(f"the release {manifest.id} cannot be loaded: {error}") from None
+    else:
+        snapshot = load_snapshot(settings, own)
+    return replace(snapshot, own=own, require_release=settings.require_release, in_force=in_force)
+
+
+def release_snapshot(
+    settings: Settings, manifest: manifests.Manifest, own: tuple[Agent, ...] = ()
+) -> Snapshot:
+    return in_effect(_restored(settings, manifest, own))
+
+
+def _restored(settings: Settings, manifest: manifests.Manifest, own: tuple[Agent, ...]) -> Snapshot:
+    files_kept = ReleaseFiles(settings.path("runs"), settings.database_url)
+    files_kept.require(manifest.kept)
+    kept = files_kept.directory
+    for digest in manifest.code.values():
+        if not (path := kept / f"{digest}.py").is_file() or file_hash(path) != digest:
+            raise ConfigError(path, None, "is not the file that was released", "restore it")
+    with tempfile.TemporaryDirectory() as folder:
+        real = {"agents": settings.agents, "models": settings.models}
+        files = manifest.write(Path(folder), kept, real)
+        try:
+            snapshot = read_snapshot(settings.model_copy(update={**files, "workflows": None}), own)
+            listed = ConfigFile(manifests.write_document(Path(folder), "workflows", {}))
+            restored = {
+                n: (Workflow.restored(one), listed) for n, one in manifest.workflows.items()
+            }
+            agents = {**snapshot.agents, **joined(restored, snapshot.agents, snapshot.models)}
+        except ConfigError as error:
+            raise manifests.unplaced(error, Path(folder)) from None
+    return replace(
+        snapshot,
+        agents=agents,
+        release=manifest.id,
+        release_hash=manifest.hash,
+        card_digests={name: card.digest for name, card in manifest.cards.items()},
+        require_release=settings.require_release,
+        own=own,
+    )
+
+
+def load_snapshot(settings: Settings, own: Iterable[Agent] = ()) -> Snapshot:
+    """The files as they now are."""
+    return in_effect(read_snapshot(settings, own), settings.profile)
+
+
+def read_snapshot(settings: Settings, own: Iterable[Agent] = ()) -> Snapshot:
+    """The files, whether or not all that the profile says can take effect."""
+    profile = Profile.load(settings.path("profile"))
+    sources = load_sources(settings) if settings.sources else Sources()
+    return snapshot_of(settings, profile, sources, own)
+
+
+def snapshot_of(
+    settings: Settings, profile: Profile, sources: Sources, own: Iterable[Agent]
+) -> Snapshot:
+    listed = load_agents(settings.agents) if settings.agents else ()
+    agents: dict[str, Agent] = {entry.name: RemoteAgent(entry) for entry in listed}
+    for agent in own:
+        if agents.setdefault(agent.name, agent) is not agent:
+            raise HarnessError(f"two agents are named {agent.name!r}", "rename one")
+    models = Targets.load(settings.models) if settings.models else Targets()
+    if settings.workflows:
+        agents |= load_workflows(settings.workflows, agents, models)
+    return Snapshot(profile, agents, sources, models)
+
+
+def in_effect(snapshot: Snapshot, file: Path | None = None) -> Snapshot:
+    """The snapshot, unless its profile holds something that could do nothing."""
+    for place, cause, remedy in _without_effect(snapshot):
+        raise ConfigFile(file).error(place, cause, remedy) if file else HarnessError(cause, remedy)
+    return snapshot
+
+
+def _without_effect(snapshot: Snapshot) -> Iterator[tuple[Place, str, str]]:
+    profile = snapshot.profile
+    for position, budget in enumerate(profile.budgets):
+        if budget.agents and not profile.agents.keys() & set(budget.agents):
+            cause = f"budget {position + 1} names no agent that the profile permits"
+            yield ("budgets", position, "agents"), cause, "check the names"
+    if any(metering.coverage(snapshot, {})):
+        for covered in metering.coverage(snapshot, wait_for(_cards(snapshot))):
+            if not covered.seen:
+                yield (
+                    ("budgets", covered.position),
+                    f"{covered}, so it limits nothing",
+                    metering.REMEDY,
+                )
+
+
+async def _cards(snapshot: Snapshot) -> metering.Cards:
+    """Over connections of their own, since the snapshot's belong to the loop that will serve it."""
+    agents = {
+        name: RemoteAgent(agent.options) if isinstance(agent, RemoteAgent) else agent
+        for name, agent in snapshot.agents.items()
+    }
+    asking = replace(snapshot, agents=agents)
+    try:
+        return await asking.cards()
+    finally:
+        await asking.close(keeping=snapshot)
+
+
+def idle_terms(snapshot: Snapshot, cards: metering.Cards) -> Iterator[str]:
+    """Terms that do nothing for an agent as its card now is. A card can change at any time."""
+    for name, terms in snapshot.profile.agents.items():
+        if not isinstance(card := cards.get(name), Card):
+            continue
+        if terms.models and not metering.has_grant(name, snapshot, cards):
+            yield f"{name!r} has models but no grant; set `grant: true` in agents.yaml"
+        if terms.witnessed and not card.spec:
+            yield f"{name!r} is a plain agent, so `witnessed` does nothing; remove it"
+
+
+def gaps(snapshot: Snapshot, cards: metering.Cards) -> Iterator[str]:
+    """Where the profile reaches less far than its author may think."""
+    yield from (
+        str(one) for one in metering.coverage(snapshot, cards) if one.unseen or not one.seen
+    )
+    if (assessor := snapshot.profile.assessor) and assessor.agent not in snapshot.agents:
+        yield f"the assessor {assessor.agent!r} is no agent, so stewards decide every referral"
+    outside = any(agent.options.boundary == "external" for agent in snapshot.agents.values())
+    if snapshot.profile.privacy.external and not (
+        outside or any(t.external for t in snapshot.models)
+    ):
+        yield "privacy.external applies to nothing: no agent or model has `boundary: external`"
+    if not any(source.pattern for source in snapshot.sources):
+        for name, terms in snapshot.profile.agents.items():
+            if "identifiers" in terms.model_fields_set and terms.identifiers != "off":
+                yield f"no identifier of {name!r} is checked: no source has an id_pattern"
+
+
+async def _published(settings: Settings) -> manifests.InForce:
+    reader = open_reader(settings)
+    try:
+        return await manifests.in_force(reader)
+    finally:
+        await reader.close()
+
+
+def wait_for(work: Coroutine[Any, Any, T]) -> T:
+    """On a loop of its own, since the caller's thread may be running one."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, work).result()
+
+
+def build_conductor(settings: Settings, agents: Iterable[dd_sdk.Agent | Agent] = ()) -> Conductor:
+    """A conductor that holds the ledger's lock until it is closed.
+
+    `agents` run in this process, beside those of `agents.yaml`, and the profile governs them alike.
+    """
+    settings.check_in_effect()
+    own = [LocalAgent(agent) if isinstance(agent, dd_sdk.Agent) else agent for agent in agents]
+    settings.path("runs")
+    # A first start with a mistake in its files leaves no ledger. A later one takes the lock
+    # first, so that nothing can be published between reading the ledger and serving.
+    snapshot = None if has_ledger(settings) else live_snapshot(settings, own)
+    store = open_store(settings)
+    try:
+        first = snapshot or live_snapshot(settings, own)
+    except HarnessError:
+        wait_for(store.close())
+        raise
+    load = partial(snapshot_under, settings, first.own, first.in_force)
+    return assemble(settings, load, first, store)
+
+
+def assemble(
+    settings: Settings, load: Callable[[], Snapshot], first: Snapshot, store: Store
+) -> Conductor:
+    """A conductor on an open ledger, with every part that the settings ask for."""
+    replicas = None
+    if settings.database_url:
+        from dd_harness.conductor.replicas import Replicas  # it needs the extra
+
+        store = cast("PostgresStore", store)
+        replicas = Replicas(store, settings.database_url, settings.replica_timeout_s)
+    conductor = Conductor(load, first, store, settings, settings.principal, replicas)
+    conductor.project_summary = lambda who, id: open_projects(settings, store).summary_for(who, id)
+    if settings.write_crate:
+        crates = CrateWriter(store, settings.path("runs"))
+        conductor.live.listeners.append(crates.hear)
+        conductor.closers.append(crates.close)
+    if settings.review_webhook:
+        tell_of_reviews(conductor, settings.review_webhook, settings.harness_url)
+    return conductor
+
+
+def tell_of_reviews(conductor: Conductor, webhook: str, site_url: str | None) -> None:
+    notices = Notices(
+        conductor.store, conductor.jobs, lambda: conductor.snapshot.profile, webhook, site_url
+    )
+    conductor.upkeep.chores.append(notices.keep_telling)
+    conductor.live.listeners.append(notices.hear)
+    conductor.closers.append(notices.close)

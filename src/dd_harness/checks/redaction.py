@@ -1,0 +1,217 @@
+"""Applies the privacy gate to a run's request and to its reply."""
+
+import asyncio
+import base64
+import codecs
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import orjson
+
+from dd_harness.base.values import immutable
+from dd_harness.checks.privacy import Screened, screen, screen_parts
+from dd_harness.checks.verdict import Reply, Verdict
+from dd_harness.domain.answer import Output, answer_text, bytes_of, rewritten, text_of
+from dd_harness.domain.case import Failure
+from dd_harness.domain.profile import Policy, Privacy
+from dd_harness.domain.request import Request
+from dd_sdk.contract import RESULT_ARTIFACT
+from dd_sdk.documents import Json
+
+Redactions = dict[str, Counter[str]]
+"""By `external` and `stored`, then by kind."""
+
+
+@immutable
+class ScreenedRequest:
+    sent: Request
+    kept: Request
+    redactions: Redactions
+    refusal: Failure | None = None
+
+
+class _Pass:
+    """Screens several values under one policy, and adds up what it finds."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self.counts = Counter[str]()
+        self.refused: set[str] = set()
+
+    def value(self, value: Any) -> Any:
+        return self._take(screen(self.policy, value))
+
+    def holder(self, holder: Json) -> Json:
+        """A message or an artifact."""
+        rest = self.value({name: item for name, item in holder.items() if name != "parts"})
+        if "parts" not in holder:
+            return dict(rest)
+        parts = self._take(screen_parts(self.policy, self._files(holder["parts"])))
+        return {**rest, "parts": parts}
+
+    def _pieces(self, texts: list[str]) -> list[str]:
+        """Of one text, so a value may straddle them."""
+        parts = self._take(screen_parts(self.policy, [{"text": text} for text in texts], True))
+        return [part["text"] for part in parts]
+
+    def _files(self, parts: list[Json]) -> list[Json]:
+        """A text file may come in pieces too."""
+        places = [place for place, part in enumerate(parts) if "raw" in part]
+        if len(places) < 2:
+            return parts
+        decoder = codecs.getincrementaldecoder("utf-8")()
+        try:
+            texts = [decoder.decode(bytes_of(parts[n]), n == places[-1]) for n in places]
+        except ValueError:
+            return parts
+        if (screened := self._pieces(texts)) == texts:
+            return parts
+        parts = list(parts)
+        for place, text in zip(places, screened, strict=True):
+            parts[place] = {**parts[place], "raw": base64.b64encode(text.encode()).decode()}
+        return parts
+
+    def request(self, request: Request) -> Request:
+        message = request.message
+        if "parts" in message:
+            message = rewritten(Output(message=message), self._pieces).message or message
+        message = self.holder(message)
+        if "parts" in message:  # the input only repeats their text
+            document = {**request.input, "message_text": text_of(message["parts"])}
+        elif request.guard_s is not None and request.input["schema_class"] == "Message":
+            question = self.value(orjson.loads(request.input["message_text"]))
+            document = {**request.input, "message_text": orjson.dumps(question).decode()}
+        else:
+            document = self.value(request.input)
+        options = self.value(request.options)
+        return replace(request, input=document, message=message, options=options)
+
+    def output(self, output: Output) -> Output:
+        output = rewritten(output, self._pieces)
+        return replace(
+            output,
+            message=self.holder(output.message) if output.message else None,
+            history=[self.holder(message) for message in output.history],
+            artifacts=[self.holder(artifact) for artifact in output.artifacts],
+            metadata=self.value(output.metadata),
+        )
+
+    def refusal(self, what: str, where: str, acted: bool = False) -> Failure | None:
+        if not self.refused:
+            return None
+        detail = f"{what} holds what may not {where}: {', '.join(sorted(self.refused))}"
+        return Failure("privacy-refused", detail, acted, instead=None if acted else "leave it out")
+
+    def _take(self, screened: Screened) -> Any:
+        self.counts.update(screened.counts)
+        self.refused.update(screened.refused)
+        return screened.value
+
+
+async def screen_request(privacy: Privacy, request: Request, external: bool) -> ScreenedRequest:
+    """What the agent may be sent, and what the ledger may keep."""
+    if not privacy.stored and not (external and privacy.external):
+        return ScreenedRequest(request, request, {})
+
+    def work() -> ScreenedRequest:
+        out, kept = _Pass(privacy.external), _Pass(privacy.stored)
+        sent = out.request(request) if external and privacy.external else request
+        stored = kept.request(request) if privacy.stored else request
+        if not kept.counts:
+            stored = request  # nothing was removed, so the run can be replayed
+        refusal = out.refusal("the request", "go to an external agent")
+        counts = {"external": out.counts, "stored": kept.counts}
+        return ScreenedRequest(
+            sent, stored, counts, refusal or kept.refusal("the request", "be stored")
+        )
+
+    return await asyncio.to_thread(work)
+
+
+async def screen_reply(
+    policy: Policy,
+    reply: Reply,
+    verdict: Verdict,
+    plain: bool,
+    redactions: Redactions,
+    where: str = "stored",
+) -> tuple[Reply, Verdict]:
+    """After the checks, which need the agent's own words. What is stored is what is released."""
+    if not policy:
+        return reply, verdict
+
+    def work() -> tuple[Reply, Verdict]:
+        # Each value is counted once: in a plain agent's output, or in a contract agent's result.
+        counted, repeated = _Pass(policy), _Pass(policy)
+        whole, result = (counted, repeated) if plain else (repeated, counted)
+        pinned = {check.cited.key for check in verdict.sources if check.status == "verified"}
+        payload = verdict.payload and dict(verdict.payload)
+        output, turn = whole.output(reply.output), verdict.turn
+        if payload and turn:  # its text is put together again, from pieces that are now clean
+            own = {artifact["artifactId"] for artifact in turn.artifacts}
+            turn = replace(
+                output, artifacts=[a for a in output.artifacts if a["artifactId"] in own]
+            )
+            payload["message_text"] = answer_text(turn)
+        parts = payload.pop("parts", None) if payload and plain else None
+        payload = result.value(payload)
+        screened = replace(
+            verdict,
+            turn=turn,
+            outcome=result.value(verdict.outcome),
+            payload={**payload, **result.holder({"parts": parts})} if parts else payload,
+            evidence=[_evidence(item, pinned, result) for item in verdict.evidence],
+            claimed=repeated.value(verdict.claimed),
+            findings=[
+                replace(f, found=repeated.value(f.found), path=repeated.value(f.path))
+                for f in verdict.findings
+            ],
+            failure=_failure(verdict.failure, repeated.value),
+        )
+        if not plain and not verdict.withheld and pinned:
+            output = _with_evidence(output, screened.evidence)
+        redactions.setdefault(where, Counter()).update(counted.counts)
+        barred = "be stored" if where == "stored" else "go to an external agent"
+        refusal = counted.refusal("the answer", barred, acted=True)
+        if refusal and not verdict.withheld:
+            screened = replace(screened, failure=refusal, withheld=True)
+        return replace(
+            reply, output=output, failure=_failure(reply.failure, repeated.value)
+        ), screened
+
+    return await asyncio.to_thread(work)
+
+
+async def screen_output(policy: Policy, output: Output) -> Output:
+    return await asyncio.to_thread(_Pass(policy).output, output) if policy else output
+
+
+def screen_failure(policy: Policy, failure: Failure) -> Failure:
+    """A refusal of the input may quote it."""
+    return replace(failure, detail=screen(policy, failure.detail).value)
+
+
+def _evidence(item: Json, pinned: set[tuple[str, str]], screening: _Pass) -> Json:
+    """A verified record is the institution's own copy. Other content goes if it holds anything,
+    since a changed record would no longer match its hash."""
+    if (item["source_id"], item["content_hash"]) in pinned or "content" not in item:
+        return item
+    clean = screening.value(item["content"]) is item["content"]
+    return item if clean else {name: value for name, value in item.items() if name != "content"}
+
+
+def _with_evidence(output: Output, evidence: list[Json]) -> Output:
+    """The stored reply keeps verified records whole, so that it can be checked again."""
+    output = output.copy()
+    for artifact in output.artifacts:
+        if artifact.get("name") == RESULT_ARTIFACT:
+            [part] = artifact["parts"]
+            result = {**part["data"]["result"], "evidence": evidence}
+            artifact["parts"] = [{**part, "data": {**part["data"], "result": result}}]
+    return output
+
+
+def _failure(failure: Failure | None, screened: Callable[[Any], Any]) -> Failure | None:
+    return replace(failure, found=screened(failure.found)) if failure else None

@@ -1,0 +1,135 @@
+"""Step 6: the envelope. Everything in it but the agent's checked answer is the harness's word."""
+
+import functools
+from collections.abc import Sequence
+
+import jsonschema_rs
+
+from dd_harness.base.problems import PROBLEMS, problem
+from dd_harness.checks.verdict import Reply, Verdict
+from dd_harness.conductor.approvals import reviews_of
+from dd_harness.conductor.run import Pause, Run
+from dd_harness.domain.case import Case, Failure, Referral
+from dd_harness.domain.finding import public_place
+from dd_harness.domain.principal import Principal
+from dd_harness.domain.usage import usage_of
+from dd_harness.ledger.entries import Entry
+from dd_harness.ledger.record import Record
+from dd_sdk.contract import Envelope
+from dd_sdk.documents import Json
+
+
+def of_verdict(opening: Json, run: Run, reply: Reply | None, verdict: Verdict) -> Json:
+    if verdict.failure:
+        remark = None if verdict.withheld else verdict.outcome.get("statement")
+        answer = _failed(opening, verdict.failure, remark)
+    else:
+        answer = {**verdict.answer, "outcome": {**verdict.outcome, "final": True}}
+        decided = [review for review in reviews_of(run.entries) if review["stage"] == "result"]
+        if decided and verdict.outcome["status"] == "referred":
+            answer["outcome"]["statement"] = decided[-1]["reason"]
+    return _of_run(opening, run, reply, answer, _checks(run.case, verdict))
+
+
+def of_referral(opening: Json, run: Run, reply: Reply | None, referral: Referral) -> Json:
+    outcome = {"status": "referred", "final": False, "statement": referral.reason}
+    return _of_run(opening, run, reply, {"outcome": outcome}, {"grounding": [], "sources": []})
+
+
+def of_pause(opening: Json, run: Run, reply: Reply, pause: Pause) -> Json:
+    """`awaits` names the reviews themselves, however deep in other workflows they lie."""
+    awaits = [one for s in pause.steps for one in s.ending["envelope"].get("awaits", [s.id])]
+    outcome = {"status": "referred", "final": False, "statement": pause.statement}
+    answer = {"outcome": outcome, "awaits": awaits}
+    return _of_run(opening, run, reply, answer, {"grounding": [], "sources": []})
+
+
+def of_failure(record: Record, failure: Failure) -> Json:
+    """For a run that is not under way. What its last referral had established still stands."""
+    waits = (entry for entry in record.entries if entry.kind in ("referral", "pause"))
+    referred = [entry.body["envelope"] for entry in waits if entry.body]
+    before = referred[-1] if referred else {"checks": {"grounding": [], "sources": []}}
+    lasting = "usage", "children", "redactions", "workflow"
+    kept = {name: before[name] for name in lasting if name in before}
+    said, who = (
+        _failed(record.opening, failure, None) | kept,
+        Principal.restored(record.opening["principal"]),
+    )
+    return _envelope(record.opening, who, said, before["checks"], record.entries)
+
+
+def _of_run(opening: Json, run: Run, reply: Reply | None, answer: Json, checks: Json) -> Json:
+    judged = {"guards": run.judgements, "rules": run.rulings}
+    more = {
+        "usage": usage_of(reply.witnessed) if reply else None,
+        "children": list(reply.children) if reply else None,
+        "workflow": run.report() if run.report else None,
+        "redactions": {where: dict(counts) for where, counts in run.redactions.items() if counts},
+    }
+    said, who = answer | _given(more), run.case.principal
+    return _envelope(opening, who, said, checks | _given(judged), run.entries)
+
+
+def _failed(opening: Json, failure: Failure, remark: str | None) -> Json:
+    outcome = {"status": "failed", "final": True, "statement": remark or failure.detail}
+    idempotent = "idempotent" in opening
+    why = problem(failure.slug, failure.detail, acted=failure.acted, idempotent=idempotent)
+    if failure.instead:
+        why["instead"] = failure.instead
+    elif basis := PROBLEMS[failure.slug].terminal_basis:
+        why["terminal_basis"] = basis
+    return {"outcome": outcome, "problem": why}
+
+
+def _checks(case: Case, verdict: Verdict) -> Json:
+    if not verdict.withheld:
+        grounding = [finding.in_full() for finding in verdict.findings]
+        return {"grounding": grounding, "sources": [c.in_full() for c in verdict.sources]}
+    spec = case.spec
+    declared = spec.emits.keys if spec else frozenset()
+    return {
+        "grounding": [finding.of_withheld(declared) for finding in verdict.findings],
+        "sources": [
+            {"place": public_place(check.cited.path, declared), "status": check.status}
+            for check in verdict.sources
+        ],
+    }
+
+
+def _envelope(
+    opening: Json, who: Principal, answer: Json, checks: Json, entries: Sequence[Entry]
+) -> Json:
+    envelope = {
+        "invocation_id": opening["invocation_id"],
+        "agent_id": opening["request"]["agent_id"],
+        "agent_version": opening.get("agent_version"),
+        "grounding_mode": opening.get("grounding_mode"),
+        **answer,
+        "checks": checks,
+        "acting_for": who.acting_for(),
+        "policy_bundle_ref": opening["policy_bundle_ref"],
+        "policy_digest": opening["policy_digest"],
+        **_given({"release": opening.get("release")}),
+        "telemetry": {"trace_id": opening["trace_id"]},
+        **_given({"parent_invocation_id": opening.get("parent"), "reviews": reviews_of(entries)}),
+    }
+    if not _fits_schema(envelope):
+        Envelope.model_validate(envelope)
+    return envelope
+
+
+def _fits_schema(envelope: Json) -> bool:
+    """The model's own schema, which takes a fifth of the time: it builds nothing."""
+    try:
+        return _schema().is_valid(envelope)
+    except ValueError:  # a value that is not JSON
+        return False
+
+
+@functools.cache
+def _schema() -> jsonschema_rs.Validator:
+    return jsonschema_rs.validator_for(Envelope.model_json_schema())
+
+
+def _given(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value}

@@ -1,0 +1,232 @@
+"""Exceptions to rules: one steward proposes, another approves, and each use is counted."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from dd_harness.base.clock import now, stamp, uuid7
+from dd_harness.base.errors import Refused
+from dd_harness.checks.second_person import second_person
+from dd_harness.domain.principal import Principal
+from dd_harness.domain.profile import Ceiling, Name, Profile, Rule, Sentence
+from dd_harness.ledger.entries import Draft, Entry
+from dd_harness.ledger.listing import Paging
+from dd_harness.ledger.store import Conflict, Store
+from dd_harness.ledger.view import tenant_of
+from dd_sdk.contract import ActingFor
+from dd_sdk.documents import Json
+
+State = Literal["proposed", "approved", "rejected", "revoked", "expired", "spent", "lapsed"]
+
+
+class Proposal(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True)
+
+    rule: Name
+    principal: Name = Field(description="The id of the one principal whom it is for.")
+    agent: Name | None = Field(None, description="Unset: any agent that the rule covers.")
+    days: float = Field(strict=True, gt=0, le=366, description="Counted from the proposal.")
+    uses: int = Field(strict=True, ge=1, le=1_000_000)
+    reason: Sentence
+    evidence: list[Sentence] = Field(min_length=1, max_length=20)
+
+
+class RuleException(Proposal):
+    id: str
+    state: State = Field(description="`lapsed`: the rule or its ceiling has changed.")
+    used: int
+    expires_at: str
+    proposed_by: ActingFor
+    decisions: list[dict[str, Any]]
+
+
+class ExceptionPage(BaseModel):
+    items: list[RuleException]
+    next: str | None = Field(description="The `cursor` of the next page; null on the last.")
+
+
+class ExceptionSearch(Paging):
+    state: State | None = None
+
+
+@dataclass(frozen=True)
+class _Excepted:
+    facts: Json
+    proposal: Proposal
+
+    def fits(self, profile: Profile) -> bool:
+        """Whether the rule is as it was, and its ceiling still as high."""
+        rule = _rule(profile, self.proposal.rule)
+        if rule is None or rule.digest != self.facts["rule_digest"]:
+            return False
+        return _within(rule.exceptions, self.proposal)
+
+
+class Exceptions:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._cursor = 0
+        self._unexpired: dict[str, _Excepted] = {}
+
+    async def propose(self, profile: Profile, steward: Principal, proposal: Proposal) -> Json:
+        second_person(steward, "steward")
+        rule = _rule(profile, proposal.rule)
+        if rule is None or rule.exceptions is None:
+            raise Refused(
+                "invalid-params", f"{profile.ref} has no such rule that admits exceptions"
+            )
+        if not _within(rule.exceptions, proposal):
+            ceiling = f"{rule.exceptions.max_days} days and {rule.exceptions.max_uses} uses"
+            raise Refused("invalid-params", f"the profile's ceiling for this rule is {ceiling}")
+        if proposal.agent and proposal.agent not in (rule.agents or profile.agents):
+            raise Refused("invalid-params", f"the rule does not cover the agent {proposal.agent!r}")
+        name = uuid7()
+        facts = {"id": name, "tenant": tenant_of(self._store.keys, steward), "keys": [_key(name)]}
+        facts |= {"rule_digest": rule.digest, "until": stamp(now() + timedelta(days=proposal.days))}
+        body = {"proposal": proposal.model_dump(), "by": steward.stored()}
+        entry = await self._store.append(Draft("exception", None, facts, body))
+        return await self._described(profile, entry)
+
+    async def decide(
+        self, profile: Profile, steward: Principal, name: str, decision: str, reason: str
+    ) -> Json:
+        """`approve` or `reject` a proposal, or `revoke` it at any time, which needs no second."""
+        entry, revoking = await self._find(steward, name), decision == "revoke"
+        said = entry.body or {}
+        served = Principal(said["proposal"]["principal"], "", assurance="authenticated")
+        authors = () if revoking else (Principal.restored(said["by"]), served)
+        assurance = second_person(steward, "steward", *authors)
+        state = (await self._described(profile, entry))["state"]
+        # A spent one may yet serve a run that waits, and a lapsed one returns if its rule does.
+        if state != "proposed" and not (revoking and state in ("approved", "spent", "lapsed")):
+            raise Refused("review-closed", f"the exception is already {state}")
+        body = {"decision": decision, "reason": reason, "by": steward.acting_for(), "at": stamp()}
+        body |= {} if revoking else {"second_person": assurance}
+        key = _key(name, "revoked" if revoking else "decided")
+        facts = {"id": name, "decision": decision, "keys": [key]}
+        try:
+            await self._store.append(Draft("exception-decision", None, facts, body))
+        except Conflict:
+            raise Refused("review-closed", "the exception has just been decided") from None
+        return await self._described(profile, entry)
+
+    async def describe(self, profile: Profile, viewer: Principal, name: str) -> Json:
+        return await self._described(profile, await self._find(viewer, name))
+
+    async def page(self, profile: Profile, viewer: Principal, search: ExceptionSearch) -> Json:
+        """The tenant's exceptions, oldest first. A cursor is the id of the last one seen."""
+        tenant, position, reached = tenant_of(self._store.keys, viewer), 0, not search.cursor
+        items: list[Json] = []
+        while batch := await self._store.scan("exception", after=position):
+            position = batch[-1][0]
+            for entry in (entry for _, entry in batch if entry.facts["tenant"] == tenant):
+                one = await self._described(profile, entry) if reached else None
+                if one and search.state in (None, one["state"]):
+                    if len(items) == search.limit:
+                        return {"items": items, "next": items[-1]["id"]}
+                    items.append(one)
+                reached = reached or entry.facts["id"] == search.cursor
+        if not reached:
+            raise Refused("invalid-params", "cursor is not the `next` of a page")
+        return {"items": items, "next": None}
+
+    async def standing(self, profile: Profile, principal: Principal, agent: str) -> dict[str, str]:
+        """By rule id, an approved exception with uses left that covers this call."""
+        # An app could name anyone, so an exception never covers a user whom an app names.
+        if principal.via or not any(rule.exceptions for rule in profile.rules):
+            return {}
+        await self._catch_up()
+        whom, found = (tenant_of(self._store.keys, principal), principal.id), dict[str, str]()
+        for name, one in list(self._unexpired.items()):
+            asked = one.proposal
+            covers = (one.facts["tenant"], asked.principal) == whom and asked.agent in (None, agent)
+            if covers and one.fits(profile) and await self._stands(one.facts, asked.uses):
+                found.setdefault(asked.rule, name)
+        return found
+
+    async def spend(self, name: str, invocation_id: str) -> bool:
+        """Whether the run has one of the exception's uses. A run never takes two."""
+        one = self._unexpired.get(name)
+        if one is None or not await self._stands(one.facts):  # it ended while the run went on
+            return False
+        if await self._store.holder(key := _key(name, invocation_id)):
+            return True
+        facts = {"id": name, "keys": [key], "counts": {_key(name): 1}}
+        try:
+            draft = Draft("exception-use", None, facts, {})
+            await self._store.append(draft, reserve={_key(name): one.proposal.uses})
+        except Conflict as conflict:
+            return conflict.what == "key"
+        return True
+
+    async def spent_by(self, name: str, invocation_id: str, profile: Profile | None = None) -> bool:
+        """Whether a run that waited took a use before, of an exception that still stands."""
+        one = self._unexpired.get(name)
+        if not one or (profile and not one.fits(profile)):
+            return False
+        if not await self._store.holder(_key(name, invocation_id)):
+            return False
+        return await self._stands(one.facts)
+
+    async def _stands(self, facts: Json, uses: int | None = None) -> bool:
+        return (await self._state(facts, uses))[0] == "approved"
+
+    async def _catch_up(self) -> None:
+        while batch := await self._store.scan("exception", after=self._cursor):
+            for self._cursor, entry in batch:
+                if entry.body:
+                    proposal = Proposal(**entry.body["proposal"])
+                    self._unexpired[entry.facts["id"]] = _Excepted(entry.facts, proposal)
+        moment = stamp()
+        self._unexpired = {n: e for n, e in self._unexpired.items() if e.facts["until"] > moment}
+
+    async def _find(self, viewer: Principal, name: str) -> Entry:
+        entry = await self._store.holder(_key(name)) if name.isascii() and ":" not in name else None
+        if (
+            not entry
+            or not entry.body
+            or entry.facts["tenant"] != tenant_of(self._store.keys, viewer)
+        ):
+            raise Refused("not-found", "there is no exception with this id")
+        return entry
+
+    async def _state(self, facts: Json, uses: int | None) -> tuple[str, list[Json]]:
+        decided = await self._store.holder(_key(facts["id"], "decided"))
+        revoked = await self._store.holder(_key(facts["id"], "revoked"))
+        if revoked or (decided and decided.facts["decision"] == "reject"):
+            state = "revoked" if revoked else "rejected"
+        elif facts["until"] <= stamp():
+            state = "expired"
+        elif uses is not None and await self._store.counter(_key(facts["id"])) >= uses:
+            state = "spent"
+        else:
+            state = "approved" if decided else "proposed"
+        return state, [entry.body for entry in (decided, revoked) if entry and entry.body]
+
+    async def _described(self, profile: Profile, entry: Entry) -> Json:
+        said, name = entry.body or {}, entry.facts["id"]
+        state, decisions = await self._state(entry.facts, said["proposal"]["uses"])
+        fits = _Excepted(entry.facts, Proposal(**said["proposal"])).fits(profile)
+        return {
+            "id": name,
+            "state": "lapsed" if state in ("proposed", "approved") and not fits else state,
+            **said["proposal"],
+            "used": await self._store.counter(_key(name)),
+            "expires_at": entry.facts["until"],
+            "proposed_by": Principal.restored(said["by"]).acting_for(),
+            "decisions": decisions,
+        }
+
+
+def _rule(profile: Profile, name: str) -> Rule | None:
+    return next((rule for rule in profile.rules if rule.id == name), None)
+
+
+def _within(ceiling: Ceiling | None, asked: Proposal) -> bool:
+    return ceiling is not None and asked.days <= ceiling.max_days and asked.uses <= ceiling.max_uses
+
+
+def _key(name: str, *more: str) -> str:
+    return ":".join(("exception", name, *more))

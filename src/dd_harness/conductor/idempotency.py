@@ -1,0 +1,149 @@
+"""Recognises a request that was sent before, so that its agent acts once."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+from dd_harness.base import trace
+from dd_harness.base.clock import now, stamp
+from dd_harness.base.errors import Refused, once_begun
+from dd_harness.conductor.relay import Tail
+from dd_harness.conductor.run import Live, Run, Watcher
+from dd_harness.domain.events import Agent
+from dd_harness.domain.principal import Principal
+from dd_harness.domain.request import Request
+from dd_harness.ledger.keys import Keys
+from dd_harness.ledger.record import WAITING, WORKING, Record
+from dd_harness.ledger.store import Query, Store
+from dd_harness.ledger.view import owner_of
+
+if TYPE_CHECKING:
+    from dd_harness.conductor.replicas import Replicas
+
+
+_ORPHAN_WAIT_S = 10
+_OF_THE_TRACE = frozenset({"tracestate"})
+
+
+@dataclass(frozen=True)
+class Claim:
+    """What a new run's first entry holds, by which a repeat will find it."""
+
+    keys: tuple[str, ...] = ()
+    tags: tuple[str, ...] = ()
+
+
+def forwarded(request: Request, agent: Agent | None) -> dict[str, str] | None:
+    """The caller's headers that the agent is sent. `None` for an agent that is never sent any."""
+    names = {name.lower() for name in getattr(agent and agent.options, "forward_headers", ())}
+    if not names:
+        return None
+    passed: dict[str, str] = {}
+    for given, value in request.headers.items():
+        if (name := given.lower()) in names:
+            passed[name] = f"{passed[name]}, {value}" if name in passed else value
+    return passed
+
+
+def fingerprint(keys: Keys, request: Request, headers: Mapping[str, str] | None) -> str:
+    """Keyed, since a plain hash would let a reader of the ledger test guesses at the request."""
+    telling = {name: text for name, text in (headers or {}).items() if name not in _OF_THE_TRACE}
+    return keys.pseudonym("request", request.digest(telling))
+
+
+class Repeats:
+    def __init__(
+        self, store: Store, live: Live, window_s: float, replicas: "Replicas | None"
+    ) -> None:
+        self._store = store
+        self._live = live
+        self._window = timedelta(seconds=window_s)
+        self._replicas = replicas
+
+    async def find(
+        self, request: Request, caller: Principal, agent: Agent | None, parent: Run | None
+    ) -> Record | Claim:
+        """The run that this request repeats, or what a new run for it must claim."""
+        if request.idempotency_key is not None:
+            return await self._by_key(request, caller, agent)
+        if "messageId" in request.message and not caller.evaluation:
+            return await self._by_message(request, caller, agent, parent)
+        return Claim()
+
+    async def outcome(self, invocation_id: str, watch: Watcher | None) -> Record:
+        """A run that somebody else began or took over, once it has an envelope."""
+        with once_begun(invocation_id):
+            record = Record(await self._store.entries(invocation_id))
+        if not record.erased:
+            trace.join(record.opening["trace_id"])
+        with once_begun(invocation_id, idempotent=record.idempotent):
+            if self._replicas:
+                return await Tail(self._replicas, self._store, self._live, watch).run(record)
+            return await self._outcome_here(invocation_id, watch)
+
+    async def step(self, record: Record) -> Record:
+        """The run of a workflow's step, once no earlier attempt of the workflow is at it."""
+        if run := self._live.runs.get(record.id):
+            await run.ended.wait()
+            record = Record(await self._store.entries(record.id))
+        decided = record.entries[-1].kind == "decision"
+        if not decided and self._replicas and await self._replicas.held_elsewhere(record):
+            raise Refused("overloaded", "the step is under way on another replica")
+        return record
+
+    async def _by_key(
+        self, request: Request, caller: Principal, agent: Agent | None
+    ) -> Record | Claim:
+        keys = self._store.keys
+        key = "once:" + keys.pseudonym("once", owner_of(keys, caller), str(request.idempotency_key))
+        holder = await self._store.holder(key)
+        if holder is None:
+            return Claim((key,))
+        first = holder.body["run"] if holder.body else None
+        asked = first and (
+            first.get("request_digest") or fingerprint(keys, Request(**first["request"]), None)
+        )
+        if not request.step and asked != fingerprint(keys, request, forwarded(request, agent)):
+            detail = "this idempotency key was used for another request; use a new key"
+            raise Refused("idempotency-conflict", detail)
+        with once_begun(str(holder.run)):
+            return Record(await self._store.entries(str(holder.run)))
+
+    async def _by_message(
+        self, request: Request, caller: Principal, agent: Agent | None, parent: Run | None
+    ) -> Record | Claim:
+        """The first run of a message holds its name as a key. Later ones have it as a tag."""
+        keys = self._store.keys
+        content = fingerprint(keys, request, forwarded(request, agent))
+        sender = parent.trace.span_id if parent else owner_of(keys, caller)
+        name = "sent:" + keys.pseudonym("sent", sender, request.message["messageId"], content)
+        first = await self._store.holder(name)
+        if first is None:
+            return Claim((name,))
+        with once_begun(str(first.run)):
+            later = await Record.newest(self._store, Query(tag=name))
+            last = later or Record(await self._store.entries(str(first.run)))
+        if last.state not in (WORKING, WAITING) and (
+            last.updated < stamp(now() - self._window) or last.did_nothing
+        ):
+            return Claim((f"{name}:{last.id}",), (name,))
+        if last.erased:
+            detail = "this message has been answered, and its run erased; use a new messageId"
+            raise Refused("idempotency-conflict", detail)
+        return last
+
+    async def _outcome_here(self, invocation_id: str, watch: Watcher | None) -> Record:
+        for _ in range(_ORPHAN_WAIT_S * 10):
+            if run := self._live.runs.get(invocation_id):
+                if watch:
+                    run.watchers.append(watch)
+                    if run.entries:
+                        watch(run.began())
+                await run.ended.wait()
+            record = Record(await self._store.entries(invocation_id))
+            if record.state != WORKING:
+                return record
+            await asyncio.sleep(0.1)  # it was cut off, and is about to be recovered
+        raise Refused("overloaded", "the run was cut off, and has not been recovered yet")

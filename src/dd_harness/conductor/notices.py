@@ -1,0 +1,137 @@
+"""Tells a webhook of each new referral, and of each that is about to expire.
+
+The waiting runs are the queue, and an entry with a unique key marks each notice as dealt with. So
+a restart loses none, and repeats at most the one that was in flight.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+
+import orjson
+
+from dd_harness.base import http
+from dd_harness.base.clock import now, stamp
+from dd_harness.base.errors import Refused
+from dd_harness.base.jobs import Background, Jobs, LocalJobs
+from dd_harness.base.retry import Retry, retry_after
+from dd_harness.conductor.pauses import is_paused
+from dd_harness.conductor.recorder import REFERRED
+from dd_harness.conductor.run import Update
+from dd_harness.domain.profile import Profile
+from dd_harness.ledger import listing
+from dd_harness.ledger.entries import Draft
+from dd_harness.ledger.record import WAITING, Record
+from dd_harness.ledger.store import Query, Row, Store
+from dd_sdk.documents import Json
+
+JOB = "review-notices"
+RETRY = Retry(attempts=4, first_wait_s=1)
+TIMEOUT_S = 10.0
+PATIENCE_S = 60.0
+"""No attempt at a notice begins later than this after the first."""
+GRACE_S = 3.0
+"""How long closing waits for notices under way."""
+MAX_WARNING_S = 86400.0
+"""The reminder comes when a quarter of the time is left, but no earlier than this."""
+
+_SAYS = {"review.referred": "waits for a steward", "review.expiring": "will expire unless decided"}
+
+log = logging.getLogger(__name__)
+
+
+class Notices:
+    """One notice at a time: a new referral at once, and the rest on a round of the queue."""
+
+    def __init__(
+        self,
+        store: Store,
+        jobs: Jobs,
+        profile: Callable[[], Profile],
+        webhook: str,
+        site_url: str | None,
+    ) -> None:
+        # A program that ends right after a referral still tells of it. Replicas queue the job.
+        self._grace_s = GRACE_S if isinstance(jobs, LocalJobs) else 0
+        jobs.define(JOB, self._tell, grace_s=self._grace_s)
+        self._store = store
+        self._jobs = jobs
+        self._profile = profile
+        self._webhook = webhook
+        self._site_url = site_url
+        self._transport = http.pool()
+        self._deferring = Background()
+
+    async def keep_telling(self) -> None:
+        while True:
+            await self._defer(None)
+            await asyncio.sleep(min(max(self._warning_s / 4, 0.1), 60))
+
+    def hear(self, task_id: str, update: Update) -> None:
+        if isinstance(update, Record) and update.state == WAITING:
+            self._deferring.spawn(self._defer(update.id))
+
+    async def close(self) -> None:
+        await self._deferring.close(GRACE_S)
+        if self._grace_s:
+            await self._jobs.close()  # it waits for the notice, which needs the transport
+        await self._transport.aclose()
+
+    @property
+    def _warning_s(self) -> float:
+        return min(self._profile().review_expires_s / 4, MAX_WARNING_S)
+
+    async def _defer(self, only: str | None) -> None:
+        with suppress(Refused):  # the next round finds it
+            await self._jobs.defer(JOB, "", only=only)
+
+    async def _tell(self, only: str | None) -> None:
+        query = Query(id=only, states=[WAITING], tag=REFERRED)
+        async for row in listing.rows(self._store, query, order="oldest"):
+            soon = str(row.expires) <= stamp(now() + timedelta(seconds=self._warning_s))
+            for event in _SAYS if soon else ("review.referred",):
+                key = f"review-notice:{row.id}:{row.expires}:{event}"  # each referral has its own
+                if await self._store.holder(key) or not await self._still_waits(row):
+                    continue
+                if not await self._store.writable():  # unmarked, it would be sent on every round
+                    return
+                cause = await self._deliver(self._notice(row, event))
+                if cause:  # the URL may hold a secret, in its host too
+                    log.warning("the webhook was not told of review %s: %s", row.id, cause)
+                facts = {"id": row.id, "event": event, "delivered": not cause, "keys": [key]}
+                await self._store.append(Draft("review-notice", None, facts, {}))
+
+    async def _still_waits(self, row: Row) -> bool:
+        record = await Record.load(self._store, row.id)
+        if record is None or record.state != WAITING or is_paused(record):
+            return False
+        return record.facts["expires"] == row.expires and str(row.expires) > stamp()
+
+    def _notice(self, row: Row, event: str) -> Json:
+        url = self._site_url and f"{self._site_url.rstrip('/')}/reviews/{row.id}"
+        text = f"A review {_SAYS[event]}: {url or row.id}"
+        about = {"invocation_id": row.id, "agent_id": row.agent, "expires_at": row.expires}
+        return {"event": event, **about, "url": url, "text": text}
+
+    async def _deliver(self, notice: Json) -> str | None:
+        """Why it could not be delivered."""
+        headers, body = {"Content-Type": "application/json"}, orjson.dumps(notice)
+        deadline, attempt = asyncio.get_running_loop().time() + PATIENCE_S, 0
+        while True:
+            attempt, asked_s = attempt + 1, None
+            try:
+                async with (
+                    asyncio.timeout(TIMEOUT_S),
+                    http.exchange(self._transport, "POST", self._webhook, headers, body) as reply,
+                ):
+                    if reply.is_success:
+                        return None
+                    cause, asked_s = f"HTTP {reply.status_code}", retry_after(reply.headers)
+                    if reply.status_code < 500 and reply.status_code not in (408, 429):
+                        return cause
+            except http.NETWORK_ERRORS as error:
+                cause = type(error).__name__
+            if not await RETRY.wait(attempt, deadline, asked_s):
+                return cause

@@ -1,0 +1,330 @@
+"""Writes every entry of a run, and reads their bodies back. docs/ledger.md lists the kinds."""
+
+import asyncio
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from datetime import datetime, timedelta
+
+from dd_harness.base.clock import now, stamp, uuid7
+from dd_harness.base.errors import Refused
+from dd_harness.base.jobs import Background
+from dd_harness.base.problems import PROBLEMS
+from dd_harness.checks import budgets
+from dd_harness.checks.redaction import screen_output
+from dd_harness.checks.verdict import Reply, Verdict, holds_output
+from dd_harness.conductor import envelopes, sealing
+from dd_harness.conductor.approvals import binding
+from dd_harness.conductor.circuits import DENIALS, Circuits
+from dd_harness.conductor.run import Live, Pause, Progress, Run
+from dd_harness.conductor.tasks import turn_key
+from dd_harness.domain.answer import Output
+from dd_harness.domain.card import Card
+from dd_harness.domain.case import Failure, Referral
+from dd_harness.domain.events import PAUSED
+from dd_harness.domain.principal import Principal
+from dd_harness.domain.profile import Profile
+from dd_harness.ledger.entries import Draft
+from dd_harness.ledger.record import WAITING, WORKING, Record
+from dd_harness.ledger.store import Conflict, Reader, Store
+from dd_harness.ledger.view import citing, context_of, in_project, owner_of, tenant_of
+from dd_sdk.documents import Json
+
+_TYPED_ERRORS = frozenset({*range(-32009, -32000), -32602})
+
+
+def opening_of(run: Run) -> Json:
+    """What an attempt began with."""
+    case, place = run.case, run.place
+    opening = {
+        "invocation_id": run.id,
+        "at": stamp(case.at),
+        "request": run.kept.stored(),
+        "principal": case.principal.stored(),
+        "context_id": place.context_id,
+        "turn": place.turn,
+        "upstream": place.upstream,
+        "policy_bundle_ref": case.profile.ref,
+        "policy_digest": case.profile.digest,
+        "sources_digest": run.snapshot.sources.digest,
+        "trace_id": run.trace.trace_id,
+        "span_id": run.trace.span_id,
+    }
+    optional = {
+        "parent": run.parent.id if run.parent else None,
+        "release": run.snapshot.release,
+        "lineage": list(case.lineage),
+        "parent_span_id": run.trace.parent_span_id,
+        "earlier": place.earlier,
+        "standing": case.standing.stored(),
+        "external": run.agent.options.boundary == "external",
+        "request_digest": run.asked_digest,
+        "idempotent": run.agent.options.idempotent,
+    }
+    opening |= {name: value for name, value in optional.items() if value}
+    if run.forwarded is not None:
+        opening["forwarded"] = run.forwarded
+    if isinstance(case.card, Card):
+        opening |= {"card_digest": case.card.digest, "agent_version": case.card.version}
+        if case.card.spec:
+            opening["grounding_mode"] = case.card.spec.grounding_mode
+    return opening
+
+
+def body_of(run: Run, reply: Reply | None, verdict: Verdict) -> Json:
+    """The trace, the agent's reply, and what is released: the `envelope`, `reply` or nothing."""
+    body: Json = {
+        "spans": [*run.trace.spans, *(reply.witnessed if reply else ()), *verdict.claimed]
+    }
+    if verdict.withheld or (verdict.failure and verdict.failure.found):
+        body["withheld"] = {
+            "findings": [finding.in_full() for finding in verdict.findings],
+            "sources": [check.in_full() for check in verdict.sources],
+            "found": verdict.failure.found if verdict.failure else None,
+        }
+    if reply is None:
+        return body
+    body["reply"] = reply.output.stored()
+    if reply.failure:
+        body["failure"] = vars(reply.failure)
+    if reply.children:
+        body["children"] = list(reply.children)
+    if run.shown_content or not verdict.withheld:
+        body["released"] = "reply" if run.case.is_plain else "envelope"
+    found = (reply.failure and reply.failure.found) or {}
+    if run.case.is_plain and found.get("code") in _TYPED_ERRORS:
+        held = holds_output(run.case, run.sources)
+        body["agent_error"] = {"code": found["code"], "message": None if held else found["message"]}
+    return body
+
+
+async def reply_in(store: Reader, body: Json) -> Reply:
+    """The reply that a result or a referral keeps."""
+    children: Json = {}
+    for child_id in body.get("children", ()):
+        if (child := await Record.load(store, child_id)) and "envelope" in child.ending:
+            children[child_id] = child.ending["envelope"]
+    failure = Failure(**body["failure"]) if "failure" in body else None
+    witnessed = [span for span in body["spans"] if span["origin"] == "witnessed"]
+    return Reply(Output(**body["reply"]), failure, witnessed, children)
+
+
+REFERRED = "referred"
+"""The tag of every run that has waited for a steward."""
+PAUSE = "pause"
+"""The kind of entry, and the tag, of a workflow that waits for its steps."""
+PAUSE_MARGIN_S = 60
+"""A pause outlasts its steps' reviews, so that the workflow sees them expire."""
+
+
+class Recorder:
+    def __init__(self, store: Store, live: Live, shared: Principal | None) -> None:
+        self._shared = shared
+        self.keys = store.keys
+        self.store = store
+        self._live = live
+        self._noting = Background()
+        self._kept: set[str] = set()
+
+    async def intent(self, run: Run, grant_digest: str | None) -> Failure | None:
+        """Take the call from the budgets, or say which is spent."""
+        goes_on = run.entries and run.durable and any(e.kind == "intent" for e in run.entries)
+        charge = budgets.Charge() if goes_on else budgets.for_call(self.keys, run.case)
+        facts = {"state": WORKING, "status": None, "expires": None, **charge.facts}
+        try:
+            await self._append(run, "intent", facts, {"grant": grant_digest}, charge.limits)
+        except Conflict as conflict:
+            if conflict.what != "counter":
+                raise
+            return charge.refusal(conflict.name)
+        self._live.publish(run.place.task_id, run.began(), run)
+        return None
+
+    async def note(
+        self, run: Run, kind: str, facts: Json, body: Json, charge: budgets.Charge | None = None
+    ) -> None:
+        """An entry in the course of a call. It is written even if its writer is interrupted."""
+        await asyncio.shield(self._noting.spawn(self._note(run, kind, facts, body, charge)))
+
+    async def _note(
+        self, run: Run, kind: str, facts: Json, body: Json, charge: budgets.Charge | None
+    ) -> None:
+        charge = charge or budgets.Charge()
+        try:
+            await self._append(run, kind, facts | charge.facts, body, charge.limits)
+        except Conflict as conflict:
+            if conflict.what != "counter":
+                raise
+            raise Refused("budget-exceeded", charge.refusal(conflict.name).detail) from None
+
+    def scoped_key(self, run: Run, key: object) -> str:
+        """An idempotency key that has a meaning only within one run."""
+        return self.store.keys.pseudonym("scoped", run.id, str(key))
+
+    async def late(self, run: Run, output: Output) -> None:
+        """Only beside an ending: a run that another replica has taken up is not to be moved."""
+        kept = await screen_output(run.case.profile.privacy.stored, output)
+        if Record(await self.store.entries(run.id)).state != WORKING:
+            await self.store.append(Draft("late", run.id, {}, {"reply": kept.stored()}))
+
+    async def referral(
+        self, run: Run, referral: Referral, reply: Reply | None, verdict: Verdict, more: Json
+    ) -> Record:
+        """The run waits. A reply is kept, and nothing of it is released."""
+        expires = stamp(referral.expires)
+        review = {**vars(referral), "expires": expires, "binds": binding(run.case, run.kept)}
+        envelope = envelopes.of_referral(run.opening or opening_of(run), run, reply, referral)
+        body = body_of(run, reply, replace(verdict, withheld=reply is not None))
+        facts = {"state": WAITING, "status": "referred", "expires": expires, "tags": [REFERRED]}
+        await self._append(
+            run, "referral", facts, {**body, **more, "review": review, "envelope": envelope}
+        )
+        return Record(run.entries)
+
+    async def pause(self, run: Run, pause: Pause, reply: Reply) -> Record:
+        last = datetime.fromisoformat(max(step.facts["expires"] for step in pause.steps))
+        expires = stamp(last + timedelta(seconds=PAUSE_MARGIN_S))
+        facts = {"state": WAITING, "status": "referred", "expires": expires, "tags": [PAUSE]}
+        facts["awaits"] = [step.id for step in pause.steps]
+        envelope = envelopes.of_pause(run.opening or opening_of(run), run, reply, pause)
+        await self._append(run, PAUSE, facts, {"envelope": envelope, "spans": run.trace.spans})
+        return self.announce(run, Record(run.entries))
+
+    def progress(self, run: Run, text: str, metadata: Json) -> None:
+        message = {"messageId": uuid7(), "role": "ROLE_AGENT", "parts": [{"text": text}]}
+        self._live.publish(run.place.task_id, Progress(WORKING, message, metadata), run)
+
+    def announce(self, run: Run, record: Record) -> Record:
+        self._live.publish(run.place.task_id, record, run)
+        return record
+
+    async def result(self, run: Run, reply: Reply | None, verdict: Verdict) -> Record:
+        """`reply` is `None` where the agent was not called."""
+        envelope = envelopes.of_verdict(run.opening or opening_of(run), run, reply, verdict)
+        body = {"envelope": envelope, **body_of(run, reply, verdict)}
+        facts = _ending(envelope)
+        if reply and (body.get("released") == "reply" and not reply.failure):
+            facts["state"] = reply.output.state
+        if facts["state"] in PAUSED:
+            facts["expires"] = stamp(now() + timedelta(seconds=run.case.profile.paused_expires_s))
+        if run.place.earlier and _not_taken(verdict, body):
+            facts |= run.place.earlier["paused"]
+        if verdict.cited:
+            facts["tags"] = sorted(citing(self.store.keys, cited) for cited in verdict.cited)
+        if run.asked and (run.durable or any(e.kind == "referral" for e in run.entries)):
+            await sealing.discard(self.store, run.id)  # first, so that no crash can leave it
+        await self._append(run, "result", facts, body)
+        if run.parent and not run.case.is_guard:
+            run.parent.children[run.id] = envelope
+        record = Record(run.entries)
+        if not run.case.is_guard and not run.case.principal.evaluation:
+            await self._count_denial(record, run.case.profile)
+        return self.announce(run, record)
+
+    async def settle(
+        self, record: Record, failure: Failure, profile: Profile | None = None
+    ) -> Record:
+        """End a run that is not under way. Raises `Conflict` if it has moved on."""
+        envelope = envelopes.of_failure(record, failure)
+        if "request_digest" in record.opening:
+            await sealing.discard(self.store, record.id)
+        record = await self._continue(record, "result", _ending(envelope), {"envelope": envelope})
+        if profile:
+            await self._count_denial(record, profile)
+        return record
+
+    async def close(self, record: Record, detail: str) -> Record:
+        """End a paused task without another turn. Raises `Conflict` if it has had one."""
+        facts = {"state": "canceled", "expires": None, "keys": [turn_key(record.id)]}
+        return await self._continue(record, "closed", facts, {"detail": detail})
+
+    async def _count_denial(self, record: Record, profile: Profile) -> None:
+        """A step's denial counts once, as that of its workflow."""
+        denied = record.facts.get("problem") in DENIALS and "step" not in record.facts
+        if denied and profile.denial_circuit.counts(
+            Principal.restored(record.opening["principal"]), self._shared
+        ):
+            await Circuits(self.store).denied(profile.denial_circuit, record.facts, record.id)
+
+    async def _continue(self, record: Record, kind: str, facts: Json, body: Json) -> Record:
+        entry = await self.store.append(Draft(kind, record.id, facts, body), expect=record.version)
+        record = Record([*record.entries, entry])
+        self._live.publish(record.facts["task"], record)
+        return record
+
+    async def _append(
+        self, run: Run, kind: str, facts: Json, body: Json, reserve: Mapping[str, int] | None = None
+    ) -> None:
+        """An attempt's first entry carries its opening, and a run's first entry its facts."""
+        opening = run.opening
+        if opening is None:
+            await self._keep_configuration(run)
+            body = {"run": (opening := opening_of(run)), **body}
+        if not run.entries:
+            facts = self._first_facts(run) | facts
+            project = [in_project(self.keys, run.request.project)] if run.request.project else []
+            if tags := [*facts.get("tags", ()), *run.place.tags, *project]:
+                facts["tags"] = tags
+        draft = Draft(kind, run.id, facts, body)
+        async with run.writing:
+            entry = await self.store.append(draft, expect=len(run.entries), reserve=reserve)
+            run.entries.append(entry)
+        run.opening = opening
+        if run.asked and (kind == "referral" or (kind == "intent" and run.durable)):
+            await sealing.seal(self.store, run.id, run.asked)
+
+    def _first_facts(self, run: Run) -> Json:
+        keys, principal, place = self.store.keys, run.case.principal, run.place
+        facts = {
+            "tenant": tenant_of(keys, principal),
+            "owner": owner_of(keys, principal),
+            "app": owner_of(keys, principal.via) if principal.via else None,
+            "evaluation": principal.evaluation,
+            "agent": run.case.agent_id,
+            "task": place.task_id,
+            "context": context_of(keys, place.context_id),
+            "parent": run.parent.id if run.parent else None,
+            "step": run.request.step is not None,
+            "durable": run.durable,
+            "previous": place.previous,
+            "keys": list(place.keys),
+        }
+        return {name: value for name, value in facts.items() if value}
+
+    async def _keep_configuration(self, run: Run) -> None:
+        """Store the profile, the pins and the card once each, under their digests."""
+        for what, held in (
+            ("profile", run.case.profile),
+            ("sources", run.snapshot.sources),
+            ("card", run.case.card),
+        ):
+            if not isinstance(held, Failure) and held.digest not in self._kept:
+                await self.keep(what, held.digest, held.document)
+
+    async def keep(self, what: str, digest: str, document: Json) -> None:
+        if digest not in self._kept:
+            facts = {"what": what, "keys": [document_key(digest)]}
+            with suppress(Conflict):
+                await self.store.append(Draft("document", None, facts, document))
+            self._kept.add(digest)
+
+
+def document_key(digest: str) -> str:
+    return f"document:{digest}"
+
+
+def _not_taken(verdict: Verdict, body: Json) -> bool:
+    """Whether the agent never took a turn, so that the caller may send it again or correct it."""
+    if code := body.get("agent_error", {}).get("code"):
+        return code not in (-32001, -32004)  # these say that its task is gone
+    failure = verdict.failure
+    return failure is not None and failure.slug == "agent-unavailable" and not failure.acted
+
+
+def _ending(envelope: Json) -> Json:
+    status = envelope["outcome"]["status"]
+    if status != "failed":
+        state = "input-required" if status == "suspended" else "completed"
+        return {"state": state, "status": status, "expires": None}
+    slug = envelope["problem"]["type"].rpartition("/")[2]
+    return {"state": PROBLEMS[slug].state, "status": status, "problem": slug, "expires": None}

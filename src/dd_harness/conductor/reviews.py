@@ -1,0 +1,331 @@
+"""Reviews: how stewards find, see, claim and decide what was referred."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any, Literal, get_args
+
+from pydantic import BaseModel, Field
+
+from dd_harness.base.clock import now, stamp
+from dd_harness.base.errors import Refused
+from dd_harness.checks.second_person import Assurance, second_person
+from dd_harness.conductor.approvals import lapsed, last_referral, reviews_of
+from dd_harness.conductor.opening import Present, present, profile_changes
+from dd_harness.conductor.pauses import is_paused
+from dd_harness.conductor.recorder import REFERRED
+from dd_harness.domain.events import Agent
+from dd_harness.domain.principal import Principal
+from dd_harness.domain.profile import Profile
+from dd_harness.domain.request import Request
+from dd_harness.ledger import listing
+from dd_harness.ledger.entries import Draft
+from dd_harness.ledger.listing import State
+from dd_harness.ledger.record import WAITING, WORKING, Record
+from dd_harness.ledger.store import Conflict, Store
+from dd_harness.ledger.view import View, view
+from dd_sdk.contract import ActingFor
+from dd_sdk.documents import Json
+
+Standing = Literal["waiting", "approved", "rejected", "expired", "cancelled"]
+
+
+class ReviewSummary(BaseModel):
+    """A review without the request's content. An erased one keeps only ids, states and times."""
+
+    invocation_id: str
+    agent_id: str
+    review: Standing = Field(description="What became of the run's newest referral.")
+    state: State = Field(description="The state of the run.")
+    problem: str | None = Field(description="The slug of the run's problem, if it failed.")
+    stage: Literal["request", "result"] | None
+    reason: str | None = Field(description="Why it was referred, in the profile's words.")
+    asked_at: str
+    expires_at: str
+    acting_for: ActingFor | None
+    claimed_by: ActingFor | None
+    changed: list[str] = Field(description="What changed after an approval, which so lapsed.")
+    profile_changed: bool = Field(description="In a part that governs this call, since it waits.")
+    why_not: str | None = Field(description="Why the viewer cannot decide; null if they can.")
+
+
+class ReviewPage(BaseModel):
+    items: list[ReviewSummary]
+    next: str | None = Field(description="The `cursor` of the next page; null on the last.")
+
+
+class Review(ReviewSummary):
+    parent: str | None = Field(description="The run of which this is a step or a child.")
+    grounds: list[str]
+    binds: dict[str, Any] | None = Field(description="What an approval is of.")
+    changes: list[str] = Field(
+        description="What governs the call and has changed since it waits. Overseers only."
+    )
+    accept: str | None = Field(description="If there are `changes`, an approval must repeat this.")
+    input: dict[str, Any] | None
+    parts: list[dict[str, Any]] | None = Field(description="Of a message to an agent as itself.")
+    metadata: dict[str, Any] | None = Field(description="Of the message and of its request.")
+    project: str | None
+    project_as_asked: dict[str, Any] | None = Field(
+        description="The summary that the agent gets. The project may have changed since."
+    )
+    decisions: list[dict[str, Any]]
+    held: dict[str, Any] | None = Field(description="The held result. Overseers only.")
+    assessment: dict[str, Any] | None = Field(description="The assessor's. Overseers only.")
+
+
+def summary_of(record: Record, seen: View, profile_changed: bool, why_not: str | None) -> Json:
+    """A `ReviewSummary` of a run that was referred."""
+    referral, claim = record.of_kind("referral")[-1], claim_on(record)
+    review = (referral.body or {}).get("review", {})
+    return {
+        "invocation_id": record.id,
+        "agent_id": seen.agent_id,
+        "review": _standing(record),
+        "state": record.state,
+        "problem": record.facts.get("problem"),
+        "stage": review.get("stage"),
+        "reason": review.get("reason"),
+        "asked_at": referral.at,
+        "expires_at": referral.facts["expires"],
+        "acting_for": seen.acting_for,
+        "claimed_by": claim["by"] if claim else None,
+        "changed": _changed(record),
+        "profile_changed": profile_changed,
+        "why_not": why_not,
+    }
+
+
+def particulars_of(record: Record, seen: View) -> Json:
+    """What a `Review` has beyond its summary."""
+    referral, request = last_referral(record), seen.request or {}
+    asked = (referral.body if referral else None) or {}
+    overseen = asked if seen.withheld is not None else {}
+    held = overseen.get("held")
+    if held and seen.is_plain:  # its messages on the way are released with its answer
+        held = {**held, "messages": asked["reply"].get("history", [])}
+    return {
+        "parent": seen.parent,
+        "grounds": asked.get("review", {}).get("grounds", []),
+        "binds": asked.get("review", {}).get("binds"),
+        "input": request.get("input"),
+        "parts": request.get("message", {}).get("parts"),
+        "metadata": (Request(**request).metadata or None) if request else None,
+        "project": request.get("project"),
+        "project_as_asked": request.get("options", {}).get("project"),
+        "decisions": reviews_of(record.entries),
+        "held": held,
+        "assessment": overseen.get("assessment"),
+    }
+
+
+def claim_on(record: Record) -> Json | None:
+    last = record.entries[-1]
+    claim = last.body if last.kind == "claim" else None
+    return claim if claim and claim["until"] > stamp() else None
+
+
+def _standing(record: Record) -> Standing:
+    last = next(e for e in reversed(record.entries) if e.kind in ("referral", "decision"))
+    if last.kind == "decision":
+        return "approved" if last.facts["decision"] == "approve" else "rejected"
+    if record.state == WAITING and last.facts["expires"] > stamp():
+        return "waiting"
+    return "cancelled" if record.state == "canceled" else "expired"
+
+
+def _changed(record: Record) -> list[str]:
+    """Why the approval before the newest referral did not serve."""
+    referral = record.of_kind("referral")[-1]
+    before = reviews_of(record.entries[: record.entries.index(referral)])
+    review = (referral.body or {}).get("review")
+    if not (before and review) or before[-1]["stage"] != review["stage"]:
+        return []
+    return lapsed(before[-1]["binds"], review["binds"])
+
+
+CLAIM_S = 1800
+Decision = Literal["approve", "reject"]
+
+_CLOSED = [state for state in get_args(listing.State) if state != WAITING]
+
+
+class ReviewSearch(listing.Paging):
+    """Which reviews, and which page of them."""
+
+    state: Literal["waiting", "closed", "all"] = Field(
+        "waiting", description="`closed`: decided, expired or cancelled."
+    )
+    agent: listing.Name | None = Field(None, description="The agent's id.")
+    principal: listing.Name | None = Field(None, description="The id of whoever asked.")
+    since: listing.Moment | None = Field(None, description="Runs begun at or after this.")
+    until: listing.Moment | None = Field(None, description="Runs begun before this.")
+
+
+class Reviews:
+    def __init__(
+        self,
+        store: Store,
+        profile: Callable[[], Profile],
+        go_on: Callable[[Record], Awaitable[None]],
+        agents: Callable[[], Mapping[str, Agent]],
+    ) -> None:
+        self._store = store
+        self._profile = profile
+        self._go_on = go_on
+        self._agents = agents
+
+    async def page(self, viewer: Principal, search: ReviewSearch) -> Json:
+        """A `ReviewPage`. The queue comes oldest first, and any other list newest first."""
+        filters = listing.Filters(**search.model_dump(exclude={"state", "limit", "cursor"}))
+        query = listing.query_for(self._store.keys, viewer, filters)
+        queue = search.state == "waiting"
+        if query.states is None and search.state != "all":
+            query = replace(query, states=[WAITING] if queue else _CLOSED)
+        query = replace(query, tag=REFERRED)
+        rows, following = await listing.page_of_rows(
+            self._store, viewer, query, search, "oldest" if queue else "newest"
+        )
+        items = []
+        for row in rows:
+            await asyncio.sleep(0)  # a page of large runs must not hold up calls
+            record = await self.referred(row.id, viewer)
+            if not (queue and is_paused(record)):  # a workflow that was approved earlier
+                items.append(await self._summary(record, viewer))
+        return {"items": items, "next": following}
+
+    async def referred(self, invocation_id: str, viewer: Principal) -> Record:
+        """A run that was referred, if the viewer may see it."""
+        record = await Record.load(self._store, invocation_id) if invocation_id.isascii() else None
+        if not record or not view(self._store, record, viewer) or not last_referral(record):
+            raise Refused("not-found", "there is no review with this id")
+        return record
+
+    async def describe(self, record: Record, viewer: Principal) -> Json:
+        """A `Review`: what is asked, by whom and why, and whether this viewer may decide it."""
+        seen = self._seen(record, viewer)
+        now = await self._present(record) if _waits(record) and seen.withheld is not None else None
+        news = {"changes": now.changes if now else [], "accept": now.token if now else None}
+        return await self._summary(record, viewer) | particulars_of(record, seen) | news
+
+    async def claim(self, invocation_id: str, steward: Principal, release: bool = False) -> Record:
+        """Keep other stewards off a review for a while, or let go of it."""
+
+        async def write(record: Record, _: Assurance) -> Record:
+            if release and not claim_on(record):
+                return record
+            until = stamp(now() + timedelta(seconds=0 if release else CLAIM_S))
+            body = {"by": steward.acting_for(), "until": until}
+            return await self._add(record, "claim", {}, body)
+
+        return await self._act(invocation_id, steward, write)
+
+    async def decide(
+        self,
+        invocation_id: str,
+        steward: Principal,
+        decision: Decision,
+        reason: str,
+        asked_at: str | None = None,
+        accept: str | None = None,
+    ) -> Record:
+        """Of two decisions at once one stands. The run then goes on by itself.
+
+        `asked_at` names the referral that the steward read, since a run may wait more than once.
+        `accept` names the changes that they read, if what governs the call has changed since.
+        """
+        if not reason.strip():
+            raise Refused("invalid-params", "a decision needs a reason")
+        said = {"decision": decision, "reason": reason, "by": steward.acting_for()}
+
+        async def write(record: Record, assurance: Assurance) -> Record:
+            if asked_at not in (None, record.of_kind("referral")[-1].at):
+                raise Refused("review-closed", "the run has been referred again; look at it again")
+            whole: Json = {**said, "second_person": assurance}
+            if decision == "approve":
+                whole |= await self._approving(record, accept)
+            return await self._decide(record, whole)
+
+        decided = await self._act(invocation_id, steward, write)
+        with suppress(Refused):  # the decision stands, and the next sweep acts on it
+            await self._go_on(decided)
+        return await self.referred(invocation_id, steward)
+
+    async def record(self, record: Record, decision: Json) -> Record:
+        """The assessor's decision. It gives way to whoever has touched the review first."""
+        try:
+            return await self._decide(record, decision)
+        except Conflict:
+            return record
+
+    async def _approving(self, record: Record, accept: str | None) -> Json:
+        """An approval binds the present, so the steward must have seen how that differs."""
+        now = await self._present(record)
+        if not now.changes:
+            return {"binds": now.binds}
+        if accept != now.token:
+            told = f"since this was referred, these have changed: {'; '.join(now.changes)}"
+            remedy = f"to approve it as it now stands, add `accept` (--accept {now.token})"
+            raise Refused("review-changed", f"{told}. Nothing was decided; {remedy}")
+        return {"binds": now.binds, "accepted": now.changes}
+
+    async def _present(self, record: Record) -> Present:
+        agent = self._agents().get(record.facts["agent"])
+        return await present(self._store, record, self._profile(), agent)
+
+    async def _decide(self, record: Record, decision: Json) -> Record:
+        review = record.ending["review"]
+        use_by = stamp(now() + timedelta(seconds=self._profile().approval_expires_s))
+        body = {"stage": review["stage"], "binds": review["binds"], **decision, "at": stamp()}
+        facts = {"state": WORKING, "status": None, "expires": None}
+        facts |= {"decision": decision["decision"], "use_by": use_by}
+        return await self._add(record, "decision", facts, body)
+
+    async def _act(
+        self,
+        invocation_id: str,
+        steward: Principal,
+        write: Callable[[Record, Assurance], Awaitable[Record]],
+    ) -> Record:
+        """The loser of a race is told what it lost to. It never acts on a later referral."""
+        record = await self.referred(invocation_id, steward)
+        with suppress(Conflict):
+            return await write(record, self._check(record, steward))
+        self._check(await self.referred(invocation_id, steward), steward)
+        raise Refused("review-closed", "the review has just changed; look at it again")
+
+    def _check(self, record: Record, steward: Principal) -> Assurance:
+        if not _waits(record):
+            raise Refused("review-closed", "the review has been decided, cancelled or has expired")
+        asker = Principal.restored(record.opening["principal"])
+        assurance = second_person(steward, "steward", asker)
+        if (claim := claim_on(record)) and claim["by"]["principal_id"] != steward.id:
+            held = f"{claim['by']['name']} has claimed this review until {claim['until']}"
+            raise Refused("review-claimed", held)
+        return assurance
+
+    async def _summary(self, record: Record, viewer: Principal) -> Json:
+        try:
+            self._check(record, viewer)
+            why_not = None
+        except Refused as refused:
+            why_not = refused.detail
+        changed = _waits(record) and await profile_changes(self._store, record, self._profile())
+        return summary_of(record, self._seen(record, viewer), bool(changed), why_not)
+
+    def _seen(self, record: Record, viewer: Principal) -> View:
+        seen = view(self._store, record, viewer)
+        assert seen, "`referred` gives only what the viewer may see"
+        return seen
+
+    async def _add(self, record: Record, kind: str, facts: Json, body: Json) -> Record:
+        entry = await self._store.append(Draft(kind, record.id, facts, body), expect=record.version)
+        return Record([*record.entries, entry])
+
+
+def _waits(record: Record) -> bool:
+    if record.state != WAITING or record.erased or is_paused(record):
+        return False
+    return bool(record.facts["expires"] > stamp())

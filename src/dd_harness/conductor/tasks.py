@@ -1,0 +1,109 @@
+"""Finds a request's place: a new task or the next turn of one, and the agent's own ids for it."""
+
+import uuid
+
+from dd_harness.base.clock import stamp, uuid7
+from dd_harness.base.errors import Refused
+from dd_harness.conductor.run import Place
+from dd_harness.domain.events import PAUSED
+from dd_harness.domain.request import Request
+from dd_harness.ledger.record import WAITING, Record
+from dd_harness.ledger.store import Query, Reader
+from dd_harness.ledger.view import View, context_of
+from dd_sdk.documents import Json
+
+MAX_REFERENCES = 32
+
+
+def turn_key(invocation_id: str) -> str:
+    """Held by whatever follows a paused run: its next turn, its cancellation or its expiry."""
+    return f"after:{invocation_id}"
+
+
+async def own_task(store: Reader, owner: str, task_id: str, agent: str | None = None) -> Record:
+    """The newest run of a task. Someone else's task does not exist."""
+    record = await Record.newest(store, Query(task=task_id, agent=agent))
+    if record is None or record.erased or not record.belongs_to(owner):
+        raise Refused("task-not-found", "there is no task with this id")
+    return record
+
+
+async def place(store: Reader, request: Request, owner: str, invocation_id: str) -> Place:
+    upstream = await _references(store, request, owner)
+    if request.task_id:
+        return await _next_turn(store, request, owner, request.task_id, upstream)
+    if not request.context_id:
+        context_id = uuid7()
+        return Place(invocation_id, context_id, {**upstream, "contextId": context_id})
+    context = context_of(store.keys, request.context_id)
+    own = await Record.newest(store, Query(context=context, owner=owner, agent=request.agent_id))
+    if own and not own.erased:
+        theirs = _upstream(own)["contextId"]
+    else:
+        # An agent keeps its memory by context, and may have given this id to somebody else. So it
+        # gets a stand-in, which no other caller's id can equal.
+        stand_in = store.keys.pseudonym("upstream context", owner, request.context_id)
+        theirs = str(uuid.UUID(stand_in, version=4))
+    return Place(invocation_id, request.context_id, {**upstream, "contextId": theirs})
+
+
+def place_of(record: Record) -> Place:
+    """Where a stored run stands."""
+    opening, facts = record.opening, record.facts
+    where = facts["task"], opening["context_id"], opening["upstream"]
+    return Place(*where, opening["turn"], facts.get("previous"), opening.get("earlier", {}))
+
+
+def paused_task(record: Record) -> str | None:
+    """The agent's own task, if it waits there for an answer."""
+    reply = record.ending.get("reply", {})
+    if "problem" in record.facts:  # a turn that the agent never took leaves its task as it was
+        return record.opening["upstream"].get("taskId") if record.state in PAUSED else None
+    return reply.get("task_id") if reply.get("state") in PAUSED else None
+
+
+async def _next_turn(
+    store: Reader, request: Request, owner: str, task_id: str, upstream: Json
+) -> Place:
+    last = await own_task(store, owner, task_id, request.agent_id)
+    if last.facts["owner"] != owner:
+        raise Refused("invalid-params", "name the task's user in dd.on_behalf_of")
+    seen = View(store, last)
+    if request.context_id not in (None, seen.context_id):
+        raise Refused("invalid-params", "the contextId is not that of the task")
+    if last.state not in PAUSED or (seen.expires or "") <= stamp():
+        state = {WAITING: "waiting for a steward"}.get(last.state, last.state)
+        state = "expired" if state in PAUSED else state
+        raise Refused("unsupported-operation", f"the task is {state} and takes no message")
+    upstream["contextId"] = _upstream(last)["contextId"]
+    if theirs := paused_task(last):
+        upstream["taskId"] = theirs
+    said = seen.output.messages if seen.output else []
+    earlier = {
+        "history": [*seen.earlier.get("history", ()), seen.message, *said],
+        "artifacts": seen.output.artifacts if seen.output else seen.earlier.get("artifacts", []),
+        "paused": {"state": last.state, "expires": seen.expires},
+    }
+    turn = last.opening["turn"] + 1
+    return Place(task_id, seen.context_id, upstream, turn, last.id, earlier, (turn_key(last.id),))
+
+
+async def _references(store: Reader, request: Request, owner: str) -> Json:
+    """The agent's ids for those referenced tasks that are the caller's own, with this agent."""
+    ours = request.message.get("referenceTaskIds", ())
+    if len(ours) > MAX_REFERENCES:
+        raise Refused("invalid-params", f"a message may refer to {MAX_REFERENCES} tasks at most")
+    theirs = []
+    for task_id in ours:
+        record = await Record.newest(
+            store, Query(task=task_id, owner=owner, agent=request.agent_id)
+        )
+        if record and (known := record.ending.get("reply", {}).get("task_id")):
+            theirs.append(known)
+    return {"referenceTaskIds": theirs} if theirs else {}
+
+
+def _upstream(record: Record) -> Json:
+    sent: Json = record.opening["upstream"]
+    answered = record.ending.get("reply", {}).get("context_id")
+    return {**sent, "contextId": answered} if answered else sent

@@ -1,1 +1,0 @@
-"""How the harness proves itself to a server that it calls."""

@@ -1,0 +1,245 @@
+"""An agent's answer: its events assembled into a task, and the text in its parts.
+
+An agent may cut its words into the parts of a message, status messages, appended chunks or separate
+artifacts. `answer_text` is what it said. Nothing in A2A tells a cut from the end of a statement, so
+a check reads `readings`, and a removal goes through `rewritten`. All are linear in the output.
+"""
+
+import base64
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import Any
+
+from dd_harness.domain.events import Chunk, Event, Result, Status
+from dd_sdk.documents import Json
+
+
+@dataclass
+class Output:
+    __slots__ = ("__dict__", "_places")  # the index stays out of `vars`, and so out of the record
+
+    state: str = "submitted"
+    message: Json | None = None
+    """The message of the current status."""
+    history: list[Json] = field(default_factory=list)
+    """The agent's other messages in this turn."""
+    artifacts: list[Json] = field(default_factory=list)
+    metadata: Json = field(default_factory=dict)
+    bare: bool = False
+    task_id: str | None = None
+    context_id: str | None = None
+
+    def __post_init__(self) -> None:
+        self._places = {a["artifactId"]: place for place, a in enumerate(self.artifacts)}
+
+    def holds(self, artifact: Json) -> bool:
+        """Whether it has this very artifact, found without a search."""
+        place = self._places.get(artifact["artifactId"])
+        return place is not None and self.artifacts[place] == artifact
+
+    def stored(self) -> Json:
+        return {name: value for name, value in (vars(self) | self._lists()).items() if value}
+
+    def copy(self) -> "Output":
+        return Output(**vars(self) | self._lists())
+
+    def _lists(self) -> Json:
+        """Copies of what `apply` changes in place."""
+        artifacts, metadata = [_copied(a) for a in self.artifacts], dict(self.metadata)
+        return {"history": list(self.history), "artifacts": artifacts, "metadata": metadata}
+
+    @property
+    def messages(self) -> list[Json]:
+        return [*self.history, self.message] if self.message else self.history
+
+    @property
+    def parts(self) -> list[Json]:
+        """The answer itself: each artifact's parts, then those of the status message."""
+        holders = [*self.artifacts, self.message] if self.message else self.artifacts
+        return [part for holder in holders for part in holder["parts"]]
+
+    def changes(self, event: Event) -> list[Status | Chunk]:
+        """An event as the steps that bring this output up to it."""
+        if not isinstance(event, Result):
+            return [event]
+        changes: list[Status | Chunk] = []
+        if event.history:
+            known = {m["messageId"] for m in (*self.messages, event.status.message) if m}
+            changes += [Status("working", m) for m in event.history if m["messageId"] not in known]
+        changes += [Chunk(a, last=True) for a in event.artifacts if not self.holds(a)]
+        return [*changes, event.status]
+
+    def apply(self, change: Status | Chunk) -> None:
+        if isinstance(change, Chunk):
+            self._add(change)
+            return
+        if self.message and self.message != change.message:
+            self.history.append(self.message)
+        self.state, self.message = change.state, change.message
+        self.task_id = change.task_id or self.task_id
+        self.context_id = change.context_id or self.context_id
+        if change.metadata:
+            self.metadata.update(change.metadata)
+
+    def _add(self, chunk: Chunk) -> None:
+        new = _copied(chunk.artifact)
+        place = self._places.setdefault(new["artifactId"], len(self.artifacts))
+        if place == len(self.artifacts):
+            self.artifacts.append(new)
+        elif chunk.append:
+            old = self.artifacts[place]
+            old["parts"] += new["parts"]
+            if "metadata" in new:
+                old.setdefault("metadata", {}).update(new["metadata"])
+        else:
+            self.artifacts[place] = new
+
+
+def _copied(artifact: Json) -> Json:
+    return artifact | {
+        key: artifact[key].copy() for key in ("parts", "metadata") if key in artifact
+    }
+
+
+_BESIDE_PARTS = ("artifactId", "name", "description", "metadata", "extensions", "referenceTaskIds")
+_OPENS_SENTENCE = re.compile(r"[A-Z][a-z]{3,}\b|[A-Z][a-z]* ")
+
+
+def text_of(parts: Iterable[Json], between: str = "\n") -> str:
+    return between.join(part["text"] for part in parts if "text" in part)
+
+
+def bytes_of(part: Json) -> bytes:
+    """Of a part that holds a file. ProtoJSON allows either alphabet, and no padding."""
+    return base64.b64decode(part["raw"] + "==", altchars=b"-_")
+
+
+def joined(texts: Iterable[str]) -> str:
+    """Pieces of one text run on, and separate statements get a line each.
+
+    They are pieces if any two of them meet at a space.
+    """
+    said = list(filter(None, texts))
+    cut = any(left[-1] == " " or right[0] == " " for left, right in pairwise(said))
+    return ("" if cut else "\n").join(said)
+
+
+def this_turn(output: Output, earlier: Sequence[Json]) -> Output:
+    """Without the artifacts that earlier turns of the task left, unless they have changed."""
+    before = Output(artifacts=list(earlier))
+    artifacts = [artifact for artifact in output.artifacts if not before.holds(artifact)]
+    return replace(output, artifacts=artifacts)
+
+
+def answer_text(output: Output) -> str:
+    """Its artifacts and its last message, or else what the agent said while it worked."""
+    if all(part.get("text") == "" for part in output.parts):
+        return _spoken(output.history)
+    written = joined(text_of(artifact["parts"], "") for artifact in output.artifacts)
+    if written or not output.message:
+        return "\n".join(
+            filter(None, (written, _spoken([output.message] if output.message else [])))
+        )
+    last = _spoken([output.message])
+    # The last piece of a stream of status messages may come with the final status.
+    before = [text for message in output.history if (text := text_of(message["parts"], ""))]
+    goes_on = before and last and (before[-1][-1] == " " or not _OPENS_SENTENCE.match(last))
+    whole = "".join(before)
+    if goes_on and not last.startswith(whole) and joined([*before, last]) == whole + last:
+        return whole + last
+    return last
+
+
+def all_text(output: Output) -> str:
+    """The answer, and then whatever else the agent said while it worked."""
+    answer, working = answer_text(output), _spoken(output.history)
+    return answer if answer.startswith(working) else "\n".join(filter(None, (answer, working)))
+
+
+def readings(output: Output) -> Iterator[str]:
+    """Each text that a reader gets who runs neighbouring pieces together."""
+    for run in _runs(output):
+        yield "".join(part["text"] for part in run)
+
+
+def rewritten(output: Output, rewrite: Callable[[list[str]], list[str]]) -> Output:
+    """A copy in which `rewrite` has had the pieces of each reading, and given as many back."""
+
+    def own(holder: Json) -> Json:
+        return {**holder, "parts": [dict(part) for part in holder["parts"]]}
+
+    output = output.copy()
+    output.artifacts[:] = map(own, output.artifacts)
+    output.history[:] = map(own, output.history)
+    output.message = own(output.message) if output.message else None
+    for run in _runs(output):
+        for part, text in zip(run, rewrite([part["text"] for part in run]), strict=True):
+            part["text"] = text
+    return output
+
+
+def _spoken(messages: Sequence[Json]) -> str:
+    return joined(part.get("text", "") for message in messages for part in message["parts"])
+
+
+def _runs(output: Output) -> Iterator[list[Json]]:
+    """Text parts that may be one text, the likeliest first, so that a value is found whole."""
+
+    def texts(holders: Sequence[Json]) -> list[Json]:
+        return [part for holder in holders for part in holder["parts"] if part.get("text")]
+
+    history, last = texts(output.history), texts([output.message] if output.message else [])
+    written = texts(output.artifacts)
+    statements = [
+        *_statements([[part] for part in history + last]),
+        *_statements([texts([artifact]) for artifact in output.artifacts]),
+    ]
+    yield from (run for run in statements if len(run) > 1 or len(statements) > 1)
+    if len(statements) > 1:
+        yield history + last + written
+        if written and (history or last):
+            yield written + history + last
+        if written and history and last:
+            yield history + written + last
+
+
+def _statements(pieces: list[list[Json]]) -> list[list[Json]]:
+    """The pieces run together, except where words end and a new sentence plainly opens."""
+    runs: list[list[Json]] = []
+    for piece in filter(None, pieces):
+        if not runs or (" " in runs[-1][-1]["text"] and _OPENS_SENTENCE.match(piece[0]["text"])):
+            runs.append([])
+        runs[-1] += piece
+    return runs
+
+
+def strings_in(value: Any, *, keys: bool = False) -> Iterator[str]:
+    """Every string value; with `keys`, every key and number too."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict):
+        if keys:
+            yield from value
+        for item in value.values():
+            yield from strings_in(item, keys=keys)
+    elif isinstance(value, list):
+        for item in value:
+            yield from strings_in(item, keys=keys)
+    elif keys and type(value) in (int, float):
+        yield str(value)
+
+
+def readable(holder: Json, between: str) -> Iterator[str]:
+    """All that a reader could take from a message or an artifact, files that are text included."""
+    yield text_of(holder["parts"], between)
+    yield from strings_in([holder.get(k) for k in _BESIDE_PARTS], keys=True)
+    files = bytearray()
+    for part in holder["parts"]:
+        rest = [value for name, value in part.items() if name not in ("text", "raw")]
+        yield from strings_in(rest, keys=True)
+        if "raw" in part:
+            files += bytes_of(part) + between.encode()
+    if files:
+        yield files.decode(errors="replace")

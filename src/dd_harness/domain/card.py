@@ -1,0 +1,171 @@
+"""An agent's card, and the contract and JSON Schemas that it may declare."""
+
+import copy
+import itertools
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, get_args
+
+import jsonschema_rs
+
+from dd_sdk.contract import AGENT_SPEC, GroundingMode
+from dd_sdk.documents import Json
+from dd_sdk.hashing import content_hash
+
+MAX_FAULTS = 5
+
+Path = tuple[str | int, ...]
+
+
+def pointer(path: Path, public: Container[str] | None = None) -> str:
+    """A JSON Pointer. With `public`, any other key becomes `*`, since keys are text too."""
+    shown = (
+        step if isinstance(step, int) or public is None or step in public else "*" for step in path
+    )
+    return "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in shown)
+
+
+@dataclass(frozen=True)
+class Fault:
+    path: Path
+    keyword: str
+    message: str
+    """Quotes the document."""
+
+    def pointer(self, root: str, public: Container[str] | None = None) -> str:
+        return root + pointer(self.path, public)
+
+
+class Schema:
+    def __init__(self, schema: Json | bool) -> None:
+        # A remote `$ref` is an error, and no pattern may backtrack long enough to stall the server.
+        self._validator = jsonschema_rs.validator_for(
+            schema, offline=True, pattern_options=jsonschema_rs.FancyRegexOptions(100_000)
+        )
+
+    def faults(self, document: Json) -> list[Fault]:
+        if self._validator.is_valid(document):
+            return []
+        return [
+            Fault(tuple(e.instance_path), str(["schema", *e.schema_path][-1]), e.message[:200])
+            for e in itertools.islice(self._validator.iter_errors(document), MAX_FAULTS)
+        ]
+
+
+class Schemas:
+    """Schemas by `schema_class`."""
+
+    def __init__(self, declared: Mapping[str, Json | bool]) -> None:
+        self.declared = declared
+        self.names = ", ".join(declared) or "nothing"
+        self.keys = frozenset(_property_names(declared))
+        self._compiled = {name: Schema(schema) for name, schema in declared.items()}
+
+    def of(self, document: Json) -> Schema | None:
+        name = document.get("schema_class")
+        return self._compiled.get(name) if isinstance(name, str) else None
+
+
+def _property_names(schema: Any) -> Iterator[str]:
+    if isinstance(schema, dict):
+        if isinstance(schema.get("properties"), dict):
+            yield from schema["properties"]
+        schema = list(schema.values())
+    for inner in schema if isinstance(schema, list) else ():
+        yield from _property_names(inner)
+
+
+MESSAGE_SCHEMAS = Schemas(
+    {
+        "Message": {
+            "type": "object",
+            "properties": {"message_text": {"type": "string"}},
+            "required": ["message_text"],
+        }
+    }
+)
+"""What a plain agent accepts."""
+
+
+class BadCard(ValueError):
+    """A card that the harness cannot use."""
+
+
+@dataclass(frozen=True)
+class Spec:
+    """The agent-spec extension."""
+
+    grounding_mode: GroundingMode
+    action_class: str
+    accepts: Schemas
+    emits: Schemas
+    params: Json
+
+
+@dataclass(frozen=True)
+class Card:
+    document: Json
+    """In A2A 1.0's form, whatever the agent speaks."""
+    spec: Spec | None
+    """`None` for a plain agent."""
+
+    @classmethod
+    def of(cls, document: Json) -> "Card":
+        """From a card that is already in A2A 1.0's form."""
+        for extension in document.get("capabilities", {}).get("extensions", ()):
+            if extension.get("uri") == AGENT_SPEC:
+                return cls(document, _spec(extension.get("params") or {}))
+        return cls(document, None)
+
+    @classmethod
+    def read(cls, published: object) -> "Card":
+        """From what an agent published, in any version of A2A."""
+        # The SDK takes half a second to import, which commands that only read need not pay.
+        from a2a.client.card_resolver import parse_agent_card
+        from google.protobuf.json_format import MessageToDict, ParseError
+
+        if not isinstance(published, dict):
+            raise BadCard("it is not a JSON object")
+        try:
+            document = MessageToDict(parse_agent_card(copy.deepcopy(published)))
+        except (ParseError, TypeError, ValueError) as error:
+            raise BadCard(f"it is not an A2A card ({str(error)[:200]})") from None
+        if "extensions" in document.get("capabilities", {}):  # protobuf made their integers floats
+            document["capabilities"]["extensions"] = published["capabilities"]["extensions"]
+        return cls.of(document)
+
+    @property
+    def version(self) -> str | None:
+        return self.document.get("version")
+
+    def can(self, capability: str) -> bool:
+        return bool(self.document.get("capabilities", {}).get(capability))
+
+    @cached_property
+    def digest(self) -> str:
+        return content_hash(self.document)
+
+
+def _spec(params: Json) -> Spec:
+    mode, action = params.get("grounding_mode"), params.get("action_class")
+    if mode not in get_args(GroundingMode):
+        modes = ", ".join(get_args(GroundingMode))
+        raise BadCard(f"its grounding_mode is {repr(mode)[:60]}, not one of {modes}")
+    if not isinstance(action, str) or not action:
+        raise BadCard("its agent spec has no action_class")
+    accepts, emits = _schemas(params, "accepts"), _schemas(params, "emits")
+    return Spec(params["grounding_mode"], action, accepts, emits, params)
+
+
+def _schemas(params: Json, side: str) -> Schemas:
+    declared = params.get(side)
+    if not isinstance(declared, dict) or not all(
+        isinstance(schema, dict | bool) for schema in declared.values()
+    ):
+        raise BadCard(f"its {side} does not map each schema_class to a JSON Schema")
+    try:
+        return Schemas(declared)
+    except (ValueError, RuntimeError) as error:
+        cause = str(error).partition("\n")[0][:200]
+        raise BadCard(f"a schema in its {side} does not compile ({cause})") from None

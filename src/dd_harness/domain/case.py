@@ -1,0 +1,135 @@
+"""The values that the pure steps judge. The ledger keeps them all, so a run can be judged again."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from functools import cached_property
+
+from dd_harness.base.values import immutable
+from dd_harness.domain.card import Card, Spec
+from dd_harness.domain.principal import Principal
+from dd_harness.domain.profile import Guard, Profile, Rule, Terms
+from dd_sdk.documents import Json
+from dd_sdk.hashing import content_hash
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a run ends without an answer. `detail` is the harness's own text, for the caller."""
+
+    slug: str
+    detail: str
+    acted: bool = False
+    """The agent may have acted."""
+    found: Json | None = None
+    """What the agent said, or where it is, for stewards only."""
+    instead: str | None = None
+    """The way forward, where a denial leaves one."""
+
+
+@dataclass(frozen=True)
+class Referral:
+    """Why a run waits for a steward, and until when."""
+
+    reason: str
+    expires: datetime
+    stage: str
+    grounds: tuple[str, ...]
+
+
+@immutable
+class Standing:
+    """What the ledger and the privacy gate said of a call when it began."""
+
+    circuit_open_until: str | None = None
+    approved: tuple[str, ...] = ()
+    """The stages that a decision lets pass."""
+    exceptions: Mapping[str, str] = field(default_factory=dict)
+    """The id of an exception, by the id of its rule."""
+    refusal: Failure | None = None
+    may_wait: bool = False
+    """A step of a workflow: it may wait for a steward although it has a parent."""
+    unapproved: str | None = None
+    """Only in stored evaluations: why the profile in force would have referred the call."""
+    unperformed: str | None = None
+    """In an evaluation: why the call is not really made, even if it is admitted."""
+
+    def stored(self) -> Json:
+        fields = {**vars(self), "refusal": vars(self.refusal) if self.refusal else None}
+        return {name: value for name, value in fields.items() if value}
+
+    @classmethod
+    def restored(cls, stored: Json) -> "Standing":
+        refusal = Failure(**stored["refusal"]) if "refusal" in stored else None
+        return replace(cls(**stored), approved=tuple(stored.get("approved", ())), refusal=refusal)
+
+
+@immutable
+class Case:
+    invocation_id: str
+    at: datetime
+    agent_id: str
+    input: Json
+    principal: Principal
+    profile: Profile
+    card: Card | Failure
+    """The agent's card, or why there is none."""
+    turn: int = 1
+    said: tuple[Json, ...] = ()
+    """The caller's own messages in this task, where it speaks to the agent as itself."""
+    parts: Sequence[Json] = field(default=(), kw_only=True)
+    """The data and files of this message, which are not in `input`."""
+    lineage: tuple[str, ...] = ()
+    """The agents of the runs above this one, the topmost first."""
+    is_guard: bool = False
+    """The harness itself asks, of a guard or of the assessor."""
+    standing: Standing = Standing()
+    earlier_artifacts: Sequence[Json] = ()
+    """Those that the task had before this turn."""
+    keyed_input_hash: str | None = None
+    """Stands for the input's hash where the ledger keeps less than the input."""
+
+    @property
+    def spec(self) -> Spec | None:
+        """The agent's contract. `None` for a plain agent, and where there is no card."""
+        return self.card.spec if isinstance(self.card, Card) else None
+
+    @property
+    def is_plain(self) -> bool:
+        return isinstance(self.card, Card) and self.card.spec is None
+
+    @property
+    def rules_on_results(self) -> bool:
+        """Whether the profile has anything to say of this run's result."""
+        if self.is_guard:
+            return False
+        return self.terms.review_results or self.terms.review_referrals or any(self.result_rules())
+
+    def result_rules(self) -> Iterator[Rule]:
+        for rule in self.profile.rules:
+            if rule.on == "result" and (rule.agents is None or self.agent_id in rule.agents):
+                yield rule
+
+    @property
+    def terms(self) -> Terms:
+        """Only for an agent that the profile permits. Naming it as a guard permits that use."""
+        if self.is_guard and self.agent_id not in self.profile.agents:
+            spec = self.spec
+            return Terms(action_class=spec.action_class if spec else "guard")
+        return self.profile.agents[self.agent_id]
+
+    def guards(self, stage: str) -> list[Guard]:
+        """Nothing guards a guard."""
+        return [] if self.is_guard else [g for g in self.terms.guards if g.on == stage]
+
+    def may_read(self, scope: str | None) -> bool:
+        """Whether the caller has the scope that a source requires."""
+        return scope is None or scope in self.principal.scopes
+
+    @property
+    def input_ref(self) -> str:
+        return f"input:{self.invocation_id}"
+
+    @cached_property
+    def input_hash(self) -> str:
+        return self.keyed_input_hash or content_hash(self.input)

@@ -1,0 +1,357 @@
+"""The profile: which agents may be called, and on what terms. What it does not name is denied."""
+
+from dataclasses import replace
+from datetime import UTC, datetime
+from decimal import Decimal
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from dd_harness.base.config import ConfigFile, Mistake, Section, Words
+from dd_harness.base.errors import Refused
+from dd_harness.domain import expressions
+from dd_harness.domain.principal import Principal
+from dd_sdk.documents import Json
+from dd_sdk.hashing import content_hash
+
+Action = Literal["allow", "redact", "refuse"]
+ACTIONS: tuple[Action, ...] = get_args(Action)
+"""From the most lenient to the strictest."""
+KINDS = ("email", "phone", "card", "iban", "api_key")
+BINARY = "binary"
+MAX_REGIONS = 8
+
+
+def _regions(given: tuple[str, ...]) -> tuple[str, ...]:
+    from phonenumbers import SUPPORTED_REGIONS
+
+    for region in given:
+        if region.upper() not in SUPPORTED_REGIONS:
+            raise ValueError(f"{region!r} is no region; give a two-letter code, such as GB")
+    return tuple(region.upper() for region in given)
+
+
+class Policy(Section):
+    """An action for each kind. One action alone stands for all five."""
+
+    email: Action = "allow"
+    phone: Action = "allow"
+    card: Action = "allow"
+    iban: Action = "allow"
+    api_key: Action = "allow"
+    binary: Action | None = None
+    """For a file that is not text, and so cannot be read. Unset: the strictest of the others."""
+    phone_regions: Annotated[Words, Field(max_length=MAX_REGIONS), AfterValidator(_regions)] = ()
+    """Where a number is a phone number even with no country code, label or usual grouping."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _spelt_out(cls, given: Any) -> Any:
+        if isinstance(given, dict | Policy):
+            return given
+        if given not in ACTIONS:
+            kinds = ", ".join(KINDS)
+            raise ValueError(f"give allow, redact or refuse, or one of them for each of {kinds}")
+        return dict.fromkeys(KINDS, given)
+
+    @cached_property
+    def actions(self) -> dict[str, Action]:
+        """Each kind that is not allowed, with what is done to it."""
+        actions: dict[str, Action] = {kind: getattr(self, kind) for kind in KINDS}
+        actions[BINARY] = self.binary or max(actions.values(), key=ACTIONS.index)
+        return {kind: action for kind, action in actions.items() if action != "allow"}
+
+    def __bool__(self) -> bool:
+        return bool(self.actions)
+
+
+class Privacy(Section):
+    external: Policy = Policy()
+    """For what goes to an agent or a model target whose boundary is `external`."""
+    stored: Policy = Policy()
+    """For what is written to the ledger, and so for what is released."""
+
+
+Name = Annotated[str, Field(min_length=1, max_length=256)]
+Sentence = Annotated[str, Field(min_length=1, max_length=2000)]
+Seconds = Annotated[float, Field(gt=0, le=366 * 86400)]
+Moment = Annotated[datetime, AfterValidator(lambda t: t if t.tzinfo else t.replace(tzinfo=UTC))]
+Stage = Literal["request", "result"]
+
+_FACTS = ("principal", "agent", "action_class", "input", "parts", "now")
+_PRINCIPAL = ("id", "kind", "assurance", "tenant", "roles", "scopes", "app")
+FACTS = {"request": _FACTS, "result": (*_FACTS, "outcome", "payload", "evidence")}
+
+
+class Window(Section):
+    """Outside it the profile permits nothing. A date alone is its first instant in UTC."""
+
+    since: Moment | None = None
+    until: Moment | None = None
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if self.since and self.until and self.since >= self.until:
+            raise Mistake("the window ends before it begins", "until")
+        return self
+
+    def holds(self, at: datetime) -> bool:
+        return (self.since or at) <= at and (self.until is None or at < self.until)
+
+
+class Ceiling(Section):
+    """The most that an exception to a rule may be."""
+
+    max_days: int = Field(ge=1, le=366)
+    max_uses: int = Field(ge=1, le=1_000_000)
+
+
+class Rule(Section):
+    """The first rule whose condition holds decides. One that cannot be evaluated denies."""
+
+    id: Name
+    """Names the rule in envelopes and exceptions."""
+    on: Stage = "request"
+    """Before the agent is called, or before its result is released."""
+    agents: tuple[Name, ...] | None = Field(None, min_length=1)
+    """Unset: every agent."""
+    when: str
+    """CEL over principal, agent, action_class, input, parts and now; on a result also over
+    outcome, payload and evidence."""
+    then: Literal["allow", "deny", "refer"]
+    """`refer` waits for a steward."""
+    reason: Sentence
+    """What the caller and the steward are told."""
+    instead: Sentence | None = None
+    """What a denied caller can do."""
+    mode: Literal["enforce", "observe"] = "enforce"
+    """`observe` records what the rule would have done, and does nothing."""
+    exceptions: Ceiling | None = None
+    """Unset: the rule admits no exception."""
+
+    @model_validator(mode="after")
+    def _compiles(self) -> Self:
+        try:
+            expressions.check(self.when, FACTS[self.on])
+        except ValueError as error:
+            raise Mistake(f"the condition of {self.id!r} is wrong: {error}", "when") from None
+        if unknown := expressions.fields(self.when, "principal") - set(_PRINCIPAL):
+            cause = f"a principal has no {min(unknown)!r}; it has {', '.join(_PRINCIPAL)}"
+            raise Mistake(f"the condition of {self.id!r} is wrong: {cause}", "when")
+        if self.exceptions and self.then == "allow":
+            raise Mistake("a rule that allows needs no exceptions", "exceptions")
+        return self
+
+    def covers(self, stage: Stage, agent: str) -> bool:
+        return self.on == stage and (self.agents is None or agent in self.agents)
+
+    @cached_property
+    def digest(self) -> str:
+        """An exception is to a rule as it was worded, and lapses when the rule changes."""
+        return content_hash(self.model_dump(mode="json", include={"id", "on", "when", "then"}))
+
+
+class Budget(Section):
+    per: Literal["principal", "agent", "tenant"]
+    """Each of these has a budget of this size to itself."""
+    window: Literal["minute", "hour", "day", "month"]
+    """Of the calendar, in UTC."""
+    agents: tuple[Name, ...] | None = Field(None, min_length=1)
+    """Counts only runs of these agents, and runs below them. Unset: every run."""
+    calls: int | None = Field(None, ge=0, le=10**15)
+    """Runs that are let through to their agent."""
+    tokens: int | None = Field(None, ge=0, le=10**15)
+    """Of models called through grants, in and out."""
+    money: dict[
+        Annotated[str, Field(pattern=r"^[A-Z]{3}$")],
+        Annotated[Decimal, Field(ge=0, le=10**9, decimal_places=9)],
+    ] = Field(default_factory=dict)
+    """An amount for each currency, such as `EUR: 20`. Currencies are never added together."""
+
+    @model_validator(mode="after")
+    def _limits_something(self) -> Self:
+        if self.calls is None and self.tokens is None and not self.money:
+            raise Mistake("the budget limits nothing; give calls, tokens or money")
+        return self
+
+
+class DenialCircuit(Section):
+    """Stops one principal's calls to one agent after too many denials."""
+
+    enabled: bool | None = None
+    """Unset: only for callers who can be told apart. `true`: for the configured principal too."""
+    in_a_row: int = Field(3, ge=1, le=200)
+    """This many denials in a row open it."""
+    denials: int = Field(10, ge=1, le=200)
+    """So do this many among the last `of_last` decisions."""
+    of_last: int = Field(50, ge=1, le=200)
+    cool_down_s: Seconds = 900
+    """How long it stays open, unless a steward resets it."""
+
+    @model_validator(mode="after")
+    def _can_trip(self) -> Self:
+        if self.denials > self.of_last:
+            cause = f"there cannot be {self.denials} denials in the last {self.of_last} decisions"
+            raise Mistake(f"{cause}; lower denials", "of_last")
+        return self
+
+    def counts(self, caller: Principal, shared: Principal | None = None) -> bool:
+        """`shared` is the configured principal: all who do not sign in, so one could stop all."""
+        if self.enabled is None:
+            is_shared = shared is not None and caller.key == shared.key
+            return caller.assurance == "authenticated" or not is_shared
+        return self.enabled
+
+
+class Assessor(Section):
+    """An agent that may settle referrals in a steward's place."""
+
+    agent: Name
+    action_classes: tuple[Name, ...] = Field(min_length=1)
+    timeout_s: float = Field(30, gt=0, le=3600)
+
+
+Role = Literal["auditor", "steward", "publisher", "admin"]
+MAX_GUARDS = 8
+
+
+class Guard(Section):
+    """Another agent, which passes or objects to what goes in or comes out."""
+
+    agent: Name
+    on: Literal["input", "output"]
+    mode: Literal["enforce", "observe"] = "enforce"
+    timeout_s: float = Field(10, gt=0, le=3600)
+
+
+class Terms(Section):
+    """What the profile gives one agent. An action class alone is short for this."""
+
+    action_class: Name
+    sources: tuple[Name, ...] | None = None
+    """The snapshot refs that the agent may rest on. Unset: every pinned source."""
+    unresolved: Literal["fail", "warn"] = "fail"
+    """What rule S3 does with a snapshot that is not pinned here."""
+    identifiers: Literal["enforce", "observe", "off"] = "enforce"
+    """What rule T1 does with a plain agent's invented identifier."""
+    witnessed: bool = False
+    """Only what the agent read through its grant counts as retrieved."""
+    models: tuple[Name, ...] = ()
+    """The model targets that its grant may call."""
+    model_call: Literal["none", "optional", "hybrid", "required", "external_optional"] | None = None
+    """The part that models play in its answers. Unset: it follows from `models`."""
+    delegates: tuple[Name, ...] | None = None
+    """The agents to which it may delegate. Unset: any that the profile permits."""
+    guards: tuple[Guard, ...] = Field((), max_length=MAX_GUARDS)
+    review_results: bool = False
+    """Hold every result for a steward."""
+    review_referrals: bool = False
+    """Hold a result for a steward where the agent itself refers the matter."""
+    risk: float | None = Field(None, ge=0, le=1)
+    """For workflows' gates and pools. Unset: 0.5 if its action class needs approval, else 0."""
+    max_reads: int = Field(1000, ge=0, le=100_000)
+    max_model_calls: int = Field(20, ge=0, le=10_000)
+    max_children: int = Field(32, ge=0, le=10_000)
+
+
+def _spelt_out(given: Any) -> Any:
+    return {"action_class": given} if given is None or isinstance(given, str) else given
+
+
+class Profile(Section):
+    profile_id: Name
+    version: Name
+    """With `profile_id`, names the profile in every envelope."""
+    agents: dict[Name, Annotated[Terms, BeforeValidator(_spelt_out)]] = Field(default_factory=dict)
+    """The agents that may be called, each with its action class or its terms."""
+    actions_requiring_approval: tuple[Name, ...] = ()
+    """Calls of these action classes wait for a steward, whatever a rule allows."""
+    roles: dict[Role, tuple[Name, ...]] = Field(default_factory=dict)
+    """The ids of the principals that hold each role."""
+    apps: tuple[Name, ...] = ()
+    """Principals that may name an end user in `dd.on_behalf_of`."""
+    effective: Window = Window()
+    rules: tuple[Rule, ...] = Field((), max_length=500)
+    """In order. Where none holds, a call to a listed agent goes on."""
+    budgets: tuple[Budget, ...] = Field((), max_length=50)
+    """A call must fit in every one."""
+    denial_circuit: DenialCircuit = DenialCircuit()
+    privacy: Privacy = Privacy()
+    assessor: Assessor | None = None
+    review_expires_s: Seconds = 7 * 86400
+    """How long a referral waits for a steward."""
+    approval_expires_s: Seconds = 3600
+    """How long an approval can be acted on."""
+    paused_expires_s: Seconds = 86400
+    """How long a task waits for its caller's next turn."""
+    max_delegation_depth: int = Field(1, ge=0, le=16)
+    """How many runs may stand above a delegated one."""
+    max_turns: int = Field(50, ge=1, le=1000)
+    """In one task."""
+
+    @model_validator(mode="after")
+    def _rule_ids_differ(self) -> Self:
+        ids = [rule.id for rule in self.rules]
+        for position, name in enumerate(ids):
+            if name in ids[:position]:
+                raise Mistake(
+                    f"two rules have the id {name!r}; rename one", "rules", position, "id"
+                )
+        return self
+
+    @classmethod
+    def load(cls, path: Path) -> "Profile":
+        return ConfigFile(path).read(cls)
+
+    @property
+    def ref(self) -> str:
+        return f"profile:{self.profile_id}@v{self.version}"
+
+    @cached_property
+    def document(self) -> Json:
+        """What the profile says, without its defaults, comments or layout."""
+        return self.model_dump(mode="json", exclude_defaults=True)
+
+    @cached_property
+    def digest(self) -> str:
+        return content_hash(self.document)
+
+    def with_roles(self, principal: Principal) -> Principal:
+        """The principal, with the roles that this profile gives it in place of an earlier one's."""
+        given = {role for role, holders in self.roles.items() if principal.id in holders}
+        if principal.via or principal.remote or not (given or principal.conferred):
+            return principal
+        own = principal.roles - principal.conferred
+        return replace(principal, roles=own | given, conferred=frozenset(given - own))
+
+    def end_user(self, app: Principal, named: object) -> Principal:
+        """The user whom an app names: an id, or `{"id": …, "name": …}`. They have no roles."""
+        signed_in = app.via or app
+        if signed_in.id not in self.apps:
+            raise Refused("forbidden", f"{self.ref} does not let this caller act for others")
+        given = named if isinstance(named, dict) else {"id": named}
+        user, name = given.get("id"), given.get("name") or given.get("id")
+        if (
+            not (isinstance(user, str) and isinstance(name, str) and user.strip())
+            or max(len(user), len(name)) > 256
+        ):
+            raise Refused("invalid-params", "dd.on_behalf_of must be an id of 1 to 256 characters")
+        if app.via and app.id != user:
+            raise Refused("invalid-params", "the header and the message name different users")
+        return Principal(user, name, tenant=app.tenant, scopes=app.scopes, via=signed_in)
+
+    def warnings(self) -> list[str]:
+        """What is allowed, but is more likely a slip."""
+        classes = {terms.action_class for terms in self.agents.values()}
+        parts: list[Rule | Budget] = [*self.rules, *self.budgets]
+        named = {name for part in parts for name in part.agents or ()}
+        return [
+            f"a rule or budget names {name!r}, which the profile does not permit"
+            for name in sorted(named - self.agents.keys())
+        ] + [
+            f"{action!r} requires approval, but no agent has that action class"
+            for action in self.actions_requiring_approval
+            if action not in classes
+        ]

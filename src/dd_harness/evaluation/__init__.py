@@ -1,1 +1,0 @@
-"""Measures a configuration on frozen cases. docs/evaluation.md describes it."""

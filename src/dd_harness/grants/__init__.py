@@ -1,1 +1,0 @@
-"""Grants: an agent reads, calls models and delegates through the harness, which so knows."""

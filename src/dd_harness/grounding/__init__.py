@@ -1,1 +1,0 @@
-"""Whether an answer rests on what it cites. Values in, findings out."""

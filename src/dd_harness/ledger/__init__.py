@@ -1,0 +1,7 @@
+"""The record of every run: hash-chained entries, in files or in PostgreSQL.
+
+`entries` is the stored form and `store` the interface, which `jsonl` (over `segments`, `index` and
+`runs_directory`) and `postgres` implement; `backends` opens either. `keys`, `receipts` and `verify`
+prove what was written. `record`, `view` and `listing` read runs, `crates` packs them, and `erasure`
+removes them. `manifests` holds what a release froze.
+"""

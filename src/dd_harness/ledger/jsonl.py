@@ -1,0 +1,670 @@
+"""The JSONL store: its reader, its recovery at start-up, and one writer with group commit."""
+
+import asyncio
+import itertools
+import logging
+import os
+import sqlite3
+import tempfile
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from dd_harness.base.clock import stamp, uuid7
+from dd_harness.base.errors import ConfigError, HarnessError, Refused
+from dd_harness.base.files import PRIVATE, private_directory, replacing
+from dd_harness.base.jobs import Background, Grouped
+from dd_harness.ledger import receipts, segments
+from dd_harness.ledger.entries import (
+    BodyDamaged,
+    Damaged,
+    Draft,
+    Entry,
+    Head,
+    Mac,
+    blanked,
+    check_link,
+    seal,
+    unseal,
+)
+from dd_harness.ledger.index import Index, is_damage
+from dd_harness.ledger.keys import Keys
+from dd_harness.ledger.runs_directory import (
+    TORN_DIR,
+    check_not_retired,
+    close_to_others,
+    is_locked,
+    remove,
+    remove_crates,
+    take_lock,
+    torn_lines,
+)
+from dd_harness.ledger.segments import Location, Segments
+from dd_harness.ledger.store import Conflict, Query, Row, check_indexable
+from dd_sdk.documents import Json
+
+CHAIN = "main"
+LEDGER_DIR = "ledger"
+INDEX_FILE = "index.sqlite"
+
+_INDEXED_AT_ONCE = 5000
+
+T = TypeVar("T")
+
+
+def holds_ledger(directory: Path) -> bool:
+    return any(file.stat().st_size for file in (directory / LEDGER_DIR / CHAIN).glob("*.jsonl"))
+
+
+class JsonlReader:
+    ledger_id: str
+    _index: Index
+
+    def __init__(self, directory: Path, keys: Keys) -> None:
+        self.directory = directory
+        self.keys = keys
+        self._segments = Segments(directory / LEDGER_DIR / CHAIN)
+        self._torn: Location | None = None
+        self._open()
+
+    def _open(self) -> None:
+        """Use the stored index if it is current or a server keeps it so; else work on a copy."""
+        if next(self._segments.lines(), None) is None:
+            remedy = "check DD_RUNS_DIR, or make a call first"
+            raise HarnessError(f"there is no ledger in {self.directory}", remedy)
+        with suppress(sqlite3.Error, Damaged):
+            self._index = stored = Index.to_read(self.directory / INDEX_FILE)
+            if self._describes_the_files(stored):
+                if self._is_behind(stored) and not is_locked(self.directory):
+                    with closing(stored):
+                        self._use_scratch(stored)
+                self._read_ledger_id()
+                return
+        self._use_scratch(None)
+        self._read_ledger_id()
+
+    async def entries(self, run: str) -> list[Entry]:
+        return [self._read(at) for at in await self._ask(lambda index: index.of_run(run))]
+
+    async def scan(
+        self, kind: str, *, after: int = 0, limit: int = 1000
+    ) -> list[tuple[int, Entry]]:
+        locations = await self._ask(lambda index: index.of_kind(kind, after, limit))
+        return [(entry.seq, entry) for entry in map(self._read, locations)]
+
+    async def runs(
+        self,
+        query: Query,
+        *,
+        limit: int = 50,
+        after: Row | None = None,
+        order: Literal["newest", "oldest", "updated"] = "newest",
+    ) -> list[Row]:
+        return await self._ask(lambda index: index.runs(query, limit, after, order))
+
+    async def count(self, query: Query) -> int:
+        return await self._ask(lambda index: index.count(query))
+
+    async def holder(self, key: str) -> Entry | None:
+        location = await self._ask(lambda index: index.holder(key))
+        return self._read(location) if location else None
+
+    async def counter(self, name: str) -> int:
+        return await self._ask(lambda index: index.counter(name))
+
+    async def public_keys(self) -> list[Json]:
+        return await self._ask(lambda _: self._public_keys())
+
+    async def close(self) -> None:
+        self._index.close()
+
+    async def _ask(self, question: Callable[[Index], T]) -> T:
+        """Damage to the index may first show in any query."""
+        try:
+            return question(self._index)
+        except sqlite3.DatabaseError:
+            self._use_scratch(None)
+            return question(self._index)
+
+    def _use_scratch(self, like: Index | None) -> None:
+        self._index = Index.scratch(like)
+        self._catch_up()
+
+    def _public_keys(self) -> list[Json]:
+        return [self._read(at).facts["jwk"] for at in self._index.of_kind("key", 0, -1)]
+
+    def _read_ledger_id(self) -> None:
+        first = self._index.at(1)
+        if first is None:
+            raise Damaged(f"the ledger in {self.directory} has no first entry")
+        self.ledger_id = self._read(first).facts["ledger"]
+
+    def _read(self, location: Location) -> Entry:
+        try:
+            return unseal(self._segments.read(location))
+        except (Damaged, FileNotFoundError) as error:
+            raise self._damaged(location, error) from None
+
+    def _damaged(self, location: Location, error: Exception) -> Damaged:
+        place = f"{self._segments.path(location.segment)}, byte {location.offset}"
+        return Damaged(f"{place}: {error}", "run `dd-harness verify`, and restore from a backup")
+
+    def _describes_the_files(self, index: Index) -> bool:
+        head, location = index.head()
+        try:
+            return head.seq == 0 or self._read(location).head == head
+        except Damaged:
+            return False
+
+    def _is_behind(self, index: Index) -> bool:
+        return next(self._segments.lines(index.head()[1]), None) is not None
+
+    def _catch_up(self, *, save: bool = True) -> None:
+        """Index what the files have and the index lacks."""
+        self._index.forget()
+        unindexed = self._unindexed()
+        for first in unindexed:
+            some = itertools.chain([first], itertools.islice(unindexed, _INDEXED_AT_ONCE))
+            self._index.add(some, save=save)
+
+    def _unindexed(self) -> Iterator[tuple[Entry, Location]]:
+        head, last = self._index.head()
+        self._torn = None
+        being_erased: set[int] = set()
+        for location, line in self._segments.lines(last):
+            if self._torn:
+                raise self._damaged(self._torn, Damaged("the line is not a whole entry"))
+            if not line.endswith(b"\n"):
+                self._torn = location
+                continue
+            try:
+                try:
+                    entry = unseal(line)
+                except BodyDamaged as error:
+                    entry = error.entry
+                    being_erased = being_erased or self._last_erased(location)
+                    if entry.seq not in being_erased:
+                        raise
+                check_link(entry, CHAIN, head)
+            except Damaged as error:
+                raise self._damaged(location, error) from None
+            head = entry.head
+            yield entry, location
+
+    def _last_erased(self, after: Location) -> set[int]:
+        """What the last erasure names: the only bodies that a crash can have left half blank."""
+        named: list[int] = []
+        for _, line in self._segments.lines(after):
+            if b'"kind":"erasure"' in line:
+                with suppress(Damaged):
+                    named = unseal(line).erases(CHAIN) or named
+        return set(named)
+
+
+class Append(NamedTuple):
+    """The arguments of `Store.append`."""
+
+    draft: Draft
+    expect: int | None = None
+    reserve: Mapping[str, int] | None = None
+
+
+class Batch:
+    """Follows the index's head, and keeps what its entries claim until the index knows of them."""
+
+    def __init__(self, chain: str, index: Index, mac: Mac | None = None) -> None:
+        self._mac = mac
+        self._chain = chain
+        self._index = index
+        self.head, last = index.head()
+        full = last.end >= segments.SEGMENT_BYTES
+        self.segment, self.offset = (self.head.seq + 1, 0) if full else (last.segment, last.end)
+        self.data = bytearray()
+        self.placed: list[tuple[Entry, Location]] = []
+        self._standing: dict[str, tuple[int, bool]] = {}
+        self._keys: set[str] = set()
+        self._counts: Counter[str] = Counter()
+
+    def add(
+        self, draft: Draft, expect: int | None = None, reserve: Mapping[str, int] | None = None
+    ) -> Entry:
+        """Place a draft, or raise and leave the batch as it was."""
+        check_indexable(draft.facts)
+        keys, counts = draft.facts.get("keys", ()), draft.facts.get("counts", {})
+        for key in keys:
+            if key in self._keys or self._index.holder(key):
+                raise Conflict("key", key)
+        for name, limit in (reserve or {}).items():
+            if self._index.counter(name) + self._counts[name] + counts.get(name, 0) > limit:
+                raise Conflict("counter", name)
+        if (run := draft.run) is None:
+            return self._place(draft)
+        version, erased = self._standing.get(run) or self._index.standing(run)
+        if expect not in (None, version):
+            raise Conflict("version", run)
+        entry = self._place(draft, (version, erased))
+        self._standing[run] = version + 1, erased
+        return entry
+
+    def _place(self, draft: Draft, standing: tuple[int, bool] = (0, False)) -> Entry:
+        entry, line = sealed(draft, self._chain, self.head, standing, self._mac)
+        self.placed.append((entry, Location(self.segment, self.offset + len(self.data), len(line))))
+        self.data += line
+        self.head = entry.head
+        self._keys.update(draft.facts.get("keys", ()))
+        self._counts.update(draft.facts.get("counts"))
+        return entry
+
+
+def sealed(
+    draft: Draft, chain: str, after: Head, standing: tuple[int, bool], mac: Mac | None
+) -> tuple[Entry, bytes]:
+    """`standing` is the version of the draft's run so far, and whether that run is erased."""
+    if draft.run is not None:
+        version, erased = standing
+        facts = {**draft.facts, "version": version + 1}
+        draft = Draft(draft.kind, draft.run, facts, {} if erased else draft.body)
+    return seal(draft, chain, after, stamp(), mac if "envelope" in draft.body else None)
+
+
+log = logging.getLogger(__name__)
+
+
+class LockedLedger(JsonlReader):
+    """A reader that holds the lock, and so may mend. Everything here blocks."""
+
+    def _open(self) -> None:
+        with ExitStack() as on_failure:
+            try:
+                private_directory(self.directory)
+                self._lock = on_failure.enter_context(take_lock(self.directory))
+                close_to_others(self.directory)
+                check_not_retired(self.directory)
+                on_failure.callback(self._segments.close)
+                on_failure.callback(self._close_index)
+                # A killed writer's last lines may be unsynced, and are about to be signed for.
+                self._segments.sync(self._segments.numbers()[-1:])
+                try:
+                    self._index = Index.to_write(self.directory / INDEX_FILE)
+                    if not self._describes_the_files(self._index):
+                        raise sqlite3.DatabaseError("it does not match the ledger")
+                    self._start()
+                except sqlite3.DatabaseError as error:
+                    if not is_damage(error):
+                        raise
+                    self._rebuild_index(error)
+                    self._start()
+            except (OSError, sqlite3.Error) as error:
+                cause = f"the ledger cannot be written ({error})"
+                raise ConfigError(self.directory, None, cause, "check rights and space") from None
+            on_failure.pop_all()
+
+    def _start(self) -> None:
+        self._catch_up()
+        anchored = self._check_against_checkpoint()
+        self._set_aside_torn_line()
+        self._segments.sync(self._finish_erasure())
+        self._introduce(anchored)
+        self._read_ledger_id()
+        self._signed = Head()
+        self._write_checkpoint(self._head, self._sign_checkpoint())
+
+    def _close_index(self) -> None:
+        with suppress(AttributeError):  # none could be opened
+            self._index.close()
+
+    def _rebuild_index(self, why: BaseException) -> None:
+        log.warning("the index is unusable (%s), and is rebuilt", why)
+        self._close_index()
+        for stale in self.directory.glob(f"{INDEX_FILE}*"):
+            stale.unlink()
+        self._index = Index.to_write(self.directory / INDEX_FILE)
+        self._catch_up()
+
+    def _check_against_checkpoint(self) -> bool:
+        """Refuse a ledger that has lost entries: writing on would hide the loss."""
+        path = self.directory / receipts.CHECKPOINT_FILE
+        if not path.exists():
+            return False
+        remedy = "restore the ledger from a backup, or move this file away to accept the loss"
+        token = path.read_text(errors="replace")
+        try:
+            for chain, signed in receipts.heads_named(token, receipts.CHECKPOINT).items():
+                location = self._index.at(signed.seq) if chain == CHAIN else None
+                if location is None or self._read(location).head != signed:
+                    cause = f"names entry {signed.seq}, which the ledger no longer holds"
+                    raise ConfigError(path, None, cause, remedy)
+            receipts.claims_of(token, receipts.CHECKPOINT, self._public_keys())
+        except receipts.BadSignature as error:
+            raise ConfigError(path, None, f"does not fit the ledger: {error}", remedy) from None
+        return True
+
+    def _set_aside_torn_line(self) -> None:
+        if self._torn:
+            target = self.directory / TORN_DIR / f"{uuid7()}.torn"
+            self._segments.set_aside(self._torn, target)
+            log.warning("a torn last line, never answered, was set aside in %s", target)
+            self._torn = None
+
+    def _finish_erasure(self) -> set[int]:
+        """Blank what the last erasure names, and give the segments to sync.
+
+        No erasure is recorded before the one before it is finished, so no other can be open.
+        """
+        last = self._index.last_of_kind("erasure")
+        if last is None:
+            return set()
+        erasure = self._read(last)
+        marks, touched = set(erasure.facts["runs"]), set()
+        for location in filter(None, map(self._index.at, erasure.erases(CHAIN))):
+            line = self._segments.read(location)
+            try:
+                blank = blanked(line)
+            except Damaged as error:
+                raise self._damaged(location, error) from None
+            if blank != line:
+                self._segments.overwrite(location, blank)
+            touched.add(location.segment)
+            marks.update(map(unseal(blank).facts.get, ("task", "owner")))
+        if erasure.facts["runs"] or "by" in erasure.facts:  # else it only ends a sealed request
+            remove_crates(self.directory, erasure.facts["runs"])
+            self._remove_torn_lines([*filter(None, marks)], erasure.at)
+        return touched
+
+    def _remove_torn_lines(self, marks: list[str], before: str) -> None:
+        older = (line for line in torn_lines(self.directory) if (line.field("at") or "") < before)
+        remove([one.path for one in older if one.could_be_anyones or any(map(one.names, marks))])
+
+    def _introduce(self, anchored: bool) -> None:
+        """Begin the chain if it is new, and publish the signing key if it is."""
+        batch, published = Batch(CHAIN, self._index), self._public_keys()
+        self.keys.settle_succession(published)
+        self.keys.create_missing(new_ledger=batch.head.seq == 0)
+        check = self.keys.pseudonym("check")
+        if batch.head.seq == 0:
+            batch.add(Draft("chain", None, {"ledger": uuid7(), "pseudonyms": check}, {}))
+        elif (first := self._index.at(1)) and self._read(first).facts.get(
+            "pseudonyms", check
+        ) != check:
+            remedy = "set DD_KEYS_DIR to where this ledger's keys are"
+            raise ConfigError(self.keys.directory, None, "holds another ledger's keys", remedy)
+        elif not anchored:
+            log.warning("the checkpoint is missing, so entries may have been lost unnoticed")
+            batch.add(Draft("unanchored", None, {}, {}))
+        if self.keys.public_jwk not in published:
+            if published:
+                log.warning("the signing key is new, and no earlier key vouches for it")
+            batch.add(Draft("key", None, {"jwk": self.keys.public_jwk}, {}))
+        if batch.placed:
+            self._segments.write(batch.segment, batch.offset, bytes(batch.data))
+            self._index.add(batch.placed)
+        self._head = batch.head
+
+    def _sign_checkpoint(self) -> str:
+        return receipts.checkpoint(self.keys, self.ledger_id, {CHAIN: self._head}, stamp())
+
+    def _write_checkpoint(self, head: Head, token: str) -> None:
+        try:
+            with replacing(self.directory / receipts.CHECKPOINT_FILE, mode=PRIVATE) as file:
+                file.write(f"{token}\n".encode())
+        except OSError as error:
+            log.error("the checkpoint cannot be written: %s", error)
+        else:
+            self._signed = head
+
+
+CHECKPOINT_EVERY_S = 1.0
+REBUILD_WAIT_S = 5.0
+"""How long a read waits for the index to be rebuilt before it is refused."""
+SAVE_INDEX_EVERY_S = 0.1
+"""How often the index is saved for other processes, once `SAVES_IN_A_BURST` have been used up."""
+SAVES_IN_A_BURST = 50
+PROBE_EVERY_S = 0.5
+PROBE_BYTES = 64 * 2**10
+
+
+class JsonlStore(LockedLedger):
+    """Checks and indexes on the event loop, where each takes microseconds; syncs in a thread.
+
+    One batch is in flight at a time, so the index and the batch together are the whole truth.
+    """
+
+    def _open(self) -> None:
+        self._turn = asyncio.Lock()
+        self._background = Background()
+        self._waiting = Grouped[Append, Entry](self._commit, self._background)
+        self._checkpointing: asyncio.Task[None] | None = None
+        self._mending: asyncio.Task[None] | None = None
+        self._saving: asyncio.Task[None] | None = None
+        self._closing = asyncio.Event()
+        self._failed = False
+        """A write failed, and none has succeeded since."""
+        self._damage: BaseException | None = None
+        """Why the index may not be used until it is rebuilt."""
+        self._next_probe = self._saves_paid_at = 0.0
+        super()._open()
+
+    async def append(
+        self, draft: Draft, *, expect: int | None = None, reserve: Mapping[str, int] | None = None
+    ) -> Entry:
+        self._check_open()
+        return await self._waiting.ask(Append(draft, expect, reserve))
+
+    async def erase(
+        self, runs: Sequence[str], key_prefixes: Sequence[str], facts: Json, body: Json
+    ) -> Entry:
+        async def work() -> Entry:
+            async with self._writing():
+                erases = {CHAIN: self._index.positions(runs, key_prefixes)}
+                named = {**facts, "runs": list(runs), "erases": erases}
+                entry = await self._write_one(Draft("erasure", None, named, body))
+                # Blanked on the loop, so that no read meets half a line.
+                await asyncio.to_thread(self._segments.sync, self._finish_erasure())
+                return entry
+
+        return await self._to_its_end(work())
+
+    async def rotate_key(self, facts: Json, body: Json) -> Entry:
+        async def work() -> Entry:
+            async with self._writing():
+                jwk = await asyncio.to_thread(self.keys.make_successor)
+                vouched = {"jwk": jwk, "vouch": receipts.succession(self.keys, self.ledger_id, jwk)}
+                entry = await self._write_one(Draft("key", None, facts | vouched, body))
+                self.keys.settle_succession([jwk])
+                return entry
+
+        return await self._to_its_end(work())
+
+    async def checkpoint(self) -> str:
+        return self._sign_checkpoint()
+
+    async def writable(self) -> bool:
+        if self._closing.is_set():
+            return False
+        if self._failed and not self._turn.locked() and time.monotonic() >= self._next_probe:
+            self._next_probe = time.monotonic() + PROBE_EVERY_S
+            await asyncio.wait([self._background.spawn(self._probe())], timeout=PROBE_EVERY_S)
+        return not (self._failed or self._damage)
+
+    async def close(self) -> None:
+        if self._closing.is_set():
+            return
+        self._closing.set()
+        await self._background.finish()
+        self._write_checkpoint(self._head, self._sign_checkpoint())
+        self._segments.close()
+        self._index.close()
+        self._lock.close()
+
+    def _check_open(self) -> None:
+        if self._closing.is_set():
+            raise Refused("ledger-unavailable", "the ledger is closed")
+
+    async def _to_its_end(self, work: Coroutine[Any, Any, T]) -> T:
+        """A caller that gives up must not end the turn while a thread still writes."""
+        if self._closing.is_set():
+            work.close()
+        self._check_open()
+        return await asyncio.shield(self._background.spawn(work))
+
+    async def _ask(self, question: Callable[[Index], T]) -> T:
+        self._check_open()
+        if self._damage is None:
+            try:
+                return question(self._index)
+            except sqlite3.DatabaseError as error:
+                if not is_damage(error):
+                    self._index_again()
+                    raise
+                self._damage = error
+        if self._mending is None or self._mending.done():
+            self._mending = self._background.spawn(self._mend())
+        await asyncio.wait([self._mending], timeout=REBUILD_WAIT_S)
+        if self._damage:
+            raise Refused("ledger-unavailable", "the index is being rebuilt; try again later")
+        return question(self._index)
+
+    def _index_again(self) -> None:
+        """A read that meets a disk error makes SQLite drop what the index had not yet saved."""
+        try:
+            dropped = max(0, self._head.seq - self._index.head()[0].seq)
+            self._index.add(islice(self._unindexed(), dropped), save=False)
+        except (OSError, sqlite3.Error, Damaged) as error:
+            self._damage = error
+
+    async def _mend(self) -> None:
+        async with self._writing():
+            pass
+
+    async def _probe(self) -> None:
+        """Write as far into a nameless file as the next batch would into its segment."""
+
+        def write(offset: int) -> None:
+            with tempfile.TemporaryFile(dir=self.directory) as file:
+                file.seek(offset)
+                file.write(os.urandom(PROBE_BYTES))
+                file.flush()
+                os.fsync(file.fileno())
+
+        async with self._writing():
+            await asyncio.to_thread(write, Batch(CHAIN, self._index).offset)
+            self._failed = False
+
+    @asynccontextmanager
+    async def _writing(self) -> AsyncIterator[None]:
+        """The turn to write, with whatever an earlier failure left undone put right."""
+        async with self._turn:
+            try:
+                if self._damage:
+                    await self._rebuild(self._damage)
+                if self._failed:
+                    await self._recover()
+                yield
+            except (OSError, sqlite3.Error, Damaged) as error:
+                self._note_failure(error)
+                detail = "the ledger cannot be written, so no work is taken; try again later"
+                raise Refused("ledger-unavailable", detail) from None
+            finally:
+                if self._checkpointing is None or self._checkpointing.done():
+                    self._checkpointing = self._background.spawn(self._checkpoint_soon())
+
+    def _note_failure(self, error: BaseException) -> None:
+        if not self._failed:
+            log.error("the ledger cannot be written: %s", error)
+        self._failed = True
+        if is_damage(error):
+            self._damage = error
+
+    async def _rebuild(self, why: BaseException) -> None:
+        self._damage = why
+        await asyncio.to_thread(self._rebuild_index, why)
+        self._damage = None
+
+    async def _recover(self) -> None:
+        """Ask the files where the chain ends, and finish what was begun."""
+        try:
+            self._catch_up()
+        except sqlite3.OperationalError:
+            self._catch_up(save=False)  # on a full disk, what was answered can still be read
+            raise
+        self._head = self._index.head()[0]
+        self._set_aside_torn_line()
+        self.keys.settle_succession(self._public_keys())
+        await asyncio.to_thread(self._segments.sync, self._finish_erasure())
+
+    async def _commit(self, waiting: list[Append]) -> list[Entry | Exception]:
+        async with self._writing():
+            try:
+                batch, outcomes = self._batch_of(waiting)
+            except sqlite3.DatabaseError as error:
+                if not is_damage(error):
+                    raise
+                await self._rebuild(error)
+                batch, outcomes = self._batch_of(waiting)
+            await self._write(batch)
+        return outcomes
+
+    def _batch_of(self, waiting: list[Append]) -> tuple[Batch, list[Entry | Exception]]:
+        batch = Batch(CHAIN, self._index, self.keys.mac)
+        outcomes: list[Entry | Exception] = []
+        for one in waiting:
+            try:
+                outcomes.append(batch.add(*one))
+            except (Conflict, TypeError, ValueError) as error:
+                outcomes.append(error)
+        return batch, outcomes
+
+    async def _write_one(self, draft: Draft) -> Entry:
+        batch = Batch(CHAIN, self._index)
+        entry = batch.add(draft)
+        await self._write(batch, save=True)
+        if self._damage:
+            await self._rebuild(self._damage)
+        return entry
+
+    async def _write(self, batch: Batch, *, save: bool = False) -> None:
+        if batch.placed:
+            data = bytes(batch.data)
+            await asyncio.to_thread(self._segments.write, batch.segment, batch.offset, data)
+            self._head, self._failed = batch.head, False
+        if self._damage:  # adding to it could leave a gap that no start would notice
+            return
+        try:
+            self._index.add(batch.placed, save=save or self._saves_now())
+        except sqlite3.Error as error:  # the entries are durable, so they stand
+            self._note_failure(error)
+            try:
+                self._catch_up(save=False)
+            except sqlite3.Error:
+                self._damage = error
+
+    def _saves_now(self) -> bool:
+        """Saving rewrites a page of each table and index, and SQLite syncs those on the event loop.
+
+        So under steady traffic, and where another batch follows at once, batches share a save.
+        """
+        now = time.monotonic()
+        paid_at = max(now, self._saves_paid_at) + SAVE_INDEX_EVERY_S
+        if not self._waiting and paid_at - now <= SAVES_IN_A_BURST * SAVE_INDEX_EVERY_S:
+            self._saves_paid_at = paid_at
+            return True
+        if self._saving is None or self._saving.done():
+            self._saving = self._background.spawn(self._save_soon())
+        return False
+
+    async def _save_soon(self) -> None:
+        await asyncio.sleep(SAVE_INDEX_EVERY_S)
+        async with self._writing():
+            self._saves_paid_at += SAVE_INDEX_EVERY_S
+            await self._write(Batch(CHAIN, self._index), save=True)
+
+    async def _checkpoint_soon(self) -> None:
+        while self._signed != self._head and not self._closing.is_set():
+            try:
+                await asyncio.wait_for(self._closing.wait(), CHECKPOINT_EVERY_S)
+            except TimeoutError:
+                await asyncio.to_thread(self._write_checkpoint, self._head, self._sign_checkpoint())

@@ -1,0 +1,290 @@
+"""Finds runs, for the routes and the commands alike.
+
+A `viewer` of `None` is the operator, who holds the ledger's files and so sees every tenant.
+"""
+
+import asyncio
+import base64
+import logging
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from dd_harness.base.clock import stamp
+from dd_harness.base.errors import Refused
+from dd_harness.domain.principal import Principal
+from dd_harness.ledger.entries import Damaged
+from dd_harness.ledger.keys import Keys
+from dd_harness.ledger.record import Record
+from dd_harness.ledger.store import Query, Reader, Row
+from dd_harness.ledger.view import OVERSEERS, View, citing, context_of, owner_of, view, visible_to
+from dd_sdk.contract import ActingFor, Envelope, Status
+from dd_sdk.documents import Json
+
+MAX_PAGE = 200
+
+log = logging.getLogger(__name__)
+
+Order = Literal["newest", "oldest"]
+State = Literal[
+    "working",
+    "waiting",
+    "input-required",
+    "auth-required",
+    "completed",
+    "rejected",
+    "failed",
+    "canceled",
+]
+
+
+def _as_stamp(text: str) -> str:
+    try:
+        moment = datetime.fromisoformat(text.upper())
+        return stamp(moment if moment.tzinfo else moment.replace(tzinfo=UTC))
+    except (ValueError, OverflowError):
+        wanted = "it should be a date or a time, such as 2026-03-01 or 2026-03-01T09:30:00Z"
+        raise ValueError(wanted + (" (in a URL, + is %2B)" if " " in text else "")) from None
+
+
+Name = Annotated[str, Field(min_length=1, max_length=2048)]
+Moment = Annotated[
+    str,
+    Field(
+        max_length=64, json_schema_extra={"anyOf": [{"format": "date-time"}, {"format": "date"}]}
+    ),
+    AfterValidator(_as_stamp),
+]
+
+
+class Filters(BaseModel):
+    """Every filter that is given must hold."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    agent: Name | None = Field(None, description="The agent's id.")
+    principal: Name | None = Field(None, description="The id of whom the run acted for.")
+    app: Name | None = Field(
+        None, description="The app whose user `principal` is. Alone: the app's own runs."
+    )
+    status: Status | None = Field(None, description="The envelope's `outcome.status`.")
+    state: State | None = Field(None, description="The task's state, or `waiting` for a steward.")
+    since: Moment | None = Field(None, description="Begun at or after this; UTC unless it says.")
+    until: Moment | None = Field(None, description="Begun before this.")
+    source: Name | None = Field(None, description="The `source_id` of a cited record.")
+    conversation: Name | None = Field(None, description="An A2A `contextId`.")
+
+
+class Paging(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    limit: int = Field(50, ge=1, le=MAX_PAGE, description="Items on a page, at most.")
+    cursor: Name | None = Field(None, description="The `next` of the page before.")
+
+
+class Search(Paging, Filters):
+    """Which runs, and which page of them."""
+
+
+class Summary(BaseModel):
+    """A run without its content."""
+
+    invocation_id: str
+    agent_id: str
+    state: State
+    status: Status | None
+    problem: str | None = Field(description="The slug of the problem, if it failed.")
+    started: str
+    updated: str
+    acting_for: ActingFor | None
+    task_id: str
+    context_id: str | None
+    parent: str | None
+    erased: bool
+
+
+class Page(BaseModel):
+    items: list[Summary]
+    next: str | None = Field(description="The `cursor` of the next page; null on the last.")
+
+
+class Detail(BaseModel):
+    """A run in full. It has no envelope while it works, and no content once erased."""
+
+    invocation_id: str
+    agent_id: str
+    state: State
+    started: str
+    updated: str
+    task_id: str
+    context_id: str | None
+    parent: str | None
+    erased: bool
+    envelope: Envelope | None
+    request: dict[str, Any] | None
+    spans: list[dict[str, Any]]
+    reply: dict[str, Any] | None = Field(description="What was released of a plain agent's task.")
+    receipt: str | None
+
+
+def whom(principal: str | None, app: str | None, tenant: str) -> Principal | None:
+    """The owner that ids name. Two apps may each have a user with the same id."""
+    if principal is None:
+        if app:
+            raise Refused("invalid-params", "app says whose user a principal is; give both")
+        return None
+    return Principal(principal, "", tenant=tenant, via=Principal(app, "") if app else None)
+
+
+def query_for(keys: Keys, viewer: Principal | None, filters: Filters, tenant: str = "") -> Query:
+    """The store's query. `tenant` is that of `filters.principal`, where the operator asks."""
+    query = visible_to(keys, viewer) if viewer else Query()
+    states: list[str] | None = [filters.state] if filters.state else None
+    principal, app = (filters.principal, filters.app) if filters.principal else (filters.app, None)
+    if named := whom(principal, app, viewer.tenant if viewer else tenant):
+        if query.owner in (None, owner := owner_of(keys, named)):
+            query = replace(query, owner=owner)
+        else:
+            states = []  # someone else's runs do not exist
+    return replace(
+        query,
+        agent=filters.agent,
+        status=filters.status,
+        states=states,
+        since=filters.since,
+        until=filters.until,
+        tag=citing(keys, filters.source) if filters.source else None,
+        context=context_of(keys, filters.conversation) if filters.conversation else None,
+    )
+
+
+async def rows(
+    store: Reader,
+    query: Query,
+    *,
+    after: Row | None = None,
+    order: Order = "newest",
+    at_once: int = 500,
+) -> AsyncIterator[Row]:
+    """Every run of a query, in constant memory."""
+    while batch := await store.runs(query, limit=at_once, after=after, order=order):
+        for after in batch:
+            yield after
+        if len(batch) < at_once:
+            return
+        await asyncio.sleep(0)
+
+
+async def page(
+    store: Reader,
+    viewer: Principal | None,
+    search: Search,
+    *,
+    tenant: str = "",
+) -> Json:
+    """A `Page`. Runs that begin meanwhile neither shift nor repeat those of later pages."""
+    query = query_for(store.keys, viewer, search, tenant)
+    return await page_of(store, viewer, query, search, "newest")
+
+
+async def page_of(
+    store: Reader, viewer: Principal | None, query: Query, paging: Paging, order: Order
+) -> Json:
+    found, following = await page_of_rows(store, viewer, query, paging, order)
+    return {"items": [await summary(store, viewer, row) for row in found], "next": following}
+
+
+async def page_of_rows(
+    store: Reader, viewer: Principal | None, query: Query, paging: Paging, order: Order = "newest"
+) -> tuple[list[Row], str | None]:
+    """One page from the index, and the cursor of the next."""
+    after = await _row_at(store, viewer, paging.cursor) if paging.cursor else None
+    # What a failed run cited was withheld, and a match would give it away.
+    by_source = isinstance(paging, Filters) and paging.source
+    hide_failed = by_source and viewer and not viewer.roles & OVERSEERS
+    found: list[Row] = []
+    async for row in rows(store, query, after=after, order=order, at_once=paging.limit + 1):
+        if (hide_failed and row.status == "failed") or (not viewer and await is_trial(store, row)):
+            continue
+        if len(found) == paging.limit:
+            return found, base64.urlsafe_b64encode(found[-1].id.encode()).decode().rstrip("=")
+        found.append(row)
+    return found, None
+
+
+async def is_trial(store: Reader, row: Row) -> bool:
+    """An evaluation's runs are in no tenant, so only the operator has to leave them out."""
+    return "evaluation" in (await store.entries(row.id))[0].facts
+
+
+async def find(store: Reader, viewer: Principal | None, invocation_id: str) -> View:
+    """The viewer's view of a run. Someone else's run does not exist."""
+    record = await Record.load(store, invocation_id) if invocation_id.isascii() else None
+    seen = record and (
+        view(store, record, viewer) if viewer else View(store, record, overseer=True)
+    )
+    if not seen:
+        raise Refused("not-found", f"there is no run with the id {invocation_id[:64]!r}")
+    return seen
+
+
+async def summary(store: Reader, viewer: Principal | None, row: Row) -> Json:
+    """A `Summary`. The index names no one, so who asked is read from the ledger."""
+    await asyncio.sleep(0)  # a page of large runs must not hold up calls
+    try:
+        seen = await find(store, viewer, row.id)
+    except Damaged as error:  # one bad entry must not hide the rest of the page
+        log.error("%s", error)
+        return _from_the_index(row)
+    return _about(seen) | {
+        "state": row.state,  # as it was beside this status: the run may have moved on since
+        "status": row.status,
+        "problem": row.problem,
+        "acting_for": seen.acting_for,
+    }
+
+
+def detail(seen: View) -> Json:
+    """A `Detail`."""
+    return _about(seen) | {
+        "envelope": seen.document,
+        "request": seen.request,
+        "spans": seen.spans,
+        "reply": seen.output.stored() if seen.output else None,
+        "receipt": seen.receipt,
+    }
+
+
+def _from_the_index(row: Row) -> Json:
+    kept = ("state", "status", "problem", "started", "updated", "parent")
+    named = {"invocation_id": row.id, "agent_id": row.agent, "task_id": row.task}
+    unknown = {"acting_for": None, "context_id": None, "erased": bool(row.erased)}
+    return named | {name: getattr(row, name) for name in kept} | unknown
+
+
+def _about(seen: View) -> Json:
+    return {
+        "invocation_id": seen.id,
+        "agent_id": seen.agent_id,
+        "state": seen.state,
+        "started": seen.started,
+        "updated": seen.updated,
+        "task_id": seen.task_id,
+        "context_id": seen.context_id or None,
+        "parent": seen.parent,
+        "erased": seen.erased,
+    }
+
+
+async def _row_at(store: Reader, viewer: Principal | None, cursor: str) -> Row:
+    """A cursor names a run, not a place in an index, so it outlives the index."""
+    visible = visible_to(store.keys, viewer) if viewer else Query()
+    with suppress(ValueError):
+        invocation_id = base64.urlsafe_b64decode(cursor + "==").decode("ascii")
+        if found := await store.runs(replace(visible, id=invocation_id), limit=1):
+            return found[0]
+    raise Refused("invalid-params", "cursor is not the `next` of a page; begin again without it")

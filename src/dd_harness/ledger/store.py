@@ -1,0 +1,171 @@
+"""What the rest of the harness asks of a store, and what an entry's facts mean to one.
+
+All derived state comes from entries' facts. Three facts have a meaning to the store itself:
+
+- `keys`: names that only one entry in the whole ledger may hold;
+- `counts`: whole amounts to add to named counters;
+- `tags`: names by which the entry's run can be found.
+
+The facts named like the fields of `Row` are merged, in order, into the row of the entry's run.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+from dd_harness.base.errors import HarnessError
+from dd_harness.ledger.entries import Draft, Entry
+from dd_harness.ledger.keys import Keys
+from dd_sdk.documents import MAX_INTEGER, Json
+
+
+class Conflict(HarnessError):
+    """An append lost: the run had moved on, a key was taken, or a counter was at its limit."""
+
+    def __init__(self, what: Literal["version", "key", "counter"], name: str) -> None:
+        super().__init__(f"conflict on {what} {name}")
+        self.what = what
+        self.name = name
+
+
+class Row(NamedTuple):
+    """The summary of a run. `tenant`, `owner` and `context` are pseudonyms."""
+
+    position: int
+    """Orders runs by when they began, and serves as a cursor."""
+    id: str
+    version: int
+    started: str
+    updated: str
+    latest: bool
+    """No later turn of its task exists."""
+    tenant: str
+    owner: str
+    agent: str
+    task: str
+    context: str
+    parent: str | None
+    state: str
+    status: str | None
+    problem: str | None
+    expires: str | None
+    erased: bool = False
+
+
+@dataclass(frozen=True)
+class Query:
+    """Which runs. Every field that is given must hold."""
+
+    id: str | None = None
+    tenant: str | None = None
+    owner: str | None = None
+    agent: str | None = None
+    task: str | None = None
+    context: str | None = None
+    parent: str | None = None
+    states: Sequence[str] | None = None
+    status: str | None = None
+    latest: bool | None = None
+    tag: str | None = None
+    since: str | None = None
+    until: str | None = None
+    updated_since: str | None = None
+    expired_by: str | None = None
+    erased: bool | None = None
+    last_in_conversation: bool | None = None
+    """The newest run of its owner in its context."""
+
+
+class Reader(Protocol):
+    """The ledger, to read. Nothing is visible before it is durable."""
+
+    ledger_id: str
+    keys: Keys
+
+    async def entries(self, run: str) -> list[Entry]:
+        """A run's entries, in the order of its versions."""
+
+    async def scan(
+        self, kind: str, *, after: int = 0, limit: int = 1000
+    ) -> list[tuple[int, Entry]]:
+        """Entries of one kind that belong to no run, oldest first, each with its cursor."""
+
+    async def runs(
+        self,
+        query: Query,
+        *,
+        limit: int = 50,
+        after: Row | None = None,
+        order: Literal["newest", "oldest", "updated"] = "newest",
+    ) -> list[Row]:
+        """One page of runs. `after` is the last row of the page before."""
+
+    async def count(self, query: Query) -> int: ...
+
+    async def holder(self, key: str) -> Entry | None:
+        """The entry that holds a key."""
+
+    async def counter(self, name: str) -> int: ...
+
+    async def public_keys(self) -> list[Json]:
+        """Every key that has ever signed for this ledger, as JWKs."""
+
+    async def close(self) -> None: ...
+
+
+class Store(Reader, Protocol):
+    async def append(
+        self, draft: Draft, *, expect: int | None = None, reserve: Mapping[str, int] | None = None
+    ) -> Entry:
+        """Write one entry durably, or raise `Conflict` or `Refused` and write nothing.
+
+        `expect` is the number of entries that the draft's run must have so far. `reserve` gives,
+        for counters in the draft's `counts`, the limit that each may not pass.
+        """
+
+    async def erase(
+        self, runs: Sequence[str], key_prefixes: Sequence[str], facts: Json, body: Json
+    ) -> Entry:
+        """Record an erasure, then remove the bodies of the runs' entries and of the keys' holders.
+
+        An entry that one of the runs gets later is stored with an empty body.
+        """
+
+    async def rotate_key(self, facts: Json, body: Json) -> Entry:
+        """Publish a new signing key, vouched for by the old one, and sign with it from now on."""
+
+    async def checkpoint(self) -> str:
+        """A signed statement of every chain's head, as it is now."""
+
+    async def writable(self) -> bool:
+        """Whether an append is likely to succeed. After a failure, asking tries to recover."""
+
+
+MERGED = Row._fields[Row._fields.index("tenant") : Row._fields.index("erased")]
+
+
+def check_indexable(facts: Json) -> None:
+    """An entry is for ever, so one that the index cannot take would stop every later start."""
+    for name, value in facts.items():
+        if name in ("keys", "tags"):
+            fits = isinstance(value, list | tuple) and all(isinstance(v, str) for v in value)
+        elif name == "counts":
+            fits = isinstance(value, dict) and all(
+                type(amount) is int and abs(amount) <= MAX_INTEGER for amount in value.values()
+            )
+        else:
+            fits = isinstance(value, str | None) or (name not in MERGED and name != "previous")
+        if not fits:
+            raise ValueError(f"the fact {name!r} has a value that the index cannot hold")
+
+
+def row_changes(entry: Entry) -> Json:
+    """The fields of its run's `Row` that an entry sets."""
+    facts = entry.facts
+    row = {name: facts[name] for name in MERGED if name in facts}
+    row["version"] = facts["version"]
+    if "state" in facts:
+        row["updated"] = entry.at
+    if facts["version"] == 1:
+        row |= {"id": entry.run, "started": entry.at, "latest": True, "erased": False}
+    return row

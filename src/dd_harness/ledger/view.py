@@ -1,0 +1,216 @@
+"""What one principal may see of a run. Tasks, routes, crates, push and delegation all ask here."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from dd_harness.domain.answer import Output
+from dd_harness.domain.principal import Principal
+from dd_harness.ledger import receipts
+from dd_harness.ledger.keys import Keys
+from dd_harness.ledger.record import Record
+from dd_harness.ledger.store import Query, Reader
+from dd_sdk.contract import Envelope
+from dd_sdk.documents import Json
+from dd_sdk.hashing import content_hash
+
+_OF_CONTENT = ("E1", "Q1")
+"""The rules that compare what the agent shows of a record. S2 compares only the hash it gives."""
+
+
+def as_compared(sources: Sequence[Json], findings: Sequence[Json]) -> list[Json]:
+    """Stored source checks. Older ledgers say `verified` of a record that broke E1 or Q1."""
+    unlike = {f.get("found", {}).get("source_id") for f in findings if f["rule"] in _OF_CONTENT}
+    return [
+        {**check, "status": "mismatch"}
+        if check["status"] == "verified" and check.get("source_id") in unlike
+        else check
+        for check in sources
+    ]
+
+
+OVERSEERS = frozenset({"auditor", "steward"})
+
+
+def owner_of(keys: Keys, principal: Principal) -> str:
+    return keys.pseudonym("owner", *principal.key)
+
+
+def tenant_of(keys: Keys, principal: Principal) -> str:
+    """An evaluation is a tenant of its own, so that nobody's lists or queues hold its runs."""
+    return keys.pseudonym("tenant", *principal.realm)
+
+
+def context_of(keys: Keys, context_id: str) -> str:
+    return keys.pseudonym("context", context_id)
+
+
+def keyed_hash(keys: Keys, invocation_id: str, digest: str) -> str:
+    """Stands for the hash of redacted text, against which a reader could otherwise test guesses."""
+    return "".join(keys.pseudonym("hash", invocation_id, digest, half) for half in "12")
+
+
+def unnamed(envelope: Json) -> Json:
+    """A child's envelope as the agent that delegated gets it."""
+    who = {"principal_id": "urn:dd-harness:caller", "name": "The caller"}
+    like = {name: envelope["acting_for"][name] for name in ("principal_kind", "assurance")}
+    return envelope | {"acting_for": who | like}
+
+
+def citing(keys: Keys, source_id: str) -> str:
+    """The tag of the runs that cite a record."""
+    return keys.pseudonym("cited", source_id)
+
+
+def in_project(keys: Keys, project: str) -> str:
+    """The tag of the runs that name a project."""
+    return keys.pseudonym("project", project)
+
+
+def visible_to(keys: Keys, principal: Principal) -> Query:
+    """The runs of which `view` gives this principal anything."""
+    if principal.roles & OVERSEERS:
+        return Query(tenant=tenant_of(keys, principal))
+    return Query(owner=owner_of(keys, principal))
+
+
+def view(store: Reader, record: Record, principal: Principal) -> "View | None":
+    """`None` where the run is not theirs to see."""
+    if principal.roles & OVERSEERS and record.facts["tenant"] == tenant_of(store.keys, principal):
+        return View(store, record, overseer=True)
+    if record.belongs_to(owner_of(store.keys, principal)):
+        return View(store, record)
+    return None
+
+
+class View:
+    """A run as its caller sees it or, with `overseer`, as an auditor does."""
+
+    def __init__(self, store: Reader, record: Record, *, overseer: bool = False) -> None:
+        self._store = store
+        self._record = record
+        self._overseer = overseer
+        self.id = record.id
+        self.state = record.state
+        self.erased = record.erased
+        self.agent_id: str = record.facts["agent"]
+        self.task_id: str = record.facts["task"]
+        self.parent: str | None = record.facts.get("parent")
+        self.expires: str | None = record.facts.get("expires")
+        self.context_id: str = record.opening.get("context_id", "")
+        self.request: Json | None = record.opening.get("request")
+        self.document: Json | None = record.ending.get("envelope")
+        """The envelope as JSON. `None` while the run works, and once it is erased."""
+        self.canonical_envelope = record.canonical_envelope
+        self.output: Output | None = None
+        """A plain agent's own messages and artifacts, as far as they were released."""
+        if record.ending.get("released") == "reply":
+            self.output = Output(**record.ending["reply"])
+            self.output.task_id = self.output.context_id = None
+
+    def as_caller(self) -> "View":
+        """The same run, with nothing that only an overseer sees."""
+        return View(self._store, self._record) if self._overseer else self
+
+    def for_agent(self) -> "View":
+        """The same run for the agent that delegated it, which may not learn who is asking.
+
+        It has no receipt, since that signs the hash of an envelope that names them.
+        """
+        seen = View(self._store, self._record)
+        seen.document, seen.receipt = self.document and unnamed(self.document), None
+        return seen
+
+    @property
+    def acting_for(self) -> Json | None:
+        """Who asked, also while the run works. `None` once it is erased."""
+        stored = self._record.opening.get("principal")
+        return Principal.restored(stored).acting_for() if stored else None
+
+    @cached_property
+    def envelope(self) -> Envelope:
+        return Envelope.model_validate(self.document)
+
+    @property
+    def started(self) -> str:
+        return self._record.entries[0].at
+
+    @property
+    def updated(self) -> str:
+        return self._record.updated
+
+    @property
+    def answered(self) -> str | None:
+        return self._record.answer.at if self._record.answer else None
+
+    @property
+    def trace_id(self) -> str | None:
+        return self._record.opening.get("trace_id")
+
+    @cached_property
+    def receipt(self) -> str | None:
+        if self._record.answer is None or self.document is None:
+            return None
+        if not receipts.is_ours(self._store.keys, self._record.answer):
+            return None
+        released = {"envelope_hash": self.canonical_envelope()[1]}
+        if self.output:
+            released["parts_hash"] = content_hash(self.output.parts)
+        return receipts.receipt(
+            self._store.keys, self._store.ledger_id, self._record.answer, released
+        )
+
+    @property
+    def is_plain(self) -> bool:
+        return "grounding_mode" not in self._record.opening
+
+    @property
+    def earlier(self) -> Json:
+        """The `history` and `artifacts` that the task had before this turn."""
+        earlier: Json = self._record.opening.get("earlier", {})
+        return earlier
+
+    @property
+    def message(self) -> Json | None:
+        """The caller's message."""
+        if self.request is None:
+            return None
+        data = {"agent_id": self.agent_id, "input": self.request["input"]}
+        made = {"messageId": self.id, "role": "ROLE_USER", "parts": [{"data": data}]}
+        return made | dict(self.request.get("message", {}))
+
+    @property
+    def closure(self) -> str | None:
+        """Why a paused task was ended without another turn."""
+        closed = self._record.of_kind("closed")
+        return closed[-1].body["detail"] if closed and closed[-1].body else None
+
+    @property
+    def agent_error(self) -> Json | None:
+        """A plain agent's typed error: its code, and its message where no check holds its text."""
+        error: Json | None = self._record.ending.get("agent_error")
+        return error
+
+    @property
+    def spans(self) -> list[Json]:
+        spans: list[Json] = self._record.ending.get("spans", [])
+        if self._overseer or self._record.ending.get("released"):
+            return spans
+        return [span for span in spans if span["origin"] == "harness"]
+
+    @property
+    def withheld(self) -> Json | None:
+        """What the agent said and the caller did not get. `None` but for an overseer."""
+        if not self._overseer:
+            return None
+        ending = self._record.ending
+        late = [entry.body["reply"] for entry in self._record.of_kind("late") if entry.body]
+        reply = None if ending.get("released") else ending.get("reply")
+        if reply is None and not ending.get("released"):  # a held result that was never approved
+            held = [
+                e.body for e in self._record.of_kind("referral") if e.body and "reply" in e.body
+            ]
+            reply = held[-1]["reply"] if held else None
+        kept = dict(ending.get("withheld", {}))
+        if "sources" in kept:
+            kept["sources"] = as_compared(kept["sources"], kept["findings"])
+        return {"reply": reply, **kept, "late": late}

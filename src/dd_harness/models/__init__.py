@@ -1,1 +1,0 @@
-"""Model targets, which agents call through their grants."""

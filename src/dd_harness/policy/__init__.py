@@ -1,1 +1,0 @@
-"""The institution's rules, and the decisions that they give."""

@@ -1,1 +1,0 @@
-"""The privacy gate: personal data and secrets in what leaves, and in what is stored."""

@@ -1,0 +1,291 @@
+"""Proposes, measures, publishes and rolls back releases for a running conductor."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+from pydantic import Field
+
+from dd_harness.base.errors import HarnessError, Refused
+from dd_harness.build import load_snapshot, release_snapshot
+from dd_harness.checks.second_person import second_person
+from dd_harness.conductor.conductor import Conductor
+from dd_harness.conductor.reload import Behind
+from dd_harness.conductor.snapshot import Snapshot
+from dd_harness.domain.card import Card
+from dd_harness.domain.principal import Principal
+from dd_harness.ledger import manifests
+from dd_harness.ledger.entries import Draft, Entry
+from dd_harness.ledger.manifests import FrozenCard, Manifest
+from dd_harness.ledger.store import Conflict
+from dd_harness.releases import gate, history
+from dd_harness.releases.feedback import SCENARIO
+from dd_harness.releases.history import Change, Measured, Release
+from dd_harness.releases.proposals import Freezer, Proposal, check_size, differences
+from dd_harness.releases.report import Report
+from dd_harness.releases.runner import Subject, Ticket, as_job, evaluate
+from dd_harness.settings import Settings
+from dd_sdk.documents import Json
+
+T = TypeVar("T")
+
+
+class WholeRelease(Release):
+    manifest: Manifest
+    statements: list[str] = Field(description="What it changes from the published release.")
+    why_not: str | None = Field(description="Why the caller cannot publish it now.")
+    in_force: str | None = Field(description="The published release, which may be another.")
+    rolls_back_to: str | None = Field(description="Null unless it is published, and replaced one.")
+
+
+class Evaluated(Measured):
+    """`passed` is the gate's verdict, which asks more than the report's own."""
+
+    release: str
+    report: Report
+
+
+class Switched(Change):
+    warnings: list[str] = Field(description="About what is now in force.")
+
+
+class Publisher:
+    def __init__(self, conductor: Conductor, settings: Settings) -> None:
+        self._conductor = conductor
+        self._store = conductor.store
+        self._settings = settings
+        self._measuring = asyncio.Lock()
+
+    def admit(self, caller: Principal) -> None:
+        """A release governs every tenant, so a role in just any tenant is not enough."""
+        if caller.tenant != self._settings.release_tenant:
+            detail = "releases belong to the whole deployment, and so to its release_tenant alone"
+            raise Refused("forbidden", detail)
+
+    async def propose(self, author: Principal, proposal: Proposal) -> WholeRelease:
+        """The same configuration again is the same release, and keeps its first author."""
+        own = self._conductor.snapshot.own
+        freezer = Freezer(self._settings, await manifests.published(self._store), own)
+        try:
+            manifest = await _loaded("invalid-params", lambda: freezer.freeze(proposal))
+        finally:
+            if freezer.opened:
+                await freezer.opened.close(keeping=self._conductor.snapshot)
+        async with self._opened(manifest, "invalid-params") as snapshot:
+            cards = await _cards(snapshot)
+        manifest = Manifest(**manifest.model_dump() | {"cards": cards})
+        document = manifest.model_dump(mode="json")
+        check_size(document)
+        facts = {
+            "id": manifest.id,
+            "hash": manifest.hash,
+            "keys": [manifests.release_key(manifest.id)],
+        }
+        body = {"by": author.stored(), "note": proposal.note, "manifest": document}
+        body["policy_bundle_ref"] = snapshot.profile.ref
+        try:
+            entry = await self._store.append(Draft("release-proposal", None, facts, body))
+        except Conflict:
+            entry = await history.find(self._store, manifest.hash)
+        return await self.show(author, entry.facts["id"])
+
+    async def show(self, viewer: Principal, name: str) -> WholeRelease:
+        entry, why_not = await history.find(self._store, name), None
+        manifest, last = manifests.manifest_in(entry), await manifests.last_publication(self._store)
+        try:
+            second_person(viewer, "publisher", history.author_of(entry))
+            await self._passed(manifest, last)
+        except Refused as refused:
+            why_not = refused.detail
+        in_force = last.facts["release"] if last else None
+        earlier = await self._before(last) if last and in_force == manifest.id else None
+        return WholeRelease(
+            **vars(await history.describe(self._store, entry)),
+            manifest=manifest,
+            statements=differences(await manifests.published(self._store), manifest),
+            why_not=why_not,
+            in_force=in_force,
+            rolls_back_to=earlier.facts["release"] if earlier else None,
+        )
+
+    async def evaluate(self, caller: Principal, name: str) -> Evaluated:
+        manifest = manifests.manifest_in(await history.find(self._store, name))
+        if self._measuring.locked():
+            raise Refused("overloaded", "a release is being evaluated; try again when it has ended")
+        async with self._measuring:
+            return await as_job(self._conductor, partial(self._measure, caller, manifest))
+
+    async def _measure(self, caller: Principal, manifest: Manifest, ticket: Ticket) -> Evaluated:
+        async with AsyncExitStack() as stack:
+            dataset = await gate.required_dataset(self._store, self._settings, manifest)
+            publications = await self._store.counter(manifests.PUBLICATIONS)
+            snapshot = await stack.enter_async_context(self._opened(manifest))
+            await _check_cards(snapshot, manifest)
+            trial = replace(snapshot, require_release=True)  # held to its cards
+            candidate, baseline = Subject(trial, manifest.hash, f"release {manifest.id}"), None
+            if (live := await manifests.published(self._store)) and live.hash != manifest.hash:
+                # A copy of its own, which no reload closes. An agent may have moved on from it.
+                before = await stack.enter_async_context(self._opened(live))
+                before = replace(before, require_release=False)
+                baseline = Subject(before, live.hash, f"release {live.id}")
+            terms = {"dataset": dataset.digest, "publications": publications}
+            number = await self._begin_trial(manifest.id, terms)
+            report = await evaluate(
+                self._conductor,
+                dataset,
+                caller,
+                candidate,
+                baseline,
+                ticket=ticket,
+                held=True,
+                evaluable=self._settings.evaluable_actions,
+            )
+            few = gate.too_few(report.measured, self._settings.release_min_cases)
+            reasons = [*report.reasons, *few]
+            keys = [history.trial_key(manifest.id, number, "ended")]
+            keys.append(history.trial_of_evaluation(report.id))
+            facts = {"release": manifest.id, "evaluation": report.id, "keys": keys}
+            learnt = [case.id for case in dataset.cases if case.scenario == SCENARIO]
+            body = {"reasons": reasons, "measured": report.measured, "corrections": learnt}
+            await self._store.append(Draft("release-verdict", None, facts, body))
+        verdict = Measured(evaluation=report.id, passed=not reasons, reasons=reasons)
+        return Evaluated(release=manifest.id, report=report, **verdict.model_dump())
+
+    async def publish(self, publisher: Principal, name: str, reason: str | None) -> Switched:
+        entry = await history.find(self._store, name)
+        sure = second_person(publisher, "publisher", history.author_of(entry))
+        manifest, last = manifests.manifest_in(entry), await manifests.last_publication(self._store)
+        trial = await self._passed(manifest, last)
+        async with self._opened(manifest) as snapshot:
+            await _check_cards(snapshot, manifest)
+        back = manifests.number_of(last) if last and last.facts["release"] else 0
+        facts = {"action": "publish", "release": manifest.id, "back": back}
+        body = {"by": publisher.acting_for(), "reason": reason, "second_person": sure}
+        body["evaluation"] = trial.measured.evaluation
+        return await self._switch(
+            last, facts, body, {history.trials_counter(manifest.id): trial.number}
+        )
+
+    async def roll_back(
+        self, publisher: Principal, name: str, reason: str, withdraw: bool
+    ) -> Switched:
+        """To what a second person has already published, so it needs no evaluation and no third."""
+        second_person(publisher, "publisher")
+        last = await manifests.last_publication(self._store)
+        name = (await history.find(self._store, name)).facts["id"]
+        if last is None or last.facts["release"] != name:
+            raise Refused("release-not-ready", f"the release {name} is not the published one")
+        if withdraw:
+            own = self._conductor.snapshot.own
+            files = await _loaded("release-not-ready", lambda: load_snapshot(self._settings, own))
+            await files.close(keeping=self._conductor.snapshot)
+            facts = {"action": "withdraw", "release": None, "back": 0}
+        elif earlier := await self._before(last):
+            facts = {"action": "rollback"} | {k: earlier.facts[k] for k in ("release", "back")}
+            target = manifests.manifest_in(
+                await history.find(self._store, earlier.facts["release"])
+            )
+            async with self._opened(target):
+                pass
+        else:
+            then = "every call fails" if self._settings.require_release else "the files apply"
+            detail = f"no release was published before {name}; withdraw it, and then {then}"
+            raise Refused("release-not-ready", detail)
+        return await self._switch(last, facts, {"by": publisher.acting_for(), "reason": reason}, {})
+
+    async def _before(self, publication: Entry) -> Entry | None:
+        """The publication to which a rollback returns."""
+        return await self._store.holder(f"publication:{publication.facts['back']}")
+
+    async def _passed(self, manifest: Manifest, last: Entry | None) -> history.Trial:
+        if last and last.facts["release"] == manifest.id:
+            raise Refused("release-not-ready", f"the release {manifest.id} is already published")
+        trial = await history.last_trial(self._store, manifest.id)
+        dataset = await gate.required_dataset(self._store, self._settings, manifest)
+        found = gate.objections(
+            trial, dataset, self._settings.release_min_cases, manifests.number_of(last)
+        )
+        if found or trial is None:
+            detail = f"the release {manifest.id} cannot be published: {'; '.join(found)}"
+            raise Refused("release-not-ready", detail)
+        return trial
+
+    async def _begin_trial(self, release: str, terms: Json) -> int:
+        """On disk first, so that an evaluation which goes badly cannot be made not to count."""
+        counter = history.trials_counter(release)
+        number = await self._store.counter(counter) + 1
+        facts = {"release": release, "keys": [history.trial_key(release, number, "begun")]}
+        try:
+            draft = Draft("release-trial", None, facts | terms | {"counts": {counter: 1}}, {})
+            await self._store.append(draft)
+        except Conflict:
+            raise Refused("overloaded", "the release is already being evaluated") from None
+        return number
+
+    async def _switch(
+        self, last: Entry | None, facts: Json, body: Json, unmoved: dict[str, int]
+    ) -> Switched:
+        """The entry's key lets one change follow `last`."""
+        number = manifests.number_of(last) + 1
+        facts |= {"number": number, "replaced": last.facts["release"] if last else None}
+        counts = dict.fromkeys(unmoved, 0) | {manifests.PUBLICATIONS: 1, manifests.SWITCHES: 1}
+        facts |= {"keys": [f"publication:{number}"], "counts": counts}
+        try:
+            draft = Draft("publication", None, facts, body)
+            entry = await self._store.append(draft, reserve=unmoved)
+        except Conflict as conflict:
+            what = "publication" if conflict.what == "key" else "evaluation"
+            raise Refused("release-not-ready", f"another {what} came first; look again") from None
+        try:
+            await self._conductor.follower.follow(entry)
+        except HarnessError as error:
+            cause = error.cause if isinstance(error, Behind) else str(error)
+            detail = f"it is recorded, and this server takes no calls until it can switch: {cause}"
+            raise Refused("internal-error", detail) from None  # not one to try again
+        now = self._conductor.snapshot
+        changed = [
+            f"{name!r} no longer has the card that the release froze"
+            for name, card in (await now.cards()).items()
+            if now.release and isinstance(card, Card) and card.digest != now.card_digests.get(name)
+        ]
+        return Switched(**vars(history.change_in(entry)), warnings=[*now.warnings(), *changed])
+
+    @asynccontextmanager
+    async def _opened(
+        self, manifest: Manifest, slug: str = "release-not-ready"
+    ) -> AsyncIterator[Snapshot]:
+        own = self._conductor.snapshot.own
+        snapshot = await _loaded(slug, lambda: release_snapshot(self._settings, manifest, own))
+        try:
+            yield snapshot
+        finally:
+            await snapshot.close(keeping=self._conductor.snapshot)
+
+
+async def _loaded(slug: str, load: Callable[[], T]) -> T:
+    try:
+        return await asyncio.to_thread(load)
+    except Refused:
+        raise
+    except HarnessError as error:
+        raise Refused(slug, str(error)) from None
+
+
+async def _cards(snapshot: Snapshot) -> dict[str, FrozenCard]:
+    cards = {}
+    for name, card in (await snapshot.cards()).items():
+        if not isinstance(card, Card):
+            detail = f"the card of {name!r} cannot be read ({card.detail}); start or disable it"
+            raise Refused("card-unavailable", detail)
+        cards[name] = FrozenCard(digest=card.digest, version=card.version)
+    return cards
+
+
+async def _check_cards(snapshot: Snapshot, manifest: Manifest) -> None:
+    for name, card in (await _cards(snapshot)).items():
+        if card != manifest.cards.get(name):
+            detail = f"{name!r} no longer has the card that the release froze; propose a new one"
+            raise Refused("release-not-ready", detail)

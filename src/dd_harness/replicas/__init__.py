@@ -1,1 +1,0 @@
-"""Several processes on one PostgreSQL database. docs/replicas.md gives the rules."""

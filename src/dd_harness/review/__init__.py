@@ -1,1 +1,0 @@
-"""A second person: reviews of what was referred, and exceptions to rules."""

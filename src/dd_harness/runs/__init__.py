@@ -1,1 +1,0 @@
-"""The life of a run: its beginning, its call, its record, and who may see it."""

@@ -1,1 +1,0 @@
-"""The ledger: entries, their chain, receipts, and the index derived from them."""

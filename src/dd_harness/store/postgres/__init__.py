@@ -1,1 +1,0 @@
-"""The ledger in PostgreSQL, for replicas. Import it only where a database is configured."""

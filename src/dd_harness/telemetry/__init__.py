@@ -1,1 +1,0 @@
-"""What operators watch: metrics, logs and traces, all derived from recorded runs."""

@@ -1,0 +1,244 @@
+"""A run's view as an A2A task, and a task's updates as A2A events, with none missed or repeated."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+
+from dd_harness.base.clock import stamp
+from dd_harness.base.scrub import replaced
+from dd_harness.conductor.conductor import Conductor
+from dd_harness.conductor.relay import Tail
+from dd_harness.conductor.run import Began, Progress, Update
+from dd_harness.domain.a2a import WIRE_STATES
+from dd_harness.domain.answer import Output
+from dd_harness.domain.events import Chunk, Status
+from dd_harness.ledger.record import WAITING, WORKING, Record
+from dd_harness.ledger.store import Query, Reader
+from dd_harness.ledger.view import View
+from dd_sdk.contract import ENVELOPE_ARTIFACT, RESULT_ARTIFACT
+from dd_sdk.documents import Json
+
+
+def task_of(
+    run: View, direct: bool, history_length: int | None = None, shown: Output | None = None
+) -> Json:
+    """`direct` presents the agent as itself. `shown` is what a working run has released."""
+    output = (shown if run.state == WORKING else run.output) or Output(
+        state=WORKING, artifacts=run.earlier.get("artifacts", [])
+    )
+    own = direct and run.is_plain
+    state = {WAITING: "auth-required", WORKING: output.state}.get(run.state, run.state)
+    if state == "rejected" and run.output and not own:  # the agent's refusal, not the profile's
+        state = "failed"
+    ours = _our_message(run, own)
+    said = output.history if own and not ours else output.messages
+    history = [*run.earlier.get("history", ()), run.message, *said]
+    task: Json = {
+        "id": run.task_id,
+        "contextId": run.context_id,
+        "status": _status(run, state, ours or (output.message if own else None), run.updated),
+        "artifacts": output.artifacts if own else _our_artifacts(run, direct),
+        "history": [_in_task(run, message) for message in history if message],
+        "metadata": {**(output.metadata if own else {}), **_our_metadata(run)},
+    }
+    if history_length is not None:
+        task["history"] = task["history"][-history_length:] if history_length else []
+    return {name: value for name, value in task.items() if value}
+
+
+def reply_of(run: View, direct: bool, history_length: int | None = None) -> Json:
+    """A `SendMessageResponse`: the agent's bare message if it gave one, and otherwise the task."""
+    output = run.output if direct and run.state == "completed" else None
+    if output and output.bare and output.message and not run.earlier:
+        metadata = {**output.message.get("metadata", {}), **_our_metadata(run)}
+        return {"message": {**output.message, "contextId": run.context_id, "metadata": metadata}}
+    return {"task": task_of(run, direct, history_length)}
+
+
+class Narrator:
+    """Turns one task's updates into the events of one stream: the task first, then changes."""
+
+    def __init__(
+        self, store: Reader, direct: bool, history_length: int | None = None, *, eager: bool = False
+    ) -> None:
+        self._store = store
+        self._direct = direct
+        self._history_length = history_length
+        self._eager = eager
+        self._run: View | None = None
+        self._shown = Output()
+        self._opened = False
+
+    def opening(self) -> list[Json]:
+        """The task as it stands, unless that was told already or no run has begun."""
+        if self._opened or self._run is None:
+            return []
+        self._opened = True
+        if self._run.output:
+            self._shown = self._run.output.copy()
+        return [{"task": self.task()}]
+
+    def task(self) -> Json:
+        """The whole task, as far as it has been told."""
+        assert self._run is not None
+        return task_of(self._run, self._direct, self._history_length, self._shown.copy())
+
+    def tell(self, update: Update) -> list[Json]:
+        if isinstance(update, Record):
+            return self.ending(View(self._store, update))
+        if isinstance(update, Began):
+            self._run, self._shown = View(self._store, update.record), update.shown.copy()
+            # A plain agent may yet answer with a bare message, which no task may precede.
+            undecided = self._direct and self._run.is_plain and not self._run.earlier
+            return [] if undecided and not self._eager else self.opening()
+        if self._run is None:
+            return []
+        own = self._direct and self._run.is_plain
+        if isinstance(update, Chunk) and not own:
+            return []
+        if isinstance(update, Status) and not own and not isinstance(update, Progress):
+            update = Status(update.state)
+        events = self.opening()
+        if isinstance(update, Status) and _tells_nothing(update, self._shown):
+            return events
+        self._shown.apply(update)
+        return [*events, self._event(self._run, update)]
+
+    def ending(self, run: View) -> list[Json]:
+        if not self._opened:
+            reply = reply_of(run, self._direct, self._history_length)
+            if "message" in reply or self._run is None or self._eager:
+                self._run = run
+                return [reply] if "message" in reply else self.opening()
+        events, task = self.opening(), task_of(run, self._direct)
+        told = {message["messageId"] for message in self._shown.messages}
+        held = run.output.history if run.output and self._direct else []
+        changes: list[Status | Chunk] = [
+            *(Status(WORKING, message) for message in held if message["messageId"] not in told),
+            *(Chunk(a, last=True) for a in task.get("artifacts", ()) if not self._shown.holds(a)),
+        ]
+        for change in changes:
+            self._shown.apply(change)
+            events.append(self._event(run, change))
+        self._run = run
+        last = {**_ids(run), "status": task["status"], "metadata": task["metadata"]}
+        return [*events, {"statusUpdate": last}]
+
+    def _event(self, run: View, change: Status | Chunk) -> Json:
+        update = {**_ids(run), **({"metadata": change.metadata} if change.metadata else {})}
+        if isinstance(change, Status):
+            status = _status(run, change.state, change.message, stamp())
+            return {"statusUpdate": {**update, "status": status}}
+        flags = {"append": change.append, "lastChunk": change.last}
+        return {"artifactUpdate": {**update, "artifact": change.artifact, **flags}}
+
+
+def _tells_nothing(status: Status, shown: Output) -> bool:
+    return status.state == shown.state and not (status.message or status.metadata or shown.message)
+
+
+def _ids(run: View) -> Json:
+    return {"taskId": run.task_id, "contextId": run.context_id}
+
+
+def _in_task(run: View, message: Json) -> Json:
+    return {**message, **_ids(run)}
+
+
+def _status(run: View, state: str, message: Json | None, at: str) -> Json:
+    status: Json = {"state": WIRE_STATES[state], "timestamp": at}
+    if message:
+        status["message"] = _in_task(run, message)
+    return status
+
+
+def _our_message(run: View, own: bool) -> Json | None:
+    """What the harness has to say, unless the agent's own message says it."""
+    text = run.closure
+    if text is None and run.document and run.state != "completed":
+        if own and run.output and run.output.state == run.state:
+            return None
+        payload = run.document.get("payload") or {}
+        asked = payload.get("message_text") if run.is_plain else None
+        text = run.document["outcome"].get("statement") or asked
+    if not text:
+        return None
+    return {"messageId": f"{run.id}-{run.state}", "role": "ROLE_AGENT", "parts": [{"text": text}]}
+
+
+def _our_artifacts(run: View, direct: bool) -> list[Json]:
+    if run.document is None:
+        return []
+    documents = {ENVELOPE_ARTIFACT: run.document}
+    if direct and run.document["outcome"]["final"] and "problem" not in run.document:
+        result = {k: v for k, v in run.document.items() if k in ("outcome", "payload", "evidence")}
+        spans = [span for span in run.spans if span["name"] in ("retrieval", "chat")]
+        # A harness in front of this one knows the input by the name that it gave.
+        theirs = (run.message or {}).get("metadata", {}).get("dd.input_ref")
+        if isinstance(theirs, str):
+            result = replaced(result, f"input:{run.id}", theirs)
+        documents[RESULT_ARTIFACT] = {"result": result, "spans": spans}
+    return [
+        {
+            "artifactId": name,
+            "name": name,
+            "parts": [{"data": data, "mediaType": "application/json"}],
+        }
+        for name, data in documents.items()
+    ]
+
+
+def _our_metadata(run: View) -> Json:
+    metadata: Json = {"dd.invocation_id": run.id}
+    if run.receipt:
+        metadata["dd.receipt"] = run.receipt
+    if run.document and "problem" in run.document:
+        metadata["dd.problem"] = run.document["problem"]
+    if run.state == WAITING:
+        review = (run.document or {}).get("awaits", [run.id])[0]
+        metadata["dd.review"] = {"invocation_id": review, "expires_at": run.expires}
+    return metadata
+
+
+def updates_of(conductor: Conductor, record: Record) -> AsyncGenerator[Update, None]:
+    """`record` is the task's newest run."""
+    return _anywhere(conductor, record) if conductor.replicas else _here(conductor, record)
+
+
+async def _here(conductor: Conductor, record: Record) -> AsyncGenerator[Update, None]:
+    live, task_id, updates = conductor.live, record.facts["task"], asyncio.Queue[Update]()
+    with live.watching(task_id, updates.put_nowait):
+        # Again, now that no update can be missed.
+        record = await Record.newest(conductor.store, Query(task=task_id)) or record
+        if (run := live.runs.get(record.id)) and len(run.entries) > record.version:
+            record = Record(run.entries)
+        _drop_told(updates, record)
+        yield run.began() if run and record.state == WORKING else record
+        while True:
+            yield await updates.get()
+
+
+async def _anywhere(conductor: Conductor, record: Record) -> AsyncGenerator[Update, None]:
+    assert conductor.replicas
+    updates = asyncio.Queue[Update | None]()
+    with conductor.live.watching(record.facts["task"], lambda _: None):  # it counts as one
+        tail = Tail(conductor.replicas, conductor.store, conductor.live, updates.put_nowait)
+        following = asyncio.create_task(tail.task(record))
+        following.add_done_callback(lambda _: updates.put_nowait(None))
+        try:
+            while update := await updates.get():
+                yield update
+            await following
+        finally:
+            following.cancel()
+
+
+def _drop_told(updates: asyncio.Queue[Update], told: Record) -> None:
+    """Of the updates that came while the task was read, keep those that the reading lacks."""
+    later = False
+    for update in [updates.get_nowait() for _ in range(updates.qsize())]:
+        record = update.record if isinstance(update, Began) else update
+        if isinstance(record, Record):
+            position = record.opening["turn"], record.version
+            later = later or position > (told.opening["turn"], told.version)
+        if later:
+            updates.put_nowait(update)

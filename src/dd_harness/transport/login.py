@@ -1,0 +1,215 @@
+"""Signs a person in from a terminal: by device code (RFC 8628), or by a browser (RFC 8252)."""
+
+import os
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from queue import Empty, SimpleQueue
+from typing import Any
+from urllib.parse import parse_qsl, urlencode, urlsplit
+
+import httpx
+from authlib.oauth2.auth import ClientAuth
+from authlib.oauth2.rfc6749.parameters import prepare_grant_uri
+from authlib.oauth2.rfc7636 import create_s256_code_challenge
+
+from dd_harness.base.errors import HarnessError, Refused
+from dd_harness.base.urls import is_loopback, secure_url
+from dd_harness.transport.oidc import MAX_DOCUMENT_BYTES, unverified
+from dd_harness.transport.saved_tokens import Session, TokenKind
+from dd_sdk.documents import DocumentError, Json, parse
+
+TIMEOUT_S = 30
+WAIT_S = 600
+"""For the person."""
+_DEVICE_GRANT = "urn:ietf:params:oauth:grant-type:device_code"
+
+
+class _Declined(HarnessError):
+    def __init__(self, code: object, description: object = None) -> None:
+        said = f"{code}: {description}" if description else str(code)
+        remedy = "if the client has a secret, set DD_OIDC_CLIENT_SECRET" * (
+            code == "invalid_client"
+        )
+        super().__init__(f"the provider answered {said!r:.300}", remedy)
+        self.code = code
+
+
+@dataclass(frozen=True)
+class Provider:
+    """An issuer's discovery document."""
+
+    document: Json
+
+    @classmethod
+    def discover(cls, issuer: str) -> "Provider":
+        url = f"{_secure('issuer', issuer).rstrip('/')}/.well-known/openid-configuration"
+        if (document := _ask(url)).get("issuer") != issuer:
+            raise HarnessError(f"{url} does not describe the issuer {issuer}")
+        return cls(document)
+
+    def endpoint(self, name: str) -> str:
+        return _secure(f"{name}_endpoint", self.document.get(f"{name}_endpoint"))
+
+    def session(self, client_id: str, kind: TokenKind) -> Session:
+        """One with no token yet. HTTP Basic is the default, which ORCID does not list."""
+        session = Session(token_endpoint=self.endpoint("token"), client_id=client_id, kind=kind)
+        listed = self.document.get("token_endpoint_auth_methods_supported")
+        if isinstance(listed, list) and session.secret_by not in listed:
+            session.secret_by = "client_secret_post"
+        return session
+
+    @property
+    def takes_devices(self) -> bool:
+        return bool(self.document.get("device_authorization_endpoint"))
+
+    @property
+    def usual_scope(self) -> str:
+        offered = self.document.get("scopes_supported") or ["profile"]
+        return " ".join(["openid", *(s for s in ("profile", "offline_access") if s in offered)])
+
+
+def by_device(
+    provider: Provider, session: Session, asked: Json, show: Callable[[str, str], None]
+) -> Session:
+    """`asked` holds the scope and any audience. `show` gets an address, and the code to enter."""
+    url = provider.endpoint("device_authorization")
+    begun = _ask(url, session, asked)
+    try:
+        page = begun.get("verification_uri") or begun["verification_url"]  # Google's spelling
+        pause, code = max(0.1, float(begun.get("interval", 5))), begun["device_code"]
+        deadline = time.monotonic() + min(WAIT_S, float(begun.get("expires_in", WAIT_S)))
+        show(begun.get("verification_uri_complete") or page, begun["user_code"])
+    except (KeyError, TypeError, ValueError):
+        raise HarnessError(f"{url} gave no usable device code", "try --browser") from None
+    while time.monotonic() + pause < deadline:
+        time.sleep(pause)
+        try:
+            return _fetched(session, grant_type=_DEVICE_GRANT, device_code=code)
+        except _Declined as declined:
+            if declined.code not in ("authorization_pending", "slow_down"):
+                raise
+            pause += 5 if declined.code == "slow_down" else 0
+    raise HarnessError("nobody signed in before the code expired", "try again")
+
+
+def by_browser(
+    provider: Provider, session: Session, asked: Json, port: int, show: Callable[[str], None]
+) -> Session:
+    state, verifier = secrets.token_urlsafe(24), secrets.token_urlsafe(48)
+    with _callback(port, state) as (back, answers):
+        page = provider.endpoint("authorization")
+        pkce = {
+            "code_challenge": create_s256_code_challenge(verifier),  # type: ignore[no-untyped-call]
+            "code_challenge_method": "S256",
+        }
+        show(prepare_grant_uri(page, session.client_id, "code", back, state=state, **asked, **pkce))
+        try:
+            answer = answers.get(timeout=WAIT_S)
+        except Empty:
+            raise HarnessError(f"nobody signed in within {WAIT_S} s", "try again") from None
+    if "code" not in answer:
+        raise _Declined(answer.get("error"), answer.get("error_description"))
+    if answer.get("iss", provider.document["issuer"]) != provider.document["issuer"]:  # RFC 9207
+        raise HarnessError("the browser came back from another issuer")
+    return redeemed(session, answer["code"], verifier, back)
+
+
+def redeemed(session: Session, code: str, verifier: str, redirect_uri: str) -> Session:
+    proof = {"code": code, "code_verifier": verifier, "redirect_uri": redirect_uri}
+    return _fetched(session, grant_type="authorization_code", **proof)
+
+
+def renewed(session: Session) -> Session:
+    return _fetched(session, grant_type="refresh_token", refresh_token=session.refresh_token)
+
+
+def _fetched(session: Session, **grant: Any) -> Session:
+    tokens = _ask(session.token_endpoint, session, grant)
+    if not isinstance(token := tokens.get(session.kind), str):
+        raise HarnessError(f"the provider gave no {session.kind}")
+    refresh = tokens.get("refresh_token") or session.refresh_token
+    try:
+        expires = unverified(token.encode())[1].get("exp")  # it is for the server to verify
+        fresh = {"token": token, "refresh_token": refresh, "expires": expires}
+        return Session.model_validate(session.model_dump() | fresh)
+    except (Refused, ValueError):
+        raise HarnessError(f"the provider's {session.kind} is not a signed JWT") from None
+
+
+def _secure(name: str, url: object) -> str:
+    try:
+        return secure_url(url if isinstance(url, str) else "")
+    except ValueError as error:
+        raise HarnessError(f"the provider's {name} is {url!r:.300}", str(error)) from None
+
+
+def _ask(url: str, client: Session | None = None, form: Json | None = None) -> Json:
+    """The provider's document, or its answer to a form. No error quotes a token."""
+    headers, body = {"Accept": "application/json"}, None
+    if client and form:
+        secret = os.environ.get("DD_OIDC_CLIENT_SECRET")
+        auth = ClientAuth(client.client_id, secret, client.secret_by if secret else "none")
+        headers["Content-Type"] = "application/x-www-form-urlencoded"
+        _, headers, body = auth.prepare("POST", url, headers, urlencode(form))  # type: ignore[no-untyped-call]
+    direct, raw = is_loopback(urlsplit(url).hostname or ""), b""
+    try:
+        with (
+            httpx.Client(timeout=TIMEOUT_S, trust_env=not direct) as pool,
+            pool.stream("POST" if form else "GET", url, headers=headers, content=body) as reply,
+        ):
+            for chunk in reply.iter_bytes():
+                if len(raw := raw + chunk) > MAX_DOCUMENT_BYTES:
+                    raise HarnessError(f"{url} answered with over {MAX_DOCUMENT_BYTES} bytes")
+        answer = parse(raw)
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        raise HarnessError(
+            f"{url} cannot be reached ({str(error) or type(error).__name__})"
+        ) from None
+    except DocumentError:
+        answer = None
+    if isinstance(answer, dict) and "error" in answer:
+        raise _Declined(answer["error"], answer.get("error_description"))
+    if not (reply.is_success and isinstance(answer, dict)):
+        raise HarnessError(f"{url} answered HTTP {reply.status_code}, and not as OAuth prescribes")
+    return answer
+
+
+@contextmanager
+def _callback(port: int, state: str) -> Iterator[tuple[str, SimpleQueue[dict[str, str]]]]:
+    """Listens on loopback. A request without the state is not the browser's, and is ignored."""
+    answers = SimpleQueue[dict[str, str]]()
+
+    class Handler(BaseHTTPRequestHandler):
+        timeout = 10
+
+        def do_GET(self) -> None:
+            answer = dict(parse_qsl(urlsplit(self.path).query))
+            ours = secrets.compare_digest(answer.get("state", "").encode(), state.encode())
+            text = b"You can close this page, and go back to the terminal." if ours else b""
+            self.send_response(200 if ours else 404)
+            self.send_header("Content-Type", "text/plain")
+            self.send_header("Content-Length", str(len(text)))
+            self.end_headers()
+            self.wfile.write(text)
+            if ours:
+                answers.put(answer)
+
+        def log_message(self, *_: Any, **__: Any) -> None:
+            """The request's line holds the code."""
+
+    try:
+        server = ThreadingHTTPServer(("127.0.0.1", port), Handler)
+    except OSError as error:
+        cause = f"cannot listen on port {port} ({error.strerror})"
+        raise HarnessError(cause, "try another --port") from None
+    with server:
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}/callback", answers
+        finally:
+            server.shutdown()

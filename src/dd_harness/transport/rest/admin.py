@@ -1,0 +1,103 @@
+"""The routes that look after a deployment: reloading, erasing, exporting, keys and checkpoints."""
+
+from pydantic import BaseModel, Field
+from starlette.responses import Response, StreamingResponse
+from starlette.routing import BaseRoute
+
+from dd_harness.audit.export import MEDIA_TYPES, Export, export
+from dd_harness.base.errors import HarnessError, Refused
+from dd_harness.domain.principal import Principal
+from dd_harness.ledger.erasure import Erased, Erasure, Reason, deed, erase
+from dd_harness.transport import http
+from dd_harness.transport.rest.operations import Given, Operations
+
+ADMIN = frozenset({"admin"})
+WRITES = ("ledger-unavailable",)
+
+
+class Nothing(Given):
+    """An empty object. Asking for JSON keeps a web page from sending the request."""
+
+
+class Reloaded(BaseModel):
+    policy_bundle_ref: str
+    policy_digest: str
+    warnings: list[str]
+
+
+class Rotation(Given):
+    reason: Reason | None = None
+
+
+class Rotated(BaseModel):
+    kid: str = Field(description="The key that signs from now on.")
+
+
+class Checkpoint(BaseModel):
+    checkpoint: str = Field(description="A compact JWS that names every chain's head.")
+
+
+def routes(site: http.Site) -> list[BaseRoute]:
+    api, conductor, store = Operations(site), site.conductor, site.conductor.store
+
+    @api.route("GET", "/checkpoint", "Get a checkpoint", who="principal", reply=Checkpoint)
+    async def get_checkpoint() -> Checkpoint:
+        """Kept elsewhere, it shows any later change to the entries written so far."""
+        return Checkpoint(checkpoint=await store.checkpoint())
+
+    @api.route(
+        "POST",
+        "/exports",
+        "Export runs",
+        who="principal",
+        reply=MEDIA_TYPES["jsonl"],
+        refuses=WRITES,
+    )
+    async def export_runs(caller: Principal, body: Export) -> Response:
+        """The runs that the caller may read, oldest first, as JSONL or CSV. It is recorded."""
+        lines = await export(store, body, caller)
+        headers = {"Content-Disposition": f'attachment; filename="runs.{body.format}"'}
+        return StreamingResponse(lines, 200, headers, MEDIA_TYPES[body.format])
+
+    @api.route(
+        "POST",
+        "/admin/erase",
+        "Erase runs",
+        who=ADMIN,
+        reply=Erased,
+        refuses=[*WRITES, "not-found"],
+    )
+    async def erase_runs(caller: Principal, body: Erasure) -> Erased:
+        """Ended runs of the caller's tenant, with their other turns, parents and children."""
+        lives = conductor.replicas.holds if conductor.replicas else None
+        return await erase(store, site.settings.path("runs"), body, caller, lives=lives)
+
+    @api.route(
+        "POST", "/admin/rotate-key", "Rotate the key", who=ADMIN, reply=Rotated, refuses=WRITES
+    )
+    async def rotate_key(caller: Principal, body: Rotation) -> Rotated:
+        """The retired key stays published, so its receipts still verify."""
+        entry = await store.rotate_key(*deed(store, caller, reason=body.reason))
+        return Rotated(kid=entry.facts["jwk"]["kid"])
+
+    @api.route(
+        "POST", "/admin/reload", "Reload the files", who=ADMIN, reply=Reloaded, refuses=WRITES
+    )
+    async def reload(caller: Principal, body: Nothing) -> Reloaded:
+        """The profile, the agents and the sources: all of them or, on any mistake, none.
+
+        Every other replica then reloads its own files, before its next call.
+        """
+        try:
+            await conductor.reload()
+        except HarnessError as error:
+            raise Refused("invalid-params", f"the old configuration stays: {error}") from None
+        await conductor.follower.announce_reload(*deed(store, caller))
+        profile = conductor.snapshot.profile
+        return Reloaded(
+            policy_bundle_ref=profile.ref,
+            policy_digest=profile.digest,
+            warnings=conductor.snapshot.warnings(),
+        )
+
+    return api.routes

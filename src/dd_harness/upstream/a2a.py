@@ -1,0 +1,637 @@
+"""The A2A client: sends a message to an agent at a URL, and follows it until it settles.
+
+A `detail` is for the caller and quotes nothing. What the agent said goes in `found`, for stewards.
+
+A change whose text ends in what could begin a secret waits, with those behind it, until later text
+settles the doubt. No text moves from one piece to another.
+"""
+
+import asyncio
+import math
+import re
+from base64 import b64encode
+from collections import OrderedDict
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Mapping
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self, TypeVar
+
+import httpx
+import orjson
+
+from dd_harness.base import http
+from dd_harness.base.retry import LOST, REFUSED, retry_after
+from dd_harness.base.scrub import REMOVED, could_begin, scrub
+from dd_harness.domain import a2a
+from dd_harness.domain.a2a import ErrorReply, Malformed
+from dd_harness.domain.answer import bytes_of
+from dd_harness.domain.card import BadCard, Card
+from dd_harness.domain.case import Failure
+from dd_harness.domain.events import (
+    PAUSED,
+    SETTLED,
+    TERMINAL,
+    AgentFailed,
+    Call,
+    Chunk,
+    Event,
+    Result,
+    Status,
+)
+from dd_harness.upstream.agents_file import AgentEntry
+from dd_harness.upstream.breaker import Breaker
+from dd_harness.upstream.discovery import Discovery, Endpoint, Link
+from dd_sdk.documents import DocumentError, Json
+
+_NONSENSE = (DocumentError, Malformed, http.TooLarge, httpx.DecodingError)
+ERRORS = (ErrorReply, http.NoCredentials, *_NONSENSE, *http.NETWORK_ERRORS)
+
+_REFUSALS = frozenset({-32700, -32600, -32601, -32602, -32001, -32004, -32005, -32008, -32009})
+"""The errors with which an agent turns a request away before it does anything."""
+
+
+class Fault(AgentFailed):
+    def __init__(
+        self,
+        slug: str,
+        detail: str,
+        found: Json,
+        *,
+        acted: bool,
+        healthy: bool | None,
+        wait_s: float | None = None,
+    ) -> None:
+        super().__init__(slug, detail, acted=acted, found=found)
+        self.healthy = healthy
+        """What it tells the breaker."""
+        self.reached = True
+        """The request got to the agent, so the caller's input may be the cause."""
+        self.wait_s = wait_s
+        """The least wait before trying again, or `None` where that would not help."""
+        self.gone = False
+        """The connection failed, as when an agent restarts."""
+
+    def after_acting(self) -> Self:
+        """The same fault, where an earlier request of the call may have had its effect."""
+        self.failure = replace(self.failure, acted=True)
+        return self
+
+
+def of_error(error: Exception) -> Fault:
+    """For one of `ERRORS`."""
+    if isinstance(error, ErrorReply):
+        found = {"code": error.code, "message": error.message[:2000]}
+        detail, acted = f"the agent answered with error {error.code}", error.code not in _REFUSALS
+        return Fault("agent-error", detail, found, acted=acted, healthy=True)
+    if isinstance(error, _NONSENSE):
+        cause = error.cause if isinstance(error, DocumentError) else error
+        detail = f"the agent's reply is unusable: {cause}"
+        if isinstance(error, http.TooLarge):
+            detail += " (max_reply_bytes)"
+        return Fault("agent-error", detail, {"error": str(error)}, acted=True, healthy=None)
+    if isinstance(error, http.NoCredentials):
+        detail = "the harness cannot get a token for the agent"
+        acted, said, wait_s = False, str(error), error.wait_s
+    else:
+        acted, said, wait_s = not http.never_sent(error), http.describe(error), 0
+        detail = "the connection to the agent broke" if acted else "the agent cannot be reached"
+    found = {"error": said}
+    fault = Fault("agent-unavailable", detail, found, acted=acted, healthy=False, wait_s=wait_s)
+    fault.gone = not isinstance(error, http.NoCredentials)
+    fault.reached = acted
+    return fault
+
+
+def of_status(reply: http.Response, found: Json) -> Fault:
+    """For an HTTP error that holds no A2A error."""
+    status = reply.status_code
+    detail, healthy = f"the agent answered HTTP {status}", False if status >= 500 else None
+    if status in REFUSED | LOST:
+        wait_s, acted = retry_after(reply.headers) or 0, status in LOST
+        return Fault(
+            "agent-unavailable", detail, found, acted=acted, healthy=healthy, wait_s=wait_s
+        )
+    if 300 <= status < 400:
+        detail += ", and redirects are not followed"
+    elif status == 401:
+        detail += ": it does not accept the harness's credentials"
+    # 303 is how a server points to the result of what it has done.
+    return Fault(
+        "agent-error", detail, found, acted=status >= 500 or status == 303, healthy=healthy
+    )
+
+
+TELLING = 12
+"""A piece that ends in so many of a secret's first characters loses them, whatever follows."""
+CHANCE = 3
+"""So few of them are most often a word's end. Such a piece waits for `PATIENCE` others at most."""
+PATIENCE = 8
+
+T = TypeVar("T", bound=Status | Chunk | Failure)
+
+
+def scrubbed(said: T, secrets: Collection[str]) -> T:
+    """Without any secret that stands whole in one of its strings."""
+    values = vars(said)
+    clean = scrub(values, secrets)
+    return said if clean is values else replace(said, **clean)
+
+
+@dataclass(eq=False)
+class _Piece:
+    """The text of one change."""
+
+    text: str
+    number: int
+    cuts: set[tuple[int, int, str]] = field(default_factory=set)
+    """Spans of the text, each with what stands in its place."""
+
+    def parts(self, given: list[Json]) -> list[Json]:
+        cuts = sorted(self.cuts, key=lambda cut: (cut[0], -cut[1], cut[2]), reverse=True)
+        parts, done, limit = [], 0, 0
+        for part in given:
+            limit += len(part.get("text", ""))
+            kept = []
+            while cuts and cuts[-1][0] < limit:
+                start, end, mark = cuts.pop()
+                if start >= done:
+                    kept += [self.text[done:start], mark]
+                done = max(done, end)
+            text, done = "".join([*kept, self.text[done:limit]]), max(done, limit)
+            parts.append({**part, "text": text} if "text" in part else part)
+        return parts
+
+
+_Tail = list[tuple[_Piece, int]]
+"""Text that runs over pieces: each with the place in it from which it counts."""
+
+
+class Pieces:
+    """For one call. `secrets` may grow while it lasts."""
+
+    def __init__(self, secrets: Collection[str]) -> None:
+        self._secrets = secrets
+        self._waiting: list[tuple[Status | Chunk, _Piece]] = []
+        self._tails: dict[tuple[str, ...], _Tail] = {}
+        """The end of each sequence of pieces, while it could begin a secret."""
+        self._doubts = OrderedDict[tuple[str, ...], float]()
+        """For the tails that hold changes back: until the piece of which number."""
+        self._latest: tuple[Json | None, _Piece] = None, _Piece("", 0)
+        self._endings: _Tail = []
+        """Of the waiting pieces, for an agent that sends all its text so far each time."""
+        self._count = 0
+
+    def take(self, change: Status | Chunk) -> list[Status | Chunk]:
+        """The changes that need wait no longer, in their order and without secrets."""
+        if not self._secrets:
+            return [change]
+        holder = change.artifact if isinstance(change, Chunk) else change.message
+        text = "".join(part.get("text", "") for part in holder["parts"]) if holder else ""
+        piece = _Piece(text, self._count + 1)
+        if isinstance(change, Chunk):
+            self._read(piece, (), ("artifacts",), ("artifact", change.artifact["artifactId"]))
+        elif holder == self._latest[0]:  # a polled agent shows it again
+            piece = self._latest[1]
+        elif holder:
+            self._latest = holder, piece
+            self._read(piece, (), ("messages",))
+        self._waiting.append((change, piece))
+        while self._doubts:
+            sequence, until = next(iter(self._doubts.items()))
+            if until > self._count:
+                return []
+            del self._doubts[sequence]
+        return self.rest()
+
+    def rest(self, *, broken: bool = False) -> list[Status | Chunk]:
+        """All that waits. `broken`: the reply ended early, perhaps in the middle of a secret."""
+        for tail in self._tails.values() if broken else ():
+            _cut(tail, 0, len(_text(tail)))
+        waiting, self._waiting, self._endings = self._waiting, [], []
+        self._doubts.clear()
+        return [_cleaned(change, piece, self._secrets) for change, piece in waiting]
+
+    def _read(self, piece: _Piece, *sequences: tuple[str, ...]) -> None:
+        if not piece.text:
+            return
+        self._count += 1
+        for sequence in sequences:
+            tail = [*self._tails.pop(sequence, ()), (piece, 0)]
+            text = _text(tail)
+            spans = [span for secret in self._secrets for span in _spans(secret, text)]
+            for start, end in spans:
+                _cut(tail, start, end)
+            start = min(could_begin(secret, text) for secret in self._secrets)
+            if start >= max((end for _, end in spans), default=0) and start < len(text):
+                self._doubts[sequence] = (
+                    piece.number + PATIENCE if len(text) - start <= CHANCE else float("inf")
+                )
+            else:
+                self._doubts.pop(sequence, None)
+            if start < len(text):
+                self._tails[sequence] = _from(tail, start)
+        if piece.cuts:
+            for earlier, start in self._endings:
+                if piece.text.startswith(earlier.text):
+                    earlier.cuts.add((start, len(earlier.text), REMOVED))
+            self._endings.clear()
+        elif ending := self._tails.get(()):
+            self._endings.append(ending[-1])
+
+
+def _spans(secret: str, text: str) -> list[tuple[int, int]]:
+    """Where the secret stands, and where the text ends in a telling beginning of it."""
+    spans, start = [], text.find(secret[:TELLING])
+    while start >= 0:
+        end = min(start + len(secret), len(text))
+        if secret.startswith(text[start:end]):
+            spans.append((start, end))
+        start = text.find(secret[:TELLING], start + 1)
+    return spans
+
+
+def _text(tail: _Tail) -> str:
+    return "".join(piece.text[start:] for piece, start in tail)
+
+
+def _from(tail: _Tail, place: int) -> _Tail:
+    rest = []
+    for piece, start in tail:
+        if start + place < len(piece.text):
+            rest.append((piece, start + place))
+        place = max(place - (len(piece.text) - start), 0)
+    return rest
+
+
+def _cut(tail: _Tail, start: int, end: int) -> None:
+    """The marker stands in the piece where the secret began."""
+    left, mark = end - start, REMOVED
+    for piece, begin in _from(tail, start):
+        if left <= 0:
+            break
+        stop = min(begin + left, len(piece.text))
+        piece.cuts.add((begin, stop, mark))
+        left, mark = left - (stop - begin), ""
+
+
+def _cleaned(change: Status | Chunk, piece: _Piece, secrets: Collection[str]) -> Status | Chunk:
+    holder = change.artifact if isinstance(change, Chunk) else change.message
+    if holder:
+        parts = piece.parts(holder["parts"]) if piece.cuts else holder["parts"]
+        holder = {**holder, "parts": [_file(p, secrets) if "raw" in p else p for p in parts]}
+        if isinstance(change, Chunk):
+            change = replace(change, artifact=holder)
+        else:
+            change = replace(change, message=holder)
+    return scrubbed(change, secrets)
+
+
+def _file(part: Json, secrets: Collection[str]) -> Json:
+    content = bytes_of(part).decode("latin-1")
+    clean = scrub(content, secrets)
+    return (
+        part if clean is content else {**part, "raw": b64encode(clean.encode("latin-1")).decode()}
+    )
+
+
+_END_OF_STREAM_S = 0.05
+_FIRST_POLL_S, _SLOWEST_POLL_S = 0.002, 1.0
+_NOT_THE_AGENTS = REFUSED | LOST | {401}
+"""Statuses that mean the same whatever error the body holds."""
+_FAILURES = (Fault, *ERRORS)
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
+
+
+class Client:
+    """For one call. Every way in which it fails is a `faults.Fault`."""
+
+    def __init__(
+        self,
+        link: Link,
+        endpoint: Endpoint,
+        cap: int,
+        headers: Mapping[str, str],
+        again: Callable[[int, float], Awaitable[bool]],
+    ) -> None:
+        """`again(attempt, least wait)` waits, and says whether to send a failed request again."""
+        self.state: str | None = None
+        """Of the task, as last heard."""
+        self._link = link
+        self._endpoint = endpoint
+        self._cap = cap
+        self._headers = {name: _as_sent(value) for name, value in headers.items()}
+        self._again = again
+
+    def send(self, call: Call) -> AsyncGenerator[Event, None]:
+        params: Json = {"message": call.message, "configuration": {}}
+        if modes := call.options.get("acceptedOutputModes"):
+            params["configuration"]["acceptedOutputModes"] = modes
+        if metadata := call.options.get("metadata"):
+            params["metadata"] = metadata
+        self._headers["traceparent"] = call.traceparent
+        if extensions := call.options.get("extensions"):
+            self._headers["A2A-Extensions"] = _as_sent(", ".join(extensions))
+            if self._endpoint.dialect.version == "0.3":
+                self._headers["X-A2A-Extensions"] = self._headers["A2A-Extensions"]
+        follow = self._streamed if self._endpoint.card.can("streaming") else self._polled
+        return follow(params, call.repeatable)
+
+    async def ask(self, operation: str, params: Json, repeatable: bool = True) -> Any:
+        """The result of one request. It is sent again where that is safe."""
+        failures: list[Fault] = []
+        while True:
+            try:
+                async with aclosing(await self._send(operation, params)) as reply:
+                    if _is_stream(reply) or not reply.is_success:
+                        async with aclosing(self._results_in(operation, reply)) as results:
+                            return await anext(results, None)
+                    return self._result(operation, await http.read(reply, self._cap))
+            except _FAILURES as error:
+                failures.append(_as_fault(error))
+            await self._before_another(failures, repeatable, heard=False)
+
+    async def _streamed(self, params: Json, repeatable: bool) -> AsyncGenerator[Event, None]:
+        # A resumed task may first be shown as it was, still paused.
+        stale = PAUSED if "taskId" in params["message"] else frozenset()
+        async with aclosing(self._results("SendStreamingMessage", params, repeatable)) as results:
+            async for result in results:
+                yield (event := self._event(result))
+                as_it_was = isinstance(event, Result) and self.state in stale
+                # A message may be the first of several, and only the stream's end tells.
+                more = isinstance(event, Chunk) or (isinstance(event, Result) and event.bare)
+                if self.state in SETTLED and not as_it_was and not more:
+                    break
+                stale = frozenset()
+            with suppress(Fault, TimeoutError):  # read to its end, a connection is reused
+                async with asyncio.timeout(_END_OF_STREAM_S):
+                    await anext(results, None)
+
+    async def _polled(self, params: Json, repeatable: bool) -> AsyncGenerator[Event, None]:
+        # Only a task whose id is known can be cancelled, so ask for the id at once.
+        if "taskId" not in params["message"]:
+            params["configuration"]["returnImmediately"] = True
+        event = self._event(await self.ask("SendMessage", params, repeatable))
+        pause = _FIRST_POLL_S
+        while isinstance(event, Result) and self.state not in SETTLED:
+            yield event
+            await asyncio.sleep(pause)
+            pause = min(pause * 1.5, _SLOWEST_POLL_S)
+            event = self._event({"task": await self.ask("GetTask", {"id": event.status.task_id})})
+        yield event
+
+    def _event(self, result: object) -> Event:
+        try:
+            event = a2a.event(result)
+        except a2a.Malformed as error:
+            raise of_error(error) from None
+        if not isinstance(event, Chunk):
+            self.state = (event.status if isinstance(event, Result) else event).state
+        return event
+
+    async def _results(
+        self, operation: str, params: Json, repeatable: bool
+    ) -> AsyncGenerator[Any, None]:
+        """Each result of a request's stream. It is sent again where that is safe."""
+        failures: list[Fault] = []
+        heard = False
+        while True:
+            try:
+                async with (
+                    aclosing(await self._send(operation, params)) as reply,
+                    aclosing(self._results_in(operation, reply)) as results,
+                ):
+                    async for result in results:
+                        heard = True
+                        yield result
+                return
+            except _FAILURES as error:
+                failures.append(_as_fault(error))
+            await self._before_another(failures, repeatable, heard=heard)
+
+    async def _before_another(
+        self, failures: list[Fault], repeatable: bool, *, heard: bool
+    ) -> None:
+        """Wait until a failed request may be sent again, or raise its last failure."""
+        fault, acted = failures[-1], any(fault.failure.acted for fault in failures)
+        safe = not heard and (repeatable or not acted)
+        if not safe or fault.wait_s is None or not await self._again(len(failures), fault.wait_s):
+            raise fault.after_acting() if acted else fault
+
+    def _send(self, operation: str, params: Json) -> Awaitable[http.Response]:
+        endpoint, dialect = self._endpoint, self._endpoint.dialect
+        if endpoint.tenant:
+            params = {**params, "tenant": endpoint.tenant}
+        out = dialect.request(endpoint.url, operation, params)
+        accept = "text/event-stream" if operation == "SendStreamingMessage" else "application/json"
+        headers = {**self._headers, "A2A-Version": dialect.version, "Accept": accept}
+        headers["Content-Type"] = "application/json"
+        body = None if out.body is None else orjson.dumps(out.body)
+        return self._link.send(out.method, out.url, headers, body)
+
+    async def _results_in(self, operation: str, reply: http.Response) -> AsyncGenerator[Any, None]:
+        if not reply.is_success:
+            raise await self._refusal(operation, reply)
+        if _is_stream(reply):
+            async with aclosing(http.sse_data(reply, self._cap)) as stream:
+                async for data in stream:
+                    yield self._result(operation, data)
+        else:
+            yield self._result(operation, await http.read(reply, self._cap))
+
+    def _result(self, operation: str, raw: bytes) -> Any:
+        return self._endpoint.dialect.result(operation, self._link.parse(raw))
+
+    async def _refusal(self, operation: str, reply: http.Response) -> Fault:
+        """Raises `ErrorReply` where the body holds an A2A error."""
+        raw = b""
+        with suppress(http.TooLarge, *http.NETWORK_ERRORS):  # the status stands without it
+            raw = await http.read(reply, min(self._cap, 2**16))
+        text = raw.decode(errors="replace")
+        with suppress(DocumentError, a2a.Malformed):
+            document = self._link.parse(raw)
+            text = orjson.dumps(document).decode()
+            if reply.status_code not in _NOT_THE_AGENTS:
+                self._endpoint.dialect.result(operation, document)
+        found = {"error": self._link.status(reply), "body": self._link.excerpt(text)}
+        return of_status(reply, found)
+
+
+def _is_stream(reply: http.Response) -> bool:
+    return "text/event-stream" in reply.headers.get("content-type", "").lower()
+
+
+def _as_fault(error: Exception) -> Fault:
+    return error if isinstance(error, Fault) else of_error(error)
+
+
+def _as_sent(value: str) -> str:
+    """A header arrives read as Latin-1 and leaves as UTF-8, so UTF-8 must be read again."""
+    with suppress(UnicodeError):
+        value = value.encode("latin-1").decode()
+    return _CONTROL.sub(" ", value)
+
+
+Health = Literal["disabled", "unknown", "up", "down", "open", "half-open"]
+
+SIDE_CALL_S = 5.0
+"""The time for a cancellation, or for the extended card."""
+MAX_REMEMBERED_TASKS = 1024
+_SECRET_HEADER = re.compile("key|token|secret|pass|auth|session|signature|credential")
+_SHORTEST_SECRET = 8
+
+
+class RemoteAgent:
+    def __init__(self, entry: AgentEntry, transport: http.Transport | None = None):
+        self.name = entry.name
+        self.options = entry
+        self._link = Link(entry, transport)
+        self._discovery = Discovery(entry, self._link)
+        self._breaker = Breaker(entry.name, entry.breaker)
+        self._gone = False
+        """A connection failed, and the agent has not served its card since."""
+        self._forwarded = frozenset(name.lower() for name in entry.forward_headers)
+        self._open_tasks: dict[str, dict[str, str]] = {}
+        """The caller's headers by task, since an agent may need them to find it for cancelling."""
+
+    @property
+    def health(self) -> Health:
+        """As last seen, with no I/O. `open` and `half-open` are states of the circuit breaker."""
+        if self.options.disabled:
+            return "disabled"
+        if (state := self._breaker.state) != "closed":
+            return state
+        reachable = self._discovery.reachable
+        return "unknown" if reachable is None else "up" if reachable else "down"
+
+    @property
+    def current_card(self) -> Card | None:
+        """What `card` would give, if that takes no waiting."""
+        endpoint = self._discovery.current
+        return endpoint.card if endpoint else None
+
+    async def card(self) -> Card:
+        return (await self._endpoint()).card
+
+    async def fresh_card(self) -> Card:
+        """The card that the agent serves now, however young the known one is."""
+        return await self.card() if self.options.disabled else (await self._discovery.fresh()).card
+
+    async def extended_card(self) -> Card:
+        """The card that the agent shows to the harness's own credentials. Raises `AgentFailed`."""
+        if self._breaker.state == "open":
+            raise self._circuit_open()
+        published = await self._ask("GetExtendedAgentCard", {}, {})
+        try:
+            return await asyncio.to_thread(Card.read, published)
+        except BadCard as error:
+            detail = "the agent's extended card is unusable"
+            raise AgentFailed("agent-error", detail, found={"error": str(error)}) from None
+
+    async def call(self, call: Call) -> AsyncGenerator[Event, None]:
+        endpoint = await self._endpoint()
+        ticket = self._breaker.admit()
+        if ticket is None:
+            raise self._circuit_open()
+        reported = False
+        # A deadline that a parent run has cut short says nothing of the agent.
+        allowed_s = min(self.options.timeout_s, self.options.patience_s)
+        had_time = call.deadline - asyncio.get_running_loop().time() > allowed_s / 2
+
+        def report(healthy: bool | None, reached: bool = True) -> None:
+            nonlocal reported
+            if not reported:
+                reported = True
+                self._breaker.report(ticket, healthy, call.caller if reached else None)
+
+        def stopped(why: asyncio.Future[Failure]) -> None:
+            """This generator lives on for a late answer, which must not count as a success."""
+            report(False if had_time and why.result().slug == "agent-timeout" else None)
+
+        async def again(attempt: int, wait_s: float) -> bool:
+            due = await self.options.retry.wait(attempt, call.deadline, wait_s, call.stopped)
+            return due and not self._breaker.outdated(ticket)
+
+        call.stopped.add_done_callback(stopped)
+        passed = self._passed_on(call)
+        call.secrets.update(_secrets_in(passed))
+        client = Client(self._link, endpoint, self.options.max_reply_bytes, passed, again)
+        try:
+            async with aclosing(client.send(call)) as events:
+                async for event in events:
+                    call.secrets.update(self._link.secrets)  # a token may have been renewed
+                    if not isinstance(event, Chunk):
+                        status = event.status if isinstance(event, Result) else event
+                        if passed and status.task_id:
+                            self._remember(status.task_id, status.state, passed)
+                    yield event
+            report(True if client.state in SETTLED else None)
+        except Fault as fault:
+            report(fault.healthy, fault.reached)
+            if fault.gone:
+                self._gone = True
+                self._discovery.lost()
+            raise (fault if client.state is None else fault.after_acting()) from None
+        finally:
+            if not call.stopped.done():
+                call.stopped.remove_done_callback(stopped)
+                report(None)
+
+    async def cancel(self, task_id: str) -> None:
+        """Passes an open circuit, since it takes work off the agent."""
+        await self._ask("CancelTask", {"id": task_id}, self._open_tasks.pop(task_id, {}))
+
+    async def close(self) -> None:
+        self._discovery.close()
+        await self._link.close()
+
+    async def _endpoint(self) -> Endpoint:
+        if self.options.disabled:
+            found = {"error": "it is disabled in agents.yaml"}
+            raise AgentFailed("agent-unavailable", "the agent is disabled", found=found)
+        if self._discovery.reachable and self._discovery.known and self._breaker.state == "open":
+            return self._discovery.known
+        endpoint = await self._discovery.endpoint()
+        if self._gone:  # and yet it has just served its card
+            self._gone = False
+            self._breaker.close()
+        return endpoint
+
+    async def _ask(self, operation: str, params: Json, headers: dict[str, str]) -> object:
+        deadline = asyncio.get_running_loop().time() + SIDE_CALL_S
+
+        async def again(attempt: int, wait_s: float) -> bool:
+            return await self.options.retry.wait(attempt, deadline, wait_s)
+
+        try:
+            async with asyncio.timeout_at(deadline):
+                endpoint, cap = await self._endpoint(), self.options.max_reply_bytes
+                return await Client(self._link, endpoint, cap, headers, again).ask(
+                    operation, params
+                )
+        except TimeoutError:
+            raise AgentFailed("agent-timeout", f"no answer within {SIDE_CALL_S:g} s") from None
+
+    def _passed_on(self, call: Call) -> dict[str, str]:
+        passed: dict[str, str] = {}
+        for given, value in call.headers.items() if self._forwarded else ():
+            if (name := given.lower()) in self._forwarded:
+                passed[name] = f"{passed[name]}, {value}" if name in passed else value
+        return passed
+
+    def _remember(self, task_id: str, state: str, headers: dict[str, str]) -> None:
+        self._open_tasks.pop(task_id, None)
+        if state not in TERMINAL:
+            self._open_tasks[task_id] = headers
+            if len(self._open_tasks) > MAX_REMEMBERED_TASKS:
+                del self._open_tasks[next(iter(self._open_tasks))]
+
+    def _circuit_open(self) -> AgentFailed:
+        wait = f"try again in {math.ceil(self._breaker.wait_s)} s"
+        detail = f"the agent kept failing, so its circuit breaker is open (breaker.open_s); {wait}"
+        return AgentFailed("agent-unavailable", detail)
+
+
+def _secrets_in(headers: dict[str, str]) -> list[str]:
+    """Other forwarded values, such as a tenant's name, may well belong in an answer."""
+    values = (value.split() for name, value in headers.items() if _SECRET_HEADER.search(name))
+    return [word.rstrip(",") for words in values for word in words if len(word) >= _SHORTEST_SECRET]

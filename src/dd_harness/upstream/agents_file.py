@@ -1,0 +1,129 @@
+"""`agents.yaml`: which agents there are, and how each is run. docs/agents-yaml.md has each key."""
+
+import math
+import re
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+import httpx
+from pydantic import AfterValidator, Field, model_validator
+
+from dd_harness.base.config import ConfigFile, Mistake, Section, Words
+from dd_harness.base.retry import Retry
+from dd_harness.base.urls import HttpUrl
+from dd_harness.upstream.breaker import BreakerOptions
+from dd_harness.upstream.credentials import HEADER_NAME, Auth, Tls
+
+_CALLERS_OWN = re.compile(
+    r"(.*-)?(authorization|cookie2?|(access|auth|id|refresh)-?token)|x-goog-iap-.*|.*jwt-assertion"
+    r"|x-amzn-oidc-.*"
+)
+"""The caller's credentials, also as a sign-in proxy passes them on."""
+_THE_CONNECTIONS = re.compile(
+    r"host|connection|keep-alive|te|trailer|transfer-encoding|upgrade|expect|range|traceparent"
+    r"|accept(-encoding)?|(proxy|content|(x-)?a2a)-.*|x-http-method(-override)?"
+)
+
+
+def _agent_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}", name):
+        raise ValueError("a name stands in URLs, so use up to 128 of A-Z a-z 0-9 . _ -")
+    return name
+
+
+def _sendable(url: str) -> str:
+    try:
+        httpx.URL(url)
+    except httpx.InvalidURL:
+        raise ValueError("give a URL such as http://127.0.0.1:8101") from None
+    return url
+
+
+AgentName = Annotated[str, AfterValidator(_agent_name)]
+AgentUrl = Annotated[HttpUrl, AfterValidator(_sendable)]
+
+
+class AgentOptions(Section):
+    timeout_s: float = Field(3600, gt=0, le=86400)
+    """For the whole call."""
+    silence_s: float | None = Field(None, gt=0, le=86400)
+    """How long it may show no progress. Unset: five minutes, or no limit beside a `timeout_s`."""
+    idempotent: bool = False
+    """A call that may or may not have reached the agent can be sent again."""
+    max_concurrency: int = Field(128, ge=1, le=100_000)
+    grant: bool = False
+    """Give a plain agent a grant. A contract agent always has one."""
+    pseudonym: bool = False
+    """Tell the agent a stable pseudonym of the caller."""
+    boundary: Literal["local", "external"] = "local"
+    """What leaves for an external agent passes the profile's privacy gate."""
+
+    @property
+    def patience_s(self) -> float:
+        """The limit on silence that applies."""
+        return self.silence_s or (math.inf if "timeout_s" in self.model_fields_set else 300)
+
+
+class AgentEntry(AgentOptions):
+    name: AgentName
+    url: AgentUrl
+    """The agent's base URL, or its card's whole URL."""
+    disabled: bool = False
+    endpoint: AgentUrl | None = None
+    """Where to call the agent, whatever address its card gives."""
+    allow_origins: tuple[AgentUrl, ...] = ()
+    """Other origins on which the agent's card may place its endpoint."""
+    max_reply_bytes: int = Field(16 * 2**20, ge=1024, le=2**28)
+    card_refresh_s: float = Field(60, gt=0, le=86400)
+    card_grace_s: float = Field(300, ge=0, le=86400)
+    """How long past its refresh a card stays in use while no new one can be fetched."""
+    auth: Auth = Auth()
+    tls: Tls | None = None
+    forward_headers: Words = ()
+    retry: Retry = Retry()
+    breaker: BreakerOptions = BreakerOptions()
+
+    @model_validator(mode="after")
+    def _headers_may_pass(self) -> Self:
+        key = self.auth.api_key.header if self.auth.api_key else ""
+        for position, name in enumerate(self.forward_headers):
+            # CGI and its heirs read an underscore as a hyphen.
+            usual = name.lower().replace("_", "-")
+            if not HEADER_NAME.fullmatch(name):
+                why = "it is not the name of one header"
+            elif _CALLERS_OWN.fullmatch(usual):
+                why = "a caller's credentials reach no agent; give the harness its own under auth"
+            elif _THE_CONNECTIONS.fullmatch(usual) or usual == key.lower().replace("_", "-"):
+                why = "the harness sets it itself"
+            else:
+                continue
+            raise Mistake(f"{name[:60]!r} cannot be forwarded: {why}", "forward_headers", position)
+        return self
+
+    @model_validator(mode="after")
+    def _credentials_are_there(self) -> Self:
+        if self.tls and not self.url.lower().startswith("https:") and not self.auth.oauth:
+            raise Mistake(f"{self.name!r} has tls, but its url is not https", "tls")
+        if not self.disabled:  # so that switching an agent off needs none of its secrets
+            self.auth.check("auth")
+            if self.tls:
+                self.tls.context("tls")
+        return self
+
+
+class AgentsFile(Section):
+    agents: tuple[AgentEntry, ...] = ()
+
+    @model_validator(mode="after")
+    def _names_differ(self) -> Self:
+        names: set[str] = set()
+        for position, entry in enumerate(self.agents):
+            if entry.name in names:
+                cause = f"two agents are named {entry.name!r}; rename one"
+                raise Mistake(cause, "agents", position, "name")
+            names.add(entry.name)
+        return self
+
+
+def load_agents(path: Path) -> tuple[AgentEntry, ...]:
+    return ConfigFile(path).read(AgentsFile).agents
