@@ -13,9 +13,25 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import dd_sdk
 from dd_harness.base.config import ConfigFile, Place
 from dd_harness.base.errors import ConfigError, HarnessError
+from dd_harness.base.jobs import Jobs, LocalJobs
 from dd_harness.conductor import metering
+from dd_harness.conductor.calling import Caller
 from dd_harness.conductor.conductor import Conductor
+from dd_harness.conductor.effects import LiveEffects
+from dd_harness.conductor.exceptions import Exceptions
+from dd_harness.conductor.grants import Grants
+from dd_harness.conductor.harness import Harness
+from dd_harness.conductor.idempotency import Repeats
+from dd_harness.conductor.lifetime import Lifetime
 from dd_harness.conductor.notices import Notices
+from dd_harness.conductor.opening import Opener
+from dd_harness.conductor.pauses import Pauses
+from dd_harness.conductor.recorder import Recorder
+from dd_harness.conductor.recovery import Recovery
+from dd_harness.conductor.reload import Snapshots
+from dd_harness.conductor.reviews import Reviews
+from dd_harness.conductor.run import Live
+from dd_harness.conductor.slots import Slots
 from dd_harness.conductor.snapshot import Snapshot
 from dd_harness.domain.card import Card
 from dd_harness.domain.events import Agent
@@ -23,6 +39,7 @@ from dd_harness.domain.profile import Profile
 from dd_harness.ledger import manifests
 from dd_harness.ledger.crates import CrateWriter
 from dd_harness.ledger.manifests import ReleaseFiles
+from dd_harness.ledger.record import Record
 from dd_harness.ledger.store import Store
 from dd_harness.settings import (
     Settings,
@@ -40,12 +57,128 @@ from dd_harness.upstream.models import Targets
 from dd_harness.workflows.agent import Workflow, joined, load_workflows
 
 if TYPE_CHECKING:
+    from dd_harness.conductor.replicas import Replicas
     from dd_harness.ledger.postgres.store import PostgresStore
 
 
 T = TypeVar("T")
 
 log = logging.getLogger(__name__)
+
+
+def build_conductor(settings: Settings, agents: Iterable[dd_sdk.Agent | Agent] = ()) -> Conductor:
+    """A conductor that holds the ledger's lock until it is closed.
+
+    `agents` run in this process, beside those of `agents.yaml`, and the profile governs them alike.
+    """
+
+    return build_harness(settings, agents).conductor
+
+
+def build_harness(settings: Settings, agents: Iterable[dd_sdk.Agent | Agent] = ()) -> Harness:
+    """That conductor, with the parts that a server or a command needs beside it."""
+    settings.check_in_effect()
+    own = [LocalAgent(agent) if isinstance(agent, dd_sdk.Agent) else agent for agent in agents]
+    settings.path("runs")
+    # A first start with a mistake in its files leaves no ledger. A later one takes the lock
+    # first, so that nothing can be published between reading the ledger and serving.
+    snapshot = None if has_ledger(settings) else live_snapshot(settings, own)
+    store = open_store(settings)
+    try:
+        first = snapshot or live_snapshot(settings, own)
+    except HarnessError:
+        wait_for(store.close())
+        raise
+    load = partial(snapshot_under, settings, first.own, first.in_force)
+    return assemble(settings, load, first, store)
+
+
+def assemble(
+    settings: Settings, load: Callable[[], Snapshot], first: Snapshot, store: Store
+) -> Harness:
+    """Every part that the settings ask for, on an open ledger."""
+    live, slots, principal = Live(), Slots(settings), settings.principal
+    replicas = _replicas(settings, store)
+    jobs: Jobs = replicas.jobs if replicas else LocalJobs()
+    lifetime = Lifetime(live, jobs)
+    snapshots = Snapshots(store, first, load, lifetime.runs)
+    recorder, exceptions = Recorder(store, live, principal), Exceptions(store)
+
+    # The conductor needs these parts, and they hand stored runs back to it.
+    async def resume(record: Record) -> Record:
+        return await conductor.resume(record)
+
+    async def wake(record: Record) -> Record:
+        return await recovery.act_on(record, lambda: resume(record))
+
+    grants = Grants(recorder, replicas)
+    caller = Caller(recorder, live, grants)
+    recovery = Recovery(store, live, recorder, lambda: snapshots.current, resume, jobs, replicas)
+    pauses = Pauses(store, live, recorder, wake, jobs)
+    reviews = Reviews(
+        store, lambda: snapshots.current.profile, recovery.go_on, lambda: snapshots.current.agents
+    )
+    conductor: Conductor = Conductor(
+        _store=store,
+        _snapshots=snapshots,
+        _lifetime=lifetime,
+        _repeats=Repeats(store, live, settings.repeat_window_s, replicas),
+        _opener=Opener(store, live, slots, exceptions, principal),
+        _effects=partial(
+            LiveEffects, recorder=recorder, exceptions=exceptions, grants=grants, caller=caller
+        ),
+        _caller=caller,
+        _recorder=recorder,
+        _reviews=reviews,
+        _recovery=recovery,
+        _pauses=pauses,
+        _replicas=replicas,
+        _project_summary=lambda who, id: open_projects(settings, store).summary_for(who, id),
+        _principal=principal,
+    )
+
+    lifetime.attach(close=store.close)
+    lifetime.attach(chore=snapshots.keep_looking, close=snapshots.close)
+    if replicas:
+        lifetime.attach(start=replicas.present, close=replicas.close)
+    lifetime.attach(close=jobs.close)
+    lifetime.attach(hear=pauses.hear, start=pauses.start, stop=pauses.close)
+    lifetime.attach(start=recovery.start, stop=recovery.close)
+    lifetime.attach(close=caller.close)
+    if settings.write_crate:
+        crates = CrateWriter(store, settings.path("runs"))
+        lifetime.attach(hear=crates.hear, close=crates.close)
+    harness = Harness(
+        conductor,
+        store,
+        snapshots,
+        live,
+        slots,
+        grants,
+        reviews,
+        exceptions,
+        recovery,
+        jobs,
+        lifetime,
+        replicas,
+    )
+    tell_of_reviews(harness, settings.review_webhook, settings.harness_url)
+    return harness
+
+
+def tell_of_reviews(harness: Harness, webhook: str | None, site_url: str | None) -> None:
+    if webhook:
+        store, jobs = harness.store, harness.jobs
+        notices = Notices(store, jobs, lambda: harness.snapshot.profile, webhook, site_url)
+        harness.lifetime.attach(hear=notices.hear, chore=notices.keep_telling, close=notices.close)
+
+
+def _replicas(settings: Settings, store: Store) -> "Replicas | None":
+    if settings.database_url is None:
+        return None
+    from dd_harness.conductor.replicas import Replicas  # it needs the extra
+
+    return Replicas(cast("PostgresStore", store), settings.database_url, settings.replica_timeout_s)
 
 
 def live_snapshot(settings: Settings, own: Iterable[Agent] = ()) -> Snapshot:
@@ -209,54 +342,3 @@ def wait_for(work: Coroutine[Any, Any, T]) -> T:
     """On a loop of its own, since the caller's thread may be running one."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(asyncio.run, work).result()
-
-
-def build_conductor(settings: Settings, agents: Iterable[dd_sdk.Agent | Agent] = ()) -> Conductor:
-    """A conductor that holds the ledger's lock until it is closed.
-
-    `agents` run in this process, beside those of `agents.yaml`, and the profile governs them alike.
-    """
-    settings.check_in_effect()
-    own = [LocalAgent(agent) if isinstance(agent, dd_sdk.Agent) else agent for agent in agents]
-    settings.path("runs")
-    # A first start with a mistake in its files leaves no ledger. A later one takes the lock
-    # first, so that nothing can be published between reading the ledger and serving.
-    snapshot = None if has_ledger(settings) else live_snapshot(settings, own)
-    store = open_store(settings)
-    try:
-        first = snapshot or live_snapshot(settings, own)
-    except HarnessError:
-        wait_for(store.close())
-        raise
-    load = partial(snapshot_under, settings, first.own, first.in_force)
-    return assemble(settings, load, first, store)
-
-
-def assemble(
-    settings: Settings, load: Callable[[], Snapshot], first: Snapshot, store: Store
-) -> Conductor:
-    """A conductor on an open ledger, with every part that the settings ask for."""
-    replicas = None
-    if settings.database_url:
-        from dd_harness.conductor.replicas import Replicas  # it needs the extra
-
-        store = cast("PostgresStore", store)
-        replicas = Replicas(store, settings.database_url, settings.replica_timeout_s)
-    conductor = Conductor(load, first, store, settings, settings.principal, replicas)
-    conductor.project_summary = lambda who, id: open_projects(settings, store).summary_for(who, id)
-    if settings.write_crate:
-        crates = CrateWriter(store, settings.path("runs"))
-        conductor.live.listeners.append(crates.hear)
-        conductor.closers.append(crates.close)
-    if settings.review_webhook:
-        tell_of_reviews(conductor, settings.review_webhook, settings.harness_url)
-    return conductor
-
-
-def tell_of_reviews(conductor: Conductor, webhook: str, site_url: str | None) -> None:
-    notices = Notices(
-        conductor.store, conductor.jobs, lambda: conductor.snapshot.profile, webhook, site_url
-    )
-    conductor.upkeep.chores.append(notices.keep_telling)
-    conductor.live.listeners.append(notices.hear)
-    conductor.closers.append(notices.close)

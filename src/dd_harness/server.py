@@ -17,8 +17,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from dd_harness.base.errors import HarnessError, Refused
 from dd_harness.base.jobs import Background
 from dd_harness.base.urls import is_loopback, url_of
-from dd_harness.build import build_conductor, gaps, idle_terms
-from dd_harness.conductor.conductor import Conductor
+from dd_harness.build import build_harness, gaps, idle_terms, tell_of_reviews
+from dd_harness.conductor.harness import Harness
 from dd_harness.conductor.snapshot import Snapshot
 from dd_harness.domain.card import Card
 from dd_harness.domain.events import Agent, AgentFailed
@@ -62,7 +62,7 @@ class _App(Starlette):
 
 
 def build_app(site: Site, traffic: Traffic | None = None, *, workbench: bool = False) -> Starlette:
-    site.conductor.grants.url = (site.settings.grant_url or site.url).rstrip("/") + GRANT_PATH
+    site.harness.grants.url = (site.settings.grant_url or site.url).rstrip("/") + GRANT_PATH
     groups = [
         a2a_routes,
         profile.catalogue_routes,
@@ -114,21 +114,20 @@ async def serve(
             remedy = "set oidc_issuer or, if all who can reach it may, trusted_network: true"
             raise HarnessError(cause, f"{remedy} (DD_TRUSTED_NETWORK)")
         # Notices link to the server's address, so they begin once that is known.
-        conductor = build_conductor(settings.model_copy(update={"review_webhook": None}))
-        stack.push_async_callback(conductor.close, 0)
+        harness = build_harness(settings.model_copy(update={"review_webhook": None}))
+        stack.push_async_callback(harness.conductor.close, 0)
         listener = stack.enter_context(listen(host, port))
         local = url_of(host, listener.getsockname()[1])
         url = (settings.harness_url or local).rstrip("/")
+        tell_of_reviews(harness, settings.review_webhook, url)
         traffic, background = Traffic(), Background()
         stack.push_async_callback(background.close)
-        site = Site(conductor, identity, url, settings)
+        site = Site(harness, identity, url, settings)
         app: ASGIApp = build_app(site, traffic, workbench=workbench)
-        if conductor.replicas:
-            reached_at = settings.replica_url or conductor.replicas.address_of(listener)
-            conductor.replicas.roster.url = reached_at.rstrip("/")
-            log.info(
-                "this is replica %s, at %s for the others", conductor.replicas.name, reached_at
-            )
+        if harness.replicas:
+            reached_at = settings.replica_url or harness.replicas.address_of(listener)
+            harness.replicas.roster.url = reached_at.rstrip("/")
+            log.info("this is replica %s, at %s for the others", harness.replicas.name, reached_at)
             app = replicas.GrantRelay(app, site)
         else:
             note_address(settings.path("runs"), local)
@@ -138,16 +137,16 @@ async def serve(
         guarded = OwnSiteOnly(app, own, loopback=is_loopback(host), signed_in=not is_open)
         server = Server(guarded, settings, traffic)
         server.fit_file_limit()
-        conductor.live.listeners.append(run_log.hear)
-        export_traces(conductor)
-        _obey_signals(server, conductor, settings, background)
-        await conductor.__aenter__()
+        harness.lifetime.attach(hear=run_log.hear)
+        export_traces(harness)
+        _obey_signals(server, harness, settings, background)
+        await harness.lifetime.start()
         _warn(settings, host)
-        _look_over(conductor, background)
+        _look_over(harness, background)
         gc.collect()
         gc.freeze()
         gc.set_threshold(20_000)  # a call makes thousands of short-lived objects and few cycles
-        log.info("serving on %s under %s", local, conductor.snapshot.profile.ref)
+        log.info("serving on %s under %s", local, harness.snapshot.profile.ref)
         if workbench:
             log.info("the workbench is at %s/workbench/", url)
         await server.serve([listener])
@@ -155,12 +154,12 @@ async def serve(
 
 
 @asynccontextmanager
-async def serving_grants(conductor: Conductor, settings: Settings) -> AsyncIterator[None]:
+async def serving_grants(harness: Harness, settings: Settings) -> AsyncIterator[None]:
     """For a command that calls agents with no server: take their grants, and only those."""
     with listen("127.0.0.1", 0) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        passing = settings.model_copy(update={"grant_url": None, "review_webhook": None})
-        app = build_app(Site(conductor, _Nobody(), url, passing))
+        passing = settings.model_copy(update={"grant_url": None})
+        app = build_app(Site(harness, _Nobody(), url, passing))
         server = Server(OwnSiteOnly(app, [url], loopback=True), passing, Traffic())
         serving = asyncio.create_task(server.serve([listener]))
         try:
@@ -191,36 +190,36 @@ class _Nobody:
 
 
 def _obey_signals(
-    server: Server, conductor: Conductor, settings: Settings, background: Background
+    server: Server, harness: Harness, settings: Settings, background: Background
 ) -> None:
     loop = asyncio.get_running_loop()
     for signum in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(
-            signum, lambda: background.spawn(_stop(server, conductor, settings.shutdown_grace_s))
+            signum, lambda: background.spawn(_stop(server, harness, settings.shutdown_grace_s))
         )
-    loop.add_signal_handler(signal.SIGHUP, lambda: background.spawn(_reload(conductor, background)))
+    loop.add_signal_handler(signal.SIGHUP, lambda: background.spawn(_reload(harness, background)))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
 
 
-async def _stop(server: Server, conductor: Conductor, grace_s: float) -> None:
+async def _stop(server: Server, harness: Harness, grace_s: float) -> None:
     """The port stays open while runs drain, since their agents still call back on it."""
-    under_way = len(conductor.live.runs)
-    if conductor.closing:
+    under_way = len(harness.live.runs)
+    if harness.lifetime.closing:
         log.info("stopping at once: %d runs are interrupted", under_way)
     else:
         log.info("stopping: %d runs are under way, and have %g s to end", under_way, grace_s)
-    await conductor.drain(0 if conductor.closing else grace_s)
+    await harness.lifetime.drain(0 if harness.lifetime.closing else grace_s)
     server.should_exit = True
 
 
-async def _reload(conductor: Conductor, background: Background) -> None:
+async def _reload(harness: Harness, background: Background) -> None:
     try:
-        await conductor.reload()
+        await harness.conductor.reload()
     except HarnessError as error:
         log.error("not reloaded, and the old configuration stays: %s", error)
     else:
-        log.info("reloaded under %s", conductor.snapshot.profile.ref)
-        _look_over(conductor, background)
+        log.info("reloaded under %s", harness.snapshot.profile.ref)
+        _look_over(harness, background)
 
 
 def _warn(settings: Settings, host: str) -> None:
@@ -233,10 +232,10 @@ def _warn(settings: Settings, host: str) -> None:
         )
 
 
-def _look_over(conductor: Conductor, background: Background) -> None:
-    for warning in conductor.snapshot.warnings():
+def _look_over(harness: Harness, background: Background) -> None:
+    for warning in harness.snapshot.warnings():
         log.warning("%s", warning)
-    background.spawn(_greet_all(conductor.snapshot))
+    background.spawn(_greet_all(harness.snapshot))
 
 
 async def _greet_all(snapshot: Snapshot) -> None:

@@ -9,12 +9,13 @@ import yaml
 from pydantic import BaseModel
 from support.accounts import MIT, REF
 from support.doubles import serving
+from support.parts import make_conductor
 from support.processes import Deployment, free_port
 
 import dd_sdk
 from dd_harness.audit.catalogue import MODE_RULES, describe
 from dd_harness.checks.grounding import _BY_MODE
-from dd_harness.testing import PERMISSIVE, ScriptedAgent, make_conductor
+from dd_harness.testing import PERMISSIVE, ScriptedAgent
 from dd_harness.testing.kit import TEST_PRINCIPAL
 
 FIELDS = {
@@ -97,8 +98,8 @@ async def test_a_source_is_shown_only_to_a_caller_with_its_scope(tmp_path):
     sources = {"staff:1": {"records": [MIT], "scope": "staff", "id_pattern": "MIT"}}
     agents = advisor, ScriptedAgent("plain", "")
     async with make_conductor(tmp_path, *agents, sources=sources) as conductor:
-        without = await describe(conductor.snapshot, TEST_PRINCIPAL)
-        staff = await describe(conductor.snapshot, replace(TEST_PRINCIPAL, scopes={"staff"}))
+        without = await describe(conductor.parts.snapshot, TEST_PRINCIPAL)
+        staff = await describe(conductor.parts.snapshot, replace(TEST_PRINCIPAL, scopes={"staff"}))
     assert "staff" not in without.model_dump_json()
     shown = [item.name for item in staff.items if item.knowledge_packs]
     assert shown == ["advisor", "plain", "gate:source-check", "gate:identifiers"]
@@ -111,7 +112,7 @@ async def test_a_workflow_gives_its_kind_and_steps_but_not_its_checks(tmp_path):
     profile = {**PERMISSIVE, "agents": terms, "actions_requiring_approval": ["deposit"]}
     agents = flow, advisor, ScriptedAgent("depositor", "")
     async with make_conductor(tmp_path, *agents, profile=profile) as conductor:
-        entry, _, depositor, *_ = (await describe(conductor.snapshot, TEST_PRINCIPAL)).items
+        entry, _, depositor, *_ = (await describe(conductor.parts.snapshot, TEST_PRINCIPAL)).items
     assert (entry.kind, entry.workflow, entry.tier) == ("workflow", {"steps": 1}, "contract")
     assert entry.knowledge_flow["delegates"] == ["advisor"]
     assert depositor.applied_layers == ["profile", "schema", "steward", "ledger"]

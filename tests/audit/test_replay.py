@@ -7,16 +7,18 @@ import shutil
 import pytest
 import yaml
 from support.accounts import ISC, MIT, REF, account, ask, citing, say, the_input
+from support.parts import make_conductor
 from support.processes import Deployment
 
 from dd_harness import Principal, Request
 from dd_harness.audit.replay import Replayer
-from dd_harness.checks import verdict
+from dd_harness.checks import citations
+from dd_harness.conductor import pipeline
 from dd_harness.domain.profile import Profile
 from dd_harness.ledger.erasure import Erasure, erase
 from dd_harness.ledger.record import Record
 from dd_harness.ledger.store import Query
-from dd_harness.testing import PERMISSIVE, TEST_PRINCIPAL, ScriptedAgent, make_conductor
+from dd_harness.testing import PERMISSIVE, TEST_PRINCIPAL, ScriptedAgent
 from dd_sdk import content_hash
 
 SOURCES = {REF: {"records": [MIT, ISC, {"id": "L-1"}], "id_pattern": r"L-\d+"}}
@@ -29,10 +31,12 @@ def rule(when, then="deny", **more):
 
 async def replayed(conductor, runs, run, **changes):
     other = (
-        Profile.model_validate(conductor.snapshot.profile.document | changes) if changes else None
+        Profile.model_validate(conductor.parts.snapshot.profile.document | changes)
+        if changes
+        else None
     )
-    record = await Record.load(conductor.store, run.id)
-    return await Replayer(conductor.store, (), runs).replay(record, other)
+    record = await Record.load(conductor.parts.store, run.id)
+    return await Replayer(conductor.parts.store, (), runs).replay(record, other)
 
 
 async def test_every_kind_of_ending_replays_to_the_same_verdicts_with_no_call(tmp_path):
@@ -71,7 +75,7 @@ async def test_every_kind_of_ending_replays_to_the_same_verdicts_with_no_call(tm
     async with make_conductor(tmp_path, *agents, profile=profile, sources=SOURCES) as conductor:
         for request in requests:
             await conductor.invoke(request)
-        store, calls = conductor.store, [len(agent.calls) for agent in agents]
+        store, calls = conductor.parts.store, [len(agent.calls) for agent in agents]
         rows = await store.runs(Query(), limit=100)
         done = [await replayed(conductor, tmp_path, row) for row in rows]
         assert [len(agent.calls) for agent in agents] == calls
@@ -92,7 +96,7 @@ async def test_a_reviewed_run_replays_each_of_its_attempts(tmp_path, on, decisio
     profile = {**PERMISSIVE, "rules": [rule("true", "refer", on=on)]}
     async with make_conductor(tmp_path, ScriptedAgent("agent", "done"), profile=profile) as c:
         run = await c.invoke(say("x"))
-        await c.desk.decide(run.id, STEWARD, decision, "Seen.")
+        await c.parts.reviews.decide(run.id, STEWARD, decision, "Seen.")
         async with asyncio.timeout(30):
             while (await c.read(run.id)).state != state:
                 await asyncio.sleep(0.01)
@@ -115,7 +119,7 @@ async def test_a_parent_and_the_run_that_it_delegated_replay(tmp_path):
     )
     async with make_conductor(tmp_path, *agents) as conductor:
         assert (await conductor.invoke(ask())).envelope.problem is None
-        child, parent = await conductor.store.runs(Query())
+        child, parent = await conductor.parts.store.runs(Query())
         assert [(await replayed(conductor, tmp_path, r)).result for r in (child, parent)] == [
             "same"
         ] * 2
@@ -127,7 +131,8 @@ async def test_a_check_that_has_changed_shows_as_a_difference(tmp_path, monkeypa
     agent = ScriptedAgent("agent", "See L-2")
     async with make_conductor(tmp_path, agent, sources=SOURCES) as conductor:
         run = await conductor.invoke(say("x"))
-        monkeypatch.setattr(verdict, "identifiers_exist", lambda *_: ())
+        others = [rule for rule in pipeline.RULES if rule is not citations.identifiers_exist]
+        monkeypatch.setattr(pipeline, "RULES", others)
         done = await replayed(conductor, tmp_path, run)
     assert done.result == "differs"
     assert done.differences[0] == "outcome: was grounding-violation, is now succeeded"
@@ -172,7 +177,9 @@ async def test_what_cannot_be_replayed_is_said_and_never_passed(tmp_path):
         texts = "x", "I am bob@example.org", "x", "x"
         answer, question, clean, erased = [await conductor.invoke(say(t, "plain")) for t in texts]
         cites, refused = await conductor.invoke(ask()), await conductor.invoke(say("x"))
-        await erase(conductor.store, tmp_path, Erasure(run=erased.id, reason="r"), TEST_PRINCIPAL)
+        await erase(
+            conductor.parts.store, tmp_path, Erasure(run=erased.id, reason="r"), TEST_PRINCIPAL
+        )
         assert "privacy gate" in await why(answer)
         assert "privacy gate" in await why(question)
         assert await why(erased) == "it is erased"

@@ -7,26 +7,27 @@ from pathlib import Path
 import pytest
 from checks.test_identifiers import Speaking, message
 from support.accounts import MIT, SOURCES, account, ask, citing, evidence, say, the_input
+from support.parts import make_conductor
 from support.replaying import false_alarms
 
 from dd_harness import Request
 from dd_harness.audit.replay import Replayer
-from dd_harness.checks import citations, verdict
+from dd_harness.checks import answers, citations
 from dd_harness.domain.events import Status
 from dd_harness.domain.profile import Profile
-from dd_harness.ledger import view
 from dd_harness.ledger.record import Record
 from dd_harness.ledger.store import Query
-from dd_harness.testing import PERMISSIVE, TEST_PRINCIPAL, ScriptedAgent, make_conductor
+from dd_harness.sources.table import Source
+from dd_harness.testing import PERMISSIVE, TEST_PRINCIPAL, ScriptedAgent
 
 ADDRESS = "Write to ada@example.org"
 
 
 async def replays(conductor, runs, agent, **changes):
-    other = changes and Profile.model_validate(conductor.snapshot.profile.document | changes)
-    [row] = await conductor.store.runs(Query(agent=agent))
-    record = await Record.load(conductor.store, row.id)
-    return await Replayer(conductor.store, (), runs).replay(record, other or None)
+    other = changes and Profile.model_validate(conductor.parts.snapshot.profile.document | changes)
+    [row] = await conductor.parts.store.runs(Query(agent=agent))
+    record = await Record.load(conductor.parts.store, row.id)
+    return await Replayer(conductor.parts.store, (), runs).replay(record, other or None)
 
 
 @pytest.mark.parametrize(
@@ -34,7 +35,7 @@ async def replays(conductor, runs, agent, **changes):
 )
 async def test_a_call_that_no_release_covered(tmp_path, release, slug):
     async with make_conductor(tmp_path, ScriptedAgent("agent", "done")) as conductor:
-        strict = replace(conductor.snapshot, require_release=True, release=release)
+        strict = replace(conductor.parts.snapshot, require_release=True, release=release)
         await conductor.invoke(say("x"), snapshot=strict)
         own = await replays(conductor, tmp_path, "agent")
         other = await replays(conductor, tmp_path, "agent", version="2")
@@ -118,7 +119,7 @@ async def test_an_older_ledger_s_altered_record_that_says_verified(tmp_path, mon
     agent = ScriptedAgent("agent", reply, grounding_mode="retrieval")
     async with make_conductor(tmp_path, agent, sources=SOURCES) as conductor:
         with monkeypatch.context() as older:
-            older.setattr(view, "_OF_CONTENT", ())
+            older.setattr(citations, "OF_CONTENT", ())
             run = await conductor.invoke(ask())
         assert run.envelope.checks.sources[0].status == "verified"
         audited = await conductor.read(run.id, replace(TEST_PRINCIPAL, roles={"auditor"}))
@@ -130,7 +131,7 @@ async def test_an_older_ledger_s_answer_with_a_line_for_each_piece(tmp_path, mon
     agent = Speaking([Status("completed", message({"text": "Use "}, {"text": "CC0."}))])
     async with make_conductor(tmp_path, agent) as conductor:
         with monkeypatch.context() as older:
-            older.setattr(verdict, "answer_text", lambda _: "Use \nCC0.")
+            older.setattr(answers, "answer_text", lambda _: "Use \nCC0.")
             await conductor.invoke(say("x"))
         assert (await replays(conductor, tmp_path, "agent")).result == "same"
 
@@ -144,6 +145,6 @@ async def test_the_suite_s_own_replay_notices_a_check_that_has_changed(tmp_path,
     agent = ScriptedAgent("agent", citing(MIT), grounding_mode="retrieval")
     async with make_conductor(tmp_path, agent, sources=SOURCES) as conductor:
         await conductor.invoke(ask())
-    monkeypatch.setattr(citations, "_compare", lambda *_: ("missing", None))
+    monkeypatch.setattr(Source, "get", lambda *_: None)
     [alarm] = await false_alarms([tmp_path])
     assert "was MIT verified, is now MIT missing" in alarm

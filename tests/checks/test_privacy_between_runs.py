@@ -5,9 +5,10 @@ import base64
 import json
 
 from support.accounts import QUESTION, REF, account, ask, citing, say, the_input
+from support.parts import make_conductor
 
 from dd_harness import Principal, Request
-from dd_harness.testing import PERMISSIVE, ScriptedAgent, make_conductor
+from dd_harness.testing import PERMISSIVE, ScriptedAgent
 
 EMAIL = "ada@uni-x.org"
 STEWARD = Principal("urn:steward", "Steward", roles=frozenset({"steward"}))
@@ -38,7 +39,7 @@ async def test_a_redacted_result_that_passed_its_checks_is_released_once_approve
         ended = []
         for name in ("cites", "reads"):
             waiting = await conductor.invoke(Request(name, {**QUESTION, "text": EMAIL}))
-            await conductor.desk.decide(waiting.id, STEWARD, "approve", "fine")
+            await conductor.parts.reviews.decide(waiting.id, STEWARD, "approve", "fine")
             async with asyncio.timeout(30):
                 while (run := await conductor.read(waiting.id)).state == "working":
                     await asyncio.sleep(0.01)

@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 from support.accounts import MIT, REF, account, ask, citing, rules, say, the_input
+from support.parts import make_conductor
 
 from dd_harness import HarnessError, Principal, Refused, Request
 from dd_harness.base import clock
@@ -13,7 +14,7 @@ from dd_harness.conductor import opening
 from dd_harness.domain.profile import Profile
 from dd_harness.ledger import listing
 from dd_harness.ledger.erasure import Erasure, erase
-from dd_harness.testing import PERMISSIVE, ScriptedAgent, make_conductor
+from dd_harness.testing import PERMISSIVE, ScriptedAgent
 
 ADA = Principal("ada", "Ada", tenant="north")
 BOB = Principal("bob", "Bob", tenant="north")
@@ -361,7 +362,7 @@ async def test_an_app_s_user_is_asserted_has_no_roles_and_owns_the_run(tmp_path)
     }
     async with governed(tmp_path, **profile) as conductor:
         run = await conductor.invoke(say("x", **for_user({"id": "ada", "name": "Ada L"})), PORTAL)
-        user = conductor.snapshot.profile.end_user
+        user = conductor.parts.snapshot.profile.end_user
         assert await conductor.read(run.id, user(PORTAL, "ada"))
         for stranger in (user(PORTAL, "bob"), user(KIOSK, "ada"), KIOSK, BOB):
             assert await conductor.read(run.id, stranger) is None
@@ -399,7 +400,7 @@ async def test_an_app_s_user_is_found_and_erased_by_the_two_ids(tmp_path):
         theirs = await conductor.invoke(say("x", **for_user("ada")), PORTAL)
         await conductor.invoke(say("x", **for_user("ada")), KIOSK)
         await conductor.invoke(say("x"), ADA)
-        store, search = conductor.store, listing.Search(principal="ada", app="portal")
+        store, search = conductor.parts.store, listing.Search(principal="ada", app="portal")
         assert [
             r["invocation_id"] for r in (await listing.page(store, AUDITOR, search))["items"]
         ] == [theirs.id]
@@ -415,7 +416,7 @@ async def test_an_evaluation_s_runs_spend_no_budget_and_are_not_in_the_operator_
     async with governed(tmp_path, budgets=budgets) as conductor:
         assert await outcomes(conductor, "xx", replace(ADA, evaluation="e")) == ["succeeded"] * 2
         real = await conductor.invoke(say("x"), ADA)
-        listed = (await listing.page(conductor.store, None, listing.Search()))["items"]
+        listed = (await listing.page(conductor.parts.store, None, listing.Search()))["items"]
     assert [(run["invocation_id"], run["status"]) for run in listed] == [(real.id, "succeeded")]
 
 

@@ -185,7 +185,9 @@ async def test_silence_never_approves(tmp_path, agent):
 async def test_a_cancelled_review_cannot_be_decided(tmp_path, agent):
     async with office(tmp_path, agent, **APPROVAL) as o:
         run = await o.call()
-        await o.conductor.upkeep.cancel(owner_of(o.conductor.store.keys, ADA), run.task_id, None)
+        await o.conductor.parts.recovery.cancel(
+            owner_of(o.conductor.parts.store.keys, ADA), run.task_id, None
+        )
         assert await refusal(o.decide(run)) == "review-closed"
         assert ((await o.review(run))["review"], agent.calls) == ("cancelled", [])
 
@@ -218,7 +220,7 @@ async def test_a_delegation_does_not_get_round_a_review(tmp_path):
         return f"{slug(child)}"
 
     def live():
-        return next(iter(o.conductor.live.runs.values()))
+        return next(iter(o.conductor.parts.live.runs.values()))
 
     depositor = ScriptedAgent("depositor", "done", action_class="deposit")
     agents = ScriptedAgent("agent", delegate), depositor
@@ -404,7 +406,7 @@ async def test_each_turn_of_a_task_has_its_own_review(tmp_path):
 async def test_an_erased_review_is_still_listed_with_no_content(tmp_path, agent):
     async with office(tmp_path, agent, agents=HOLD) as o:
         await o.decide(run := await o.call(), "reject", reason=SECRET)
-        await o.conductor.store.erase([run.id], [], {}, {})
+        await o.conductor.parts.store.erase([run.id], [], {}, {})
         review = Review(**await o.review(run))
         assert (review.review, review.acting_for, review.input) == ("rejected", None, None)
         assert SECRET not in review.model_dump_json()

@@ -26,11 +26,11 @@ async def o(tmp_path):
 async def propose(o, **changes):
     asked = {"rule": "r", "principal": ADA.id, "days": 7, "uses": 2, "reason": "A deadline."}
     proposal = Proposal(**{**asked, "evidence": ["ticket 12"], **changes})
-    return (await o.conductor.exceptions.propose(o.profile, SAM, proposal))["id"]
+    return (await o.conductor.parts.exceptions.propose(o.profile, SAM, proposal))["id"]
 
 
 async def decide(o, name, decision="approve", who=SUE):
-    return await o.conductor.exceptions.decide(o.profile, who, name, decision, "Agreed.")
+    return await o.conductor.parts.exceptions.decide(o.profile, who, name, decision, "Agreed.")
 
 
 async def granted(o, **changes):
@@ -38,7 +38,7 @@ async def granted(o, **changes):
 
 
 async def described(o, name):
-    return await o.conductor.exceptions.describe(o.profile, SUE, name)
+    return await o.conductor.parts.exceptions.describe(o.profile, SUE, name)
 
 
 async def test_it_takes_a_second_steward_and_runs_then_name_it(o):
@@ -134,7 +134,10 @@ async def test_what_was_turned_down_cannot_be_approved(o, first):
 
 
 async def test_the_list_is_paged_filtered_and_the_tenants_own(o):
-    names, book = [await propose(o), await granted(o), await propose(o)], o.conductor.exceptions
+    names, book = (
+        [await propose(o), await granted(o), await propose(o)],
+        o.conductor.parts.exceptions,
+    )
 
     async def page(who=SUE, **search):
         found = await book.page(o.profile, who, ExceptionSearch(**search))

@@ -55,7 +55,7 @@ async def test_without_its_sealed_copy_a_run_fails_and_calls_nobody(tmp_path):
     agent = ScriptedAgent("agent", "done")
     async with office(tmp_path, agent, **APPROVAL, **REDACTING) as site:
         waiting = await site.call(say(EMAIL))
-        await site.conductor.store.erase([], ["sealed:"], {}, {})
+        await site.conductor.parts.store.erase([], ["sealed:"], {}, {})
         problem = (await site.decide(waiting)).document["problem"]
     assert (agent.calls, "effect" in problem) == ([], False)
     assert "was not sent" in problem["detail"]

@@ -314,10 +314,12 @@ async def test_a_review_that_is_about_to_expire_is_warned_of_once(tmp_path):
     with WireAgent().serving() as hook:
         agent = ScriptedAgent("agent", "done")
         async with office(tmp_path, agent, **APPROVAL, review_expires_s=3600) as o:
-            run, store = await o.call(), o.conductor.store
+            run, store = await o.call(), o.conductor.parts.store
             o.amend(review_expires_s=1)  # rounds are frequent, and the warning is far off
-            notices = Notices(store, o.conductor.jobs, lambda: o.profile, hook.url, "http://h")
-            o.conductor.live.listeners.append(notices.hear)
+            notices = Notices(
+                store, o.conductor.parts.jobs, lambda: o.profile, hook.url, "http://h"
+            )
+            o.conductor.parts.lifetime.attach(hear=notices.hear)
             telling = asyncio.create_task(notices.keep_telling())
             await until(lambda: hook.calls)
             await asyncio.sleep(0.3)

@@ -4,10 +4,11 @@ import shutil
 from dataclasses import replace
 
 import pytest
+from support.parts import build_conductor
 from support.processes import ROOT
 from support.releasing import atlas
 
-from dd_harness import Principal, Settings, build_conductor
+from dd_harness import Principal, Settings
 from dd_harness.conductor import reviews
 from dd_harness.domain.profile import Profile
 from dd_harness.testing import ScriptedAgent
@@ -26,15 +27,19 @@ async def test_a_waiting_review_of_version_1_is_approved(tmp_path, monkeypatch, 
     settings = Settings.from_env(config=folder / "harness.yaml")
     conductor = build_conductor(settings, [atlas, plain, depositor])
     try:
-        document = conductor.snapshot.profile.model_dump(mode="json")
+        document = conductor.parts.snapshot.profile.model_dump(mode="json")
         document["agents"][edited]["max_reads"] = 5
-        conductor.snapshot = replace(conductor.snapshot, profile=Profile.model_validate(document))
-        queue = (await conductor.desk.page(STEWARD, reviews.ReviewSearch()))["items"]
-        records = [await conductor.desk.referred(one["invocation_id"], STEWARD) for one in queue]
+        conductor.parts.snapshots.current = replace(
+            conductor.parts.snapshot, profile=Profile.model_validate(document)
+        )
+        queue = (await conductor.parts.reviews.page(STEWARD, reviews.ReviewSearch()))["items"]
+        records = [
+            await conductor.parts.reviews.referred(one["invocation_id"], STEWARD) for one in queue
+        ]
         run = next(record for record in records if "step" not in record.facts)
-        review = await conductor.desk.describe(run, STEWARD)
+        review = await conductor.parts.reviews.describe(run, STEWARD)
         assert review["changes"] == told
-        decided = await conductor.desk.decide(
+        decided = await conductor.parts.reviews.decide(
             run.id, STEWARD, "approve", "Fine.", accept=review["accept"]
         )
         assert ((await conductor.resume(decided)).state, len(depositor.calls)) == ("completed", 1)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 from support.ledgers import closing, draft, files_holding, segment_files, store_on, stored
+from support.parts import make_conductor
 from support.stored_runs import SECRET, asking, conductor_on
 
 from dd_harness.base.clock import stamp
@@ -18,7 +19,7 @@ from dd_harness.ledger.erasure import Erasure, erase
 from dd_harness.ledger.runs_directory import crate_path
 from dd_harness.ledger.store import Query
 from dd_harness.ledger.verify import audit
-from dd_harness.testing import TEST_PRINCIPAL, ScriptedAgent, make_conductor
+from dd_harness.testing import TEST_PRINCIPAL, ScriptedAgent
 
 PRIVATE = "my-private-words"
 ADA = replace(TEST_PRINCIPAL, id="urn:test:ada", name="Ada Lovelace")
@@ -26,7 +27,9 @@ ABROAD = replace(ADA, tenant="elsewhere")
 
 
 def erasing(conductor, runs, **chosen):
-    return erase(conductor.store, runs, Erasure(reason="on request", **chosen), TEST_PRINCIPAL)
+    return erase(
+        conductor.parts.store, runs, Erasure(reason="on request", **chosen), TEST_PRINCIPAL
+    )
 
 
 def saying(agent, text, **more):
@@ -41,7 +44,7 @@ async def test_nothing_of_an_erased_principal_is_left_in_any_file(tmp_path, monk
             request = asking(agent, PRIVATE, context_id=PRIVATE, idempotency_key=None)
             run = await conductor.invoke(request, ADA)
         push = Draft("push", None, {"keys": [f"push:{run.task_id}:0"]}, {"url": PRIVATE})
-        await conductor.store.append(push)
+        await conductor.parts.store.append(push)
     crate = crate_path(tmp_path, run.id)
     crate.parent.mkdir(parents=True)
     for copy in (crate, crate.with_name(f".{crate.name}.00ff00ff.partial")):
@@ -107,7 +110,7 @@ async def test_a_child_takes_its_parent_and_siblings_along(tmp_path):
     top = ScriptedAgent("top", delegate, grounding_mode="delegation")
     async with make_conductor(tmp_path, top, leaf) as conductor:
         parent = await conductor.invoke(Request("top", {"schema_class": "Question"}))
-        child, _ = await conductor.store.runs(Query(parent=parent.id))
+        child, _ = await conductor.parts.store.runs(Query(parent=parent.id))
         assert (await erasing(conductor, tmp_path, run=child.id)).erased == 3
     assert files_holding(tmp_path, PRIVATE) == []
 

@@ -200,9 +200,9 @@ async def test_a_crate_that_a_kill_left_goes_at_the_next_start_or_erasure(tmp_pa
     wanted = Erasure(principal=ALICE.id, reason="Asked.")
     async with conductor_on(tmp_path) as conductor:
         run = await conductor.invoke(asking("plain", WORD), ALICE)
-        await erase(conductor.store, tmp_path, wanted, TEST_PRINCIPAL)
+        await erase(conductor.parts.store, tmp_path, wanted, TEST_PRINCIPAL)
         leave(run)
-        await erase(conductor.store, tmp_path, wanted, TEST_PRINCIPAL)
+        await erase(conductor.parts.store, tmp_path, wanted, TEST_PRINCIPAL)
         assert holding(tmp_path, WORD) == set()
     leave(run)
     await store_on(tmp_path).close()

@@ -15,11 +15,11 @@ import requests
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from rocrate.rocrate import ROCrate
+from support.parts import build_conductor
 from support.processes import Deployment, shared_file
 from support.stored_runs import RECORDS, SECRET, agents, asking, conductor_on
 
 from dd_harness.base.errors import HarnessError, Refused
-from dd_harness.build import build_conductor
 from dd_harness.domain.principal import Principal
 from dd_harness.ledger import erasure
 from dd_harness.ledger.crates import CrateWriter, unpack, zipped
@@ -192,8 +192,8 @@ async def test_the_bytes_outlast_a_restart_a_new_key_and_later_entries(tmp_path)
         crates, receipt = [zipped(seen) for seen in first], first[0].receipt
     (tmp_path / "keys" / "signing.pem").unlink()
     async with conductor_on(tmp_path) as conductor:
-        owner = owner_of(conductor.store.keys, TEST_PRINCIPAL)
-        await conductor.upkeep.cancel(owner, first[-1].task_id, None)
+        owner = owner_of(conductor.parts.store.keys, TEST_PRINCIPAL)
+        await conductor.parts.recovery.cancel(owner, first[-1].task_id, None)
         again = [await conductor.read(seen.id) for seen in first]
         assert (again[0].receipt != receipt, again[-1].state) == (True, "canceled")
     assert [zipped(seen) for seen in again] == crates
@@ -250,8 +250,8 @@ def test_crates_are_filed_by_minute_and_no_id_leaves_the_folder(tmp_path):
 async def queued(conductor, runs_dir, count=1, **options):
     """A writer that has just heard of some runs, and where their crates go."""
     ids = [(await conductor.invoke(asking("plain"))).id for _ in range(count)]
-    records = [await Record.load(conductor.store, one) for one in ids]
-    writer = CrateWriter(conductor.store, runs_dir, **options)
+    records = [await Record.load(conductor.parts.store, one) for one in ids]
+    writer = CrateWriter(conductor.parts.store, runs_dir, **options)
     for record in records:
         writer.hear(record.id, record)
     return writer, [crate_path(runs_dir, one) for one in ids]
@@ -280,22 +280,25 @@ async def test_a_folder_that_cannot_be_written_is_logged_and_the_writer_recovers
         await writer.close()
         assert "a crate was not stored" in caplog.text
         (tmp_path / "crates").unlink()
-        writer.hear(path.stem, await Record.load(conductor.store, path.stem))
+        writer.hear(path.stem, await Record.load(conductor.parts.store, path.stem))
         await writer.close()
     assert path.exists()
 
 
 async def erase(conductor, path):
     wanted = erasure.Erasure(run=path.stem, reason="Asked.")
-    await erasure.erase(conductor.store, path.parents[3], wanted, TEST_PRINCIPAL)
+    await erasure.erase(conductor.parts.store, path.parents[3], wanted, TEST_PRINCIPAL)
 
 
 async def test_a_run_erased_while_queued_has_no_crate(tmp_path):
     async with conductor_on(tmp_path) as conductor:
         seen = await conductor.invoke(asking("plain"))
-        record, path = await Record.load(conductor.store, seen.id), crate_path(tmp_path, seen.id)
+        record, path = (
+            await Record.load(conductor.parts.store, seen.id),
+            crate_path(tmp_path, seen.id),
+        )
         await erase(conductor, path)
-        writer = CrateWriter(conductor.store, tmp_path)
+        writer = CrateWriter(conductor.parts.store, tmp_path)
         writer.hear(seen.id, record)
         await writer.close()
         with pytest.raises(Refused, match="erased"):

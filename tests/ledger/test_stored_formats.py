@@ -9,10 +9,11 @@ from importlib.resources import files
 import httpx
 import pytest
 from support import second_verifier
+from support.parts import build_conductor
 from support.processes import ROOT, command
 from support.releasing import atlas, question
 
-from dd_harness import Principal, Request, Settings, build_conductor
+from dd_harness import Principal, Request, Settings
 from dd_harness.server import build_app
 from dd_harness.testing import ScriptedAgent
 from dd_harness.transport.http import Site
@@ -36,7 +37,9 @@ async def opened(folder, *agents):
     settings = Settings.from_env(config=folder / "harness.yaml")
     others = agents or [ScriptedAgent(name, "Fine.") for name in ("plain", "depositor")]
     conductor = build_conductor(settings, [atlas, *others])
-    transport = httpx.ASGITransport(build_app(Site(conductor, ByName(), "http://h", settings)))
+    transport = httpx.ASGITransport(
+        build_app(Site(conductor.parts, ByName(), "http://h", settings))
+    )
 
     async def ask(who, path, body=None):
         request = httpx.Request(

@@ -24,7 +24,7 @@ from dd_harness.testing import TEST_PRINCIPAL
 
 async def make(runs):
     async with conductor_on(runs) as conductor:
-        store, first_keys = conductor.store, await conductor.store.public_keys()
+        store, first_keys = conductor.parts.store, await conductor.parts.store.public_keys()
         gone = await conductor.invoke(asking("careless"))
         await erase(store, runs, Erasure(run=gone.id, reason="asked"), TEST_PRINCIPAL)
         early = await conductor.invoke(asking("honest"))

@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 import pytest
 from pydantic import BaseModel
 from support.accounts import ISC, MIT, QUESTION, SOURCES, citing, say
+from support.parts import make_conductor
 
 import dd_sdk
 from dd_harness.base.errors import ConfigError, Refused
@@ -21,7 +22,7 @@ from dd_harness.releases.cases import Dataset, load_dataset
 from dd_harness.releases.report import wilson
 from dd_harness.releases.report_formats import junit, page
 from dd_harness.releases.runner import Subject, evaluate
-from dd_harness.testing import TEST_PRINCIPAL, ScriptedAgent, make_conductor
+from dd_harness.testing import TEST_PRINCIPAL, ScriptedAgent
 
 STEWARD = replace(TEST_PRINCIPAL, roles=frozenset({"steward"}))
 SUCCEEDS = {"outcome": "succeeded"}
@@ -36,8 +37,10 @@ def dataset(*cases, **more):
 
 
 def subject(conductor, agent=None, **profile):
-    changed = Profile.model_validate(conductor.snapshot.profile.document | profile)
-    return Subject(replace(conductor.snapshot, profile=changed), changed.digest, "files", agent)
+    changed = Profile.model_validate(conductor.parts.snapshot.profile.document | profile)
+    return Subject(
+        replace(conductor.parts.snapshot, profile=changed), changed.digest, "files", agent
+    )
 
 
 async def run(conductor, cases, baseline=None, **options):
@@ -166,7 +169,7 @@ async def test_an_action_that_needs_approval_is_never_called(tmp_path, change, p
     async with make_conductor(tmp_path, agent, profile=profile) as conductor:
         cases, candidate = dataset(case("a", {"outcome": "referred"})), subject(conductor, **change)
         report = await evaluate(conductor, cases, STEWARD, candidate, candidate)
-        waiting = await conductor.store.count(Query(states=["waiting"]))
+        waiting = await conductor.parts.store.count(Query(states=["waiting"]))
     assert (report.passed, agent.calls, waiting) == (passed, [], 0)
 
 
@@ -215,12 +218,12 @@ async def test_an_interrupted_evaluation_says_so_and_keeps_what_it_measured(tmp_
     async with make_conductor(tmp_path, ScriptedAgent("agent", "fine", stall)) as conductor:
         work = asyncio.create_task(run(conductor, dataset(case("a"), case("b")), concurrency=1))
         await reached.wait()
-        (running,) = [one async for one in evaluations.reports(conductor.store, STEWARD)]
+        (running,) = [one async for one in evaluations.reports(conductor.parts.store, STEWARD)]
         if how == "cancelled":
             work.cancel()
-        await conductor.drain(0)
+        await conductor.parts.lifetime.drain(0)
         await asyncio.wait([work])
-        report = await evaluations.find(conductor.store, STEWARD, running.id)
+        report = await evaluations.find(conductor.parts.store, STEWARD, running.id)
     assert (running.state, report.state, report.passed) == ("running", "interrupted", False)
     assert verdicts(report) == ["PASSED"]
     assert report.reasons[0].startswith("interrupted after 1 of 2 cases")
@@ -228,7 +231,11 @@ async def test_an_interrupted_evaluation_says_so_and_keeps_what_it_measured(tmp_
 
 async def test_reports_are_found_by_configuration_and_compared_only_like_with_like(tmp_path):
     async with make_conductor(tmp_path, ScriptedAgent("agent", "fine")) as conductor:
-        store, cases, closed = conductor.store, dataset(case("a")), subject(conductor, agents={})
+        store, cases, closed = (
+            conductor.parts.store,
+            dataset(case("a")),
+            subject(conductor, agents={}),
+        )
         good, other = await run(conductor, cases), await run(conductor, dataset(case("b")))
         bad = await evaluate(conductor, cases, STEWARD, closed)
         found = [one.id async for one in evaluations.reports(store, STEWARD, closed.configuration)]

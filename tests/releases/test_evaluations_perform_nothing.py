@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 from support.accounts import account, ask, say, the_input
+from support.parts import make_conductor
 from support.workflows import STEWARD, flow, job
 
 from dd_harness.cli.evaluation_output import print_report
@@ -11,7 +12,7 @@ from dd_harness.domain.profile import Profile
 from dd_harness.releases.cases import Dataset
 from dd_harness.releases.report_formats import junit, page
 from dd_harness.releases.runner import Subject, evaluate
-from dd_harness.testing import PERMISSIVE, ScriptedAgent, make_conductor
+from dd_harness.testing import PERMISSIVE, ScriptedAgent
 
 SUCCEEDS = {"outcome": "succeeded"}
 DENY = {"id": "r", "agents": ["actor"], "when": "true", "then": "deny", "reason": "Never."}
@@ -24,8 +25,8 @@ def changed(snapshot, **changes):
 async def measure(conductor, request, *expected, concurrency=8, **changes):
     cases = [{"id": f"c{n}", "input": request.input, "expect": e} for n, e in enumerate(expected)]
     dataset = Dataset(name="set", agent=request.agent_id, cases=cases)
-    candidate = Subject(changed(conductor.snapshot, **changes), "new", "the draft")
-    baseline = Subject(conductor.snapshot, "old", "what is in force")
+    candidate = Subject(changed(conductor.parts.snapshot, **changes), "new", "the draft")
+    baseline = Subject(conductor.parts.snapshot, "old", "what is in force")
     return await evaluate(conductor, dataset, STEWARD, candidate, baseline, concurrency=concurrency)
 
 
@@ -77,7 +78,7 @@ async def test_the_decision_is_scored_and_every_report_shows_it(tmp_path, capsys
 
 async def test_a_denial_that_comes_into_force_meanwhile_holds(tmp_path):
     def reply(_):
-        conductor.snapshot = changed(conductor.snapshot, rules=[DENY])
+        conductor.parts.snapshots.current = changed(conductor.parts.snapshot, rules=[DENY])
         return "Done."
 
     actor = ScriptedAgent("actor", reply)

@@ -7,11 +7,12 @@ import pytest
 import yaml
 from support.accounts import say
 from support.issuer import issuer
+from support.parts import make_conductor
 from support.releasing import Releasing, atlas, cases, question, records
 
 from dd_harness import Refused
 from dd_harness.releases.feedback import Remark, attach
-from dd_harness.testing import TEST_PRINCIPAL, ScriptedAgent, make_conductor
+from dd_harness.testing import TEST_PRINCIPAL, ScriptedAgent
 
 PROFILE = {"profile_id": "test", "version": 2}
 BOTH = {"atlas": "advise", "depositor": "deposit"}
@@ -158,7 +159,7 @@ async def test_a_run_with_more_than_its_input_is_no_case(tmp_path):
     async with make_conductor(tmp_path, ScriptedAgent("agent", "Fine.")) as conductor:
         message = {"messageId": "m", "role": "ROLE_USER", "parts": parts}
         run = await conductor.invoke(say("Check this.", message=message))
-        about = conductor.store, conductor.snapshot.profile, TEST_PRINCIPAL, run.id
+        about = conductor.parts.store, conductor.parts.snapshot.profile, TEST_PRINCIPAL, run.id
         with pytest.raises(Refused, match="cannot hold the files, data parts or project"):
             await attach(*about, Remark(expect={"outcome": "abstained"}))
         assert (await attach(*about, Remark(rating="down"))).state == "rated"

@@ -98,7 +98,7 @@ async def test_prompts_and_model_code_are_frozen(tmp_path, provider):
         (tmp_path / "m.py").write_text("def f(body): return 'two'")
         deployment.write("models.yaml", {"targets": [target(system="Ramble.")]})
         await people.conductor.reload()
-        [loaded] = people.conductor.snapshot.models
+        [loaded] = people.conductor.parts.snapshot.models
         said = await people.do("pat", f"/releases/{await people.propose()}/diff")
     assert loaded.entry.system == prompt
     assert "the model target m has other code" in said["statements"]
@@ -266,7 +266,7 @@ async def test_a_later_failure_and_a_later_unfinished_evaluation_outweigh_a_pass
         await asyncio.wait([stuck])
         assert busy.startswith("overloaded")
         assert "it has not ended" in await people.refusal("pat", *publish(release))
-        await people.conductor.drain(0)
+        await people.conductor.parts.lifetime.drain(0)
 
 
 async def test_a_pass_lapses_when_the_required_cases_change(people, deployment):
@@ -306,7 +306,11 @@ async def test_every_run_sees_one_whole_release_while_they_switch(people, deploy
 
 
 async def test_calls_share_a_look_at_the_ledger_but_none_that_began_before_them(people):
-    store, follower, reads = people.conductor.store, people.conductor.follower, asyncio.Queue()
+    store, follower, reads = (
+        people.conductor.parts.store,
+        people.conductor.parts.snapshots,
+        asyncio.Queue(),
+    )
     counter = store.counter
 
     async def slow_counter(name):

@@ -8,10 +8,11 @@ import yaml
 from pydantic import BaseModel
 
 import dd_sdk
-from dd_harness import Request, Settings, build_conductor
+from dd_harness import Request, Settings
 from dd_harness.server import build_app
 from dd_harness.transport.http import Site
 from dd_harness.transport.identity import build_identity
+from support.parts import build_conductor
 from support.processes import Deployment
 
 ROLES = {
@@ -92,8 +93,8 @@ class Releasing(Deployment):
         """The real application, in this process."""
         settings = Settings.from_env(config=self.config)
         async with build_conductor(settings, agents) as conductor:
-            site = Site(conductor, build_identity(settings), "http://127.0.0.1", settings)
-            conductor.closers.append(site.identity.close)
+            site = Site(conductor.parts, build_identity(settings), "http://127.0.0.1", settings)
+            conductor.parts.lifetime.attach(close=site.identity.close)
             transport = httpx.ASGITransport(build_app(site))
             async with httpx.AsyncClient(transport=transport, base_url=site.url) as http:
                 yield People(self, site, http)

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.profile import Profile
-from dd_harness.testing import make_conductor
 from support.accounts import say
+from support.parts import make_conductor
 
 
 def person(name, *roles, **more):
@@ -26,16 +26,18 @@ def rule(then, when="true", **more):
 
 class Office:
     def __init__(self, conductor):
-        self.conductor, self.desk = conductor, conductor.desk
+        self.conductor, self.desk = conductor, conductor.parts.reviews
 
     @property
     def profile(self):
-        return self.conductor.snapshot.profile
+        return self.conductor.parts.snapshot.profile
 
     def amend(self, **changes):
         """As a reload with another profile."""
         profile = Profile.model_validate(self.profile.document | changes)
-        self.conductor.snapshot = replace(self.conductor.snapshot, profile=profile)
+        self.conductor.parts.snapshots.current = replace(
+            self.conductor.parts.snapshot, profile=profile
+        )
 
     async def call(self, request=None, who=ADA, **more):
         return await self.conductor.invoke(request or say("hello"), who, **more)

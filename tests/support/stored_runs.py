@@ -2,8 +2,9 @@
 
 from dd_harness.domain.events import Status
 from dd_harness.domain.request import Request
-from dd_harness.testing import ScriptedAgent, make_conductor
+from dd_harness.testing import ScriptedAgent
 from dd_sdk.hashing import content_hash
+from support.parts import make_conductor
 
 SECRET = "invented-by-the-agent"
 """In everything that the careless agent says."""

@@ -11,12 +11,12 @@ from starlette.datastructures import Headers
 from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
-from dd_harness.domain.case import Failure
+from dd_harness.domain.failure import Failure
 from dd_harness.domain.request import Request
-from dd_harness.testing import make_conductor
 from dd_harness.upstream.a2a import RemoteAgent
 from dd_harness.upstream.agents_file import AgentEntry
 from support.doubles import serving
+from support.parts import make_conductor
 
 
 @dataclass
@@ -150,7 +150,7 @@ class Governed:
         return problem and {**problem, "slug": problem["type"].rpartition("/")[2]}
 
     def cancel(self):
-        for run in self.conductor.live.runs.values():
+        for run in self.conductor.parts.live.runs.values():
             run.stop(Failure("run-cancelled", "cancelled by the test"))
 
     @property

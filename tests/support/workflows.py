@@ -67,5 +67,5 @@ async def ended(conductor, invocation_id):
 
 
 async def replays(conductor, run):
-    done = await replay(conductor.store, await Record.load(conductor.store, run.id))
+    done = await replay(conductor.parts.store, await Record.load(conductor.parts.store, run.id))
     return done.differences == [] and done.report == run.document["workflow"]

@@ -13,11 +13,12 @@ import psycopg
 import pytest
 from pydantic import SecretStr
 from support.ledgers import cli, closing, draft, segment_files, store_in, store_on  # noqa: F401
+from support.parts import build_conductor
 from support.postgres import program, sql
 from support.processes import COMMAND, Deployment, environment, eventually
 from support.stored_runs import PROFILE, RECORDS, agents, asking
 
-from dd_harness import Settings, build_conductor
+from dd_harness import Settings
 from dd_harness.base.errors import HarnessError
 from dd_harness.ledger.backends import InDatabase
 from dd_harness.ledger.entries import Draft
@@ -95,7 +96,7 @@ async def test_a_backup_taken_under_load_restores_and_a_receipt_shows_the_loss(
     assert "it is missing" in site.command("verify", "--receipt", after.receipt).stdout
     async with site.conductor() as conductor:
         assert (await conductor.read(before.id)).receipt == before.receipt
-        assert await conductor.store.entries(after.id) == []
+        assert await conductor.parts.store.entries(after.id) == []
         new = await conductor.invoke(asking("honest"))
     done = site.command("verify", "--receipt", before.receipt, "--receipt", new.receipt)
     assert done.returncode == 0, done.stdout
@@ -106,7 +107,7 @@ async def test_a_backup_taken_under_load_restores_and_a_receipt_shows_the_loss(
 async def test_a_moved_ledger_is_the_same_ledger(tmp_path, database, outside):
     site = Site(tmp_path, **({"DD_KEYS_DIR": str(tmp_path / "vault")} if outside else {}))
     async with site.conductor() as conductor:
-        store = conductor.store
+        store = conductor.parts.store
         gone = await conductor.invoke(asking("careless"))
         await erase(store, site.files.runs, Erasure(run=gone.id, reason="asked"), TEST_PRINCIPAL)
         old_receipt = (await conductor.invoke(asking("honest"))).receipt
@@ -123,12 +124,14 @@ async def test_a_moved_ledger_is_the_same_ledger(tmp_path, database, outside):
     with pytest.raises(HarnessError, match="was moved to a database; set DD_DATABASE_URL"):
         store_on(site.files.runs)
     async with site.conductor() as conductor:
-        assert [row[1:] for row in await conductor.store.runs(Query())] == [r[1:] for r in rows]
+        assert [row[1:] for row in await conductor.parts.store.runs(Query())] == [
+            r[1:] for r in rows
+        ]
         assert (await conductor.read(last.id)).receipt == last.receipt
-        assert {entry.body for entry in await conductor.store.entries(gone.id)} == {None}
-        assert await conductor.store.counter("c") == 3
+        assert {entry.body for entry in await conductor.parts.store.entries(gone.id)} == {None}
+        assert await conductor.parts.store.counter("c") == 3
         with pytest.raises(Conflict):
-            await conductor.store.append(draft("r", keys=["once"]))
+            await conductor.parts.store.append(draft("r", keys=["once"]))
         await conductor.invoke(asking("honest"))
     assert "in the database already" in site.command("store", "migrate").stdout
     shutil.rmtree(site.files.runs)

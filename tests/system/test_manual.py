@@ -6,13 +6,13 @@ import tomllib
 
 import pytest
 import typer
+from support.parts import make_conductor
 from support.processes import ROOT
 
 from dd_harness import Principal, Settings
 from dd_harness.cli import COMMANDS
 from dd_harness.domain.principal import Asserted
 from dd_harness.server import build_app
-from dd_harness.testing import make_conductor
 from dd_harness.transport.http import Site
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -42,7 +42,7 @@ def test_the_listed_commands_are_all_there_are():
 
 async def test_every_route_is_listed_or_said_to_be_private(tmp_path):
     async with make_conductor(tmp_path) as conductor:
-        site = Site(conductor, Asserted(Principal("p", "p")), "http://h", Settings())
+        site = Site(conductor.parts, Asserted(Principal("p", "p")), "http://h", Settings())
         paths = [route.path for route in build_app(site).routes]
     listed = {path for found, _ in rows("Routes") for path in found} | {"/overview", "/profile"}
     tops = {next((top for top in listed if f"{p}/".startswith(f"{top}/")), p) for p in paths}

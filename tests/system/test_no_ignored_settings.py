@@ -6,13 +6,14 @@ from importlib.metadata import version
 import pytest
 from support.accounts import say
 from support.issuer import issuer
+from support.parts import build_conductor, make_conductor
 from support.processes import ROOT, Deployment, command
 from support.releasing import Releasing, atlas
 from support.wire_agent import WireAgent
 
-from dd_harness import HarnessError, Settings, build_conductor
+from dd_harness import HarnessError, Settings
 from dd_harness.audit.figures import figures
-from dd_harness.testing import PERMISSIVE, TEST_PRINCIPAL, ScriptedAgent, make_conductor
+from dd_harness.testing import PERMISSIVE, TEST_PRINCIPAL, ScriptedAgent
 
 TARGET = {"name": "m", "transport": "openai", "boundary": "local", "model": "m"}
 WITH_MODEL = {"action_class": "advise", "models": ["m"]}
@@ -59,7 +60,7 @@ async def test_a_reload_that_would_blind_a_budget_is_refused(tmp_path, wire):
         deployed(tmp_path, wire, TOKENS, terms="advise")
         with pytest.raises(HarnessError, match="limits nothing"):
             await conductor.reload()
-        assert conductor.snapshot.profile.agents["ours"].models == ("m",)
+        assert conductor.parts.snapshot.profile.agents["ours"].models == ("m",)
 
 
 async def test_a_release_whose_budget_can_see_no_agent_is_refused(tmp_path):
@@ -98,7 +99,7 @@ async def test_the_use_of_an_agent_that_is_not_metered_is_unknown(tmp_path):
     async with make_conductor(tmp_path, *agents, profile=profile) as conductor:
         for name in ("agent", "unlisted"):
             await conductor.invoke(say("", name))
-        found = await figures(conductor.store, TEST_PRINCIPAL, "day")
+        found = await figures(conductor.parts.store, TEST_PRINCIPAL, "day")
     for row in (found.sample, found.agents["agent"]):
         assert (row.model_calls, row.cost, row.unmetered_runs) == (None, None, 1)
     refused = found.agents["unlisted"]

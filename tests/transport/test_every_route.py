@@ -10,9 +10,10 @@ import httpx
 import pytest
 from support.accounts import say
 from support.issuer import issuer
+from support.parts import build_conductor
 from support.processes import ROOT, Deployment
 
-from dd_harness import Settings, build_conductor
+from dd_harness import Settings
 from dd_harness.base.clock import uuid7
 from dd_harness.domain.a2a import OPERATIONS
 from dd_harness.server import build_app
@@ -91,8 +92,8 @@ async def world(tmp_path, provider):
     )
     settings = Settings.from_env(config=deployment.config)
     async with build_conductor(settings, [ScriptedAgent("agent", MARK)]) as conductor:
-        site = Site(conductor, build_identity(settings), "http://127.0.0.1", settings)
-        conductor.closers.append(site.identity.close)
+        site = Site(conductor.parts, build_identity(settings), "http://127.0.0.1", settings)
+        conductor.parts.lifetime.attach(close=site.identity.close)
         app = build_app(site)
         async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url=site.url) as http:
             yield World(site, app, http, provider)
@@ -143,11 +144,13 @@ async def test_no_list_or_count_changes_with_what_another_tenant_does(world):
                 found[row.route] = reply.status_code, reply.text
         return found
 
-    shared, before = world.site.conductor.snapshot, await seen_by("outsider")
+    shared, before = world.site.conductor.parts.snapshot, await seen_by("outsider")
     for row in ROWS:
         if row.make:
             await row.make(world)
-    world.site.conductor.snapshot = shared  # north has published a profile, which tenants share
+    world.site.conductor.parts.snapshots.current = (
+        shared  # north has published a profile, which tenants share
+    )
     await world.call("no", "auditor")
     assert await seen_by("outsider") == before
     assert NORTH_S_SOURCE in (await seen_by("auditor"))["GET /api/harnesses"][1]

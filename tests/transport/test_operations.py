@@ -3,11 +3,11 @@
 import httpx
 import pytest
 from pydantic import BaseModel, Field
+from support.parts import make_conductor
 
 from dd_harness.domain.principal import Asserted, Principal
 from dd_harness.server import build_app
 from dd_harness.settings import Settings
-from dd_harness.testing import make_conductor
 from dd_harness.transport.http import Site
 from dd_harness.transport.rest.operations import Given, Operations
 
@@ -25,7 +25,9 @@ class Noted(BaseModel):
 @pytest.fixture
 async def client_of(tmp_path):
     def client(who):
-        site = Site(conductor, Asserted(Principal(who, who)), "https://h.example/dd", Settings())
+        site = Site(
+            conductor.parts, Asserted(Principal(who, who)), "https://h.example/dd", Settings()
+        )
         api, app = Operations(site), build_app(site)
 
         @api.route("POST", "/notes/{topic}", "Add a note", who=frozenset({"steward"}), reply=Noted)

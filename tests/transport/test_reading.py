@@ -247,7 +247,7 @@ def test_two_callers_with_one_context_id_have_two_conversations(site):
 
 async def test_an_erased_run_stays_listed_and_names_no_one(tmp_path):
     async with conductor_on(tmp_path) as conductor:
-        store, who = conductor.store, TEST_PRINCIPAL
+        store, who = conductor.parts.store, TEST_PRINCIPAL
         _, last = [await conductor.invoke(asking("honest", context_id=CHAT)) for _ in range(2)]
         await store.erase([last.id], [], {}, {})
         detail = listing.detail(await listing.find(store, who, last.id))

@@ -3,13 +3,14 @@
 import httpx
 import pytest
 from starlette.responses import Response
+from support.parts import make_conductor
 from support.processes import Deployment, command
 from support.wire_agent import WireAgent
 
 from dd_harness import Settings
 from dd_harness.domain.principal import Asserted
 from dd_harness.server import build_app
-from dd_harness.testing import PERMISSIVE, TEST_PRINCIPAL, make_conductor
+from dd_harness.testing import PERMISSIVE, TEST_PRINCIPAL
 from dd_harness.transport.http import Site
 from dd_harness.transport.listener import OwnSiteOnly
 from dd_harness.transport.local_access import MarkRemote
@@ -64,7 +65,7 @@ async def test_both_the_peer_and_the_name_it_asks_for_must_be_local(tmp_path, pe
     profile = {**PERMISSIVE, "roles": {"admin": [TEST_PRINCIPAL.id]}}
     async with make_conductor(tmp_path, profile=profile) as conductor:
         settings = Settings(runs=tmp_path)
-        app = build_app(Site(conductor, Asserted(TEST_PRINCIPAL), "http://h", settings))
+        app = build_app(Site(conductor.parts, Asserted(TEST_PRINCIPAL), "http://h", settings))
         transport = httpx.ASGITransport(MarkRemote(app, settings), client=(peer, 1))
         async with httpx.AsyncClient(transport=transport) as client:
             assert (await client.get(f"http://{host}/whoami")).json()["roles"] == roles

@@ -9,12 +9,13 @@ from dataclasses import replace
 import pytest
 from support.accounts import MIT, ask, citing
 from support.issuer import issuer
+from support.parts import make_conductor
 from support.processes import Deployment, eventually
 from support.watched import HTTP, SCRAPE_TOKEN, Scrape, call, envelope_in, hold, log_lines, post
 from support.wire_agent import WireAgent, error
 
 from dd_harness.ledger.record import Record
-from dd_harness.testing import ScriptedAgent, make_conductor
+from dd_harness.testing import ScriptedAgent
 from dd_harness.transport.logs import MAX_UNWRITTEN_BYTES, Log
 from dd_harness.transport.metrics import Metrics, Traffic
 
@@ -140,7 +141,7 @@ def test_the_public_routes_answer_and_are_described(harness):
 async def test_an_evaluations_run_touches_no_metric(tmp_path):
     agent = ScriptedAgent("agent", citing(MIT), grounding_mode="retrieval")
     async with make_conductor(tmp_path, agent) as conductor:
-        first, *rest = await conductor.store.entries((await conductor.invoke(ask())).id)
+        first, *rest = await conductor.parts.store.entries((await conductor.invoke(ask())).id)
         metrics = Metrics(conductor, Traffic())
         for facts, counted in (({"evaluation": "e"}, False), ({}, True)):
             metrics.hear("task", Record([replace(first, facts=first.facts | facts), *rest]))

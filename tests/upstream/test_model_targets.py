@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import BaseModel
 from support.accounts import QUESTION, ask, say
+from support.parts import make_conductor
 from support.processes import ROOT, free_port
 
 import dd_sdk
@@ -20,7 +21,7 @@ from dd_harness.base.errors import ConfigError
 from dd_harness.domain.profile import Terms
 from dd_harness.domain.request import Request
 from dd_harness.ledger.record import Record
-from dd_harness.testing import PERMISSIVE, ScriptedAgent, make_conductor
+from dd_harness.testing import PERMISSIVE, ScriptedAgent
 from dd_harness.upstream.chat import ModelReply
 from dd_harness.upstream.models import Targets, model_call_of
 
@@ -240,7 +241,7 @@ async def test_a_childs_tokens_are_counted_once_in_its_own_envelope(tmp_path):
     agents = asker("delegation"), asker(name="child")
     async with conducting(tmp_path, function("counted", price=PRICE), *agents) as conductor:
         parent = (await conductor.invoke(ask())).document
-        child = (await Record.load(conductor.store, *parent["children"])).ending["envelope"]
+        child = (await Record.load(conductor.parts.store, *parent["children"])).ending["envelope"]
     assert parent["usage"] == child["usage"]
     assert (child["usage"]["model_calls"], child["usage"]["cost"][0]["amount"]) == (1, "0.0000011")
 
@@ -339,7 +340,7 @@ async def test_a_child_spends_from_its_parent_agents_budget(tmp_path):
     policy = budget(per="agent", agents=["agent"], tokens=6000)
     async with conducting(tmp_path, function("plain"), *agents, policy=policy) as conductor:
         parent = (await conductor.invoke(ask())).document
-        child = (await Record.load(conductor.store, *parent["children"])).ending["envelope"]
+        child = (await Record.load(conductor.parts.store, *parent["children"])).ending["envelope"]
         alone = (await conductor.invoke(ask("child"))).document
     said = [run["payload"]["said"].partition(":")[0] for run in (parent, child, alone)]
     assert said == ["Be kind.", "budget-exceeded", "Be kind."]

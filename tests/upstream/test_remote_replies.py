@@ -145,7 +145,9 @@ async def test_a_stream_that_breaks_after_an_event_is_not_repeated(tmp_path, wir
     async with governed(tmp_path, wire.url, idempotent=True) as harness:
 
         async def heard():
-            await until(lambda: any(r.releasing for r in [*harness.conductor.live.runs.values()]))
+            await until(
+                lambda: any(r.releasing for r in [*harness.conductor.parts.live.runs.values()])
+            )
 
         wire.replies = [stream(WORKING, chunk("one"), heard, BROKEN), task()]
         assert (await harness.problem(early=True))["slug"] == "agent-unavailable"

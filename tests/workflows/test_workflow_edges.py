@@ -3,11 +3,12 @@
 import asyncio
 
 import pytest
+from support.parts import make_conductor
 from support.workflows import STEWARD, broken, ended, flow, job, replays, steps_of, until, worker
 
 from dd_harness.ledger.record import Record
 from dd_harness.ledger.store import Query
-from dd_harness.testing import PERMISSIVE, ScriptedAgent, make_conductor
+from dd_harness.testing import PERMISSIVE, ScriptedAgent
 
 NEVER = [{"holds": "false"}]
 
@@ -73,7 +74,7 @@ async def test_a_judge_that_cannot_be_paid_costs_the_agent_no_tries_or_standing(
     async with make_conductor(tmp_path, writer, judge, workflow) as conductor:
         run = await conductor.invoke(job())
         assert await replays(conductor, run)
-        pulls = await conductor.store.scan("pull", after=0)
+        pulls = await conductor.parts.store.scan("pull", after=0)
     assert (len(writer.calls), len(pulls)) == (1, 0)
     assert "the cost gate closed" in run.document["problem"]["detail"]
 

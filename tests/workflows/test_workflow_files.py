@@ -7,13 +7,13 @@ import sys
 
 import pytest
 import yaml
+from support.parts import make_conductor
 from support.processes import ROOT, command
 from support.workflows import STEWARD, ended, worker
 
 from dd_agents import depositor, description_checker, licence_advisor
 from dd_harness import Request
 from dd_harness.base.errors import ConfigError
-from dd_harness.testing import make_conductor
 from dd_harness.upstream.models import Targets
 from dd_harness.workflows.agent import Workflow, load_workflows, read_workflow
 
@@ -106,7 +106,7 @@ async def test_the_reference_workflow_deposits_only_what_is_ready(tmp_path, monk
         ]
         assert (vague.envelope.outcome.degraded, vague.envelope.payload["ready"]) == (True, False)
         assert (ready.state, deposits.exists()) == ("waiting", False)
-        await conductor.desk.decide(ready.envelope.awaits[0], STEWARD, "approve", "Fine")
+        await conductor.parts.reviews.decide(ready.envelope.awaits[0], STEWARD, "approve", "Fine")
         done = (await ended(conductor, ready.id)).envelope
     assert (deposits / done.payload["deposit_id"] / "data" / "a.csv").read_text() == "1.2"
     assert [(c.source_id, c.status, c.retrieval) for c in done.checks.sources] == [

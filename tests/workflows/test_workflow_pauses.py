@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 from support.accounts import MIT, SOURCES, citing
+from support.parts import make_conductor
 from support.workflows import STEWARD, broken, ended, flow, job, replays, statuses, until, worker
 
 from dd_harness.audit.replay import Replayer
@@ -15,7 +16,7 @@ from dd_harness.conductor.reviews import ReviewSearch
 from dd_harness.ledger.record import Record
 from dd_harness.ledger.store import Query
 from dd_harness.ledger.view import owner_of
-from dd_harness.testing import PERMISSIVE, TEST_PRINCIPAL, ScriptedAgent, make_conductor
+from dd_harness.testing import PERMISSIVE, TEST_PRINCIPAL, ScriptedAgent
 
 APPROVING = {**PERMISSIVE, "actions_requiring_approval": ["deposit"]}
 
@@ -43,7 +44,7 @@ class Depositing:
 
 
 async def queue(conductor):
-    page = await conductor.desk.page(STEWARD, ReviewSearch())
+    page = await conductor.parts.reviews.page(STEWARD, ReviewSearch())
     return [item["invocation_id"] for item in page["items"]]
 
 
@@ -63,19 +64,19 @@ async def test_a_step_waits_as_an_ordinary_review_and_the_workflow_goes_on_by_it
         asker = replace(TEST_PRINCIPAL, roles=frozenset({"steward"}))
         for name, who, slug in ((review, asker, "own-work"), (paused.id, STEWARD, "not-found")):
             with pytest.raises(Refused) as refused:
-                await conductor.desk.decide(name, who, "approve", "Fine")
+                await conductor.parts.reviews.decide(name, who, "approve", "Fine")
             assert refused.value.slug == slug
-        await conductor.desk.decide(review, STEWARD, "approve", "Fine")
+        await conductor.parts.reviews.decide(review, STEWARD, "approve", "Fine")
         run = await ended(conductor, paused.id)
         assert (run.envelope.payload["n"], w.calls) == (3, [1, 1, 1])
         assert [check.status for check in run.envelope.checks.sources] == ["verified"]
         assert len(run.envelope.children) == 3
         assert (await conductor.read(review)).envelope.parent_invocation_id == run.id
         assert await replays(conductor, run)
-        replayer = Replayer(conductor.store, [], tmp_path)
+        replayer = Replayer(conductor.parts.store, [], tmp_path)
         for name in (run.id, review):
             assert (
-                await replayer.replay(await Record.load(conductor.store, name))
+                await replayer.replay(await Record.load(conductor.parts.store, name))
             ).result == "same"
 
 
@@ -85,7 +86,7 @@ async def test_a_pause_outlasts_a_restart_and_a_change_of_the_file(tmp_path):
         paused = await conductor.invoke(job())
     w.flow = flow({"id": "other", "agent": "last"})
     async with w.conductor() as conductor:
-        await conductor.desk.decide(paused.envelope.awaits[0], STEWARD, "approve", "Fine")
+        await conductor.parts.reviews.decide(paused.envelope.awaits[0], STEWARD, "approve", "Fine")
         run = await ended(conductor, paused.id)
     assert (run.envelope.payload["n"], w.calls) == (3, [1, 1, 1])
 
@@ -96,7 +97,7 @@ async def test_a_step_that_is_not_approved_fails_the_workflow(tmp_path, ending):
     async with w.conductor(review_expires_s=0.1 if "expired" in ending else 600) as conductor:
         paused = await conductor.invoke(job())
         if "rejected" in ending:
-            await conductor.desk.decide(paused.envelope.awaits[0], STEWARD, "reject", "No")
+            await conductor.parts.reviews.decide(paused.envelope.awaits[0], STEWARD, "reject", "No")
         run = await ended(conductor, paused.id)
     assert (run.envelope.problem.slug, w.calls) == (ending, [1, 0, 0])
 
@@ -105,8 +106,8 @@ async def test_cancelling_a_paused_workflow_withdraws_its_review(tmp_path):
     w = Depositing(tmp_path)
     async with w.conductor() as conductor:
         paused = await conductor.invoke(job())
-        await conductor.upkeep.cancel(
-            owner_of(conductor.store.keys, TEST_PRINCIPAL), paused.id, None
+        await conductor.parts.recovery.cancel(
+            owner_of(conductor.parts.store.keys, TEST_PRINCIPAL), paused.id, None
         )
         assert (await ended(conductor, paused.envelope.awaits[0])).state == "canceled"
         assert await queue(conductor) == []
@@ -121,7 +122,7 @@ async def test_a_failure_beside_a_waiting_step_withdraws_its_review(tmp_path):
     agents = workflow, worker("act", action_class="deposit"), worker("bad", later)
     async with make_conductor(tmp_path, *agents, profile=APPROVING) as conductor:
         run = await conductor.invoke(job())
-        (step,) = await conductor.store.runs(Query(agent="act"))
+        (step,) = await conductor.parts.store.runs(Query(agent="act"))
         assert (run.state, (await ended(conductor, step.id)).state) == ("failed", "canceled")
         assert await replays(conductor, run)
 
@@ -130,15 +131,15 @@ async def test_a_workflow_s_own_approval_lasts_through_its_pauses(tmp_path):
     w = Depositing(tmp_path, action_class="deposit")
     async with w.conductor() as conductor:
         referred = await conductor.invoke(job())
-        await conductor.desk.decide(referred.id, STEWARD, "approve", "Fine")
+        await conductor.parts.reviews.decide(referred.id, STEWARD, "approve", "Fine")
 
         async def paused():
             return ((await conductor.read(referred.id)).document or {}).get("awaits")
 
         assert await until(paused) == await queue(conductor)
         with pytest.raises(Refused, match="has been decided"):
-            await conductor.desk.decide(referred.id, STEWARD, "approve", "Again")
-        await conductor.desk.decide((await paused())[0], STEWARD, "approve", "Fine")
+            await conductor.parts.reviews.decide(referred.id, STEWARD, "approve", "Again")
+        await conductor.parts.reviews.decide((await paused())[0], STEWARD, "approve", "Fine")
         assert (await ended(conductor, referred.id)).state == "completed"
 
 
@@ -148,7 +149,7 @@ async def test_a_pause_passes_up_through_a_workflow_that_is_a_step(tmp_path):
     async with w.conductor(outer, max_delegation_depth=2) as conductor:
         paused = await conductor.invoke(job("outer"))
         assert paused.envelope.awaits == await queue(conductor)
-        await conductor.desk.decide(paused.envelope.awaits[0], STEWARD, "approve", "Fine")
+        await conductor.parts.reviews.decide(paused.envelope.awaits[0], STEWARD, "approve", "Fine")
         run = await ended(conductor, paused.id)
     assert (run.envelope.payload["n"], w.calls) == (3, [1, 1, 1])
     assert [item.source_id for item in run.envelope.evidence] == ["MIT"]
@@ -177,7 +178,7 @@ async def test_a_crash_after_any_entry_goes_on_and_calls_no_agent_twice(tmp_path
     w = Depositing(tmp_path / "whole")
     async with w.conductor() as conductor:
         paused = await conductor.invoke(job())
-        await conductor.desk.decide(paused.envelope.awaits[0], STEWARD, "approve", "Fine")
+        await conductor.parts.reviews.decide(paused.envelope.awaits[0], STEWARD, "approve", "Fine")
         await ended(conductor, paused.id)
     (segment,) = (tmp_path / "whole" / "ledger").rglob("*.jsonl")
     lines = segment.read_bytes().splitlines(keepends=True)
@@ -197,7 +198,7 @@ async def test_a_crash_after_any_entry_goes_on_and_calls_no_agent_twice(tmp_path
 
             async def approved_to_its_end(conductor=conductor):
                 for review in await queue(conductor):
-                    await conductor.desk.decide(review, STEWARD, "approve", "Fine")
+                    await conductor.parts.reviews.decide(review, STEWARD, "approve", "Fine")
                 run = await conductor.read(paused.id)
                 return run.state not in ("working", "waiting") and run
 

@@ -5,6 +5,7 @@ import json
 
 import pytest
 from support.accounts import MIT, SOURCES, account, citing, evidence, reference, the_input
+from support.parts import make_conductor
 from support.workflows import (
     STEWARD,
     broken,
@@ -22,7 +23,7 @@ from dd_harness.conductor.run import Progress
 from dd_harness.ledger.entries import Draft
 from dd_harness.ledger.record import Record
 from dd_harness.ledger.view import owner_of
-from dd_harness.testing import PERMISSIVE, TEST_PRINCIPAL, ScriptedAgent, make_conductor
+from dd_harness.testing import PERMISSIVE, TEST_PRINCIPAL, ScriptedAgent
 from dd_harness.workflows import critique
 from dd_harness.workflows.replay import replay
 from dd_sdk import content_hash
@@ -245,7 +246,7 @@ async def test_confidence_with_a_wrong_answer_gains_nothing_even_after_a_restart
         async with make_conductor(tmp_path, *agents) as conductor:
             runs = [await conductor.invoke(job()) for _ in range(5)]
             assert all([await replays(conductor, run) for run in runs])
-            pulls = [entry.body["pull"] for _, entry in await conductor.store.scan("pull")]
+            pulls = [entry.body["pull"] for _, entry in await conductor.parts.store.scan("pull")]
     assert [(p["member"], p["quality"]) for p in pulls[:2]] == [("boaster", 0), ("meek", 0)]
     assert (len(boaster.calls), len(meek.calls), len(agents[3].calls)) == (1, 1, 8)
 
@@ -260,7 +261,7 @@ async def test_a_verified_correction_lowers_a_member_s_standing_until_it_is_reti
         first, _ = await conductor.invoke(job()), await conductor.invoke(job())
         for action, expected in (("verify", "two"), ("retire", "one")):
             facts = {"action": action, "id": "f", "about": first.id}
-            await conductor.store.append(Draft("feedback-step", None, facts, {}))
+            await conductor.parts.store.append(Draft("feedback-step", None, facts, {}))
             assert (await conductor.invoke(job())).envelope.payload["by"] == expected
 
 
@@ -409,8 +410,8 @@ async def test_cancelling_reaches_the_running_steps_and_starts_no_more(tmp_path)
         told = []
         running = asyncio.create_task(conductor.invoke(job(), watch=told.append))
         await until(lambda: slow.calls)
-        owner = owner_of(conductor.store.keys, TEST_PRINCIPAL)
-        await conductor.upkeep.cancel(owner, told[0].record.id, None)
+        owner = owner_of(conductor.parts.store.keys, TEST_PRINCIPAL)
+        await conductor.parts.recovery.cancel(owner, told[0].record.id, None)
         run = await running
         await until(lambda: slow.cancelled)
         child = await conductor.read(run.envelope.children[0])
@@ -435,7 +436,7 @@ async def test_replay_notices_an_output_that_is_not_the_recorded_one(tmp_path):
     agent = ScriptedAgent("w", reply, grounding_mode="input_only")
     workflow = flow({"id": "a", "agent": "w", "verify": [RIGHT]}, output={"n": "steps.a.payload.n"})
     async with make_conductor(tmp_path, workflow, agent) as conductor:
-        run, store = await conductor.invoke(job()), conductor.store
+        run, store = await conductor.invoke(job()), conductor.parts.store
 
         class Altered:
             holder = store.holder

@@ -1,8 +1,8 @@
 """Judges stored runs again and compares the decisions. It calls nobody and writes nothing."""
 
 import asyncio
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
@@ -11,16 +11,18 @@ from typing import Any, Literal
 from pydantic import SecretStr
 
 from dd_harness.base.errors import HarnessError
-from dd_harness.checks.policy import admit_request, admit_result
-from dd_harness.checks.redaction import screen_reply, screen_request
-from dd_harness.checks.verdict import Reply, Verdict, judge
+from dd_harness.checks.case import Case, Standing
+from dd_harness.checks.decision import Answer, Decision
+from dd_harness.checks.policy import admit_request
+from dd_harness.checks.redaction import screen_request
 from dd_harness.conductor.opening import own_messages
+from dd_harness.conductor.pipeline import decide
 from dd_harness.conductor.recorder import document_key, reply_in
-from dd_harness.domain.answer import text_of
+from dd_harness.domain.answer import Reply, text_of
 from dd_harness.domain.card import Card
-from dd_harness.domain.case import Case, Failure, Referral, Standing
+from dd_harness.domain.failure import Failure, Referral
 from dd_harness.domain.principal import Principal
-from dd_harness.domain.profile import Profile
+from dd_harness.domain.profile import GuardStage, Profile
 from dd_harness.domain.request import Request
 from dd_harness.ledger.manifests import ReleaseFiles
 from dd_harness.ledger.record import WORKING, Record
@@ -37,7 +39,7 @@ ADMITTED = "admitted"
 
 
 @dataclass(frozen=True)
-class Decision:
+class Outcome:
     outcome: str
     """A problem's slug, the status of a released answer, `admitted`, `referred-request` or
     `referred-result`."""
@@ -49,10 +51,10 @@ class Decision:
     """Of what is released."""
 
 
-def as_recorded(ending: Json | None) -> Decision:
+def as_recorded(ending: Json | None) -> Outcome:
     """From the body of a result or a referral."""
     if ending is None:
-        return Decision(ADMITTED)
+        return Outcome(ADMITTED)
     envelope = ending["envelope"]
     checks, withheld = envelope["checks"], ending.get("withheld", {})
     if review := ending.get("review"):
@@ -61,7 +63,7 @@ def as_recorded(ending: Json | None) -> Decision:
         outcome, why = problem["type"].rpartition("/")[2], problem["detail"]
     else:
         outcome, why = envelope["outcome"]["status"], ""
-    return Decision(
+    return Outcome(
         outcome,
         why,
         checks.get("rules", []),
@@ -71,19 +73,19 @@ def as_recorded(ending: Json | None) -> Decision:
     )
 
 
-def of_verdict(stop: Failure | Referral | None, verdict: Verdict, rules: list[Json]) -> Decision:
+def as_decided(decision: Decision) -> Outcome:
+    answer, stop = decision.answer, decision.referral or decision.failure
     if isinstance(stop, Referral):
         outcome, why = f"referred-{stop.stage}", stop.reason
     else:
-        outcome, why = (stop.slug, stop.detail) if stop else (verdict.outcome["status"], "")
-    findings = [finding.in_full() for finding in verdict.findings]
-    sources = [check.in_full() for check in verdict.sources]
-    return Decision(
-        outcome, why, rules, findings, sources, None if stop else _hash(verdict.payload)
-    )
+        outcome, why = (stop.slug, stop.detail) if stop else (answer.outcome["status"], "")
+    findings = [finding.in_full() for finding in decision.findings]
+    sources = [record.source_check() for record in answer.records]
+    payload_hash = None if stop else _hash(answer.payload)
+    return Outcome(outcome, why, decision.rulings, findings, sources, payload_hash)
 
 
-def differences(recorded: Decision, replayed: Decision, *, exact: bool = True) -> list[str]:
+def differences(recorded: Outcome, replayed: Outcome, *, exact: bool = True) -> list[str]:
     """Each way in which they disagree; without `exact`, only in the outcome. Wording is ignored."""
     before, after = _verdicts(recorded), _verdicts(replayed)
     return [
@@ -93,7 +95,7 @@ def differences(recorded: Decision, replayed: Decision, *, exact: bool = True) -
     ]
 
 
-def _verdicts(decision: Decision) -> dict[str, str]:
+def _verdicts(decision: Outcome) -> dict[str, str]:
     sources = as_compared(decision.sources, decision.findings)
     return {
         "outcome": decision.outcome,
@@ -125,8 +127,8 @@ class Replayed:
     agent_id: str
     started: str
     result: Literal["same", "differs", "unreplayable"] = "same"
-    recorded: Decision | None = None
-    replayed: Decision | None = None
+    recorded: Outcome | None = None
+    replayed: Outcome | None = None
     differences: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """What was taken as recorded, or why the run cannot be replayed."""
@@ -150,6 +152,70 @@ class _Attempt:
 
     def redacted(self, where: str) -> bool:
         return self.ending is not None and where in self.ending["envelope"].get("redactions", {})
+
+
+class _NoAnswer(Exception):
+    """The call is admitted, but the attempt has no answer to go on with."""
+
+
+class _Recorded:
+    """The pipeline's effects, as one attempt recorded them."""
+
+    def __init__(
+        self, case: Case, attempt: _Attempt, reply: Reply | None, notes: list[str]
+    ) -> None:
+        self.held = None if attempt.called else reply
+        self._case = case
+        self._attempt = attempt
+        self._reply = reply
+        self._notes = notes
+        self._recorded = as_recorded(attempt.ending)
+
+    def timing(self, step: str) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    async def spend_exceptions(self, names: Sequence[str]) -> None:
+        """The case has only those exceptions that the run could use."""
+
+    async def reserve(self) -> Failure | None:
+        if self._attempt.ending is None:
+            self._notes.append(
+                "an attempt was cut off or paused, so only its admission is replayed"
+            )
+            raise _NoAnswer
+        if self._reply is None and (stopped := self._from_outside()):
+            return stopped
+        if not self._attempt.called:
+            raise _NoAnswer
+        return None
+
+    async def ask_guards(self, stage: GuardStage, shown: Json) -> tuple[list[Json], Failure | None]:
+        if stage == "output" and (stopped := self._from_outside()):
+            return [], stopped
+        judged = {j["guard"]: j for j in self._attempt.checks("guards") if j["stage"] == stage}
+        judgements = []
+        for guard in self._case.guards(stage):
+            if guard.mode == "enforce":
+                if guard.agent not in judged:
+                    raise _Unreplayable(f"the guard {guard.agent!r} never judged its {stage}")
+                self._notes.append("guards' judgements are taken as recorded")
+                judgements.append(judged[guard.agent] | {"mode": guard.mode})
+                if judgements[-1]["status"] != "passed":
+                    break
+        return judgements, None
+
+    async def call(self, hold_stream: bool) -> Reply:
+        if self._reply:
+            return self._reply
+        if self._recorded.outcome == "referred":
+            raise _Unreplayable("an evaluation keeps no answer that it would have referred")
+        raise _NoAnswer
+
+    def _from_outside(self) -> Failure | None:
+        if self._recorded.outcome not in _FROM_OUTSIDE:
+            return None
+        self._notes.append(f"its ending, {self._recorded.outcome}, is taken as recorded")
+        return Failure(self._recorded.outcome, self._recorded.why)
 
 
 class Replayer:
@@ -188,69 +254,44 @@ class Replayer:
             return replace(unknown, result="unreplayable", notes=[str(why)])
         return replace(done, notes=list(dict.fromkeys(done.notes)))
 
-    async def _again(self, attempt: _Attempt, other: Profile | None, notes: list[str]) -> Decision:
-        """The conductor's steps, with the stored reply in place of the call."""
-        case, ending = await self._case(attempt, other, notes), attempt.ending or {}
-        recorded, admission = as_recorded(attempt.ending), admit_request(case)
-        rules = admission.ruling.noted
-        if admission.stop is _NO_CARD:
+    async def _again(self, attempt: _Attempt, other: Profile | None, notes: list[str]) -> Outcome:
+        """The pipeline, with the record in place of agents and guards."""
+        case, recorded = await self._case(attempt, other, notes), as_recorded(attempt.ending)
+        ending = attempt.ending or {}
+        reply = await reply_in(self._store, ending) if "reply" in ending else None
+        if reply and case.is_plain and not recorded.sources:  # older releases listed no reads
+            reply = replace(
+                reply, witnessed=[s for s in reply.witnessed if s["name"] != "retrieval"]
+            )
+        try:
+            decision = await decide(case, _Recorded(case, attempt, reply, notes), {})
+        except _NoAnswer:
+            return Outcome(
+                ADMITTED, "there is no answer to check", admit_request(case).ruling.noted
+            )
+        if decision.failure == _NO_CARD:
             if (
                 not recorded.outcome.startswith("agent-")
                 or recorded.outcome == "agent-not-permitted"
             ):
-                return Decision(ADMITTED, "the agent gave no card then, so no rule was applied")
+                return Outcome(ADMITTED, "the agent gave no card then, so no rule was applied")
             notes.append("that the agent gave no card is taken as recorded")
             return recorded
-        if admission.stop:
-            return _decision(case, admission.stop, Verdict(), rules)
-        if "reply" not in ending and recorded.outcome in _FROM_OUTSIDE:
-            notes.append(f"its ending, {recorded.outcome}, is taken as recorded")
-            return replace(recorded, rules=rules)
-        if attempt.called and ending and (stop := _guards(case, attempt, "input", notes)):
-            return of_verdict(stop, Verdict(), rules)
-        if "reply" not in ending:
-            if attempt.called and recorded.outcome == "referred":
-                raise _Unreplayable("an evaluation keeps no answer that it would have referred")
-            if attempt.ending is None:
-                notes.append("an attempt was cut off or paused, so only its admission is replayed")
-            return Decision(ADMITTED, "there is no answer to check", rules)
-        reply = await reply_in(self._store, ending)
-        verdict = await self._judged(case, reply, attempt.opening["sources_digest"])
-        if not verdict.withheld and case.guards("output"):
-            if recorded.outcome in _FROM_OUTSIDE:
-                notes.append(f"its ending, {recorded.outcome}, is taken as recorded")
-                verdict = verdict.withholding(Failure(recorded.outcome, recorded.why))
-            else:
-                verdict = verdict.withholding(_guards(case, attempt, "output", notes))
-        referral = None
-        if not verdict.withheld and verdict.outcome and case.rules_on_results:
-            admission = admit_result(case, verdict.all_said)
-            rules += admission.ruling.noted
-            if isinstance(admission.stop, Referral):
-                referral = admission.stop
-            else:
-                verdict = verdict.withholding(admission.stop)
-        outward = case.profile.privacy.external and await self._answers_outward(attempt.opening)
-        if outward and not verdict.withheld:
-            verdict = await self._outward(case, attempt, reply, verdict, notes)
-        policy = case.profile.privacy.stored
-        _, verdict = await screen_reply(policy, reply, verdict, case.is_plain, {})
-        stop_at = verdict.failure if verdict.withheld else referral or verdict.failure
-        return _decision(case, stop_at, _as_joined_then(verdict, ending), rules)
+        if decision.reply:
+            await self._check_sources_at_hand(decision, attempt.opening["sources_digest"])
+            if case.answers_outward and attempt.redacted("external") and not decision.withheld:
+                await self._outward(decision, attempt, notes)
+            _join_as_then(decision.answer, ending)
+        return as_decided(decision)
 
-    async def _outward(
-        self, case: Case, attempt: _Attempt, reply: Reply, verdict: Verdict, notes: list[str]
-    ) -> Verdict:
-        """The privacy gate before an external parent. The ledger has only what it let through."""
-        policy, recorded = case.profile.privacy.external, as_recorded(attempt.ending)
-        if attempt.redacted("external"):
-            own: Profile = await self._document(attempt.opening["policy_digest"], "profile")
-            if own.privacy.external != policy:
-                raise _Unreplayable(_KEPT_OUT)
-            if recorded.outcome == "privacy-refused":
-                notes.append("the privacy gate's refusal of the answer is taken as recorded")
-                return verdict.withholding(Failure(recorded.outcome, recorded.why))
-        return (await screen_reply(policy, reply, verdict, case.is_plain, {}, "external"))[1]
+    async def _outward(self, decision: Decision, attempt: _Attempt, notes: list[str]) -> None:
+        """The ledger has only what the privacy gate let through to an external parent."""
+        own: Profile = await self._document(attempt.opening["policy_digest"], "profile")
+        if own.privacy.external != decision.case.profile.privacy.external:
+            raise _Unreplayable(_KEPT_OUT)
+        if (recorded := as_recorded(attempt.ending)).outcome == "privacy-refused":
+            notes.append("the privacy gate's refusal of the answer is taken as recorded")
+            decision.stop(Failure(recorded.outcome, recorded.why))
 
     async def _reply_was_redacted(self, attempt: _Attempt) -> bool:
         """Then the checks read other words than those that are stored, and may well differ."""
@@ -285,12 +326,18 @@ class Replayer:
             notes.append("that no release covered the call is taken as recorded")
         else:
             standing = replace(standing, refusal=screened.refusal)
+        principal = profile.with_roles(Principal.restored(opening["principal"]))
+        kind = request.kind(
+            has_parent="parent" in opening, in_evaluation=bool(principal.evaluation)
+        )
+        pinned, _ = await self._document(opening["sources_digest"], "sources")
+        terms = profile.agents.get(request.agent_id)
         return Case(
             invocation_id=opening["invocation_id"],
             at=datetime.fromisoformat(opening["at"]),
             agent_id=request.agent_id,
             input=screened.sent.input,
-            principal=profile.with_roles(Principal.restored(opening["principal"])),
+            principal=principal,
             profile=profile,
             card=await self._document(digest, "card") if digest else _NO_CARD,
             turn=opening["turn"],
@@ -298,23 +345,23 @@ class Replayer:
             said=own_messages(opening.get("earlier", {}), request.message),
             earlier_artifacts=opening.get("earlier", {}).get("artifacts", ()),
             lineage=tuple(opening.get("lineage", ())),
-            is_guard=request.guard_s is not None,
+            kind=kind,
+            sources=pinned.of_tenant(principal.tenant).only(terms.sources if terms else None),
+            answers_outward=bool(profile.privacy.external) and await self._answers_outward(opening),
             standing=standing,
         )
 
-    async def _judged(self, case: Case, reply: Reply, digest: str) -> Verdict:
-        found, lost = await self._document(digest, "sources")
+    async def _check_sources_at_hand(self, decision: Decision, digest: str) -> None:
+        case, (_, lost) = decision.case, await self._document(digest, "sources")
         tenant, allowed = case.principal.tenant, case.terms.sources
-        verdict = judge(case, reply, found.of_tenant(tenant).only(allowed))
-        cited = {check.cited.snapshot_ref for check in verdict.sources}
-        scanned = case.terms.identifiers != "off" and not reply.failure
+        cited = {record.snapshot_ref for record in decision.answer.records}
+        scanned = case.terms.identifiers != "off" and bool(decision.answer.outcome)
         for pin in lost:
             refs = set(pin.snapshot_refs)
             given = (allowed is None or refs & set(allowed)) and tenant in (pin.tenants or [tenant])
             if given and (refs & cited or (scanned and pin.id_pattern)):
                 ref = pin.snapshot_refs[0]
                 raise _Unreplayable(f"the source {ref!r} (sha256 {pin.sha256}) is not at hand")
-        return verdict
 
     async def _document(self, digest: str, what: str) -> Any:
         if digest not in self._held:
@@ -352,25 +399,16 @@ class Replayer:
         return Sources(found), lost
 
 
-def _decision(
-    case: Case, stop: Failure | Referral | None, verdict: Verdict, rules: list[Json]
-) -> Decision:
-    if isinstance(stop, Referral) and case.principal.evaluation:  # nobody can be asked
-        return Decision("referred", stop.reason, rules)
-    return of_verdict(stop, verdict, rules)
-
-
-def _as_joined_then(verdict: Verdict, ending: Json) -> Verdict:
+def _join_as_then(answer: Answer, ending: Json) -> None:
     """Older releases gave each piece of a plain agent's text a line. That is the same answer."""
-    turn, then = verdict.turn, ending["envelope"].get("payload") or {}
-    if turn is None or verdict.payload is None:
-        return verdict
+    turn, then = answer.turn, ending["envelope"].get("payload") or {}
+    if turn is None or answer.payload is None:
+        return
     last = [turn.message] if turn.message else []
     pieces = [text_of(artifact["parts"], "") for artifact in turn.artifacts]
     pieces += [text_of(message["parts"]) for message in (last if turn.parts else turn.history)]
-    if then.get("message_text") != (lines := "\n".join(filter(None, pieces))):
-        return verdict
-    return replace(verdict, payload={**verdict.payload, "message_text": lines})
+    if then.get("message_text") == (lines := "\n".join(filter(None, pieces))):
+        answer.payload["message_text"] = lines
 
 
 def _attempts(record: Record) -> Iterator[_Attempt]:
@@ -404,17 +442,3 @@ def _standing(attempt: _Attempt, own: Profile, profile: Profile) -> Standing:
         exceptions={rule: name for rule, name in standing.exceptions.items() if rule in kept},
         circuit_open_until=standing.circuit_open_until if circuit else None,
     )
-
-
-def _guards(case: Case, attempt: _Attempt, stage: str, notes: list[str]) -> Failure | None:
-    judged = {j["guard"]: j["status"] for j in attempt.checks("guards") if j["stage"] == stage}
-    for guard in case.guards(stage):
-        if guard.mode == "observe":
-            continue
-        if guard.agent not in judged:
-            raise _Unreplayable(f"the guard {guard.agent!r} never judged its {stage}")
-        notes.append("guards' judgements are taken as recorded")
-        if (status := judged[guard.agent]) != "passed":
-            slug = "policy-denied" if status == "objected" else "agent-unavailable"
-            return Failure(slug, f"the guard {guard.agent!r} did not pass the {stage}")
-    return None

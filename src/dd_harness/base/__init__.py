@@ -2,5 +2,5 @@
 
 `errors` and `problems` say what went wrong, `config` reads YAML into models, and `http` makes
 outgoing requests, with `urls`, `retry` and `scrub` beside it. `jobs` runs work in the background.
-`clock`, `files`, `trace` and `values` are small helpers.
+`clock`, `files` and `trace` are small helpers.
 """

@@ -1,6 +1,7 @@
 """Pure functions from values to findings. Nothing here calls an agent or writes an entry.
 
-`policy`, `budgets` and `second_person` say what is allowed. `grounding` and `citations` say whether
-an answer rests on its evidence, and `verdict` sums them up. `detectors` finds personal data and
-secrets, `privacy` applies a policy to a value, and `redaction` applies it to a run.
+Checks read a `case` and fill a `decision`. `policy`, `budgets` and `second_person` say what is
+allowed. `answers` reads an agent's reply, and `grounding` and `citations` say whether it rests on
+its evidence. `detectors` finds personal data and secrets, `privacy` applies a policy to a value,
+and `redaction` applies it to a run.
 """

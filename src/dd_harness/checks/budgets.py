@@ -7,7 +7,8 @@ from decimal import ROUND_CEILING, Decimal
 
 from dd_harness.base.clock import stamp
 from dd_harness.base.errors import Refused
-from dd_harness.domain.case import Case, Failure
+from dd_harness.checks.case import Case
+from dd_harness.domain.failure import Failure
 from dd_harness.domain.profile import Budget
 from dd_harness.domain.usage import Usage
 from dd_harness.ledger.keys import Keys
@@ -55,7 +56,7 @@ def for_call(keys: Keys, case: Case) -> Charge:
     """One call. An agent with models is not called once its tokens or money are all spent."""
     charge = Charge()
     for name, measure, budget, limit in _counters(keys, case, case.at):
-        if measure == "calls" and not case.is_guard:
+        if measure == "calls" and case.kind != "guard":
             charge._add(name, measure, budget, 1, limit)
         elif measure != "calls" and case.terms.models and limit:
             charge._add(name, measure, budget, 0, limit - 1)

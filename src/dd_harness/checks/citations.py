@@ -2,111 +2,139 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
 from urllib.parse import unquote
 
+import orjson
+
+from dd_harness.checks.case import Case
+from dd_harness.checks.decision import Answer, Mention, check
 from dd_harness.checks.grounding import Account, Citation, is_own
 from dd_harness.domain.answer import Output, readable, readings, strings_in
 from dd_harness.domain.card import Path
-from dd_harness.domain.case import Case
+from dd_harness.domain.evidence import Evidence, Known
 from dd_harness.domain.finding import Finding
-from dd_harness.ledger.view import _OF_CONTENT
-from dd_harness.sources.library import Sources
-from dd_harness.sources.table import Pinned, Source
+from dd_harness.ledger.view import OF_CONTENT
+from dd_harness.sources.table import Source
 from dd_sdk.documents import Json
 
-Copies = Mapping[tuple[str | None, str], Pinned | Literal["missing", "barred"]]
-"""By snapshot ref and id. A ref that is not pinned has no key; `barred` is for want of a scope."""
+MAX_LISTED_BYTES = 2**20
+"""Of the records that a plain agent read, its envelope has so much content. The rest are named."""
 
 
-@dataclass(slots=True)
-class SourceCheck:
-    cited: Citation
-    status: str
-    retrieval: str | None
-
-    def in_full(self) -> Json:
-        named = {"source_id": self.cited.source_id, "snapshot_ref": self.cited.snapshot_ref}
-        return {**named, "status": self.status, "retrieval": self.retrieval}
-
-
-def cited_records(account: Account) -> list[Citation]:
-    """Each record once: the evidence, and references that no evidence item stands for."""
+def records_cited(account: Account) -> list[Evidence]:
+    """Each once: the account's evidence, and references that no evidence item stands for."""
     records = {(item.key, item.snapshot_ref): item for item in account.evidence}
     covered = {*records, *((item.key, None) for item in account.evidence)}
     for ref in account.references:
         if (ref.key, ref.snapshot_ref) not in covered:
             records.setdefault((ref.key, ref.snapshot_ref), ref)
-    return [cited for cited in records.values() if not is_own(cited.source_id)]
-
-
-def look_up(account: Account, sources: Sources) -> Copies:
-    return {
-        (cited.snapshot_ref, cited.source_id): (
-            source.get(cited.source_id) or "missing"
-            if account.case.may_read(source.pin.scope)
-            else "barred"
-        )
-        for cited in cited_records(account)
-        if (source := sources.get(cited.snapshot_ref))
+    known: dict[tuple[str, str], Any] = account.inherited | {
+        span.key: "claimed" for span in account.retrievals
     }
+    known |= {span.key: "witnessed" for span in account.retrievals if span.witnessed}
+    pinned = (cited for cited in records.values() if not is_own(cited.source_id))
+    return [_compared(account.case, cited, known.get(cited.key)) for cited in pinned]
 
 
-def check_sources(
-    account: Account, copies: Copies, linted: Iterable[Finding]
-) -> tuple[list[SourceCheck], list[Finding]]:
-    """A record with the true hash is still a `mismatch` if its content or a quote of it is not."""
-    faults = {finding.path for finding in linted if finding.rule in _OF_CONTENT}
-    altered = {(e.key, e.snapshot_ref): e for e in account.evidence if e.path in faults}
-    misquoted = (
-        c for c in (*account.references, *account.evidence) if (*c.path, "quote") in faults
-    )
-    unlike = {cited.key for cited in (*altered.values(), *misquoted)}
-    retrieval = account.inherited | {span.key: "claimed" for span in account.retrievals}
-    retrieval |= {span.key: "witnessed" for span in account.retrievals if span.witnessed}
-    checks, findings = [], []
-    for cited in cited_records(account):
-        status, finding = _compare(account, cited, copies)
-        if status == "verified" and cited.key in unlike:
-            status = "mismatch"
-        shown = altered.get((cited.key, cited.snapshot_ref), cited)
-        checks.append(SourceCheck(shown, status, retrieval.get(cited.key)))
-        if finding:
-            findings.append(finding)
-    return checks, findings
+def records_read(case: Case, witnessed: Sequence[Json]) -> list[Evidence]:
+    """Each record that a plain agent read through its grant, once."""
+    spans = (span["attributes"] for span in witnessed if span["name"] == "retrieval")
+    read = dict.fromkeys((s["source_id"], s["content_hash"], s["snapshot_ref"]) for s in spans)
+    cited = (Citation(("evidence", position), *named) for position, named in enumerate(read))
+    return [_compared(case, one, "witnessed") for one in cited]
 
 
-def _compare(account: Account, cited: Citation, copies: Copies) -> tuple[str, Finding | None]:
-    pinned = copies.get((cited.snapshot_ref, cited.source_id))
-    if isinstance(pinned, Pinned) and pinned.content_hash == cited.content_hash:
-        return "verified", None
+def records_named(case: Case, answer: Answer) -> list[Evidence]:
+    """The pinned records that an answer names without having cited or read them."""
+    known, named = {item.source_id for item in answer.evidence}, []
+    for mention in answer.mentions:
+        name, ref = mention.identifier, mention.snapshot_ref
+        source = None if name in known else case.sources.get(ref)
+        if source and (pinned := source.get(name)):
+            content = pinned.content if case.may_read(source.pin.scope) else None
+            named.append(Evidence("record", name, content, "named", pinned.content_hash, ref))
+    return named
+
+
+def listing_of(records: Sequence[Evidence]) -> list[Json]:
+    """The records as an envelope lists them."""
+    room, listed = MAX_LISTED_BYTES, []
+    for record in records:
+        item = {
+            name: getattr(record, name) for name in ("source_id", "content_hash", "snapshot_ref")
+        }
+        if room > 0 and record.content is not None:
+            room -= len(orjson.dumps(record.content))
+            item |= {"content": record.content} if room >= 0 else {}
+        listed.append(item)
+    return listed
+
+
+def _compared(case: Case, cited: Citation, known: Known | None) -> Evidence:
+    named = cited.content_hash, cited.snapshot_ref
+    record = partial(Evidence, "record", cited.source_id, path=cited.path)
     found = {**cited.found, "snapshot_ref": cited.snapshot_ref}
-    if pinned is None:
+    source = case.sources.get(cited.snapshot_ref)
+    if source is None:
         cause = "the snapshot_ref is not pinned here for this agent"
         remedy = "name a snapshot that sources.yaml pins"
-        warning = account.case.terms.unresolved == "warn"
-        return "unresolved", Finding("S3", cited.path, cause, remedy, found, warning)
-    if pinned == "barred":
+        fault = Finding("S3", cited.path, cause, remedy, found, case.terms.unresolved == "warn")
+        return record(None, known, *named, "unresolved", fault)
+    if not case.may_read(source.pin.scope):
         cause = "the caller lacks the scope that this source requires"
-        return "unresolved", Finding("S3", cited.path, cause, "sign in with that scope", found)
-    if pinned == "missing":
+        fault = Finding("S3", cited.path, cause, "sign in with that scope", found)
+        return record(None, known, *named, "unresolved", fault)
+    if (pinned := source.get(cited.source_id)) is None:
         cause = "the pinned copy holds no record with this id"
-        return "missing", Finding("S1", cited.path, cause, "cite a record that exists", found)
-    cause = "the pinned record has another hash"
-    found["pinned_hash"] = pinned.content_hash
-    return "mismatch", Finding("S2", cited.path, cause, "cite the record unchanged", found)
+        fault = Finding("S1", cited.path, cause, "cite a record that exists", found)
+        return record(None, known, *named, "missing", fault)
+    if pinned.content_hash != cited.content_hash:
+        found["pinned_hash"] = pinned.content_hash
+        cause = "the pinned record has another hash"
+        fault = Finding("S2", cited.path, cause, "cite the record unchanged", found)
+        return record(pinned.content, known, *named, "mismatch", fault)
+    return record(pinned.content, known, *named, "verified")
 
 
-def quotes_occur(account: Account, copies: Copies) -> Iterator[Finding]:
-    """Q1: within one string value, after NFC and collapsing white space."""
-    texts: dict[tuple[str, str], list[str]] = {}
+def without_false_verification(answer: Answer, findings: Sequence[Finding]) -> list[Evidence]:
+    """A record with the true hash is still a `mismatch` if its content or a quote of it is not."""
+    faults, account = {f.path for f in findings if f.rule in OF_CONTENT}, answer.account
+    if not faults or account is None:
+        return answer.evidence
+    altered: dict[tuple[str, str | None], Path] = {
+        item.key: item.path for item in account.evidence if item.path in faults
+    }
+    cited = (*account.references, *account.evidence)
+    unlike = {one.key for one in cited if (*one.path, "quote") in faults} | altered.keys()
+    return [
+        replace(item, status="mismatch", path=altered.get(item.key, item.path))
+        if item.status == "verified" and item.key in unlike
+        else item
+        for item in answer.evidence
+    ]
+
+
+@check(applies=lambda case: case.spec)
+def records_are_pinned(case: Case, answer: Answer) -> Iterator[Finding]:
+    """S1 to S3: each cited record is in its pinned source, unchanged."""
+    return (record.fault for record in answer.records if record.fault)
+
+
+@check(applies=lambda case: case.spec)
+def quotes_occur(case: Case, answer: Answer) -> Iterator[Finding]:
+    """Q1: a quote stands within one string of what it cites, after NFC and collapsing spaces."""
+    account, texts = answer.account, dict[tuple[str, str], list[str]]()
+    if account is None or answer.passed_before:
+        return
     for ref in (*account.references, *account.evidence):
         if ref.quote is None:
             continue
         if ref.key not in texts:
-            texts[ref.key] = [_normal(text) for text in strings_in(_record(account, copies, ref))]
+            texts[ref.key] = [_normal(text) for text in strings_in(_content(answer, account, ref))]
         quote = _normal(ref.quote)
         if not quote or not any(quote in text for text in texts[ref.key]):
             cause = "the quote does not occur in the cited record"
@@ -116,15 +144,12 @@ def quotes_occur(account: Account, copies: Copies) -> Iterator[Finding]:
             )
 
 
-def _record(account: Account, copies: Copies, ref: Citation) -> Any:
+def _content(answer: Answer, account: Account, ref: Citation) -> Any:
     """The harness's own copy of what is cited; failing that, the agent's, which E1 has hashed."""
-    if ref.source_id == account.case.input_ref:
-        return account.case.input
-    if ref.source_id.startswith("invocation:"):
-        return account.children.get(ref.source_id.removeprefix("invocation:"))
-    for copy in copies.values():
-        if isinstance(copy, Pinned) and (copy.source_id, copy.content_hash) == ref.key:
-            return copy.content
+    for item in answer.evidence:
+        same = item.key == ref.key if item.status == "verified" else item.kind != "record"
+        if same and item.source_id == ref.source_id:
+            return item.content
     return next((item.content for item in account.evidence if item.key == ref.key), None)
 
 
@@ -141,24 +166,14 @@ _OPAQUE = re.compile(r"[0-9a-f]{64}|[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}"
 _NEXT_SENTENCE = re.compile(r"[.:!?]?[A-Z][a-z]")
 
 
-@dataclass(frozen=True)
-class Mention:
-    path: Path
-    identifier: str
-    snapshot_ref: str | None
-    """A source that holds it, if any does."""
-    echoed: bool
-    """The caller said it first, or a pinned record that the answer cites does."""
-
-
-def watched(case: Case, sources: Sources) -> list[Source]:
+def watched(case: Case) -> list[Source]:
     """The sources whose identifiers are looked for in this agent's answers."""
-    return [] if case.terms.identifiers == "off" else [s for s in sources if s.pattern]
+    return [] if case.terms.identifiers == "off" else [s for s in case.sources if s.pattern]
 
 
-def mentions_in_output(case: Case, output: Output, sources: Sources) -> list[Mention]:
+def mentions_in_output(case: Case, output: Output, records: Sequence[Evidence]) -> list[Mention]:
     """Of a plain agent, whose messages and artifacts are released as they are."""
-    mentions = _mentions(case, sources, _output_texts(output))
+    mentions = _mentions(case, _output_texts(output), records)
     known = {m.identifier for m in mentions if m.snapshot_ref or m.echoed}
     longest = max(map(len, known), default=0)
 
@@ -171,25 +186,19 @@ def mentions_in_output(case: Case, output: Output, sources: Sources) -> list[Men
     return [m for m in mentions if m.path != _ACROSS_PIECES or not runs_on(m.identifier)]
 
 
-def mentions_in_account(
-    account: Account, checks: Sequence[SourceCheck], copies: Copies, sources: Sources
-) -> list[Mention]:
+def mentions_in_account(account: Account, records: Sequence[Evidence]) -> list[Mention]:
     """Of a contract agent. An id that rule S1 has found missing is not reported twice."""
-    pinned = (copy.content for copy in copies.values() if isinstance(copy, Pinned))
-    given = (text for content in pinned for text in strings_in(content, keys=True))
-    missing = {check.cited.source_id for check in checks if check.status == "missing"}
-    mentions = _mentions(account.case, sources, _account_texts(account, sources), given)
+    missing = {record.source_id for record in records if record.status == "missing"}
+    mentions = _mentions(account.case, _account_texts(account), records)
     return [mention for mention in mentions if mention.identifier not in missing]
 
 
-def _mentions(
-    case: Case, sources: Sources, released: Texts, given: Iterable[str] = ()
-) -> list[Mention]:
-    patterned = watched(case, sources)
+def _mentions(case: Case, released: Texts, records: Sequence[Evidence]) -> list[Mention]:
+    patterned = watched(case)
     if not patterned:
         return []
     said = [text for message in case.said for text in readable(message, "\n")]
-    said += [*strings_in(case.input, keys=True), *given]
+    said += strings_in([case.input, *(record.content for record in records)], keys=True)
     echoed = {found for found, _ in _matches(said, patterned)}
     places: dict[str, Path] = {}
     holders: dict[str, str] = {}
@@ -201,24 +210,25 @@ def _mentions(
     return [Mention(path, name, holders.get(name), name in echoed) for name, path in places.items()]
 
 
-def identifiers_exist(case: Case, mentions: Sequence[Mention]) -> Iterator[Finding]:
-    """T1."""
-    cause = "the answer holds an identifier that its source lacks"
+@check(applies=watched, holds_stream=lambda case: case.terms.identifiers == "enforce")
+def identifiers_exist(case: Case, answer: Answer) -> Iterator[Finding]:
+    """T1: an identifier that fits a source's pattern is in that source."""
+    cause = "it names an identifier that is not in the pinned source"
     remedy = "have the agent look identifiers up, or pin a newer copy of the source"
     observed = case.terms.identifiers == "observe"
-    for mention in mentions:
+    for mention in answer.mentions:
         if mention.snapshot_ref is None and not mention.echoed:
             found = {"source_id": mention.identifier}
             yield Finding("T1", mention.path, cause, remedy, found, warning=observed)
 
 
-def _account_texts(account: Account, sources: Sources) -> Texts:
+def _account_texts(account: Account) -> Texts:
     """Digits in a hash, a run's id or a span's token count are no identifier."""
     ours = {account.case.input_ref, account.case.invocation_id, *account.children}
     ours |= {f"invocation:{child}" for child in account.children}
     ours |= {cited.content_hash for cited in (*account.references, *account.evidence)}
     ours |= {span.attributes["content_hash"] for span in account.spans if span.name == "retrieval"}
-    ours |= {ref for source in sources for ref in source.pin.snapshot_refs}
+    ours |= {ref for source in account.case.sources for ref in source.pin.snapshot_refs}
 
     def texts(value: object) -> Iterator[str]:
         return (text for text in strings_in(value, keys=True) if text not in ours)

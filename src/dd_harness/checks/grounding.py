@@ -7,10 +7,11 @@ from datetime import UTC, datetime
 from typing import Any, get_args
 
 from dd_harness.base.clock import stamp
+from dd_harness.checks.case import Case
 from dd_harness.domain.answer import Output, joined
 from dd_harness.domain.card import Path, Spec
-from dd_harness.domain.case import Case, Failure
 from dd_harness.domain.events import PAUSED
+from dd_harness.domain.failure import Failure
 from dd_harness.domain.finding import Finding
 from dd_sdk.contract import RESULT_ARTIFACT, Status
 from dd_sdk.documents import DocumentError, Json, check_contract

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
-from dd_harness.base.values import immutable
+from dd_harness.checks.case import Case
 from dd_harness.domain.card import MESSAGE_SCHEMAS
-from dd_harness.domain.case import Case, Failure, Referral
 from dd_harness.domain.expressions import Unevaluable, holds, variables
+from dd_harness.domain.failure import Failure, Referral
 from dd_harness.domain.profile import Rule, Stage
 from dd_sdk.documents import Json
 
@@ -25,7 +25,9 @@ def apply_rules(case: Case, stage: Stage, answer: Json | None = None) -> Ruling:
     """`answer` holds a result's `outcome`, `evidence` and, if it has one, `payload`."""
     ruling = Ruling()
     rules = (
-        [] if case.is_guard else [r for r in case.profile.rules if r.covers(stage, case.agent_id)]
+        []
+        if case.kind == "guard"
+        else [r for r in case.profile.rules if r.covers(stage, case.agent_id)]
     )
     facts = facts_of(case) | (answer or {}) if rules else {}
     for rule in rules:
@@ -76,7 +78,7 @@ def _way_forward(rule: Rule) -> str | None:
     return rule.instead or exception
 
 
-@immutable
+@dataclass(frozen=True)
 class Admission:
     stop: Failure | Referral | None
     ruling: Ruling = field(default_factory=Ruling)
@@ -123,7 +125,7 @@ def _permitted(case: Case) -> Failure | None:
         return Failure("policy-denied", f"{profile.ref} is not in effect at this time")
     if (app := case.principal.via) and app.id not in profile.apps:  # it was listed when it asked
         return Failure("policy-denied", f"{profile.ref} does not let the app act for others")
-    if name not in profile.agents and not case.is_guard:
+    if name not in profile.agents and case.kind != "guard":
         return Failure("agent-not-permitted", f"{profile.ref} does not list the agent {name!r}")
     if case.turn > profile.max_turns:
         limit = f"{profile.ref} allows {profile.max_turns} turns in one task (max_turns)"
@@ -162,7 +164,7 @@ def _refer(
     if not grounds or stage in case.standing.approved:
         return None
     reason, acted = " ".join(grounds.values()), stage == "result"
-    if (case.lineage and not case.standing.may_wait) or case.is_guard:
+    if (case.lineage and not case.standing.may_wait) or case.kind == "guard":
         return Failure("policy-denied", f"{reason} So it cannot be delegated.", acted)
     expires = case.at + timedelta(seconds=case.profile.review_expires_s)
     return Referral(reason, expires, stage, tuple(grounds))
@@ -170,7 +172,7 @@ def _refer(
 
 def _bad_lineage(case: Case) -> str | None:
     profile, name = case.profile, case.agent_id
-    if not case.lineage or case.is_guard:
+    if not case.lineage or case.kind == "guard":
         return None
     if name in case.lineage:
         return f"delegating to {name!r} would be a cycle"

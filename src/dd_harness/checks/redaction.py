@@ -5,26 +5,22 @@ import base64
 import codecs
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import orjson
 
-from dd_harness.base.values import immutable
+from dd_harness.checks.decision import Decision, Redactions
 from dd_harness.checks.privacy import Screened, screen, screen_parts
-from dd_harness.checks.verdict import Reply, Verdict
 from dd_harness.domain.answer import Output, answer_text, bytes_of, rewritten, text_of
-from dd_harness.domain.case import Failure
+from dd_harness.domain.failure import Failure
 from dd_harness.domain.profile import Policy, Privacy
 from dd_harness.domain.request import Request
 from dd_sdk.contract import RESULT_ARTIFACT
 from dd_sdk.documents import Json
 
-Redactions = dict[str, Counter[str]]
-"""By `external` and `stored`, then by kind."""
 
-
-@immutable
+@dataclass(frozen=True)
 class ScreenedRequest:
     sent: Request
     kept: Request
@@ -130,58 +126,43 @@ async def screen_request(privacy: Privacy, request: Request, external: bool) -> 
     return await asyncio.to_thread(work)
 
 
-async def screen_reply(
-    policy: Policy,
-    reply: Reply,
-    verdict: Verdict,
-    plain: bool,
-    redactions: Redactions,
-    where: str = "stored",
-) -> tuple[Reply, Verdict]:
-    """After the checks, which need the agent's own words. What is stored is what is released."""
-    if not policy:
-        return reply, verdict
+async def screen_reply(decision: Decision, policy: Policy, where: str) -> None:
+    """Screen all that the agent said, wherever the decision holds it. This may withhold it."""
+    await asyncio.to_thread(_screen_reply, decision, policy, where)
 
-    def work() -> tuple[Reply, Verdict]:
-        # Each value is counted once: in a plain agent's output, or in a contract agent's result.
-        counted, repeated = _Pass(policy), _Pass(policy)
-        whole, result = (counted, repeated) if plain else (repeated, counted)
-        pinned = {check.cited.key for check in verdict.sources if check.status == "verified"}
-        payload = verdict.payload and dict(verdict.payload)
-        output, turn = whole.output(reply.output), verdict.turn
-        if payload and turn:  # its text is put together again, from pieces that are now clean
-            own = {artifact["artifactId"] for artifact in turn.artifacts}
-            turn = replace(
-                output, artifacts=[a for a in output.artifacts if a["artifactId"] in own]
-            )
-            payload["message_text"] = answer_text(turn)
-        parts = payload.pop("parts", None) if payload and plain else None
-        payload = result.value(payload)
-        screened = replace(
-            verdict,
-            turn=turn,
-            outcome=result.value(verdict.outcome),
-            payload={**payload, **result.holder({"parts": parts})} if parts else payload,
-            evidence=[_evidence(item, pinned, result) for item in verdict.evidence],
-            claimed=repeated.value(verdict.claimed),
-            findings=[
-                replace(f, found=repeated.value(f.found), path=repeated.value(f.path))
-                for f in verdict.findings
-            ],
-            failure=_failure(verdict.failure, repeated.value),
-        )
-        if not plain and not verdict.withheld and pinned:
-            output = _with_evidence(output, screened.evidence)
-        redactions.setdefault(where, Counter()).update(counted.counts)
+
+def _screen_reply(decision: Decision, policy: Policy, where: str) -> None:
+    reply, answer, plain = decision.reply, decision.answer, decision.case.is_plain
+    assert reply, "only an agent that was called has said anything"
+    # Each value is counted once: in a plain agent's output, or in a contract agent's result.
+    counted, repeated = _Pass(policy), _Pass(policy)
+    whole, result = (counted, repeated) if plain else (repeated, counted)
+    pinned = {record.key for record in answer.records if record.status == "verified"}
+    payload = answer.payload and dict(answer.payload)
+    output = whole.output(reply.output)
+    if payload and answer.turn:  # its text is put together again, from pieces that are now clean
+        own = {artifact["artifactId"] for artifact in answer.turn.artifacts}
+        artifacts = [artifact for artifact in output.artifacts if artifact["artifactId"] in own]
+        answer.turn = replace(output, artifacts=artifacts)
+        payload["message_text"] = answer_text(answer.turn)
+    parts = payload.pop("parts", None) if payload and plain else None
+    payload = result.value(payload)
+    answer.outcome = result.value(answer.outcome)
+    answer.payload = {**payload, **result.holder({"parts": parts})} if parts else payload
+    answer.listed = [_evidence(item, pinned, result) for item in answer.listed]
+    answer.claimed = repeated.value(answer.claimed)
+    decision.findings = [
+        replace(f, found=repeated.value(f.found), path=repeated.value(f.path))
+        for f in decision.findings
+    ]
+    decision.failure = _failure(decision.failure, repeated.value)
+    if not plain and not decision.withheld and pinned:
+        output = _with_evidence(output, answer.listed)
+    decision.reply = replace(reply, output=output, failure=_failure(reply.failure, repeated.value))
+    decision.redactions.setdefault(where, Counter()).update(counted.counts)
+    if not decision.withheld:
         barred = "be stored" if where == "stored" else "go to an external agent"
-        refusal = counted.refusal("the answer", barred, acted=True)
-        if refusal and not verdict.withheld:
-            screened = replace(screened, failure=refusal, withheld=True)
-        return replace(
-            reply, output=output, failure=_failure(reply.failure, repeated.value)
-        ), screened
-
-    return await asyncio.to_thread(work)
+        decision.stop(counted.refusal("the answer", barred, acted=True))
 
 
 async def screen_output(policy: Policy, output: Output) -> Output:
@@ -193,7 +174,7 @@ def screen_failure(policy: Policy, failure: Failure) -> Failure:
     return replace(failure, detail=screen(policy, failure.detail).value)
 
 
-def _evidence(item: Json, pinned: set[tuple[str, str]], screening: _Pass) -> Json:
+def _evidence(item: Json, pinned: set[tuple[str, str | None]], screening: _Pass) -> Json:
     """A verified record is the institution's own copy. Other content goes if it holds anything,
     since a changed record would no longer match its hash."""
     if (item["source_id"], item["content_hash"]) in pinned or "content" not in item:

@@ -211,7 +211,7 @@ async def _here(settings: Settings, method: str, path: str, given: Json) -> Any:
     import httpx  # a command that reaches a server starts faster without these
     from starlette.applications import Starlette
 
-    from dd_harness.build import build_conductor
+    from dd_harness.build import build_harness
     from dd_harness.server import serving_grants
     from dd_harness.transport import http
     from dd_harness.transport.rest import feedback, releases, reviews
@@ -219,8 +219,8 @@ async def _here(settings: Settings, method: str, path: str, given: Json) -> Any:
     if not path.startswith("/releases"):  # one can be proposed before any call
         local.require(settings)
     token = os.environ.get("DD_TOKEN", "").strip()
-    identity, conductor = build_identity(settings), build_conductor(settings)
-    site = http.Site(conductor, identity, "", settings.model_copy(update={"review_webhook": None}))
+    identity, harness = build_identity(settings), build_harness(settings)
+    site = http.Site(harness, identity, "", settings)
     app = Starlette(routes=[r for m in (reviews, releases, feedback) for r in m.routes(site)])
     client = httpx.AsyncClient(
         transport=httpx.ASGITransport(app),
@@ -231,21 +231,21 @@ async def _here(settings: Settings, method: str, path: str, given: Json) -> Any:
         if method == "GET":
             return _answer(await client.get(path, params=given))
         if path.endswith("/evaluate"):
-            async with serving_grants(conductor, settings):
+            async with serving_grants(harness, settings):
                 return _answer(await client.post(path, json=given))
         if not (path.startswith("/reviews/") and "decision" in given):
             return _answer(await client.post(path, json=given))
         # The conductor closes first, since runs that it took up still need their grants.
-        async with serving_grants(conductor, settings), conductor:
+        async with serving_grants(harness, settings), harness.conductor:
             review, idle_s = _answer(await client.post(path, json=given)), 0.0
             # An approved step stays "working" for as long as its workflow cannot go on.
-            while (review["state"] == "working" or conductor.live.runs) and idle_s < _MAX_IDLE_S:
+            while (review["state"] == "working" or harness.live.runs) and idle_s < _MAX_IDLE_S:
                 await asyncio.sleep(_POLL_S)
-                idle_s = 0 if conductor.live.runs else idle_s + _POLL_S
+                idle_s = 0 if harness.live.runs else idle_s + _POLL_S
                 review = _answer(await client.get(path))
             return review
     finally:
-        await conductor.close()
+        await harness.conductor.close()
         await identity.close()
 
 

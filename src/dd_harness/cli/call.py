@@ -217,20 +217,20 @@ def card_at(url: str, agent: str) -> Json:
 async def here(
     settings: Settings, agent: str, given: Json | str, key: str | None, project: str | None
 ) -> Json:
-    from dd_harness.build import build_conductor
+    from dd_harness.build import build_harness
     from dd_harness.server import serving_grants  # the other commands start faster without it
 
     caller = await local.signed_in(settings)
-    conductor = build_conductor(settings)
+    harness = build_harness(settings)
     # The conductor starts last and closes first, since runs that it takes up need their grants.
-    async with serving_grants(conductor, settings), conductor:
+    async with serving_grants(harness, settings), harness.conductor:
         if isinstance(given, str):
             card: Json = {}
-            for permitted in conductor.snapshot.permitted():
+            for permitted in harness.snapshot.permitted():
                 with suppress(AgentFailed):
                     card = (await permitted.card()).document if permitted.name == agent else card
             given = _from_text(given, agent, card)
-        view = await conductor.invoke(Request(agent, given, key, project=project), caller)
+        view = await harness.conductor.invoke(Request(agent, given, key, project=project), caller)
     if view.document is None:
         raise HarnessError(f"the run {view.id} has been erased", "use another --idempotency-key")
     return view.document

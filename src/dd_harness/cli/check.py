@@ -17,13 +17,13 @@ from dd_harness.base import clock
 from dd_harness.base.clock import now, uuid7
 from dd_harness.base.errors import HarnessError
 from dd_harness.build import gaps, idle_terms, load_snapshot
+from dd_harness.checks.case import Case, Standing
 from dd_harness.checks.policy import explain
 from dd_harness.checks.redaction import screen_request
 from dd_harness.cli.call import read_argument
 from dd_harness.cli.schemas import write_schemas
 from dd_harness.cli.shared import AsJson, Config, plain, print_json, print_marked, settings_from
 from dd_harness.domain.card import Card
-from dd_harness.domain.case import Case, Standing
 from dd_harness.domain.events import AgentFailed
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.profile import Profile

@@ -12,7 +12,7 @@ import typer
 from rich.console import Console
 
 from dd_harness.base.errors import HarnessError
-from dd_harness.build import build_conductor, live_snapshot
+from dd_harness.build import build_harness, live_snapshot
 from dd_harness.cli import local
 from dd_harness.cli.api_client import Remote, path_of
 from dd_harness.cli.evaluation_output import Outputs, print_report
@@ -199,16 +199,16 @@ async def _run_here(settings: Settings, order: "Order", progress: Progress) -> R
     from dd_harness.releases.runner import carry_out
     from dd_harness.server import serving_grants
 
-    conductor = build_conductor(settings)
+    harness = build_harness(settings)
     try:
-        caller = await _acting(settings, conductor.snapshot.profile)
-        async with serving_grants(conductor, settings):
+        caller = await _acting(settings, harness.snapshot.profile)
+        async with serving_grants(harness, settings):
             try:
-                return await carry_out(conductor, settings, caller, order, progress)
+                return await carry_out(harness, settings, caller, order, progress)
             finally:
-                await conductor.drain(0)
+                await harness.lifetime.drain(0)
     finally:
-        await conductor.close(0)
+        await harness.conductor.close(0)
 
 
 async def _acting(settings: Settings, profile: Profile) -> Principal:

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from dd_harness.checks.case import Case
 from dd_harness.domain.card import Card
-from dd_harness.domain.case import Case
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.profile import Profile
 from dd_harness.domain.request import Request

@@ -10,14 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from dd_harness.base.errors import Refused
 from dd_harness.base.jobs import Background
-from dd_harness.checks.verdict import Reply, holds_output
-from dd_harness.conductor.grants import Grant, Grants, Invoke, LocalGrant
-from dd_harness.conductor.guards import guard_input
+from dd_harness.conductor.grants import Grant, Grants, LocalGrant
 from dd_harness.conductor.recorder import Recorder
 from dd_harness.conductor.run import Live, Run
 from dd_harness.domain.a2a import without_reserved
-from dd_harness.domain.answer import Output, text_of
-from dd_harness.domain.case import Failure
+from dd_harness.domain.answer import Output, Reply, text_of
 from dd_harness.domain.events import (
     PAUSED,
     SETTLED,
@@ -30,6 +27,7 @@ from dd_harness.domain.events import (
     Result,
     Status,
 )
+from dd_harness.domain.failure import Failure
 from dd_harness.ledger.store import Conflict
 from dd_harness.ledger.view import unnamed
 from dd_harness.upstream.a2a import Pieces, scrubbed
@@ -37,7 +35,7 @@ from dd_sdk.documents import Json
 from dd_sdk.hashing import content_hash
 
 if TYPE_CHECKING:
-    from dd_harness.conductor.replicas import Replicas
+    pass
 
 
 log = logging.getLogger(__name__)
@@ -45,7 +43,7 @@ log = logging.getLogger(__name__)
 
 class Exchange:
     def __init__(
-        self, run: Run, call: Call, recorder: Recorder, live: Live, secret: str | None
+        self, run: Run, call: Call, recorder: Recorder, live: Live, secret: str | None, hold: bool
     ) -> None:
         call.secrets.update([secret] if secret else ())
         self._pieces = Pieces(call.secrets)
@@ -55,9 +53,7 @@ class Exchange:
         self._call = call
         self._recorder = recorder
         self._live = live
-        self._early = run.request.early and not (
-            run.answers_outward or holds_output(run.case, run.sources)
-        )
+        self._early = run.request.early and not hold
         self.heard = self._announced = False
         self.heard_at = asyncio.get_running_loop().time()
         """When the agent last showed progress, on the event loop's clock."""
@@ -192,33 +188,21 @@ MAX_LATE_LISTENERS = 256
 
 
 class Caller:
-    def __init__(
-        self, recorder: Recorder, live: Live, invoke: Invoke, replicas: "Replicas | None"
-    ) -> None:
-        self.grants = Grants(recorder, invoke, replicas)
+    def __init__(self, recorder: Recorder, live: Live, grants: Grants) -> None:
+        self._grants = grants
         self._recorder = recorder
         self._live = live
         self._keys = recorder.keys
-        self._invoke = invoke
         self._abandoned = Background()
 
-    async def call(self, run: Run) -> Reply | Failure:
-        """A `Failure` means that the agent was not called."""
-        grant = self.grants.issue(run) if run.case.spec or run.agent.options.grant else None
-        try:
-            spent = await self._recorder.intent(run, grant.digest if grant else None)
-            objection = spent or await guard_input(run, self._invoke)
-            if objection or run.stopped.done():
-                return objection or replace(run.stopped.result(), acted=False)
-            with run.trace.step("call"):
-                output, failure = await self._exchange(run, grant)
-        finally:
-            if grant:
-                await self.grants.revoke(grant)
-            await run.end_children()
+    def reply_of(
+        self, run: Run, grant: Grant | None, output: Output, failure: Failure | None
+    ) -> Reply:
+        """Once the grant has ended, so that its spans and the run's children are complete."""
         if run.children and not run.durable:
             output = _citing_as_stored(output, run.children.values())
-        return Reply(output, failure, grant.spans if grant else (), run.children)
+        paused = run.pause is not None and not failure
+        return Reply(output, failure, grant.spans if grant else (), run.children, paused=paused)
 
     def drop_question(self, run: Run, reply: Reply) -> None:
         """Nobody will answer a question that was withheld, so the agent need not wait."""
@@ -228,9 +212,12 @@ class Caller:
     async def close(self) -> None:
         await self._abandoned.close(grace_s=1.0)
 
-    async def _exchange(self, run: Run, grant: Grant | None) -> tuple[Output, Failure | None]:
+    async def call(
+        self, run: Run, grant: Grant | None, hold_stream: bool
+    ) -> tuple[Output, Failure | None]:
+        """What the agent said until it settled, failed, ran out of time or was stopped."""
         call, secret = self._outgoing(run, grant), grant.token if grant else None
-        exchange = Exchange(run, call, self._recorder, self._live, secret)
+        exchange = Exchange(run, call, self._recorder, self._live, secret, hold_stream)
         listening = asyncio.create_task(exchange.listen())
         detail = f"no answer within the deadline ({run.timeout_s:g} s, set by timeout_s)"
         try:
@@ -262,8 +249,8 @@ class Caller:
             message = {name: value for name, value in given.items() if name != "referenceTaskIds"}
         else:
             message["parts"] = [{"text": case.input["message_text"]}]
-        if grant and self.grants.url:
-            metadata |= {"dd.grant_url": self.grants.url, "dd.grant_token": grant.token}
+        if grant and self._grants.url:
+            metadata |= {"dd.grant_url": self._grants.url, "dd.grant_token": grant.token}
         if "project" in request.options:
             metadata["dd.project"] = request.options["project"]
         if run.agent.options.pseudonym:

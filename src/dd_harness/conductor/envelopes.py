@@ -1,4 +1,4 @@
-"""Step 6: the envelope. Everything in it but the agent's checked answer is the harness's word."""
+"""Writes the envelope. Everything in it but the agent's checked answer is the harness's word."""
 
 import functools
 from collections.abc import Sequence
@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import jsonschema_rs
 
 from dd_harness.base.problems import PROBLEMS, problem
-from dd_harness.checks.verdict import Reply, Verdict
+from dd_harness.checks.decision import Decision
 from dd_harness.conductor.approvals import reviews_of
 from dd_harness.conductor.run import Pause, Run
-from dd_harness.domain.case import Case, Failure, Referral
+from dd_harness.domain.failure import Failure, Referral
 from dd_harness.domain.finding import public_place
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.usage import usage_of
@@ -19,29 +19,30 @@ from dd_sdk.contract import Envelope
 from dd_sdk.documents import Json
 
 
-def of_verdict(opening: Json, run: Run, reply: Reply | None, verdict: Verdict) -> Json:
-    if verdict.failure:
-        remark = None if verdict.withheld else verdict.outcome.get("statement")
-        answer = _failed(opening, verdict.failure, remark)
+def of_decision(opening: Json, run: Run, decision: Decision) -> Json:
+    outcome = decision.answer.outcome
+    if decision.failure:
+        remark = None if decision.withheld else outcome.get("statement")
+        answer = _failed(opening, decision.failure, remark)
     else:
-        answer = {**verdict.answer, "outcome": {**verdict.outcome, "final": True}}
+        answer = {**decision.answer.released, "outcome": {**outcome, "final": True}}
         decided = [review for review in reviews_of(run.entries) if review["stage"] == "result"]
-        if decided and verdict.outcome["status"] == "referred":
+        if decided and outcome["status"] == "referred":
             answer["outcome"]["statement"] = decided[-1]["reason"]
-    return _of_run(opening, run, reply, answer, _checks(run.case, verdict))
+    return _of_run(opening, run, decision, answer, _checks(decision))
 
 
-def of_referral(opening: Json, run: Run, reply: Reply | None, referral: Referral) -> Json:
+def of_referral(opening: Json, run: Run, decision: Decision, referral: Referral) -> Json:
     outcome = {"status": "referred", "final": False, "statement": referral.reason}
-    return _of_run(opening, run, reply, {"outcome": outcome}, {"grounding": [], "sources": []})
+    return _of_run(opening, run, decision, {"outcome": outcome}, {"grounding": [], "sources": []})
 
 
-def of_pause(opening: Json, run: Run, reply: Reply, pause: Pause) -> Json:
+def of_pause(opening: Json, run: Run, decision: Decision, pause: Pause) -> Json:
     """`awaits` names the reviews themselves, however deep in other workflows they lie."""
     awaits = [one for s in pause.steps for one in s.ending["envelope"].get("awaits", [s.id])]
     outcome = {"status": "referred", "final": False, "statement": pause.statement}
     answer = {"outcome": outcome, "awaits": awaits}
-    return _of_run(opening, run, reply, answer, {"grounding": [], "sources": []})
+    return _of_run(opening, run, decision, answer, {"grounding": [], "sources": []})
 
 
 def of_failure(record: Record, failure: Failure) -> Json:
@@ -58,8 +59,8 @@ def of_failure(record: Record, failure: Failure) -> Json:
     return _envelope(record.opening, who, said, before["checks"], record.entries)
 
 
-def _of_run(opening: Json, run: Run, reply: Reply | None, answer: Json, checks: Json) -> Json:
-    judged = {"guards": run.judgements, "rules": run.rulings}
+def _of_run(opening: Json, run: Run, decision: Decision, answer: Json, checks: Json) -> Json:
+    reply, judged = decision.reply, {"guards": decision.judgements, "rules": decision.rulings}
     more = {
         "usage": usage_of(reply.witnessed) if reply else None,
         "children": list(reply.children) if reply else None,
@@ -81,18 +82,16 @@ def _failed(opening: Json, failure: Failure, remark: str | None) -> Json:
     return {"outcome": outcome, "problem": why}
 
 
-def _checks(case: Case, verdict: Verdict) -> Json:
-    if not verdict.withheld:
-        grounding = [finding.in_full() for finding in verdict.findings]
-        return {"grounding": grounding, "sources": [c.in_full() for c in verdict.sources]}
-    spec = case.spec
+def _checks(decision: Decision) -> Json:
+    records = decision.answer.records
+    if not decision.withheld:
+        grounding = [finding.in_full() for finding in decision.findings]
+        return {"grounding": grounding, "sources": [record.source_check() for record in records]}
+    spec = decision.case.spec
     declared = spec.emits.keys if spec else frozenset()
     return {
-        "grounding": [finding.of_withheld(declared) for finding in verdict.findings],
-        "sources": [
-            {"place": public_place(check.cited.path, declared), "status": check.status}
-            for check in verdict.sources
-        ],
+        "grounding": [finding.of_withheld(declared) for finding in decision.findings],
+        "sources": [{"place": public_place(r.path, declared), "status": r.status} for r in records],
     }
 
 

@@ -168,7 +168,7 @@ class Grant:
 
     def _source(self, snapshot_ref: str) -> Source:
         self.use("reads")
-        source = self.run.sources.get(snapshot_ref)
+        source = self.run.case.sources.get(snapshot_ref)
         if source is None or not self.run.case.may_read(source.pin.scope):
             raise Refused("forbidden", f"this grant reads no source named {snapshot_ref[:80]!r}")
         return source
@@ -183,19 +183,18 @@ class Grant:
 class Grants:
     """The grants that are alive, by the hash of their token."""
 
-    def __init__(self, recorder: Recorder, invoke: Invoke, replicas: "Replicas | None") -> None:
+    def __init__(self, recorder: Recorder, replicas: "Replicas | None") -> None:
         self.url: str | None = None
         """Where agents call back. Without it, only agents in this process can use a grant."""
         self._recorder = recorder
-        self._invoke = invoke
         self._replicas = replicas
         self._alive: dict[str, Grant] = {}
 
-    def issue(self, run: Run) -> Grant:
+    def issue(self, run: Run, invoke: Invoke) -> Grant:
         token = f"ddg_{secrets.token_urlsafe(32)}"
         if self._replicas:
             token = self._replicas.peers.marked(token, self._replicas.name)
-        grant = Grant(run, self._recorder, self._invoke, token)
+        grant = Grant(run, self._recorder, invoke, token)
         self._alive[grant.digest] = grant
         return grant
 

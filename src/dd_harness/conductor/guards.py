@@ -4,62 +4,30 @@ import asyncio
 import re
 from contextlib import suppress
 from dataclasses import replace
-from typing import Literal
 
 import orjson
 
 from dd_harness.base.errors import Refused
-from dd_harness.checks.verdict import Reply, Verdict
 from dd_harness.conductor.grants import Invoke
 from dd_harness.conductor.run import Run
-from dd_harness.domain.case import Failure, Referral
 from dd_harness.domain.events import AgentFailed
+from dd_harness.domain.failure import Referral
 from dd_harness.domain.principal import Principal
-from dd_harness.domain.profile import Guard
+from dd_harness.domain.profile import Guard, GuardStage
 from dd_harness.domain.request import Request
 from dd_sdk.documents import DocumentError, Json, check_contract, parse
 from dd_sdk.hashing import content_hash
-
-Stage = Literal["input", "output"]
 
 _GUARDING = Principal("urn:dd-harness:guard", "A guard of the profile", "service")
 _ANSWER = re.compile(r"\W*(pass|object)\b(?!\s*([/?]|or\b))", re.IGNORECASE)
 
 
-async def guard_input(run: Run, invoke: Invoke) -> Failure | None:
-    shown: Json = {"input": run.case.input}
-    if parts := run.request.other_parts:
-        shown["parts"] = parts
-    return await _ask_all(run, invoke, "input", shown)
-
-
-async def guard_output(run: Run, invoke: Invoke, reply: Reply, verdict: Verdict) -> Verdict:
-    """Guards see all that the caller would, and only what has passed the checks."""
-    if verdict.withheld or not run.case.guards("output"):
-        return verdict
-    shown = {"input": run.case.input, **verdict.answer}
-    if run.case.is_plain:
-        shown["messages"] = reply.output.history
-    return verdict.withholding(await _ask_all(run, invoke, "output", shown))
-
-
-async def _ask_all(run: Run, invoke: Invoke, stage: Stage, shown: Json) -> Failure | None:
-    guards = run.case.guards(stage)
-    if not guards:
-        return None
+async def ask_guards(run: Run, invoke: Invoke, stage: GuardStage, shown: Json) -> list[Json]:
+    """Each guard's judgement of what it is shown."""
     question = {"schema_class": "GuardQuestion", "stage": stage, "agent_id": run.case.agent_id}
+    asking = (_ask(run, invoke, guard, question | shown) for guard in run.case.guards(stage))
     with run.trace.step(f"guard {stage}"), run.slot.lent():
-        judged = await asyncio.gather(*(_ask(run, invoke, g, question | shown) for g in guards))
-    run.judgements += judged
-    if run.stopped.done():
-        return replace(run.stopped.result(), acted=stage == "output")
-    for one in judged:
-        if one["mode"] == "enforce" and one["status"] != "passed":
-            did = "objected to" if one["status"] == "objected" else "could not judge"
-            detail = f"the guard {one['guard']!r} {did} the {stage}"
-            slug = "policy-denied" if one["status"] == "objected" else "agent-unavailable"
-            return Failure(slug, detail, acted=stage == "output")
-    return None
+        return await asyncio.gather(*asking)
 
 
 async def _ask(run: Run, invoke: Invoke, guard: Guard, question: Json) -> Json:

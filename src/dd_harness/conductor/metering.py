@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from dd_harness.conductor.snapshot import Snapshot
 from dd_harness.domain.card import Card
-from dd_harness.domain.case import Failure
+from dd_harness.domain.failure import Failure
 from dd_harness.domain.profile import Budget
 from dd_harness.upstream.models import reachable
 

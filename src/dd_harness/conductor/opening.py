@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from dd_harness.base.clock import now, uuid7
 from dd_harness.base.errors import Refused
 from dd_harness.base.trace import Trace
+from dd_harness.checks.case import Case, Standing
 from dd_harness.checks.privacy import screen
 from dd_harness.checks.redaction import screen_request
 from dd_harness.conductor.approvals import (
@@ -29,8 +30,8 @@ from dd_harness.conductor.snapshot import Snapshot
 from dd_harness.conductor.tasks import place, place_of
 from dd_harness.domain.answer import Output
 from dd_harness.domain.card import Card
-from dd_harness.domain.case import Case, Failure, Standing
 from dd_harness.domain.events import Agent, AgentFailed
+from dd_harness.domain.failure import Failure
 from dd_harness.domain.limits import Limits
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.profile import Policy, Profile
@@ -139,9 +140,10 @@ class Opener:
         if agent is None:
             raise Refused("unknown-agent", f"there is no agent named {request.agent_id[:128]!r}")
         profile, owner = snapshot.profile, owner_of(self._store.keys, caller)
-        terms, is_guard = profile.agents.get(agent.name), request.guard_s is not None
+        kind = request.kind(has_parent=parent is not None, in_evaluation=bool(caller.evaluation))
+        terms, is_guard = profile.agents.get(agent.name), kind == "guard"
         standing = Standing() if is_guard else await self._standing(profile, caller, agent, resume)
-        if request.step and parent and (not parent.parent or parent.case.standing.may_wait):
+        if kind == "step" and parent and (not parent.parent or parent.case.standing.may_wait):
             standing = replace(standing, may_wait=True)
         callable_now = (terms is not None or is_guard) and not standing.circuit_open_until
         slots = self._trial_slots if caller.evaluation else self._slots
@@ -181,7 +183,13 @@ class Opener:
                 parts=screened.sent.other_parts,
                 said=own_messages(where.earlier, request.message),
                 lineage=(*parent.case.lineage, parent.case.agent_id) if parent else (),
-                is_guard=is_guard,
+                kind=kind,
+                sources=snapshot.sources.of_tenant(caller.tenant).only(
+                    terms.sources if terms else None
+                ),
+                answers_outward=bool(
+                    parent and not is_guard and parent.agent.options.boundary == "external"
+                ),
                 earlier_artifacts=where.earlier.get("artifacts", ()),
                 standing=replace(standing, refusal=refusal) if refusal else standing,
                 keyed_input_hash=(
@@ -197,9 +205,6 @@ class Opener:
                 kept=screened.kept,
                 case=case,
                 snapshot=snapshot,
-                sources=snapshot.sources.of_tenant(caller.tenant).only(
-                    terms.sources if terms else None
-                ),
                 agent=agent,
                 place=where,
                 trace=Trace(parent.trace.traceparent if parent else request.traceparent),

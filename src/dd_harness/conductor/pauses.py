@@ -13,7 +13,7 @@ from dd_harness.base.errors import Refused
 from dd_harness.base.jobs import RETRY_S, Background, Jobs
 from dd_harness.conductor.recorder import PAUSE, Recorder
 from dd_harness.conductor.run import WITH_PARENT, Live, Update
-from dd_harness.domain.case import Failure
+from dd_harness.domain.failure import Failure
 from dd_harness.ledger import listing
 from dd_harness.ledger.record import WAITING, WORKING, Record
 from dd_harness.ledger.store import Conflict, Query, Store
@@ -55,7 +55,7 @@ class Pauses:
 
     def hear(self, _: str, update: Update) -> None:
         if isinstance(update, Record):
-            if "step" in update.facts:
+            if update.kind == "step":
                 self._stir(update.facts["parent"])
             if "durable" in update.facts:
                 self._stir(update.id)
@@ -101,7 +101,7 @@ class Pauses:
             return
         if record.state not in _OPEN:
             await self._end_steps(record)
-        elif "step" in record.facts:
+        elif record.kind == "step":
             self.hand_to_parent(record)
         elif await self.may_go_on(record):
             try:

@@ -11,17 +11,17 @@ from dd_harness.base.errors import Refused
 from dd_harness.base.jobs import Background
 from dd_harness.base.problems import PROBLEMS
 from dd_harness.checks import budgets
+from dd_harness.checks.decision import Decision
 from dd_harness.checks.redaction import screen_output
-from dd_harness.checks.verdict import Reply, Verdict, holds_output
 from dd_harness.conductor import envelopes, sealing
 from dd_harness.conductor.approvals import binding
 from dd_harness.conductor.circuits import DENIALS, Circuits
 from dd_harness.conductor.run import Live, Pause, Progress, Run
 from dd_harness.conductor.tasks import turn_key
-from dd_harness.domain.answer import Output
+from dd_harness.domain.answer import Output, Reply
 from dd_harness.domain.card import Card
-from dd_harness.domain.case import Failure, Referral
 from dd_harness.domain.events import PAUSED
+from dd_harness.domain.failure import Failure, Referral
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.profile import Profile
 from dd_harness.ledger.entries import Draft
@@ -71,16 +71,15 @@ def opening_of(run: Run) -> Json:
     return opening
 
 
-def body_of(run: Run, reply: Reply | None, verdict: Verdict) -> Json:
+def body_of(run: Run, decision: Decision) -> Json:
     """The trace, the agent's reply, and what is released: the `envelope`, `reply` or nothing."""
-    body: Json = {
-        "spans": [*run.trace.spans, *(reply.witnessed if reply else ()), *verdict.claimed]
-    }
-    if verdict.withheld or (verdict.failure and verdict.failure.found):
+    reply, answer, failure = decision.reply, decision.answer, decision.failure
+    body: Json = {"spans": [*run.trace.spans, *(reply.witnessed if reply else ()), *answer.claimed]}
+    if decision.withheld or (failure and failure.found):
         body["withheld"] = {
-            "findings": [finding.in_full() for finding in verdict.findings],
-            "sources": [check.in_full() for check in verdict.sources],
-            "found": verdict.failure.found if verdict.failure else None,
+            "findings": [finding.in_full() for finding in decision.findings],
+            "sources": [record.source_check() for record in answer.records],
+            "found": failure.found if failure else None,
         }
     if reply is None:
         return body
@@ -89,11 +88,11 @@ def body_of(run: Run, reply: Reply | None, verdict: Verdict) -> Json:
         body["failure"] = vars(reply.failure)
     if reply.children:
         body["children"] = list(reply.children)
-    if run.shown_content or not verdict.withheld:
+    if run.shown_content or not decision.withheld:
         body["released"] = "reply" if run.case.is_plain else "envelope"
     found = (reply.failure and reply.failure.found) or {}
     if run.case.is_plain and found.get("code") in _TYPED_ERRORS:
-        held = holds_output(run.case, run.sources)
+        held = decision.stream_held
         body["agent_error"] = {"code": found["code"], "message": None if held else found["message"]}
     return body
 
@@ -168,25 +167,29 @@ class Recorder:
             await self.store.append(Draft("late", run.id, {}, {"reply": kept.stored()}))
 
     async def referral(
-        self, run: Run, referral: Referral, reply: Reply | None, verdict: Verdict, more: Json
+        self, run: Run, decision: Decision, referral: Referral, assessment: Json | None
     ) -> Record:
         """The run waits. A reply is kept, and nothing of it is released."""
         expires = stamp(referral.expires)
         review = {**vars(referral), "expires": expires, "binds": binding(run.case, run.kept)}
-        envelope = envelopes.of_referral(run.opening or opening_of(run), run, reply, referral)
-        body = body_of(run, reply, replace(verdict, withheld=reply is not None))
+        envelope = envelopes.of_referral(run.opening or opening_of(run), run, decision, referral)
+        body = body_of(run, replace(decision, withheld=decision.reply is not None))
+        more = {
+            "held": decision.answer.released if decision.reply else None,
+            "assessment": assessment,
+        }
         facts = {"state": WAITING, "status": "referred", "expires": expires, "tags": [REFERRED]}
         await self._append(
             run, "referral", facts, {**body, **more, "review": review, "envelope": envelope}
         )
         return Record(run.entries)
 
-    async def pause(self, run: Run, pause: Pause, reply: Reply) -> Record:
+    async def pause(self, run: Run, decision: Decision, pause: Pause) -> Record:
         last = datetime.fromisoformat(max(step.facts["expires"] for step in pause.steps))
         expires = stamp(last + timedelta(seconds=PAUSE_MARGIN_S))
         facts = {"state": WAITING, "status": "referred", "expires": expires, "tags": [PAUSE]}
         facts["awaits"] = [step.id for step in pause.steps]
-        envelope = envelopes.of_pause(run.opening or opening_of(run), run, reply, pause)
+        envelope = envelopes.of_pause(run.opening or opening_of(run), run, decision, pause)
         await self._append(run, PAUSE, facts, {"envelope": envelope, "spans": run.trace.spans})
         return self.announce(run, Record(run.entries))
 
@@ -198,26 +201,25 @@ class Recorder:
         self._live.publish(run.place.task_id, record, run)
         return record
 
-    async def result(self, run: Run, reply: Reply | None, verdict: Verdict) -> Record:
-        """`reply` is `None` where the agent was not called."""
-        envelope = envelopes.of_verdict(run.opening or opening_of(run), run, reply, verdict)
-        body = {"envelope": envelope, **body_of(run, reply, verdict)}
-        facts = _ending(envelope)
+    async def result(self, run: Run, decision: Decision) -> Record:
+        envelope = envelopes.of_decision(run.opening or opening_of(run), run, decision)
+        body = {"envelope": envelope, **body_of(run, decision)}
+        facts, reply = _ending(envelope), decision.reply
         if reply and (body.get("released") == "reply" and not reply.failure):
             facts["state"] = reply.output.state
         if facts["state"] in PAUSED:
             facts["expires"] = stamp(now() + timedelta(seconds=run.case.profile.paused_expires_s))
-        if run.place.earlier and _not_taken(verdict, body):
+        if run.place.earlier and _not_taken(decision.failure, body):
             facts |= run.place.earlier["paused"]
-        if verdict.cited:
-            facts["tags"] = sorted(citing(self.store.keys, cited) for cited in verdict.cited)
+        if cited := {item.source_id for item in decision.answer.evidence if item.kind == "record"}:
+            facts["tags"] = sorted(citing(self.store.keys, name) for name in cited)
         if run.asked and (run.durable or any(e.kind == "referral" for e in run.entries)):
             await sealing.discard(self.store, run.id)  # first, so that no crash can leave it
         await self._append(run, "result", facts, body)
-        if run.parent and not run.case.is_guard:
+        if run.parent and run.case.kind != "guard":
             run.parent.children[run.id] = envelope
         record = Record(run.entries)
-        if not run.case.is_guard and not run.case.principal.evaluation:
+        if run.case.kind != "guard" and not run.case.principal.evaluation:
             await self._count_denial(record, run.case.profile)
         return self.announce(run, record)
 
@@ -240,7 +242,7 @@ class Recorder:
 
     async def _count_denial(self, record: Record, profile: Profile) -> None:
         """A step's denial counts once, as that of its workflow."""
-        denied = record.facts.get("problem") in DENIALS and "step" not in record.facts
+        denied = record.facts.get("problem") in DENIALS and record.kind != "step"
         if denied and profile.denial_circuit.counts(
             Principal.restored(record.opening["principal"]), self._shared
         ):
@@ -284,7 +286,7 @@ class Recorder:
             "task": place.task_id,
             "context": context_of(keys, place.context_id),
             "parent": run.parent.id if run.parent else None,
-            "step": run.request.step is not None,
+            "step": run.case.kind == "step",
             "durable": run.durable,
             "previous": place.previous,
             "keys": list(place.keys),
@@ -313,11 +315,10 @@ def document_key(digest: str) -> str:
     return f"document:{digest}"
 
 
-def _not_taken(verdict: Verdict, body: Json) -> bool:
+def _not_taken(failure: Failure | None, body: Json) -> bool:
     """Whether the agent never took a turn, so that the caller may send it again or correct it."""
     if code := body.get("agent_error", {}).get("code"):
         return code not in (-32001, -32004)  # these say that its task is gone
-    failure = verdict.failure
     return failure is not None and failure.slug == "agent-unavailable" and not failure.acted
 
 

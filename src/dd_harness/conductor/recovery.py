@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -15,8 +15,8 @@ from dd_harness.conductor.recorder import Recorder
 from dd_harness.conductor.run import Live, Run, is_durable
 from dd_harness.conductor.snapshot import Snapshot
 from dd_harness.conductor.tasks import own_task, paused_task
-from dd_harness.domain.case import Failure
 from dd_harness.domain.events import PAUSED
+from dd_harness.domain.failure import Failure
 from dd_harness.ledger import listing
 from dd_harness.ledger.record import WAITING, WORKING, Record
 from dd_harness.ledger.store import Conflict, Query, Store
@@ -65,13 +65,10 @@ class Recovery:
         self._resume = resume
         self._resuming: set[str] = set()
         self._background = Background()
-        self.chores: list[Callable[[], Coroutine[None, None, None]]] = []
-        """Each runs from `start` to `close`."""
 
     async def start(self) -> None:
         await self._sweep()
-        for chore in (self._keep_sweeping, *self.chores):
-            self._background.spawn(chore())
+        self._background.spawn(self._keep_sweeping())
 
     async def close(self) -> None:
         await self._background.close()
@@ -193,7 +190,7 @@ class Recovery:
         agent = self._snapshot().agents.get(record.facts["agent"])
         if "evaluation" in record.facts:  # it would go on without its evaluation's restraint
             return False
-        if "parent" in record.facts and "step" not in record.facts:
+        if record.kind in ("child", "guard"):
             return False
         if is_durable(agent):  # as long as it gets further
             return any(entry.kind != "intent" for entry in record.entries[-MAX_ATTEMPTS:]) or (

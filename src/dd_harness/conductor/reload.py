@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from dd_harness.base.errors import HarnessError, Refused
 from dd_harness.base.jobs import Background, Grouped
+from dd_harness.conductor.calling import LATE_ANSWER_S
 from dd_harness.conductor.snapshot import Snapshot
 from dd_harness.ledger import manifests
 from dd_harness.ledger.entries import Draft, Entry
@@ -28,19 +29,18 @@ class Behind(Refused):
         self.cause = cause
 
 
-class Follower:
+class Snapshots:
+    """The snapshot in force. Runs under way keep the one that they began with."""
+
     def __init__(
-        self,
-        store: Store,
-        load: Callable[[], Snapshot],
-        snapshot: Callable[[], Snapshot],
-        swap: Callable[[Snapshot], None],
+        self, store: Store, first: Snapshot, load: Callable[[], Snapshot], runs: Background
     ) -> None:
+        self.current = first
         self._store = store
         self._load = load
-        self._snapshot = snapshot
-        self._swap = swap
-        self._in_force = snapshot().in_force
+        self._runs = runs
+        self._retiring = Background()
+        self._in_force = first.in_force
         self._loading = asyncio.Lock()
         self._failed: tuple[int, float, str] | None = None
         """The switch that could not be followed, when, and why."""
@@ -76,7 +76,23 @@ class Follower:
     async def reload(self) -> None:
         """Load what is in force again, here alone, or raise and keep the old snapshot."""
         async with self._loading:
-            self._swap(await asyncio.to_thread(self._load))
+            self.swap(await asyncio.to_thread(self._load))
+
+    def swap(self, snapshot: Snapshot) -> None:
+        old, self.current = self.current, snapshot
+        self._retiring.spawn(self._retire(old))
+
+    async def close(self) -> None:
+        await self._retiring.close()
+        await self.current.close()
+
+    async def _retire(self, old: Snapshot) -> None:
+        """Close the agents of an old snapshot once nothing can be using them."""
+        try:
+            await self._runs.wait(None)
+            await asyncio.sleep(2 * LATE_ANSWER_S)
+        finally:
+            await old.close(keeping=self.current)
 
     async def announce_reload(self, facts: Json, body: Json) -> None:
         """Have the other replicas do as this one just has."""
@@ -117,13 +133,13 @@ class Follower:
             return self._fail(switches, error)
         self._in_force.manifest = manifest
         try:
-            self._swap(await asyncio.to_thread(self._load))
+            self.swap(await asyncio.to_thread(self._load))
         except HarnessError as error:
-            if self._snapshot().release != (manifest.id if manifest else None):
+            if self.current.release != (manifest.id if manifest else None):
                 return self._fail(switches, error)
             log.error("not reloaded, and the old configuration stays: %s", error)
         else:
-            log.info("now under %s", self._snapshot().profile.ref)
+            log.info("now under %s", self.current.profile.ref)
         self._in_force.switches, self._failed = switches, None
         self._in_force.publication = manifests.number_of(last)
         return None

@@ -413,7 +413,7 @@ class Replicas:
         if record.state != WORKING or name is None or not await self.holds(name):
             return False
         # A step goes with its workflow, which may have left a replica that lives on.
-        flow = "step" in record.facts and await Record.load(self._store, record.facts["parent"])
+        flow = record.kind == "step" and await Record.load(self._store, record.facts["parent"])
         return not (flow and flow.state == WORKING and flow.facts.get("replica") == self.name)
 
     async def for_another(self, record: Record) -> bool:

@@ -8,17 +8,15 @@ from dataclasses import dataclass, field
 
 from dd_harness.base.errors import Refused
 from dd_harness.base.trace import Trace
-from dd_harness.base.values import immutable
-from dd_harness.checks.verdict import Reply
+from dd_harness.checks.case import Case
 from dd_harness.conductor.slots import Slot
 from dd_harness.conductor.snapshot import Snapshot
-from dd_harness.domain.answer import Output
-from dd_harness.domain.case import Case, Failure
+from dd_harness.domain.answer import Output, Reply
 from dd_harness.domain.events import Agent, Chunk, Status
+from dd_harness.domain.failure import Failure
 from dd_harness.domain.request import Request
 from dd_harness.ledger.entries import Entry
 from dd_harness.ledger.record import Record
-from dd_harness.sources.library import Sources
 from dd_sdk.documents import Json
 
 MAX_WATCHERS = 64
@@ -27,7 +25,7 @@ MAX_WATCHERS = 64
 WITH_PARENT = Failure("run-cancelled", "its parent run ended", acted=True)
 
 
-@immutable
+@dataclass(frozen=True)
 class Began:
     """A run's intent is on disk. `shown` is what it has released so far."""
 
@@ -35,7 +33,7 @@ class Began:
     shown: Output
 
 
-@immutable
+@dataclass(frozen=True)
 class Progress(Status):
     """The harness's own words on a run's course, which wait for no check."""
 
@@ -45,7 +43,7 @@ Update = Began | Status | Chunk | Record
 Watcher = Callable[[Update], None]
 
 
-@immutable
+@dataclass(frozen=True)
 class Place:
     """Where a run stands among tasks and conversations."""
 
@@ -77,8 +75,6 @@ class Run:
     """As the ledger may have it."""
     case: Case
     snapshot: Snapshot
-    sources: Sources
-    """Those of the snapshot that this run may rest on."""
     agent: Agent
     place: Place
     trace: Trace
@@ -100,7 +96,6 @@ class Run:
     forwarded: list[str] | None = None
     """The names of those headers, for an agent that is ever sent any."""
     redactions: dict[str, Counter[str]] = field(default_factory=dict)
-    rulings: list[Json] = field(default_factory=list)
     opening: Json | None = None
     """Once this attempt has written it."""
     held: Reply | None = None
@@ -109,7 +104,6 @@ class Run:
     report: Callable[[], Json] | None = None
     """Gives a workflow's steps and receipts, for its envelope."""
     pause: Pause | None = None
-    judgements: list[Json] = field(default_factory=list)
     writing: asyncio.Lock = field(default_factory=asyncio.Lock)
     """A run's entries go in order."""
     watchers: list[Watcher] = field(default_factory=list)
@@ -128,15 +122,8 @@ class Run:
     def outlasts_shutdown(self) -> bool:
         """It was interrupted, and is better left as a crash would leave it, to go on later."""
         cut_off = self.stopped.done() and self.stopped.result().slug == "run-interrupted"
-        again = self.durable or (self.request.step is not None and self.agent.options.idempotent)
+        again = self.durable or (self.case.kind == "step" and self.agent.options.idempotent)
         return cut_off and again and bool(self.entries) and not self.case.principal.evaluation
-
-    @property
-    def answers_outward(self) -> bool:
-        """The answer goes to an external agent that delegated, and the privacy gate applies."""
-        if self.parent is None or self.case.is_guard or not self.case.profile.privacy.external:
-            return False
-        return self.parent.agent.options.boundary == "external"
 
     def began(self) -> Began:
         return Began(Record(self.entries), self.shown.copy())
@@ -155,7 +142,7 @@ class Run:
 
     def adopt(self, child: "Run") -> None:
         self.live_children.add(child)
-        if self.stopped.done() or not (self.takes_children or child.case.is_guard):
+        if self.stopped.done() or not (self.takes_children or child.case.kind == "guard"):
             child.stop(self._passed_on())
 
     def _stop_children(self) -> None:

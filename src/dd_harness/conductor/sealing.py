@@ -13,8 +13,8 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from dd_harness.conductor.idempotency import forwarded
-from dd_harness.domain.case import Failure
 from dd_harness.domain.events import Agent
+from dd_harness.domain.failure import Failure
 from dd_harness.domain.request import Request
 from dd_harness.ledger.entries import Draft
 from dd_harness.ledger.record import Record

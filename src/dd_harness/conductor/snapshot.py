@@ -4,9 +4,10 @@ import asyncio
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from dd_harness.checks.case import Case
 from dd_harness.domain.card import Card
-from dd_harness.domain.case import Case, Failure
 from dd_harness.domain.events import Agent, AgentFailed
+from dd_harness.domain.failure import Failure
 from dd_harness.domain.profile import Profile
 from dd_harness.ledger.manifests import InForce
 from dd_harness.sources.library import Sources

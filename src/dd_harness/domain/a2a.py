@@ -15,7 +15,6 @@ from functools import cached_property
 from typing import Any, Protocol
 from urllib.parse import quote, urlencode
 
-from dd_harness.base.values import immutable
 from dd_harness.domain.events import SETTLED, STATES, Chunk, Event, Result, Status
 from dd_sdk.documents import Json
 
@@ -485,7 +484,7 @@ LEGACY_PROTO = Translation(
 _CODES = {name: code for code in REASONS for name in (REASONS[code], error_type(code))}
 
 
-@immutable
+@dataclass(frozen=True)
 class Outgoing:
     method: str
     url: str

@@ -7,12 +7,13 @@ a check reads `readings`, and a removal goes through `rewritten`. All are linear
 
 import base64
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
 from dd_harness.domain.events import Chunk, Event, Result, Status
+from dd_harness.domain.failure import Failure
 from dd_sdk.documents import Json
 
 
@@ -95,6 +96,22 @@ class Output:
                 old.setdefault("metadata", {}).update(new["metadata"])
         else:
             self.artifacts[place] = new
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What came of calling an agent."""
+
+    output: Output
+    failure: Failure | None = None
+    witnessed: Sequence[Json] = ()
+    """The spans that the harness wrote itself while it served the run's grant."""
+    children: Mapping[str, Json] = field(default_factory=dict)
+    """The envelopes of the runs that the agent delegated, by id."""
+    checked: Json | None = None
+    """Of a held reply that the privacy gate may have changed: the answer that passed before."""
+    paused: bool = False
+    """A workflow has gone as far as it can until a steward decides."""
 
 
 def _copied(artifact: Json) -> Json:

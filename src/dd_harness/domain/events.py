@@ -5,12 +5,11 @@ Messages, parts and artifacts are A2A 1.0 JSON throughout, so values cross the h
 
 import asyncio
 from collections.abc import AsyncGenerator, Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
-from dd_harness.base.values import immutable
 from dd_harness.domain.card import Card
-from dd_harness.domain.case import Failure
+from dd_harness.domain.failure import Failure
 from dd_sdk.documents import Json
 from dd_sdk.grant import Grant
 
@@ -20,7 +19,7 @@ SETTLED = PAUSED | TERMINAL
 STATES = SETTLED | {"submitted", "working"}
 
 
-@immutable
+@dataclass(frozen=True)
 class Status:
     state: str
     message: Json | None = None
@@ -31,7 +30,7 @@ class Status:
     """As the agent gave it. It shows that a polled agent is still at work."""
 
 
-@immutable
+@dataclass(frozen=True)
 class Chunk:
     artifact: Json
     append: bool = False
@@ -39,7 +38,7 @@ class Chunk:
     metadata: Json | None = None
 
 
-@immutable
+@dataclass(frozen=True)
 class Result:
     """The whole task as it now stands."""
 
@@ -53,7 +52,7 @@ class Result:
 Event = Status | Chunk | Result
 
 
-@immutable
+@dataclass(frozen=True)
 class Call:
     """What goes to an agent. Ids in the message are the agent's own."""
 

@@ -217,11 +217,14 @@ Role = Literal["auditor", "steward", "publisher", "admin"]
 MAX_GUARDS = 8
 
 
+GuardStage = Literal["input", "output"]
+
+
 class Guard(Section):
     """Another agent, which passes or objects to what goes in or comes out."""
 
     agent: Name
-    on: Literal["input", "output"]
+    on: GuardStage
     mode: Literal["enforce", "observe"] = "enforce"
     timeout_s: float = Field(10, gt=0, le=3600)
 

@@ -2,10 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 from dd_harness.base.errors import Refused
 from dd_sdk.documents import MAX_DEPTH, DocumentError, Json, check_contract
 from dd_sdk.hashing import content_hash
+
+Kind = Literal["call", "child", "guard", "step", "evaluation"]
+"""Who asks for a run: a caller, an agent that delegates, the harness (of a guard or the assessor),
+a workflow, or an evaluation."""
 
 MAX_KEY_LENGTH = 256
 _OF_THE_TRACE = ("traceparent", "tracestate")
@@ -46,6 +51,13 @@ class Request:
         own = {k: v for k, v in self.message.get("metadata", {}).items() if not k.startswith("dd.")}
         found = {"message": own, "request": self.options.get("metadata")}
         return {where: given for where, given in found.items() if given}
+
+    def kind(self, *, has_parent: bool, in_evaluation: bool) -> Kind:
+        if self.guard_s is not None:
+            return "guard"
+        if has_parent:
+            return "child" if self.step is None else "step"
+        return "evaluation" if in_evaluation else "call"
 
     def check(self) -> None:
         key = self.idempotency_key

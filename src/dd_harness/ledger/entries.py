@@ -4,13 +4,13 @@ import hashlib
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import orjson
 
 from dd_harness.base.clock import random_hex
 from dd_harness.base.errors import HarnessError
-from dd_harness.base.values import immutable
 from dd_sdk.documents import Json
 from dd_sdk.hashing import canonical
 
@@ -54,7 +54,7 @@ class Head(NamedTuple):
     hash: str = NO_PREVIOUS
 
 
-@immutable
+@dataclass(frozen=True)
 class Draft:
     """An entry before it has a place. `facts` name no one and are kept for ever."""
 
@@ -64,7 +64,7 @@ class Draft:
     body: Json
 
 
-@immutable
+@dataclass(frozen=True)
 class Entry:
     chain: str
     seq: int

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 
+from dd_harness.domain.request import Kind
 from dd_harness.ledger.entries import Entry
 from dd_harness.ledger.store import Query, Reader
 from dd_sdk.documents import Json
@@ -57,6 +58,15 @@ class Record:
     @property
     def erased(self) -> bool:
         return self.entries[0].body is None
+
+    @property
+    def kind(self) -> Kind:
+        """Once its entries are erased, a guard's run cannot be told from another child."""
+        if "step" in self.facts:
+            return "step"
+        if "parent" in self.facts:
+            return "guard" if "guard_s" in self.opening.get("request", ()) else "child"
+        return "evaluation" if "evaluation" in self.facts else "call"
 
     @property
     def idempotent(self) -> bool:

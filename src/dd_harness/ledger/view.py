@@ -13,13 +13,13 @@ from dd_sdk.contract import Envelope
 from dd_sdk.documents import Json
 from dd_sdk.hashing import content_hash
 
-_OF_CONTENT = ("E1", "Q1")
+OF_CONTENT = ("E1", "Q1")
 """The rules that compare what the agent shows of a record. S2 compares only the hash it gives."""
 
 
 def as_compared(sources: Sequence[Json], findings: Sequence[Json]) -> list[Json]:
     """Stored source checks. Older ledgers say `verified` of a record that broke E1 or Q1."""
-    unlike = {f.get("found", {}).get("source_id") for f in findings if f["rule"] in _OF_CONTENT}
+    unlike = {f.get("found", {}).get("source_id") for f in findings if f["rule"] in OF_CONTENT}
     return [
         {**check, "status": "mismatch"}
         if check["status"] == "verified" and check.get("source_id") in unlike

@@ -12,7 +12,7 @@ from pydantic import Field
 from dd_harness.base.errors import HarnessError, Refused
 from dd_harness.build import load_snapshot, release_snapshot
 from dd_harness.checks.second_person import second_person
-from dd_harness.conductor.conductor import Conductor
+from dd_harness.conductor.harness import Harness
 from dd_harness.conductor.reload import Behind
 from dd_harness.conductor.snapshot import Snapshot
 from dd_harness.domain.card import Card
@@ -53,9 +53,9 @@ class Switched(Change):
 
 
 class Publisher:
-    def __init__(self, conductor: Conductor, settings: Settings) -> None:
-        self._conductor = conductor
-        self._store = conductor.store
+    def __init__(self, harness: Harness, settings: Settings) -> None:
+        self._harness = harness
+        self._store = harness.store
         self._settings = settings
         self._measuring = asyncio.Lock()
 
@@ -67,13 +67,13 @@ class Publisher:
 
     async def propose(self, author: Principal, proposal: Proposal) -> WholeRelease:
         """The same configuration again is the same release, and keeps its first author."""
-        own = self._conductor.snapshot.own
+        own = self._harness.snapshot.own
         freezer = Freezer(self._settings, await manifests.published(self._store), own)
         try:
             manifest = await _loaded("invalid-params", lambda: freezer.freeze(proposal))
         finally:
             if freezer.opened:
-                await freezer.opened.close(keeping=self._conductor.snapshot)
+                await freezer.opened.close(keeping=self._harness.snapshot)
         async with self._opened(manifest, "invalid-params") as snapshot:
             cards = await _cards(snapshot)
         manifest = Manifest(**manifest.model_dump() | {"cards": cards})
@@ -116,7 +116,7 @@ class Publisher:
         if self._measuring.locked():
             raise Refused("overloaded", "a release is being evaluated; try again when it has ended")
         async with self._measuring:
-            return await as_job(self._conductor, partial(self._measure, caller, manifest))
+            return await as_job(self._harness, partial(self._measure, caller, manifest))
 
     async def _measure(self, caller: Principal, manifest: Manifest, ticket: Ticket) -> Evaluated:
         async with AsyncExitStack() as stack:
@@ -134,7 +134,7 @@ class Publisher:
             terms = {"dataset": dataset.digest, "publications": publications}
             number = await self._begin_trial(manifest.id, terms)
             report = await evaluate(
-                self._conductor,
+                self._harness,
                 dataset,
                 caller,
                 candidate,
@@ -179,9 +179,9 @@ class Publisher:
         if last is None or last.facts["release"] != name:
             raise Refused("release-not-ready", f"the release {name} is not the published one")
         if withdraw:
-            own = self._conductor.snapshot.own
+            own = self._harness.snapshot.own
             files = await _loaded("release-not-ready", lambda: load_snapshot(self._settings, own))
-            await files.close(keeping=self._conductor.snapshot)
+            await files.close(keeping=self._harness.snapshot)
             facts = {"action": "withdraw", "release": None, "back": 0}
         elif earlier := await self._before(last):
             facts = {"action": "rollback"} | {k: earlier.facts[k] for k in ("release", "back")}
@@ -240,12 +240,12 @@ class Publisher:
             what = "publication" if conflict.what == "key" else "evaluation"
             raise Refused("release-not-ready", f"another {what} came first; look again") from None
         try:
-            await self._conductor.follower.follow(entry)
+            await self._harness.snapshots.follow(entry)
         except HarnessError as error:
             cause = error.cause if isinstance(error, Behind) else str(error)
             detail = f"it is recorded, and this server takes no calls until it can switch: {cause}"
             raise Refused("internal-error", detail) from None  # not one to try again
-        now = self._conductor.snapshot
+        now = self._harness.snapshot
         changed = [
             f"{name!r} no longer has the card that the release froze"
             for name, card in (await now.cards()).items()
@@ -257,12 +257,12 @@ class Publisher:
     async def _opened(
         self, manifest: Manifest, slug: str = "release-not-ready"
     ) -> AsyncIterator[Snapshot]:
-        own = self._conductor.snapshot.own
+        own = self._harness.snapshot.own
         snapshot = await _loaded(slug, lambda: release_snapshot(self._settings, manifest, own))
         try:
             yield snapshot
         finally:
-            await snapshot.close(keeping=self._conductor.snapshot)
+            await snapshot.close(keeping=self._harness.snapshot)
 
 
 async def _loaded(slug: str, load: Callable[[], T]) -> T:

@@ -22,10 +22,11 @@ from dd_harness.base.clock import stamp, uuid7
 from dd_harness.base.errors import HarnessError, Refused
 from dd_harness.base.jobs import Background
 from dd_harness.build import live_snapshot, load_snapshot
+from dd_harness.checks.case import Case
 from dd_harness.checks.policy import admit_request
-from dd_harness.conductor.conductor import Conductor
+from dd_harness.conductor.harness import Harness
 from dd_harness.conductor.snapshot import Snapshot
-from dd_harness.domain.case import Case, Failure
+from dd_harness.domain.failure import Failure
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.profile import ACTIONS, MAX_GUARDS, MAX_REGIONS, Name, Policy, Profile
 from dd_harness.domain.request import Request
@@ -71,14 +72,14 @@ def safeguarded(
 def why_not_performed(case: Case, live: Profile, evaluable: Sequence[str]) -> str | None:
     """Why an evaluation must not make this call: a case's, a child's, a step's or a guard's."""
     name = case.agent_id
-    if name not in case.profile.agents and not case.is_guard:
+    if name not in case.profile.agents and case.kind != "guard":
         return None  # its own profile denies it
     guards = {guard.agent for terms in live.agents.values() for guard in terms.guards}
     as_now = replace(
         case,
         profile=live,
         principal=live.with_roles(case.principal),
-        is_guard=case.is_guard and name in guards,
+        kind="child" if case.kind == "guard" and name not in guards else case.kind,
     )
     stop = admit_request(as_now).stop
     if isinstance(stop, Failure):
@@ -86,7 +87,7 @@ def why_not_performed(case: Case, live: Profile, evaluable: Sequence[str]) -> st
     if stop:
         return f"the profile in force refers it: {stop.reason}"
     for action in (as_now.terms.action_class, case.terms.action_class):
-        if action not in evaluable and not (as_now.is_guard and action == "guard"):
+        if action not in evaluable and not (as_now.kind == "guard" and action == "guard"):
             return f"the action class of {name!r}, {action!r}, is not in evaluable_actions"
     return None
 
@@ -168,7 +169,7 @@ class _Interrupted(Exception):
 
 
 async def evaluate(
-    conductor: Conductor,
+    harness: Harness,
     dataset: Dataset,
     caller: Principal,
     candidate: Subject,
@@ -194,19 +195,19 @@ async def evaluate(
         baseline=baseline.side if baseline else None,
     )
     played = replace(caller, evaluation=begun.id)
-    await conductor.follower.catch_up()
+    await harness.snapshots.catch_up()
 
     def guarded(subject: Subject) -> Subject:
-        held = safeguarded(subject.snapshot, lambda: conductor.snapshot, caller, evaluable)
+        held = safeguarded(subject.snapshot, lambda: harness.snapshot, caller, evaluable)
         return replace(subject, snapshot=held)
 
     candidate, baseline = guarded(candidate), baseline and guarded(baseline)
-    trial = _Trial(conductor, dataset, played, candidate, baseline, progress)
-    if replicas := conductor.replicas:
+    trial = _Trial(harness, dataset, played, candidate, baseline, progress)
+    if replicas := harness.replicas:
         await replicas.present()
     with erasure.under_way(begun.id):
         await evaluations.record_start(
-            conductor.store, begun, caller, replicas.name if replicas else None
+            harness.store, begun, caller, replicas.name if replicas else None
         )
         stopped: str | None = "it was stopped"
         try:
@@ -215,7 +216,7 @@ async def evaluate(
             report = concluded(begun, trial.results(), stopped)
             report.ended = stamp()
             try:
-                report = await asyncio.shield(evaluations.record_end(conductor.store, report))
+                report = await asyncio.shield(evaluations.record_end(harness.store, report))
             finally:
                 await trial.end_runs()
     return report.seen_by(caller)
@@ -224,14 +225,14 @@ async def evaluate(
 class _Trial:
     def __init__(
         self,
-        conductor: Conductor,
+        harness: Harness,
         dataset: Dataset,
         played: Principal,
         candidate: Subject,
         baseline: Subject | None,
         progress: Progress,
     ) -> None:
-        self._conductor = conductor
+        self._harness = harness
         self._dataset = dataset
         self._played = played
         self._candidate = candidate
@@ -262,14 +263,14 @@ class _Trial:
         if not self._calls:
             return
         while self._calls:
-            for run in list(self._conductor.live.runs.values()):
+            for run in list(self._harness.live.runs.values()):
                 if run.case.principal.evaluation == self._played.evaluation:
                     run.stop(Failure("run-cancelled", "its evaluation was stopped", acted=True))
             await self._calls.wait(0.05)
         await asyncio.sleep(_FAREWELL_S)
 
     async def _attend(self, ticket: Ticket) -> None:
-        store = self._conductor.store
+        store = self._harness.store
         while True:
             with suppress(TimeoutError):
                 async with asyncio.timeout(ATTEND_EVERY_S):
@@ -307,7 +308,7 @@ class _Trial:
     async def _try(self, case: EvalCase, subject: Subject) -> tuple[Result, str | None]:
         """The result, and the input as the privacy gate let the ledger keep it."""
         request, began = Request(self._agent(case, subject), case.input), time.perf_counter()
-        call = self._conductor.invoke(request, self._played, snapshot=subject.snapshot)
+        call = self._harness.conductor.invoke(request, self._played, snapshot=subject.snapshot)
         try:
             run = await asyncio.shield(self._calls.spawn(call))
         except Refused as refused:
@@ -317,7 +318,7 @@ class _Trial:
         latency_ms = round((time.perf_counter() - began) * 1000, 1)
         if (problem := run.envelope.problem) and problem.slug == "run-interrupted":
             raise _Interrupted(problem.detail)
-        records = await _with_those_below(self._conductor.store, run.id)
+        records = await _with_those_below(self._harness.store, run.id)
         admission = _admission(records)
         verdict, misses = scoring.score(case.expect, run.envelope, admission)
         result = Result(
@@ -376,20 +377,20 @@ MAX_WAIT_S = 30
 _here: dict[str, tuple[Ticket, asyncio.Event, asyncio.Task[Any]]] = {}
 
 
-def define_job(conductor: Conductor) -> None:
-    conductor.jobs.define(JOB, partial(_see_through, conductor))
+def define_job(harness: Harness) -> None:
+    harness.jobs.define(JOB, partial(_see_through, harness))
 
 
-async def as_job(conductor: Conductor, work: Callable[[Ticket], Awaitable[T]]) -> T:
+async def as_job(harness: Harness, work: Callable[[Ticket], Awaitable[T]]) -> T:
     """What the work gives. Cancelling this cancels the work."""
     ticket, taken = Ticket(), asyncio.Event()
-    if conductor.closing:
+    if harness.lifetime.closing:
         raise Refused("overloaded", "the harness is shutting down")
-    if not conductor.started:  # a command, which does no jobs
+    if not harness.lifetime.started:  # a command, which does no jobs
         return await work(ticket)
 
     async def once_taken() -> T:
-        await conductor.jobs.defer_here(JOB, ticket.id, evaluation=ticket.id)
+        await harness.jobs.defer_here(JOB, ticket.id, evaluation=ticket.id)
         try:
             await asyncio.wait_for(taken.wait(), MAX_WAIT_S)
         except TimeoutError:
@@ -402,7 +403,7 @@ async def as_job(conductor: Conductor, work: Callable[[Ticket], Awaitable[T]]) -
     return await task
 
 
-async def _see_through(conductor: Conductor, evaluation: str) -> None:
+async def _see_through(harness: Harness, evaluation: str) -> None:
     if evaluation in _here:
         ticket, taken, task = _here[evaluation]
         taken.set()
@@ -413,7 +414,7 @@ async def _see_through(conductor: Conductor, evaluation: str) -> None:
             await asyncio.wait([task])
     while True:
         with suppress(Refused):  # the ledger is away
-            return await evaluations.end_if_open(conductor.store, evaluation)
+            return await evaluations.end_if_open(harness.store, evaluation)
         await asyncio.sleep(ATTEND_EVERY_S)
 
 
@@ -434,14 +435,14 @@ class Order(BaseModel):
 
 
 async def carry_out(
-    conductor: Conductor, settings: Settings, caller: Principal, order: Order, progress: Progress
+    harness: Harness, settings: Settings, caller: Principal, order: Order, progress: Progress
 ) -> Report:
     """The candidate is the files as they now are, whether or not they have been reloaded."""
-    return await as_job(conductor, partial(_measure, conductor, settings, caller, order, progress))
+    return await as_job(harness, partial(_measure, harness, settings, caller, order, progress))
 
 
 async def _measure(
-    conductor: Conductor,
+    harness: Harness,
     settings: Settings,
     caller: Principal,
     order: Order,
@@ -454,13 +455,13 @@ async def _measure(
     async with AsyncExitStack() as stack:
         # Snapshots of its own, since a reload closes the conductor's while this still runs.
         loaded = []
-        compared = conductor.snapshot.release and not order.baseline_agent
+        compared = harness.snapshot.release and not order.baseline_agent
         for load in (load_snapshot, live_snapshot) if compared else (load_snapshot,):
             try:
-                loaded.append(await asyncio.to_thread(load, settings, conductor.snapshot.own))
+                loaded.append(await asyncio.to_thread(load, settings, harness.snapshot.own))
             except HarnessError as error:
                 raise Refused("invalid-params", str(error)) from None
-            stack.push_async_callback(loaded[-1].close, conductor.snapshot)
+            stack.push_async_callback(loaded[-1].close, harness.snapshot)
         candidate = Subject(loaded[0], await loaded[0].digest(), "the files")
         baseline = None
         if name := order.baseline_agent:
@@ -470,7 +471,7 @@ async def _measure(
         elif compared:
             baseline = Subject(loaded[1], await loaded[1].digest(), f"release {loaded[1].release}")
         return await evaluate(
-            conductor,
+            harness,
             dataset,
             caller,
             candidate,

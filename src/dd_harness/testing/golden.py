@@ -19,13 +19,13 @@ from dd_harness.base.config import explain
 from dd_harness.base.errors import ConfigError, HarnessError, Refused
 from dd_harness.base.files import replacing
 from dd_harness.base.retry import retry_after
-from dd_harness.conductor.conductor import Conductor
+from dd_harness.conductor.harness import Harness
 from dd_harness.conductor.recorder import document_key
 from dd_harness.conductor.run import Update
 from dd_harness.domain.answer import Output
 from dd_harness.domain.card import Card
-from dd_harness.domain.case import Failure
 from dd_harness.domain.events import Agent, AgentFailed, Call, Result, Status
+from dd_harness.domain.failure import Failure
 from dd_harness.domain.request import Request
 from dd_harness.ledger import listing
 from dd_harness.ledger.jsonl import INDEX_FILE, LEDGER_DIR
@@ -36,7 +36,7 @@ from dd_harness.releases.report import Miss
 from dd_harness.releases.scoring import ABSENT, at, differing
 from dd_harness.sources.decoding import SavedFile
 from dd_harness.sources.library import Sources
-from dd_harness.testing.kit import TEST_PRINCIPAL, ScriptedAgent, make_conductor
+from dd_harness.testing.kit import TEST_PRINCIPAL, ScriptedAgent, make_harness
 from dd_harness.testing.scenario import (
     THIS_RUN,
     Actor,
@@ -183,7 +183,7 @@ class _Stage:
         self._folder = folder
         self._runs = folder / "runs"
         self._players = {name: Player(name, actor) for name, actor in scenario.agents.items()}
-        self._conductor: Conductor | None = None
+        self._harness: Harness | None = None
         self._refusal = ""
         self._withdrawn = False
         self._task: str | None = None
@@ -199,63 +199,63 @@ class _Stage:
         return {"v": FORMAT, "steps": steps, "afterwards": await self._afterwards()}
 
     async def close(self) -> None:
-        conductor, self._conductor = self._conductor, None
-        if conductor:
-            await conductor.close(5)
+        harness, self._harness = self._harness, None
+        if harness:
+            await harness.conductor.close(5)
 
     async def _start(self) -> None:
         agents = (player.agent() for player in self._players.values())
         profile, sources = _PROFILE | self._scenario.profile, self._scenario.sources
-        conductor = make_conductor(self._runs, *agents, profile=profile, sources=sources)
-        conductor.snapshot = replace(conductor.snapshot, require_release=self._withdrawn)
-        self._conductor = conductor
-        await conductor.upkeep.start()
+        harness = make_harness(self._runs, *agents, profile=profile, sources=sources)
+        harness.snapshots.current = replace(harness.snapshot, require_release=self._withdrawn)
+        self._harness = harness
+        await harness.recovery.start()
 
     async def _take(self, step: Step) -> Json:
-        if self._conductor is None:
+        if self._harness is None:
             return {"refused": self._refusal}
         if step.do == "withdraw-release":
             self._withdrawn = True
-            self._conductor.swap(replace(self._conductor.snapshot, require_release=True))
+            self._harness.snapshots.swap(replace(self._harness.snapshot, require_release=True))
             return {"did": step.do}
         if step.do == "damage-ledger":
             return {"did": step.do, "started": await self._start_damaged()}
         player = self._players[str(step.call)]
         before = player.calls
         try:
-            found = await self._call(self._conductor, step, player)
+            found = await self._call(self._harness, step, player)
         except Refused as refused:
             found = {"refused": f"{refused.slug}: {refused.detail}"}
         return {**found, "agent_calls": player.calls - before}
 
-    async def _call(self, conductor: Conductor, step: Step, player: Player) -> Json:
+    async def _call(self, harness: Harness, step: Step, player: Player) -> Json:
         given = step.input or {"schema_class": "Message", "message_text": step.text}
         message = {} if step.input else {"parts": [{"text": step.text}]}
         task = self._task if step.same_task else None
         request = Request(player.name, given, task_id=task, message=message, early=step.stream)
         caller = replace(TEST_PRINCIPAL, evaluation="golden" if step.in_evaluation else None)
-        narrator, events = Narrator(conductor.store, direct=True, eager=True), list[Json]()
+        narrator, events = Narrator(harness.store, direct=True, eager=True), list[Json]()
 
         def watch(update: Update) -> None:
             events.extend(narrator.tell(update))
 
         player.called.clear()
-        work = asyncio.ensure_future(conductor.invoke(request, caller, watch=watch))
+        work = asyncio.ensure_future(harness.conductor.invoke(request, caller, watch=watch))
         if step.meanwhile:
             called = asyncio.ensure_future(player.called.wait())
             await asyncio.wait([work, called], return_when=asyncio.FIRST_COMPLETED)
             called.cancel()
-        live = None if work.done() else next(iter(conductor.live.runs.values()), None)
+        live = None if work.done() else next(iter(harness.live.runs.values()), None)
         if live and step.meanwhile == "cancel":
-            owner = owner_of(conductor.store.keys, caller)
-            await conductor.upkeep.cancel(owner, live.place.task_id, None)
+            owner = owner_of(harness.store.keys, caller)
+            await harness.recovery.cancel(owner, live.place.task_id, None)
         if live and step.meanwhile == "crash":
-            conductor, run = await self._crash(conductor, player), live.id
+            harness, run = await self._crash(harness, player), live.id
             await work
         else:
             run = (await work).id
-        record = Record(await conductor.store.entries(run))
-        view = View(conductor.store, record)
+        record = Record(await harness.store.entries(run))
+        view = View(harness.store, record)
         self._task = view.task_id
         return {
             **({"events": [_event(event) for event in events]} if step.stream else {}),
@@ -264,16 +264,16 @@ class _Stage:
             "envelope": view.document,
         }
 
-    async def _crash(self, conductor: Conductor, player: Player) -> Conductor:
+    async def _crash(self, harness: Harness, player: Player) -> Harness:
         """What is on disk now is all that `kill -9` would leave, so start again on a copy of it."""
         self._runs, heard = self._copy(), len(player.heard)
-        await conductor.drain(0)
+        await harness.lifetime.drain(0)
         await self.close()
         del player.heard[heard:]  # a killed harness would have sent no farewell
         await self._start()
-        assert self._conductor
-        await self._settled(self._conductor)
-        return self._conductor
+        assert self._harness
+        await self._settled(self._harness)
+        return self._harness
 
     async def _start_damaged(self) -> bool:
         await self.close()
@@ -289,7 +289,7 @@ class _Stage:
             self._refusal = re.sub(
                 r"byte \d+", "byte <n>", str(error).replace(str(self._runs), "<runs>")
             )
-        return self._conductor is not None
+        return self._harness is not None
 
     def _copy(self) -> Path:
         """Without the index, so that the next start reads every entry."""
@@ -299,20 +299,20 @@ class _Stage:
         )
         return copy
 
-    async def _settled(self, conductor: Conductor) -> None:
-        while await conductor.store.count(Query(states=["working"])):
+    async def _settled(self, harness: Harness) -> None:
+        while await harness.store.count(Query(states=["working"])):
             await asyncio.sleep(0.01)
 
     async def _afterwards(self) -> Json:
         """A restart takes up whatever could go on by itself, so this shows that nothing does."""
         calls, after = sum(player.calls for player in self._players.values()), Json()
-        if self._conductor:
+        if self._harness:
             await self.close()
             await self._start()
-            conductor: Conductor | None = self._conductor
-            assert conductor
-            await self._settled(conductor)
-            rows = [row async for row in listing.rows(conductor.store, Query(), order="oldest")]
+            harness: Harness | None = self._harness
+            assert harness
+            await self._settled(harness)
+            rows = [row async for row in listing.rows(harness.store, Query(), order="oldest")]
             after["runs"] = [row.problem or row.state for row in rows]
             after["waiting_for_review"] = sum(row.state == WAITING for row in rows)
             await self.close()

@@ -15,6 +15,7 @@ from dd_harness.base.errors import HarnessError
 from dd_harness.base.files import PRIVATE, private_directory
 from dd_harness.build import assemble, in_effect, snapshot_of
 from dd_harness.conductor.conductor import Conductor
+from dd_harness.conductor.harness import Harness
 from dd_harness.domain.card import Card
 from dd_harness.domain.events import Agent, Call, Chunk, Event, Result, Status
 from dd_harness.domain.limits import Limits
@@ -143,6 +144,17 @@ def make_conductor(
     ref to its records (with ids in `id`), or to `{"records": […]}` and further keys of a pin.
     `settings` are keys of `harness.yaml`.
     """
+    return make_harness(runs_dir, *agents, profile=profile, sources=sources, **settings).conductor
+
+
+def make_harness(
+    runs_dir: Path | str,
+    *agents: dd_sdk.Agent | Agent,
+    profile: Mapping[str, Any] | Path = PERMISSIVE,
+    sources: Mapping[str, Iterable[Json] | Json] | Path | None = None,
+    **settings: Any,
+) -> Harness:
+    """That conductor with its parts, for the harness's own tests and golden traces."""
     who = {"principal_id": TEST_PRINCIPAL.id, "principal_name": TEST_PRINCIPAL.name}
     configured = Settings(
         runs=Path(runs_dir), **({} if "principal_id" in settings else who) | settings

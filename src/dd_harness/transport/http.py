@@ -16,8 +16,8 @@ from starlette.types import Receive, Scope
 
 from dd_harness.base import trace
 from dd_harness.base.errors import Refused
-from dd_harness.conductor.conductor import Conductor
 from dd_harness.conductor.grants import Grant
+from dd_harness.conductor.harness import Harness
 from dd_harness.domain.principal import Identity, Principal
 from dd_harness.ledger.entries import Damaged
 from dd_harness.settings import Settings
@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 class Site:
     """What routes need of the server."""
 
-    conductor: Conductor
+    harness: Harness
     identity: Identity
     url: str
     """The public address, without a trailing slash. No URL is ever built from a request."""
@@ -49,14 +49,14 @@ class Site:
         principal = await self.identity.authenticate(bearer(request))
         if request.scope.get("dd.remote"):  # see locality.py
             principal = replace(principal, remote=True)
-        await self.conductor.follower.catch_up()  # roles come from the profile in force
-        profile = self.conductor.snapshot.profile
+        await self.harness.snapshots.catch_up()  # roles come from the profile in force
+        profile = self.harness.snapshot.profile
         if (named := request.headers.get("dd-on-behalf-of")) is not None:
             return profile.end_user(principal, unquote(named))
         return profile.with_roles(principal)
 
     def grant(self, request: Request) -> Grant:
-        grant = self.conductor.grants.find(bearer(request))
+        grant = self.harness.grants.find(bearer(request))
         trace.join(grant.run.trace.trace_id)
         return grant
 

@@ -17,7 +17,7 @@ from prometheus_client.core import (
     Metric,
 )
 
-from dd_harness.conductor.conductor import Conductor
+from dd_harness.conductor.harness import Harness
 from dd_harness.conductor.recorder import REFERRED
 from dd_harness.conductor.run import Update
 from dd_harness.domain.usage import COUNTED, Usage
@@ -76,8 +76,8 @@ class _Tally:
 
 
 class Metrics:
-    def __init__(self, conductor: Conductor, traffic: Traffic) -> None:
-        self._conductor = conductor
+    def __init__(self, harness: Harness, traffic: Traffic) -> None:
+        self._harness = harness
         self._traffic = traffic
         self._tallies: dict[str, _Tally] = defaultdict(_Tally)
         self._process = ProcessCollector(registry=None)
@@ -113,12 +113,12 @@ class Metrics:
         return generate_latest(registry)
 
     async def _of_now(self, tenant: str | None) -> list[Metric]:
-        conductor, store = self._conductor, self._conductor.store
-        agents = conductor.snapshot.permitted()
+        harness, store = self._harness, self._harness.store
+        agents = harness.snapshot.permitted()
         under_way: Counter[Series] = Counter({(agent.name,): 0 for agent in agents})
         under_way.update(
             (run.agent.name,)
-            for run in conductor.live.runs.values()
+            for run in harness.live.runs.values()
             if tenant is None or tenant == tenant_of(store.keys, run.case.principal)
             if not (run.entries and "evaluation" in run.entries[0].facts)
         )
@@ -137,7 +137,7 @@ class Metrics:
         ]
 
     def _of_server(self) -> Iterator[Metric]:
-        traffic, queued = self._traffic, self._conductor.slots.queued
+        traffic, queued = self._traffic, self._harness.slots.queued
         yield GaugeMetricFamily("dd_queue_depth", "Calls that wait for a slot.", queued)
         yield GaugeMetricFamily("dd_connections", "Open connections.", traffic.connections)
         replies: dict[Series, float] = {

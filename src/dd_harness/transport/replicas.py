@@ -24,7 +24,7 @@ _OF_ONE_HOP = frozenset(
 
 
 def routes(site: http.Site) -> list[BaseRoute]:
-    replicas, live = site.conductor.replicas, site.conductor.live
+    replicas, live = site.harness.replicas, site.harness.live
     if replicas is None:
         return []
 
@@ -53,10 +53,10 @@ class GrantRelay:
     """Passes a grant's request to the replica that issued the grant, and its reply back."""
 
     def __init__(self, app: ASGIApp, site: http.Site) -> None:
-        assert site.conductor.replicas
+        assert site.harness.replicas
         self._app = app
         self._site = site
-        self._replicas = site.conductor.replicas
+        self._replicas = site.harness.replicas
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["path"].startswith(http.GRANT_PATH + "/"):

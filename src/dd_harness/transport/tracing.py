@@ -3,12 +3,12 @@
 import logging
 import os
 
-from dd_harness.conductor.conductor import Conductor
+from dd_harness.conductor.harness import Harness
 
 log = logging.getLogger(__name__)
 
 
-def export_traces(conductor: Conductor) -> None:
+def export_traces(harness: Harness) -> None:
     """Telemetry that cannot be exported is said once, and keeps no server from starting."""
     if not _asked_for():
         return
@@ -20,15 +20,14 @@ def export_traces(conductor: Conductor) -> None:
     try:
         from dd_harness.transport.otlp import Exporter
 
-        exporter = Exporter(conductor.live)
+        exporter = Exporter(harness.live)
     except ImportError:
         remedy = "install dd-harness with its extra: pip install '.[telemetry]'"
         log.warning("traces are not exported: OpenTelemetry is not installed; %s", remedy)
     except ValueError as error:
         log.warning("traces are not exported: an OTEL_* variable is wrong (%s)", error)
     else:
-        conductor.live.listeners.append(exporter.hear)
-        conductor.closers.append(exporter.close)
+        harness.lifetime.attach(hear=exporter.hear, close=exporter.close)
         log.info("traces are exported over OTLP")
 
 

@@ -26,7 +26,6 @@ from dd_harness.domain import a2a
 from dd_harness.domain.a2a import ErrorReply, Malformed
 from dd_harness.domain.answer import bytes_of
 from dd_harness.domain.card import BadCard, Card
-from dd_harness.domain.case import Failure
 from dd_harness.domain.events import (
     PAUSED,
     SETTLED,
@@ -38,6 +37,7 @@ from dd_harness.domain.events import (
     Result,
     Status,
 )
+from dd_harness.domain.failure import Failure
 from dd_harness.upstream.agents_file import AgentEntry
 from dd_harness.upstream.breaker import Breaker
 from dd_harness.upstream.discovery import Discovery, Endpoint, Link

@@ -2,12 +2,13 @@
 
 import httpx
 import pytest
+from support.parts import make_conductor
 from support.sdk_agent import message
 
 from dd_harness.domain.principal import Asserted
 from dd_harness.server import build_app
 from dd_harness.settings import Settings
-from dd_harness.testing import TEST_PRINCIPAL, ScriptedAgent, make_conductor
+from dd_harness.testing import TEST_PRINCIPAL, ScriptedAgent
 from dd_harness.transport.http import Site
 from dd_sdk.contract import AGENT_SPEC
 
@@ -28,7 +29,9 @@ async def conductor(tmp_path, agent):
 
 @pytest.fixture
 async def door(conductor):
-    app = build_app(Site(conductor, Asserted(TEST_PRINCIPAL), "http://gw.example", Settings()))
+    app = build_app(
+        Site(conductor.parts, Asserted(TEST_PRINCIPAL), "http://gw.example", Settings())
+    )
     transport, base = httpx.ASGITransport(app), "http://gw.example/agents/advisor"
     async with httpx.AsyncClient(transport=transport, base_url=base) as client:
         yield client
@@ -61,7 +64,7 @@ async def test_a_repeated_idempotency_key_calls_it_once(door, agent):
 
 
 async def test_a_harness_that_is_stopping_answers_503_in_both_bindings(door, conductor):
-    await conductor.drain(0)
+    await conductor.parts.lifetime.drain(0)
     params = {"message": message({"data": QUESTION})}
     call = {"jsonrpc": "2.0", "id": 1, "method": "SendStreamingMessage", "params": params}
     for path, body in (("/a2a", call), ("/a2a/message:send", params)):

@@ -11,10 +11,10 @@ from a2a.compat.v0_3 import a2a_v0_3_pb2
 from a2a.compat.v0_3 import types as legacy
 from a2a.utils.errors import TaskNotFoundError
 from google.protobuf.json_format import MessageToDict, ParseDict
+from support.parts import make_conductor
 from support.processes import Deployment, eventually, free_port
 from support.sdk_agent import message, send
 
-from dd_harness.testing import make_conductor
 from dd_harness.transport.a2a import push
 from dd_harness.transport.a2a.push import Configs, Webhook, is_listed
 
@@ -148,9 +148,9 @@ async def test_retries_and_the_backlog_are_bounded(
     world.webhook.statuses[name] = [500] * 4
     monkeypatch.setattr(push, "CLOSING_GRACE_S", 30)
     async with make_conductor(tmp_path) as conductor:
-        configs, webhook = Configs(conductor.store), webhook_at(hook["url"])
+        configs, webhook = Configs(conductor.parts.store), webhook_at(hook["url"])
         await configs.write("t", "c", webhook)
-        sender = push.Delivery(configs, conductor.jobs, ["127.0.0.1"])
+        sender = push.Delivery(configs, conductor.parts.jobs, ["127.0.0.1"])
         for n in range(push.MAX_QUEUED + 2):
             sender.post(webhook, [{"event": n}], lambda n=n: {"up to": n}, at_rest=False)
         await asyncio.wait_for(sender.close(), 60)

@@ -194,7 +194,7 @@ class Cards:
         return self._signed(with_legacy_fields(card) if visit.dialect[1] == "0" else card)
 
     async def _own(self) -> Json:
-        snapshot = self._site.conductor.snapshot
+        snapshot = self._site.harness.snapshot
         skills = (
             self._skill(agent, snapshot.profile.agents[agent.name].action_class)
             for agent in snapshot.permitted()
@@ -218,7 +218,7 @@ class Cards:
         return {"id": agent.name, **about, "tags": [action_class]}
 
     def _agent(self, name: str) -> Agent:
-        snapshot = self._site.conductor.snapshot
+        snapshot = self._site.harness.snapshot
         if name not in snapshot.agents or name not in snapshot.profile.agents:
             raise Refused("unknown-agent", f"there is no agent named {name[:128]!r}")
         return snapshot.agents[name]
@@ -237,7 +237,7 @@ class Cards:
 
     def _kept(self, which: tuple[str | None, bool], card: Json) -> _Served:
         """Signed again only when the card or the key has changed."""
-        content = orjson.dumps([card, self._site.conductor.store.keys.public_jwk["kid"]])
+        content = orjson.dumps([card, self._site.harness.store.keys.public_jwk["kid"]])
         etag, old = f'"{hashlib.sha256(content).hexdigest()[:32]}"', self._served.get(which)
         if old is None or old.etag != etag:
             modified = max(int(time.time()), old.modified + 1 if old else 0)
@@ -249,7 +249,7 @@ class Cards:
         from a2a.client.card_resolver import parse_agent_card
         from a2a.utils.signing import create_agent_card_signer
 
-        keys = self._site.conductor.store.keys
+        keys = self._site.harness.store.keys
         key: Any = keys.private_key  # PyJWT takes the key object, though the SDK's type does not
         kid, jku = keys.public_jwk["kid"], f"{self._site.url}/.well-known/jwks.json"
         sign = create_agent_card_signer(

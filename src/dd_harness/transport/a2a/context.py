@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
 
 from starlette.requests import Request
 
 from dd_harness.base.errors import Refused
 from dd_harness.base.problems import PROBLEMS
-from dd_harness.base.values import immutable
 from dd_harness.conductor.grants import Grant
 from dd_harness.domain.a2a import REASONS, Malformed
 from dd_harness.domain.principal import Principal
@@ -19,7 +19,7 @@ MAX_EXTENSIONS = 32
 _VERSION = re.compile(r"1|(1\.0|0\.3)(\.\d+)?")
 
 
-@immutable
+@dataclass(frozen=True)
 class Visit:
     """Who calls, at which door, and in which dialect."""
 

@@ -16,7 +16,7 @@ from dd_harness.base import http
 from dd_harness.base.errors import Refused, once_begun
 from dd_harness.base.jobs import Background, Jobs, despite_outage
 from dd_harness.base.urls import http_url
-from dd_harness.conductor.conductor import Conductor
+from dd_harness.conductor.harness import Harness
 from dd_harness.conductor.run import Began, Update
 from dd_harness.conductor.tasks import own_task
 from dd_harness.domain import a2a
@@ -296,17 +296,16 @@ class Inline:
 class Notifier:
     """With no hosts it refuses every operation, and hears nothing of any run."""
 
-    def __init__(self, conductor: Conductor, hosts: Sequence[str]) -> None:
-        self._store = conductor.store
+    def __init__(self, harness: Harness, hosts: Sequence[str]) -> None:
+        self._store = harness.store
         self._hosts = hosts
-        self._configs = Configs(conductor.store)
+        self._configs = Configs(harness.store)
         self._followed: dict[str, asyncio.Queue[Update]] = {}
         self._saving: dict[str, asyncio.Task[Json]] = {}
         self._following = Background()
         if hosts:
-            self._delivery = Delivery(self._configs, conductor.jobs, hosts)
-            conductor.live.listeners.append(self._hear)
-            conductor.closers.append(self._close)
+            self._delivery = Delivery(self._configs, harness.jobs, hosts)
+            harness.lifetime.attach(hear=self._hear, close=self._close)
 
     async def create(self, params: Json, visit: Visit) -> Json:
         task_id = (await self._which(params, visit))["taskId"]

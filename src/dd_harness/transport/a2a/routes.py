@@ -170,7 +170,7 @@ def a2a_routes(site: http.Site) -> list[BaseRoute]:
         return Visit(grant.run.case.principal, None, {}, grant=grant)
 
     cards = Cards(site)
-    service = Service(site.conductor, cards, Notifier(site.conductor, site.settings.push_hosts))
+    service = Service(site.harness, cards, Notifier(site.harness, site.settings.push_hosts))
     rpc, rest = JsonRpc(site, service, visitor), HttpJson(site, service, visitor)
     doors = ("", "/agents/{name}")
     return [

@@ -12,7 +12,7 @@ from starlette.responses import Response
 from dd_harness.base.clock import stamp
 from dd_harness.base.errors import Refused
 from dd_harness.base.problems import PROBLEMS
-from dd_harness.conductor.conductor import Conductor
+from dd_harness.conductor.harness import Harness
 from dd_harness.conductor.run import Update, Watcher
 from dd_harness.conductor.snapshot import Snapshot
 from dd_harness.conductor.tasks import own_task
@@ -154,9 +154,9 @@ class _Sending:
 class Service:
     """Operations raise `Refused`, or `Malformed` for their parameters."""
 
-    def __init__(self, conductor: Conductor, cards: Cards, push: Notifier) -> None:
-        self._conductor = conductor
-        self._store = conductor.store
+    def __init__(self, harness: Harness, cards: Cards, push: Notifier) -> None:
+        self._harness = harness
+        self._store = harness.store
         self._push = push
         self._calls: dict[str, Callable[[Json, Visit], Awaitable[Json]]] = {
             "SendMessage": self.send,
@@ -200,7 +200,7 @@ class Service:
             result = await self._calls[operation](params, visit)
             response = http.json_response(wrap(write(shape, result)))
         if sends:
-            await name_extensions(self._conductor.snapshot, visit, response)
+            await name_extensions(self._harness.snapshot, visit, response)
         return response
 
     async def send(self, params: Json, visit: Visit) -> Json:
@@ -255,7 +255,7 @@ class Service:
 
     async def cancel(self, params: Json, visit: Visit) -> Json:
         task_id = a2a.fields(params, "params", {"id": str}, "id")["id"]
-        record = await self._conductor.upkeep.cancel(self._owner(visit), task_id, visit.agent)
+        record = await self._harness.recovery.cancel(self._owner(visit), task_id, visit.agent)
         return await self._task(record, visit, None)
 
     async def subscribe(self, params: Json, visit: Visit) -> AsyncGenerator[Json, None]:
@@ -264,7 +264,7 @@ class Service:
         if record.state in TERMINAL:
             raise Refused("unsupported-operation", f"the task is {record.state}; use GetTask")
         narrator, first = Narrator(self._store, visit.direct, eager=True), True
-        async with aclosing(updates_of(self._conductor, record)) as updates:
+        async with aclosing(updates_of(self._harness, record)) as updates:
             async for update in updates:
                 for event in narrator.tell(update):
                     yield event
@@ -320,11 +320,13 @@ class Service:
     async def _invoke(self, request: Request, visit: Visit, watch: Watcher | None) -> View:
         if visit.grant:
             return await visit.grant.delegate(request, watch)
-        current = self._conductor.snapshot  # brought up to date when the caller was named
-        return await self._conductor.invoke(request, visit.caller, watch=watch, snapshot=current)
+        current = self._harness.snapshot  # brought up to date when the caller was named
+        return await self._harness.conductor.invoke(
+            request, visit.caller, watch=watch, snapshot=current
+        )
 
     async def _sending(self, params: Json, visit: Visit) -> _Sending:
-        request, configuration = await read_message(self._conductor.snapshot, params, visit)
+        request, configuration = await read_message(self._harness.snapshot, params, visit)
         history_length, push = _history_length(configuration), None
         if webhook := configuration.get("taskPushNotificationConfig"):
             if visit.grant:
@@ -352,7 +354,7 @@ class Service:
     async def _task(
         self, record: Record, visit: Visit, history_length: int | None, whole: bool = True
     ) -> Json:
-        run, replicas = self._conductor.live.runs.get(record.id), self._conductor.replicas
+        run, replicas = self._harness.live.runs.get(record.id), self._harness.replicas
         shown = run.shown.copy() if run else None
         if shown is None and replicas and whole:
             shown = await replicas.shown(record)

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator
 
 from dd_harness.base.clock import stamp
 from dd_harness.base.scrub import replaced
-from dd_harness.conductor.conductor import Conductor
+from dd_harness.conductor.harness import Harness
 from dd_harness.conductor.relay import Tail
 from dd_harness.conductor.run import Began, Progress, Update
 from dd_harness.domain.a2a import WIRE_STATES
@@ -199,16 +199,16 @@ def _our_metadata(run: View) -> Json:
     return metadata
 
 
-def updates_of(conductor: Conductor, record: Record) -> AsyncGenerator[Update, None]:
+def updates_of(harness: Harness, record: Record) -> AsyncGenerator[Update, None]:
     """`record` is the task's newest run."""
-    return _anywhere(conductor, record) if conductor.replicas else _here(conductor, record)
+    return _anywhere(harness, record) if harness.replicas else _here(harness, record)
 
 
-async def _here(conductor: Conductor, record: Record) -> AsyncGenerator[Update, None]:
-    live, task_id, updates = conductor.live, record.facts["task"], asyncio.Queue[Update]()
+async def _here(harness: Harness, record: Record) -> AsyncGenerator[Update, None]:
+    live, task_id, updates = harness.live, record.facts["task"], asyncio.Queue[Update]()
     with live.watching(task_id, updates.put_nowait):
         # Again, now that no update can be missed.
-        record = await Record.newest(conductor.store, Query(task=task_id)) or record
+        record = await Record.newest(harness.store, Query(task=task_id)) or record
         if (run := live.runs.get(record.id)) and len(run.entries) > record.version:
             record = Record(run.entries)
         _drop_told(updates, record)
@@ -217,11 +217,11 @@ async def _here(conductor: Conductor, record: Record) -> AsyncGenerator[Update, 
             yield await updates.get()
 
 
-async def _anywhere(conductor: Conductor, record: Record) -> AsyncGenerator[Update, None]:
-    assert conductor.replicas
+async def _anywhere(harness: Harness, record: Record) -> AsyncGenerator[Update, None]:
+    assert harness.replicas
     updates = asyncio.Queue[Update | None]()
-    with conductor.live.watching(record.facts["task"], lambda _: None):  # it counts as one
-        tail = Tail(conductor.replicas, conductor.store, conductor.live, updates.put_nowait)
+    with harness.live.watching(record.facts["task"], lambda _: None):  # it counts as one
+        tail = Tail(harness.replicas, harness.store, harness.live, updates.put_nowait)
         following = asyncio.create_task(tail.task(record))
         following.add_done_callback(lambda _: updates.put_nowait(None))
         try:

@@ -38,7 +38,7 @@ class Checkpoint(BaseModel):
 
 
 def routes(site: http.Site) -> list[BaseRoute]:
-    api, conductor, store = Operations(site), site.conductor, site.conductor.store
+    api, harness, store = Operations(site), site.harness, site.harness.store
 
     @api.route("GET", "/checkpoint", "Get a checkpoint", who="principal", reply=Checkpoint)
     async def get_checkpoint() -> Checkpoint:
@@ -69,7 +69,7 @@ def routes(site: http.Site) -> list[BaseRoute]:
     )
     async def erase_runs(caller: Principal, body: Erasure) -> Erased:
         """Ended runs of the caller's tenant, with their other turns, parents and children."""
-        lives = conductor.replicas.holds if conductor.replicas else None
+        lives = harness.replicas.holds if harness.replicas else None
         return await erase(store, site.settings.path("runs"), body, caller, lives=lives)
 
     @api.route(
@@ -89,15 +89,15 @@ def routes(site: http.Site) -> list[BaseRoute]:
         Every other replica then reloads its own files, before its next call.
         """
         try:
-            await conductor.reload()
+            await harness.conductor.reload()
         except HarnessError as error:
             raise Refused("invalid-params", f"the old configuration stays: {error}") from None
-        await conductor.follower.announce_reload(*deed(store, caller))
-        profile = conductor.snapshot.profile
+        await harness.snapshots.announce_reload(*deed(store, caller))
+        profile = harness.snapshot.profile
         return Reloaded(
             policy_bundle_ref=profile.ref,
             policy_digest=profile.digest,
-            warnings=conductor.snapshot.warnings(),
+            warnings=harness.snapshot.warnings(),
         )
 
     return api.routes

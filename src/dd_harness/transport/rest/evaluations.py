@@ -49,15 +49,15 @@ class Showing(Given):
 
 
 def routes(site: http.Site) -> list[BaseRoute]:
-    api, store, running = Operations(site), site.conductor.store, Background()
-    site.conductor.closers.append(running.close)
-    define_job(site.conductor)
-    lives = site.conductor.replicas.holds if site.conductor.replicas else None
+    api, store, running = Operations(site), site.harness.store, Background()
+    site.harness.lifetime.attach(close=running.close)
+    define_job(site.harness)
+    lives = site.harness.replicas.holds if site.harness.replicas else None
 
     def begin(caller: Principal, order: Order, progress: Progress) -> asyncio.Task[Report]:
         if len(running) >= MAX_AT_ONCE:
             raise Refused("overloaded", f"{MAX_AT_ONCE} evaluations are running already")
-        return running.spawn(carry_out(site.conductor, site.settings, caller, order, progress))
+        return running.spawn(carry_out(site.harness, site.settings, caller, order, progress))
 
     async def followed(caller: Principal, order: Order) -> AsyncGenerator[Json, None]:
         counts: Json = {}

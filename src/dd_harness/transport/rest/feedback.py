@@ -38,7 +38,7 @@ class CaseExport(Given):
 
 
 def routes(site: http.Site) -> list[BaseRoute]:
-    api, conductor, store = Operations(site), site.conductor, site.conductor.store
+    api, harness, store = Operations(site), site.harness, site.harness.store
     one = "/feedback/{id}"
 
     @api.route(
@@ -51,7 +51,7 @@ def routes(site: http.Site) -> list[BaseRoute]:
     )
     async def give_feedback(caller: Principal, id: str, body: Remark) -> Feedback:
         """On an ended run that the caller may read."""
-        return await feedback.attach(store, conductor.snapshot.profile, caller, id, body)
+        return await feedback.attach(store, harness.snapshot.profile, caller, id, body)
 
     @api.route("GET", "/feedback", "List feedback", who="principal", reply=FeedbackPage)
     async def list_feedback(caller: Principal, query: FeedbackSearch) -> FeedbackPage:
@@ -68,7 +68,7 @@ def routes(site: http.Site) -> list[BaseRoute]:
     )
     async def export_cases(caller: Principal, body: CaseExport) -> Response:
         """It is recorded. The header DD-Held-Back counts the cases that the privacy gate kept."""
-        lines, held = await feedback.export(store, conductor.snapshot.profile, caller, body.agent)
+        lines, held = await feedback.export(store, harness.snapshot.profile, caller, body.agent)
         headers = {"Content-Disposition": 'attachment; filename="corrections.jsonl"'}
         return Response(lines, 200, headers | {feedback.HELD_BACK: str(held)}, MEDIA_TYPES["jsonl"])
 
@@ -86,7 +86,7 @@ def routes(site: http.Site) -> list[BaseRoute]:
     )
     async def decide_feedback(caller: Principal, id: str, body: FeedbackDecision) -> Feedback:
         """Once verified it is a case, until it is retired. Its reporter cannot decide."""
-        profile = conductor.snapshot.profile
+        profile = harness.snapshot.profile
         return await feedback.decide(store, profile, caller, id, body.decision, body.reason)
 
     @api.route(
@@ -107,7 +107,7 @@ def routes(site: http.Site) -> list[BaseRoute]:
             release = await check_fix(store, caller, id, body.release, body.evaluation)
             return {"release": release, "evaluation": body.evaluation}
 
-        profile = conductor.snapshot.profile
+        profile = harness.snapshot.profile
         return await feedback.decide(store, profile, caller, id, "resolve", None, proof)
 
     return api.routes

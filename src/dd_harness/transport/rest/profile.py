@@ -52,7 +52,7 @@ class Consequences(BaseModel):
 
 
 def routes(site: http.Site) -> list[BaseRoute]:
-    api, conductor, store = Operations(site), site.conductor, site.conductor.store
+    api, harness, store = Operations(site), site.harness, site.harness.store
     replaying = asyncio.Lock()
 
     @api.route(
@@ -62,7 +62,7 @@ def routes(site: http.Site) -> list[BaseRoute]:
         """It may name people of every tenant, so it is for the `release_tenant` alone."""
         if caller.tenant != site.settings.release_tenant:
             raise Refused("forbidden", "the profile is shown to the release_tenant alone")
-        snapshot = conductor.snapshot
+        snapshot = harness.snapshot
         return ProfileInForce(
             policy_bundle_ref=snapshot.profile.ref,
             policy_digest=snapshot.profile.digest,
@@ -77,7 +77,7 @@ def routes(site: http.Site) -> list[BaseRoute]:
     async def replay_runs(caller: Principal, body: WhatIf) -> Consequences:
         """Which of the tenant's runs it would have decided otherwise. No agent is called."""
         profile, tally = validated(Profile, body.profile), Counter[str]()
-        pins = [source.pin for source in conductor.snapshot.sources]
+        pins = [source.pin for source in harness.snapshot.sources]
         replayer = Replayer(store, pins, site.settings.path("runs"), site.settings.database_url)
         items = []
         async with replaying:
@@ -116,6 +116,6 @@ def catalogue_routes(site: http.Site) -> list[BaseRoute]:
     @api.route("GET", "/api/harnesses", "Read the catalogue", who="principal", reply=Catalogue)
     async def get_catalogue(caller: Principal) -> Catalogue:
         """Every permitted agent and every gate, from the configuration and cards now in force."""
-        return await describe(site.conductor.snapshot, caller)
+        return await describe(site.harness.snapshot, caller)
 
     return api.routes

@@ -17,11 +17,11 @@ _WRITES = ["not-found", "forbidden", "ledger-unavailable"]
 
 
 def routes(site: http.Site) -> list[BaseRoute]:
-    api, conductor, one = Operations(site), site.conductor, "/projects/{id}"
+    api, harness, one = Operations(site), site.harness, "/projects/{id}"
     event = service.ProjectEvent
 
     def projects() -> Projects:
-        return open_projects(site.settings, conductor.store)
+        return open_projects(site.settings, harness.store)
 
     @api.route(
         "GET",
@@ -49,18 +49,18 @@ def routes(site: http.Site) -> list[BaseRoute]:
     @api.route("GET", one, "Read a project", who="principal", reply=service.ProjectState)
     async def get_project(caller: Principal, id: str) -> Json:
         """With what is still missing for deposit, and its runs."""
-        return await projects().show(caller, id, conductor.store)
+        return await projects().show(caller, id, harness.store)
 
     @api.route(
         "GET", f"{one}/events", "Verify a project", who="principal", reply=service.ProjectHistory
     )
     async def get_project_events(caller: Principal, id: str, query: service.KeptHead) -> Json:
         """Its events, oldest first, and whether the chain and the blobs hold."""
-        return await projects().history(caller, id, query, conductor.store)
+        return await projects().history(caller, id, query, harness.store)
 
     @api.route("POST", f"{one}/fields", "Set fields", who="principal", reply=event, refuses=_WRITES)
     async def describe_project(caller: Principal, id: str, body: service.NewFields) -> Json:
-        return await in_thread(projects().describe, caller, id, body, conductor.snapshot.sources)
+        return await in_thread(projects().describe, caller, id, body, harness.snapshot.sources)
 
     @api.route(
         "POST",
@@ -102,7 +102,7 @@ def routes(site: http.Site) -> list[BaseRoute]:
     async def choose_repository(caller: Principal, id: str, body: service.RepositoryChoice) -> Json:
         if (sets := site.settings.repositories_dir) is None:
             raise Refused("not-found", "there are no requirement sets; set DD_REPOSITORIES_DIR")
-        sources = conductor.snapshot.sources
+        sources = harness.snapshot.sources
         return await in_thread(projects().choose_repository, caller, id, body, sources, sets)
 
     return api.routes

@@ -42,8 +42,8 @@ class Rollback(Given):
 
 
 def routes(site: http.Site) -> list[BaseRoute]:
-    api, store, one = Operations(site), site.conductor.store, "/releases/{id}"
-    office = Publisher(site.conductor, site.settings)
+    api, store, one = Operations(site), site.harness.store, "/releases/{id}"
+    office = Publisher(site.harness, site.settings)
 
     @api.route("GET", "/releases", "List releases", who=READERS, reply=ReleasePage)
     async def list_releases(caller: Principal, query: Paging) -> ReleasePage:

@@ -5,7 +5,6 @@ from typing import Literal
 from pydantic import Field
 from starlette.routing import BaseRoute
 
-from dd_harness.build import tell_of_reviews
 from dd_harness.conductor import circuits, exceptions
 from dd_harness.conductor.reviews import Decision, Review, ReviewPage, ReviewSearch
 from dd_harness.domain.principal import Principal
@@ -44,13 +43,11 @@ class Reset(Given):
 
 
 def routes(site: http.Site) -> list[BaseRoute]:
-    if webhook := site.settings.review_webhook:
-        tell_of_reviews(site.conductor, webhook, site.url)
     return [*_reviews(site), *_exceptions(site), *_circuits(site)]
 
 
 def _reviews(site: http.Site) -> list[BaseRoute]:
-    api, desk, one = Operations(site), site.conductor.desk, "/reviews/{id}"
+    api, desk, one = Operations(site), site.harness.reviews, "/reviews/{id}"
 
     @api.route("GET", "/reviews", "List reviews", who="principal", reply=ReviewPage)
     async def list_reviews(caller: Principal, query: ReviewSearch) -> Json:
@@ -87,33 +84,33 @@ def _reviews(site: http.Site) -> list[BaseRoute]:
 
 
 def _exceptions(site: http.Site) -> list[BaseRoute]:
-    api, conductor, book = Operations(site), site.conductor, site.conductor.exceptions
+    api, harness, book = Operations(site), site.harness, site.harness.exceptions
     every, one, shape = "/exceptions", "/exceptions/{id}", exceptions.RuleException
 
     @api.route("GET", every, "List exceptions", who=OVERSEERS, reply=exceptions.ExceptionPage)
     async def list_exceptions(caller: Principal, query: exceptions.ExceptionSearch) -> Json:
         """The tenant's, oldest first."""
-        return await book.page(conductor.snapshot.profile, caller, query)
+        return await book.page(harness.snapshot.profile, caller, query)
 
     @api.route("POST", every, "Propose an exception", who=STEWARD, reply=shape, refuses=WRITES)
     async def propose_exception(caller: Principal, body: exceptions.Proposal) -> Json:
         """It has no effect until another steward approves it."""
-        return await book.propose(conductor.snapshot.profile, caller, body)
+        return await book.propose(harness.snapshot.profile, caller, body)
 
     @api.route("GET", one, "Read an exception", who=OVERSEERS, reply=shape)
     async def get_exception(caller: Principal, id: str) -> Json:
-        return await book.describe(conductor.snapshot.profile, caller, id)
+        return await book.describe(harness.snapshot.profile, caller, id)
 
     @api.route("POST", one, "Decide an exception", who=STEWARD, reply=shape, refuses=_SECOND)
     async def decide_exception(caller: Principal, id: str, body: ExceptionDecision) -> Json:
         """Any steward may revoke. Its proposer, and whom it is for, cannot approve or reject."""
-        return await book.decide(conductor.snapshot.profile, caller, id, body.decision, body.reason)
+        return await book.decide(harness.snapshot.profile, caller, id, body.decision, body.reason)
 
     return api.routes
 
 
 def _circuits(site: http.Site) -> list[BaseRoute]:
-    api, store = Operations(site), site.conductor.store
+    api, store = Operations(site), site.harness.store
 
     @api.route("GET", "/circuits", "List open circuits", who=OVERSEERS, reply=circuits.OpenCircuits)
     async def list_circuits(caller: Principal) -> Json:

@@ -31,7 +31,7 @@ class Withheld(BaseModel):
 
 
 def routes(site: http.Site) -> list[BaseRoute]:
-    api, store = Operations(site), site.conductor.store
+    api, store = Operations(site), site.harness.store
 
     @api.route("GET", "/runs", "List runs", who="principal", reply=listing.Page)
     async def list_runs(caller: Principal, query: listing.Search) -> Json:
@@ -110,7 +110,7 @@ class Overview(Figures):
 
 
 def overview_routes(site: http.Site) -> list[BaseRoute]:
-    api, store = Operations(site), site.conductor.store
+    api, store = Operations(site), site.harness.store
 
     @api.route("GET", "/overview", "Get figures about runs", who="principal", reply=Overview)
     async def get_overview(caller: Principal, query: Period) -> Overview:

@@ -64,7 +64,7 @@ def routes(site: http.Site) -> list[BaseRoute]:
     comparing = asyncio.Lock()
 
     def readable(caller: Principal) -> Sources:
-        own = site.conductor.snapshot.sources.of_tenant(caller.tenant)
+        own = site.harness.snapshot.sources.of_tenant(caller.tenant)
         return Sources(s for s in own if s.pin.scope is None or s.pin.scope in caller.scopes)
 
     def named(caller: Principal, ref: str) -> Source:

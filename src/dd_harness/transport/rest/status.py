@@ -37,7 +37,7 @@ class ProblemPage(BaseModel):
 
 
 def public_routes(site: http.Site) -> list[BaseRoute]:
-    api, conductor = Operations(site), site.conductor
+    api, harness = Operations(site), site.harness
 
     @api.route("GET", "/healthz", "Ask whether the server is alive", who="public", reply=Healthy)
     async def get_health() -> Healthy:
@@ -53,17 +53,17 @@ def public_routes(site: http.Site) -> list[BaseRoute]:
     )
     async def get_readiness() -> Healthy:
         """Not while it shuts down, nor while the ledger cannot be written."""
-        if conductor.closing:
+        if harness.lifetime.closing:
             raise Refused("overloaded", "the harness is shutting down")
-        if not await conductor.store.writable():
+        if not await harness.store.writable():
             raise Refused("ledger-unavailable", "the ledger cannot be written; see the log")
-        await conductor.follower.catch_up()
+        await harness.snapshots.catch_up()
         return Healthy()
 
     @api.route("GET", "/.well-known/jwks.json", "Get the public keys", who="public", reply=KeySet)
     async def get_public_keys() -> Json:
         """Every key that has ever signed for this ledger."""
-        return {"keys": await conductor.store.public_keys()}
+        return {"keys": await harness.store.public_keys()}
 
     @api.route("GET", "/problems/{slug}", "Look up a problem type", who="public", reply=ProblemPage)
     async def get_problem(slug: str) -> Json:
@@ -127,14 +127,14 @@ class _ScrapedSite(http.Site):
 
 
 def metrics_routes(site: http.Site, traffic: Traffic) -> list[BaseRoute]:
-    api, metrics = Operations(_ScrapedSite(**vars(site))), Metrics(site.conductor, traffic)
-    site.conductor.live.listeners.append(metrics.hear)
+    api, metrics = Operations(_ScrapedSite(**vars(site))), Metrics(site.harness, traffic)
+    site.harness.lifetime.attach(hear=metrics.hear)
 
     @api.route("GET", "/metrics", "Read the metrics", who=OVERSEERS, reply="text/plain")
     async def get_metrics(caller: Principal) -> Response:
         """For Prometheus: the caller's tenant's figures or, with the scrape token, everyone's."""
         sees_all = caller is _SCRAPER or site.settings.oidc_tenant_claim is None
-        tenant = None if sees_all else tenant_of(site.conductor.store.keys, caller)
+        tenant = None if sees_all else tenant_of(site.harness.store.keys, caller)
         return Response(await metrics.exposition(tenant), media_type="text/plain; version=0.0.4")
 
     return api.routes

@@ -1,43 +1,21 @@
-"""The values that the pure steps judge. The ledger keeps them all, so a run can be judged again."""
+"""A call as the checks see it. The ledger keeps all of it, so a run can be judged again."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 
-from dd_harness.base.values import immutable
 from dd_harness.domain.card import Card, Spec
+from dd_harness.domain.failure import Failure
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.profile import Guard, Profile, Rule, Terms
+from dd_harness.domain.request import Kind
+from dd_harness.sources.library import Sources
 from dd_sdk.documents import Json
 from dd_sdk.hashing import content_hash
 
 
 @dataclass(frozen=True)
-class Failure:
-    """Why a run ends without an answer. `detail` is the harness's own text, for the caller."""
-
-    slug: str
-    detail: str
-    acted: bool = False
-    """The agent may have acted."""
-    found: Json | None = None
-    """What the agent said, or where it is, for stewards only."""
-    instead: str | None = None
-    """The way forward, where a denial leaves one."""
-
-
-@dataclass(frozen=True)
-class Referral:
-    """Why a run waits for a steward, and until when."""
-
-    reason: str
-    expires: datetime
-    stage: str
-    grounds: tuple[str, ...]
-
-
-@immutable
 class Standing:
     """What the ledger and the privacy gate said of a call when it began."""
 
@@ -64,7 +42,7 @@ class Standing:
         return replace(cls(**stored), approved=tuple(stored.get("approved", ())), refusal=refusal)
 
 
-@immutable
+@dataclass(frozen=True)
 class Case:
     invocation_id: str
     at: datetime
@@ -81,8 +59,11 @@ class Case:
     """The data and files of this message, which are not in `input`."""
     lineage: tuple[str, ...] = ()
     """The agents of the runs above this one, the topmost first."""
-    is_guard: bool = False
-    """The harness itself asks, of a guard or of the assessor."""
+    kind: Kind = "call"
+    sources: Sources = field(default_factory=Sources)
+    """The pinned sources that this run may rest on."""
+    answers_outward: bool = False
+    """Its answer goes to an external agent that delegated."""
     standing: Standing = Standing()
     earlier_artifacts: Sequence[Json] = ()
     """Those that the task had before this turn."""
@@ -101,7 +82,7 @@ class Case:
     @property
     def rules_on_results(self) -> bool:
         """Whether the profile has anything to say of this run's result."""
-        if self.is_guard:
+        if self.kind == "guard":
             return False
         return self.terms.review_results or self.terms.review_referrals or any(self.result_rules())
 
@@ -113,14 +94,14 @@ class Case:
     @property
     def terms(self) -> Terms:
         """Only for an agent that the profile permits. Naming it as a guard permits that use."""
-        if self.is_guard and self.agent_id not in self.profile.agents:
+        if self.kind == "guard" and self.agent_id not in self.profile.agents:
             spec = self.spec
             return Terms(action_class=spec.action_class if spec else "guard")
         return self.profile.agents[self.agent_id]
 
     def guards(self, stage: str) -> list[Guard]:
-        """Nothing guards a guard."""
-        return [] if self.is_guard else [g for g in self.terms.guards if g.on == stage]
+        """The guards of one stage. A guard's own run has none."""
+        return [] if self.kind == "guard" else [g for g in self.terms.guards if g.on == stage]
 
     def may_read(self, scope: str | None) -> bool:
         """Whether the caller has the scope that a source requires."""
