@@ -29,6 +29,18 @@ DENIALS = frozenset(
 )
 _NO_DECISION = frozenset({"input-not-accepted", "circuit-open", "budget-exceeded"})
 _PAGE, _MAX_PAGES = 200, 50
+MAX_LISTED = 1000
+
+
+class Circuit(BaseModel):
+    id: str = Field(description="A run of that principal and agent; in a list, the last denial.")
+    agent_id: str
+    acting_for: ActingFor | None
+    open_until: str | None
+
+
+class OpenCircuits(BaseModel):
+    items: list[Circuit] = Field(description=f"The {MAX_LISTED} that opened last, newest first.")
 
 
 def trips(options: DenialCircuit, denied: Sequence[bool]) -> bool:
@@ -83,24 +95,6 @@ class Circuits:
         await self._store.append(Draft("circuit", None, facts, body))
 
 
-def _name(owner: str, agent: str) -> str:
-    return f"circuit:{owner}:{agent}"
-
-
-MAX_LISTED = 1000
-
-
-class Circuit(BaseModel):
-    id: str = Field(description="A run of that principal and agent; in a list, the last denial.")
-    agent_id: str
-    acting_for: ActingFor | None
-    open_until: str | None
-
-
-class OpenCircuits(BaseModel):
-    items: list[Circuit] = Field(description=f"The {MAX_LISTED} that opened last, newest first.")
-
-
 async def open_circuits(store: Store, overseer: Principal) -> Json:
     tenant, moment, cursor = tenant_of(store.keys, overseer), stamp(), 0
     tripped: dict[tuple[str, str], tuple[str, str]] = {}
@@ -140,3 +134,7 @@ async def _described(store: Store, viewer: Principal, run: str, until: str | Non
     seen = await listing.find(store, viewer, run)
     who = {"agent_id": seen.agent_id, "acting_for": seen.acting_for}
     return {"id": run, **who, "open_until": until}
+
+
+def _name(owner: str, agent: str) -> str:
+    return f"circuit:{owner}:{agent}"

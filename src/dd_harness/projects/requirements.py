@@ -15,6 +15,12 @@ from dd_harness.base.urls import HttpUrl
 from dd_harness.projects.inventory import in_units, name_of
 from dd_sdk.documents import MAX_INTEGER, Json
 
+FALLBACK = "datacite"
+
+Level = Literal["required", "recommended", "optional"]
+Most = Annotated[int, Field(ge=1, le=MAX_INTEGER)]
+EXAMPLES = 3
+
 _OTHER_NAMES = {
     "abstract": "description",
     "author": "creator",
@@ -40,12 +46,6 @@ def field_name(given: str) -> str:
 
 
 FieldName = Annotated[str, AfterValidator(field_name)]
-
-
-FALLBACK = "datacite"
-
-Level = Literal["required", "recommended", "optional"]
-Most = Annotated[int, Field(ge=1, le=MAX_INTEGER)]
 
 
 class Rule(Section):
@@ -119,9 +119,6 @@ def requirements_for(folder: Path, re3data: str) -> Merged:
         merged = merged.model_copy(update=laid)
     paths = [base, own] if override else [base]
     return Merged(merged, {p.relative_to(folder).as_posix(): p.read_bytes() for p in paths})
-
-
-EXAMPLES = 3
 
 
 def in_description(wanted: Requirements, fields: Mapping[str, Sequence[str]]) -> Iterator[Json]:

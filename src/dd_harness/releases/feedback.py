@@ -28,6 +28,9 @@ from dd_sdk.hashing import canonical
 
 MAX_PER_RUN = 20
 MAX_EXPECT_BYTES = 16 * 2**10
+SCENARIO = "verified corrections"
+HELD_BACK = "DD-Held-Back"
+"""The header that counts the cases which the privacy gate kept out of an export."""
 
 State = Literal["rated", "open", "verified", "rejected", "resolved", "retired"]
 Action = Literal["verify", "reject", "retire", "resolve"]
@@ -243,11 +246,6 @@ async def _append(store: Store, who: Principal, draft: Draft) -> Entry:
         await store.erase([], [feedback_prefix(run)], facts, body)
         raise Refused("not-found", "the run has been erased")
     return entry
-
-
-SCENARIO = "verified corrections"
-HELD_BACK = "DD-Held-Back"
-"""The header that counts the cases which the privacy gate kept out of an export."""
 
 
 async def verified_cases(store: Reader, tenant: str) -> AsyncIterator[EvalCase]:

@@ -17,6 +17,9 @@ Verdict = Literal["PASSED", "FAILED", "ERROR", "NOT_MEASURED"]
 State = Literal["running", "finished", "interrupted"]
 
 
+_Z = statistics.NormalDist().inv_cdf(0.975)
+
+
 class Miss(BaseModel):
     field: str
     expected: str
@@ -136,7 +139,7 @@ class Report(BaseModel):
     done: int | None = Field(None, description="While it runs: the cases that have ended.")
     by: ActingFor
     dataset: Frozen
-    scorers: str = Field(description="The hash of the code that scored it.")
+    scorers: str = Field(description="The version of the scoring rules.")
     candidate: Side
     baseline: Side | None = None
     total: Row | None = None
@@ -152,9 +155,6 @@ class Report(BaseModel):
         """A blind dataset's cases are for overseers who cannot propose a release."""
         sees = viewer.roles & {"auditor", "publisher"} and "steward" not in viewer.roles
         return self.model_copy(update={"cases": None}) if self.dataset.blind and not sees else self
-
-
-_Z = statistics.NormalDist().inv_cdf(0.975)
 
 
 def wilson(passed: int, measured: int) -> tuple[float, float]:
@@ -210,7 +210,9 @@ def side_by_side(before: Report, after: Report) -> Report:
     if before.dataset.hash != after.dataset.hash:
         raise Refused("invalid-params", "the two ran different datasets; run both on one")
     if before.scorers != after.scorers:
-        raise Refused("invalid-params", "the two had different scorers; run the older again")
+        raise Refused(
+            "invalid-params", "the two were scored by different rules; run the older again"
+        )
     pairs = zip(before.cases or (), after.cases or (), strict=True)
     cases = [new.model_copy(update={"baseline": old.candidate}) for old, new in pairs]
     label = f"{before.candidate.label}, in evaluation {before.id}"

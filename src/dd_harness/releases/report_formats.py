@@ -6,6 +6,10 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 from dd_harness.releases.report import CaseResult, Report, Row, Score, Spend
 
 ALL = "all"
+POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+MAX_LISTED = 500
+
+_COUNTED = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
 def rows(report: Report) -> Iterator[tuple[str, Row]]:
@@ -107,9 +111,6 @@ def readable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-_COUNTED = {"failures": "failure", "errors": "error", "skipped": "skipped"}
-
-
 def junit(report: Report) -> bytes:
     root = Element("testsuites", name=readable(report.dataset.name))
     suite = _add(root, "testsuite", name=f"{report.dataset.name} (verdict)")
@@ -159,9 +160,6 @@ def _add_case(suite: Element, group: str, case: CaseResult) -> None:
 def _add(parent: Element, tag: str, /, **attributes: str) -> Element:
     return SubElement(parent, tag, {name: readable(text) for name, text in attributes.items()})
 
-
-POLICY = "default-src 'none'; style-src 'unsafe-inline'"
-MAX_LISTED = 500
 
 _STYLE = """
 :root { color-scheme: light dark; --ink: #1c2330; --faint: #5b6678; --line: #dde2ea; --paper: #fff;

@@ -2,9 +2,6 @@
 
 The job holds only its id. The cases are users' content, and the candidate is this process's
 files, so another replica that is given the job cannot go on: it records the interruption.
-
-Otherwise a mere proposal could perform an action, send personal data out, or read data that is
-closed to its author.
 """
 
 import asyncio
@@ -22,17 +19,17 @@ from dd_harness.base.clock import stamp, uuid7
 from dd_harness.base.errors import HarnessError, Refused
 from dd_harness.base.jobs import Background
 from dd_harness.build import live_snapshot, load_snapshot
-from dd_harness.checks.case import Case
-from dd_harness.checks.policy import admit_request
+from dd_harness.conductor.conductor import Conductor
 from dd_harness.conductor.harness import Harness
+from dd_harness.conductor.run import Live
 from dd_harness.conductor.snapshot import Snapshot
 from dd_harness.domain.failure import Failure
 from dd_harness.domain.principal import Principal
-from dd_harness.domain.profile import ACTIONS, MAX_GUARDS, MAX_REGIONS, Name, Policy, Profile
+from dd_harness.domain.profile import Name
 from dd_harness.domain.request import Request
 from dd_harness.ledger import erasure, listing
 from dd_harness.ledger.record import Record
-from dd_harness.ledger.store import Query, Reader
+from dd_harness.ledger.store import Query, Reader, Store
 from dd_harness.releases import evaluations, scoring
 from dd_harness.releases.cases import ERRORS, Dataset, EvalCase, held_path, load_dataset
 from dd_harness.releases.report import (
@@ -46,99 +43,43 @@ from dd_harness.releases.report import (
     added,
     concluded,
 )
+from dd_harness.releases.safeguards import safeguarded
 from dd_harness.settings import Settings
-from dd_harness.sources.library import Sources
 from dd_sdk.contract import ActingFor
-from dd_sdk.documents import Json
 from dd_sdk.hashing import canonical
-
-
-def safeguarded(
-    subject: Snapshot, live: Callable[[], Snapshot], caller: Principal, evaluable: Sequence[str]
-) -> Snapshot:
-    """The subject as it is measured. `live` is asked at each call, since a reload may come."""
-    now = live()
-    opened = _open_to(caller, now.sources)
-    closed = {source.pin.sha256 for source in now.sources} - opened
-    opened_early = closed & _open_to(caller, subject.sources)
-    return replace(
-        subject,
-        profile=_cautious(subject.profile, now.profile),
-        sources=Sources(s for s in subject.sources if s.pin.sha256 not in opened_early),
-        restraint=lambda case: why_not_performed(case, live().profile, evaluable),
-    )
-
-
-def why_not_performed(case: Case, live: Profile, evaluable: Sequence[str]) -> str | None:
-    """Why an evaluation must not make this call: a case's, a child's, a step's or a guard's."""
-    name = case.agent_id
-    if name not in case.profile.agents and case.kind != "guard":
-        return None  # its own profile denies it
-    guards = {guard.agent for terms in live.agents.values() for guard in terms.guards}
-    as_now = replace(
-        case,
-        profile=live,
-        principal=live.with_roles(case.principal),
-        kind="child" if case.kind == "guard" and name not in guards else case.kind,
-    )
-    stop = admit_request(as_now).stop
-    if isinstance(stop, Failure):
-        return f"the profile in force denies it: {stop.detail}"
-    if stop:
-        return f"the profile in force refers it: {stop.reason}"
-    for action in (as_now.terms.action_class, case.terms.action_class):
-        if action not in evaluable and not (as_now.kind == "guard" and action == "guard"):
-            return f"the action class of {name!r}, {action!r}, is not in evaluable_actions"
-    return None
-
-
-def _cautious(new: Profile, now: Profile) -> Profile:
-    """`new`, with the privacy gate and the enforced input guards of `now` as well."""
-    whole = new.model_dump(mode="json")
-    whole["privacy"] |= {
-        "stored": _stricter(new.privacy.stored, now.privacy.stored),
-        "external": _stricter(new.privacy.external, now.privacy.external),
-    }
-    for name in new.agents.keys() & now.agents.keys():
-        own = new.agents[name].guards
-        enforced = {(g.agent, g.on) for g in own if g.mode == "enforce"}
-        dropped = [
-            guard
-            for guard in now.agents[name].guards
-            if (guard.on, guard.mode) == ("input", "enforce")
-            and (guard.agent, guard.on) not in enforced
-        ]
-        whole["agents"][name]["guards"] = [g.model_dump() for g in (*dropped, *own)][:MAX_GUARDS]
-    return Profile.model_validate(whole)
-
-
-def _stricter(new: Policy, now: Policy) -> Json:
-    actions = {
-        kind: max(action, new.actions.get(kind, "allow"), key=ACTIONS.index)
-        for kind, action in now.actions.items()
-        if action != new.actions.get(kind)
-    }
-    added = [region for region in new.phone_regions if region not in now.phone_regions]
-    regions = [*now.phone_regions, *added][:MAX_REGIONS]
-    return new.model_dump() | actions | {"phone_regions": regions}
-
-
-def _open_to(caller: Principal, sources: Sources) -> set[str]:
-    pins = (source.pin for source in sources.of_tenant(caller.tenant))
-    return {pin.sha256 for pin in pins if pin.scope is None or pin.scope in caller.scopes}
-
 
 CONCURRENCY = 8
 MAX_CONCURRENCY = 64
-ATTEND_EVERY_S = 1.0
-"""How often the ledger is told of progress, and asked whether to stop."""
+POLL_EVERY_S = 1.0
+"""How often progress is recorded, and the ledger is checked for a cancellation."""
 
+JOB = "evaluation"
+MAX_WAIT_S = 30
+"""How long an evaluation waits for its job to begin."""
+
+_CANCEL_GRACE_S = 0.5
+"""The time that cancellations get to reach the agents."""
+_HARNESS_PROBLEMS = ("overloaded", "ledger-unavailable")
+"""These interrupt the evaluation, and do not count against a case."""
+
+T = TypeVar("T")
 Progress = Callable[[int, int], None]
-"""Is told how many cases are done, and of how many."""
+"""Called with the number of cases that are done, and the total."""
 
-_FAREWELL_S = 0.5
-"""For the cancellations to reach the agents."""
-_NOT_THE_CASE = ("overloaded", "ledger-unavailable")
+log = logging.getLogger(__name__)
+
+
+class Order(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    dataset: Annotated[
+        Annotated[Name, Tag("name")] | Annotated[Dataset, Tag("given")],
+        Discriminator(lambda given: "name" if isinstance(given, str) else "given"),
+    ] = Field(description="A dataset, or the name of one in `evals_dir`.")
+    baseline_agent: Name | None = Field(
+        None, description="Answers every case as the baseline. Unset: the published release."
+    )
+    concurrency: int = Field(CONCURRENCY, strict=True, ge=1, le=MAX_CONCURRENCY)
 
 
 @dataclass(frozen=True)
@@ -164,6 +105,10 @@ class Ticket:
     cut_off: asyncio.Event = field(default_factory=asyncio.Event)
 
 
+_local_jobs: dict[str, tuple[Ticket, asyncio.Event, asyncio.Task[Any]]] = {}
+"""By id, this process's evaluations: the ticket, whether the job has begun, and the work."""
+
+
 class _Interrupted(Exception):
     """The harness cannot go on, which is no fault of a case."""
 
@@ -181,7 +126,10 @@ async def evaluate(
     concurrency: int = CONCURRENCY,
     progress: Progress = lambda done, of: None,
 ) -> Report:
-    """The report as the caller may see it, once it is on disk. Cancelling records the stop."""
+    """Runs the cases, and returns the stored report as the caller may see it.
+
+    If it is cancelled, the report is stored as interrupted.
+    """
     ticket = ticket or Ticket()
     terms = dataset.model_dump(exclude={"description", "agent", "cases"})
     begun = Report(
@@ -190,7 +138,7 @@ async def evaluate(
         started=stamp(),
         by=ActingFor(**caller.acting_for()),
         dataset=Frozen(hash=dataset.digest, cases=len(dataset.cases), held=held, **terms),
-        scorers=scoring.SCORERS,
+        scorers=scoring.VERSION,
         candidate=candidate.side,
         baseline=baseline.side if baseline else None,
     )
@@ -198,11 +146,12 @@ async def evaluate(
     await harness.snapshots.catch_up()
 
     def guarded(subject: Subject) -> Subject:
-        held = safeguarded(subject.snapshot, lambda: harness.snapshot, caller, evaluable)
-        return replace(subject, snapshot=held)
+        safe = safeguarded(subject.snapshot, lambda: harness.snapshot, caller, evaluable)
+        return replace(subject, snapshot=safe)
 
     candidate, baseline = guarded(candidate), baseline and guarded(baseline)
-    trial = _Trial(harness, dataset, played, candidate, baseline, progress)
+    parts = harness.conductor, harness.live, harness.store
+    runner = _CaseRunner(*parts, dataset, played, candidate, baseline, progress)
     if replicas := harness.replicas:
         await replicas.present()
     with erasure.under_way(begun.id):
@@ -211,28 +160,32 @@ async def evaluate(
         )
         stopped: str | None = "it was stopped"
         try:
-            stopped = await trial.run(concurrency, ticket)
+            stopped = await runner.run(concurrency, ticket)
         finally:
-            report = concluded(begun, trial.results(), stopped)
+            report = concluded(begun, runner.results(), stopped)
             report.ended = stamp()
             try:
                 report = await asyncio.shield(evaluations.record_end(harness.store, report))
             finally:
-                await trial.end_runs()
+                await runner.end_runs()
     return report.seen_by(caller)
 
 
-class _Trial:
+class _CaseRunner:
     def __init__(
         self,
-        harness: Harness,
+        conductor: Conductor,
+        live: Live,
+        store: Store,
         dataset: Dataset,
         played: Principal,
         candidate: Subject,
         baseline: Subject | None,
         progress: Progress,
     ) -> None:
-        self._harness = harness
+        self._conductor = conductor
+        self._live = live
+        self._store = store
         self._dataset = dataset
         self._played = played
         self._candidate = candidate
@@ -245,15 +198,15 @@ class _Trial:
         return [self._done[case.id] for case in self._dataset.cases if case.id in self._done]
 
     async def run(self, concurrency: int, ticket: Ticket) -> str | None:
-        """Why it could not finish, if it could not."""
+        """Runs every case. Returns the cause if it was interrupted."""
         waiting, stopped = iter(self._dataset.cases), None
         self._progress(0, len(self._dataset.cases))
         try:
             async with asyncio.TaskGroup() as tasks:
                 at_once = min(concurrency, MAX_CONCURRENCY, *self._agent_limits())
-                attending = tasks.create_task(self._attend(ticket))
+                polling = tasks.create_task(self._poll(ticket))
                 await asyncio.wait([tasks.create_task(self._work(waiting)) for _ in range(at_once)])
-                attending.cancel()
+                polling.cancel()
         except* (_Interrupted, Refused) as group:
             stopped = str(group.exceptions[0])
         return stopped
@@ -263,23 +216,22 @@ class _Trial:
         if not self._calls:
             return
         while self._calls:
-            for run in list(self._harness.live.runs.values()):
+            for run in list(self._live.runs.values()):
                 if run.case.principal.evaluation == self._played.evaluation:
                     run.stop(Failure("run-cancelled", "its evaluation was stopped", acted=True))
             await self._calls.wait(0.05)
-        await asyncio.sleep(_FAREWELL_S)
+        await asyncio.sleep(_CANCEL_GRACE_S)
 
-    async def _attend(self, ticket: Ticket) -> None:
-        store = self._harness.store
+    async def _poll(self, ticket: Ticket) -> None:
         while True:
             with suppress(TimeoutError):
-                async with asyncio.timeout(ATTEND_EVERY_S):
+                async with asyncio.timeout(POLL_EVERY_S):
                     await ticket.cut_off.wait()
                 raise _Interrupted("the harness was shut down, or lost its database")
-            with suppress(Refused):  # if the ledger stays away, the cases tell
-                if await evaluations.is_over(store, ticket.id):
+            with suppress(Refused):  # a lasting outage interrupts the cases
+                if await evaluations.is_over(self._store, ticket.id):
                     raise _Interrupted("it was cancelled")
-                await evaluations.record_progress(store, ticket.id, len(self._done))
+                await evaluations.record_progress(self._store, ticket.id, len(self._done))
 
     def _agent_limits(self) -> Iterator[int]:
         """A case that queued for its agent would be timed with its wait, or be turned away."""
@@ -308,17 +260,17 @@ class _Trial:
     async def _try(self, case: EvalCase, subject: Subject) -> tuple[Result, str | None]:
         """The result, and the input as the privacy gate let the ledger keep it."""
         request, began = Request(self._agent(case, subject), case.input), time.perf_counter()
-        call = self._harness.conductor.invoke(request, self._played, snapshot=subject.snapshot)
+        call = self._conductor.invoke(request, self._played, snapshot=subject.snapshot)
         try:
             run = await asyncio.shield(self._calls.spawn(call))
         except Refused as refused:
-            if refused.slug in _NOT_THE_CASE:
+            if refused.slug in _HARNESS_PROBLEMS:
                 raise _Interrupted(refused.detail) from None
             return Result(verdict="ERROR", misses=[scoring.error(refused.detail)]), None
         latency_ms = round((time.perf_counter() - began) * 1000, 1)
         if (problem := run.envelope.problem) and problem.slug == "run-interrupted":
             raise _Interrupted(problem.detail)
-        records = await _with_those_below(self._harness.store, run.id)
+        records = await _with_descendants(self._store, run.id)
         admission = _admission(records)
         verdict, misses = scoring.score(case.expect, run.envelope, admission)
         result = Result(
@@ -332,11 +284,11 @@ class _Trial:
         return result, scoring.cut(canonical((run.request or {}).get("input")).decode())
 
 
-async def _with_those_below(store: Reader, run: str) -> list[Record]:
+async def _with_descendants(store: Reader, run: str) -> list[Record]:
     """A run, then its children, steps and guards at any depth."""
     records = [Record(await store.entries(run))]
     async for row in listing.rows(store, Query(parent=run)):
-        records += await _with_those_below(store, row.id)
+        records += await _with_descendants(store, row.id)
     return records
 
 
@@ -368,21 +320,12 @@ def _spend_of(record: Record) -> Spend:
     return Spend(model_calls=usage["model_calls"], tokens=tokens, cost=added(prices).cost)
 
 
-T = TypeVar("T")
-
-JOB = "evaluation"
-MAX_WAIT_S = 30
-"""For the job to begin."""
-
-_here: dict[str, tuple[Ticket, asyncio.Event, asyncio.Task[Any]]] = {}
-
-
 def define_job(harness: Harness) -> None:
-    harness.jobs.define(JOB, partial(_see_through, harness))
+    harness.jobs.define(JOB, partial(_run_job, harness.store))
 
 
 async def as_job(harness: Harness, work: Callable[[Ticket], Awaitable[T]]) -> T:
-    """What the work gives. Cancelling this cancels the work."""
+    """Runs the work under a job, and returns its result. Cancelling this cancels the work."""
     ticket, taken = Ticket(), asyncio.Event()
     if harness.lifetime.closing:
         raise Refused("overloaded", "the harness is shutting down")
@@ -398,14 +341,15 @@ async def as_job(harness: Harness, work: Callable[[Ticket], Awaitable[T]]) -> T:
         return await work(ticket)
 
     task = asyncio.create_task(once_taken())
-    _here[ticket.id] = ticket, taken, task
-    task.add_done_callback(lambda _: _here.pop(ticket.id))
+    _local_jobs[ticket.id] = ticket, taken, task
+    task.add_done_callback(lambda _: _local_jobs.pop(ticket.id))
     return await task
 
 
-async def _see_through(harness: Harness, evaluation: str) -> None:
-    if evaluation in _here:
-        ticket, taken, task = _here[evaluation]
+async def _run_job(store: Store, evaluation: str) -> None:
+    """Waits for an evaluation of this process. Records any that has no end as interrupted."""
+    if evaluation in _local_jobs:
+        ticket, taken, task = _local_jobs[evaluation]
         taken.set()
         try:
             await asyncio.wait([task])
@@ -413,31 +357,15 @@ async def _see_through(harness: Harness, evaluation: str) -> None:
             ticket.cut_off.set()
             await asyncio.wait([task])
     while True:
-        with suppress(Refused):  # the ledger is away
-            return await evaluations.end_if_open(harness.store, evaluation)
-        await asyncio.sleep(ATTEND_EVERY_S)
-
-
-log = logging.getLogger(__name__)
-
-
-class Order(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    dataset: Annotated[
-        Annotated[Name, Tag("name")] | Annotated[Dataset, Tag("given")],
-        Discriminator(lambda given: "name" if isinstance(given, str) else "given"),
-    ] = Field(description="A dataset, or the name of one in `evals_dir`.")
-    baseline_agent: Name | None = Field(
-        None, description="Answers every case as the baseline. Unset: the published release."
-    )
-    concurrency: int = Field(CONCURRENCY, strict=True, ge=1, le=MAX_CONCURRENCY)
+        with suppress(Refused):  # the ledger is unavailable
+            return await evaluations.end_if_open(store, evaluation)
+        await asyncio.sleep(POLL_EVERY_S)
 
 
 async def carry_out(
     harness: Harness, settings: Settings, caller: Principal, order: Order, progress: Progress
 ) -> Report:
-    """The candidate is the files as they now are, whether or not they have been reloaded."""
+    """Evaluates the files as they now are, whether or not they have been reloaded."""
     return await as_job(harness, partial(_measure, harness, settings, caller, order, progress))
 
 
@@ -451,7 +379,7 @@ async def _measure(
 ) -> Report:
     dataset = order.dataset
     if isinstance(dataset, str):
-        dataset = await asyncio.to_thread(_held, settings, dataset)
+        dataset = await asyncio.to_thread(_load_held, settings, dataset)
     async with AsyncExitStack() as stack:
         # Snapshots of its own, since a reload closes the conductor's while this still runs.
         loaded = []
@@ -484,7 +412,7 @@ async def _measure(
         )
 
 
-def _held(settings: Settings, name: str) -> Dataset:
+def _load_held(settings: Settings, name: str) -> Dataset:
     path = held_path(settings.evals_dir, name)
     try:
         return load_dataset(path)

@@ -1,8 +1,6 @@
 """Compares an envelope with what a case expects. Every comparison is exact."""
 
-import hashlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from dd_harness.conductor.circuits import DENIALS
@@ -11,8 +9,8 @@ from dd_harness.releases.report import Admitted, Miss, Verdict
 from dd_sdk.contract import Envelope
 from dd_sdk.hashing import canonical
 
-SCORERS = hashlib.sha256(Path(__file__).read_text("utf-8").encode()).hexdigest()
-"""The hash of this file, so that no change to scoring can go unrecorded."""
+VERSION = "2"
+"""A report's `scorers`. Raise it with any change that can alter the verdict of a case."""
 MAX_SHOWN = 300
 
 ABSENT = object()

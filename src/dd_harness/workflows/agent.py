@@ -29,9 +29,13 @@ from dd_sdk.contract import AGENT_SPEC, RESULT_ARTIFACT
 from dd_sdk.documents import Json
 from dd_sdk.hashing import content_hash
 
+MAX_WORKFLOWS = 1000
+
+Files = dict[str, tuple["Workflow", ConfigFile]]
+
 
 class Workflow:
-    """It holds nothing open, and finds its agents in the snapshot of each run."""
+    """A workflow as an agent. It finds the agents of its steps in the snapshot of each run."""
 
     durable = True
 
@@ -74,7 +78,7 @@ class Workflow:
         assert isinstance(call.grant, LocalGrant), "a contract agent always has a grant"
         grant = call.grant.whole
         yield Status("working", task_id=grant.run.id)
-        work = asyncio.create_task(self._go_on(grant))
+        work = asyncio.create_task(self._run(grant))
         either: list[asyncio.Future[object]] = [work, call.stopped]  # type: ignore[list-item]
         try:
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -86,8 +90,8 @@ class Workflow:
         else:
             yield _result(work.result())
 
-    async def _go_on(self, grant: Grant) -> Ending:
-        """A run keeps to the definition that it began with."""
+    async def _run(self, grant: Grant) -> Ending:
+        """Starts or resumes a run, which keeps to the definition that it began with."""
         run, recorder = grant.run, grant.recorder
         began = next((e.body for e in run.entries if e.body and e.body.get("key") == BEGIN), None)
         graph = self.graph
@@ -172,11 +176,6 @@ def _card(definition: Definition, version: str) -> Json:
         "defaultOutputModes": ["application/json"],
         "skills": [skill | {"examples": list(definition.examples)}],
     }
-
-
-MAX_WORKFLOWS = 1000
-
-Files = dict[str, tuple[Workflow, ConfigFile]]
 
 
 def read_workflow(path: Path) -> tuple[Workflow, ConfigFile]:

@@ -14,6 +14,9 @@ from dd_harness.workflows.journal import Journal, Waiting
 from dd_sdk.documents import DocumentError, Json, check_contract, parse
 from dd_sdk.hashing import content_hash
 
+HALT = "halt"
+"""The journal's key for the end of a required step without an answer. No call begins after it."""
+
 
 def before(
     step: Limits, whole: Limits, risk: float, most: Decimal | None, committed: Decimal
@@ -59,10 +62,6 @@ def money(amount: Decimal) -> str:
 def _cost(most: Decimal | None, limit: Decimal, committed: Decimal) -> Json:
     numbers = {"value": None if most is None else money(most), "limit": money(limit)}
     return {"gate": "cost", "open": most is not None and committed + most <= limit, **numbers}
-
-
-HALT = "halt"
-"""The journal's key for the end of a required step without an answer. No call begins after it."""
 
 
 @dataclass

@@ -23,6 +23,10 @@ MAX_FINDINGS = 10
 MAX_FINDING_LENGTH = 1000
 
 _VERDICT = re.compile(r"\W*(pass|object)\b(?!\s*[/?])\W*(.*)", re.IGNORECASE | re.DOTALL)
+_FAULTS = frozenset(
+    {"agent-unavailable", "agent-timeout", "agent-error", "grounding-violation", "run-interrupted"}
+)
+"""What may go better next time. A denial is an answer, and is never asked again."""
 
 log = logging.getLogger(__name__)
 
@@ -72,12 +76,6 @@ def installed(name: str) -> Callable[[Json, Json], Iterable[str] | None]:
 
 def _bounded(findings: Iterable[object]) -> list[str]:
     return [str(finding)[:MAX_FINDING_LENGTH] for finding in islice(findings, MAX_FINDINGS)]
-
-
-_FAULTS = frozenset(
-    {"agent-unavailable", "agent-timeout", "agent-error", "grounding-violation", "run-interrupted"}
-)
-"""What may go better next time. A denial is an answer, and is never asked again."""
 
 
 class Tries:

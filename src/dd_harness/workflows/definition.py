@@ -18,6 +18,12 @@ from dd_harness.workflows.routing import THRESHOLD
 from dd_sdk.documents import DocumentError, Json, parse
 from dd_sdk.hashing import content_hash
 
+MAX_STEPS = 500
+MAX_MEMBERS = 32
+
+Money = Annotated[Decimal, Field(ge=0, le=10**9, decimal_places=9)]
+Share = Annotated[float, Field(ge=0, le=1)]
+
 _SCHEMAS_BY_NAME = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
 _SCHEMAS = {"items", "prefixItems", "contains", "propertyNames", "not", "if", "then", "else"}
 _SCHEMAS |= {"allOf", "anyOf", "oneOf", "additionalProperties", "additionalItems"}
@@ -71,13 +77,6 @@ def _compiles(given: Any) -> Any:
 
 
 JsonSchema = Annotated[Any, AfterValidator(_compiles)]
-
-
-MAX_STEPS = 500
-MAX_MEMBERS = 32
-
-Money = Annotated[Decimal, Field(ge=0, le=10**9, decimal_places=9)]
-Share = Annotated[float, Field(ge=0, le=1)]
 
 
 def _step_id(name: str) -> str:

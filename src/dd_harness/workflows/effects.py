@@ -13,7 +13,7 @@ import orjson
 from dd_harness.base.errors import Refused
 from dd_harness.base.problems import PROBLEMS, problem
 from dd_harness.checks.privacy import screen
-from dd_harness.conductor.grants import Grant
+from dd_harness.conductor.grants import Grant, complete, targets_of
 from dd_harness.conductor.run import is_durable
 from dd_harness.conductor.snapshot import Snapshot
 from dd_harness.domain.card import Card
@@ -28,6 +28,9 @@ from dd_harness.workflows.definition import Definition, Member, Step
 from dd_harness.workflows.pools import Pull, Standing, Standings
 from dd_harness.workflows.routing import Router
 from dd_sdk.documents import Json
+
+APPROVAL_RISK = 0.5
+"""The risk of an agent whose action class needs approval, and of an external model."""
 
 
 def most_of_agent(
@@ -71,16 +74,11 @@ def of_child(envelope: Json, currency: str) -> tuple[int | None, Decimal | None]
         tokens, charged = [receipt["tokens"] for receipt in called], report["charged"]
         settled = (r["cost"] is not None or "cost" in r.get("unmetered", ()) for r in called)
         known = charged["currency"] == currency and all(settled)
-        return None if None in tokens else sum(tokens), Decimal(
-            charged["amount"]
-        ) if known else None
+        amount = Decimal(charged["amount"]) if known else None
+        return None if None in tokens else sum(tokens), amount
     if envelope.get("children"):  # what those spent is in their own envelopes
         return None, None
     return of_usage(envelope.get("usage"), currency)
-
-
-APPROVAL_RISK = 0.5
-"""Of an agent whose action class needs approval, and of an external model."""
 
 
 class Governed:
@@ -219,8 +217,6 @@ class Governed:
         return {"schema_class": classes[0], **sent} if len(classes) == 1 else sent
 
     async def _ask_model(self, key: str, step: Step, member: Member, sent: Json) -> Json:
-        from dd_harness.conductor.grants import complete
-
         begun = f"{key}/sent"
         if begun in self._earlier:
             # It was paid for, and its answer is lost.
@@ -283,8 +279,6 @@ class Governed:
         return Standings(self._store, tenant, self._definition.name, step.id)
 
     def _target(self, member: Member) -> Target | None:
-        from dd_harness.conductor.grants import targets_of
-
         return next((t for t in targets_of(self._grant) if t.name == member.model), None)
 
 

@@ -17,6 +17,19 @@ from dd_harness.workflows.journal import Journal, Waiting
 from dd_sdk.documents import Json
 from dd_sdk.hashing import canonical, content_hash
 
+MAX_ITEMS = 500
+"""Of one step's `each`."""
+MAX_CITED = 400
+"""Child runs that the payload cites. The envelope's `children` has them all."""
+
+_NO_ANSWER = ("failed", "referred", "abstained")
+_BY_SEVERITY = (*_NO_ANSWER, "blocked", "waiting")
+_UNDECIDED = {
+    "quorum": "too few members voted",
+    "tie": "the vote was a tie",
+    "majority": "no choice had a majority",
+}
+
 Method = Literal["majority", "borda"]
 
 
@@ -66,20 +79,6 @@ def count_ballots(ballots: Sequence[Ballot], method: Method, quorum: int) -> Cou
         return Count("majority", None, tally, list(ballots))
     dissent = [ballot for ballot in ballots if canonical(ballot.ranking[0]) != order[0]]
     return Count(None, options[order[0]], tally, dissent)
-
-
-MAX_ITEMS = 500
-"""Of one step's `each`."""
-MAX_CITED = 400
-"""Child runs that the payload cites. The envelope's `children` has them all."""
-
-_NO_ANSWER = ("failed", "referred", "abstained")
-_GRAVITY = (*_NO_ANSWER, "blocked", "waiting")
-_UNDECIDED = {
-    "quorum": "too few members voted",
-    "tie": "the vote was a tie",
-    "majority": "no choice had a majority",
-}
 
 
 class Engine:
@@ -163,7 +162,7 @@ class Engine:
             self._halting(step, self._one(f"{step.id}[{position}]", step, {**facts, "item": item}))
             for position, item in enumerate(items)
         )
-        return _gravest(endings) or replace(_joined(endings), items=[e.payload for e in endings])
+        return _worst(endings) or replace(_joined(endings), items=[e.payload for e in endings])
 
     async def _one(self, key: str, step: Step, facts: Json) -> Ending:
         if step.consensus:
@@ -265,9 +264,9 @@ async def _caught(work: Coroutine[Any, Any, Ending]) -> Ending:
         return Ending("failed", f"an expression could not be evaluated: {error}", "agent-error")
 
 
-def _gravest(endings: Sequence[Ending]) -> Ending | None:
+def _worst(endings: Sequence[Ending]) -> Ending | None:
     lost = [ending for ending in endings if not ending.succeeded]
-    return min(lost, key=lambda ending: _GRAVITY.index(ending.status), default=None)
+    return min(lost, key=lambda ending: _BY_SEVERITY.index(ending.status), default=None)
 
 
 def _joined(endings: Sequence[Ending]) -> Ending:
