@@ -5,9 +5,10 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import orjson
+from typing_extensions import TypeVar
 
 from dd_harness.base.clock import random_hex
 from dd_harness.base.errors import HarnessError
@@ -64,17 +65,23 @@ class Draft:
     body: Json
 
 
+F_co = TypeVar("F_co", covariant=True, default=Any)
+B_co = TypeVar("B_co", covariant=True, default=Any)
+
+
 @dataclass(frozen=True)
-class Entry:
+class Entry(Generic[F_co, B_co]):
+    """An entry in its place. Its `EntryKind` gives it the types of its facts and its body."""
+
     chain: str
     seq: int
     prev: str
     at: str
     kind: str
     run: str | None
-    facts: Json
+    facts: F_co
     hash: str
-    body: Json | None
+    body: B_co | None
     """`None` once erased."""
     body_digest: str
 
@@ -82,7 +89,7 @@ class Entry:
     def head(self) -> Head:
         return Head(self.seq, self.hash)
 
-    def erases(self, chain: str) -> list[int]:
+    def erases(self: "Entry[Any, Any]", chain: str) -> list[int]:
         """The entries of a chain whose bodies this one removes."""
         named: list[int] = self.facts["erases"].get(chain, []) if self.kind == "erasure" else []
         return named

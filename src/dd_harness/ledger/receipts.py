@@ -27,7 +27,7 @@ def receipt(keys: Keys, ledger_id: str, entry: Entry, released: Mapping[str, str
 
 def is_ours(keys: Keys, entry: Entry) -> bool:
     """A receipt is signed whenever it is read, so it must not vouch for whatever the disk holds."""
-    return entry.facts.get("mac") == keys.mac(entry.run or "", entry.prev, entry.body_digest)
+    return bool(entry.facts.get("mac") == keys.mac(entry.run or "", entry.prev, entry.body_digest))
 
 
 def checkpoint(keys: Keys, ledger_id: str, heads: Mapping[str, Head], at: str) -> str:

@@ -2,9 +2,13 @@
 
 import hashlib
 from collections.abc import Sequence
+from typing import cast
 
-from dd_harness.domain.request import Kind
+from dd_harness.domain.principal import Principal
+from dd_harness.domain.request import Kind, Request
+from dd_harness.ledger import kinds
 from dd_harness.ledger.entries import Entry
+from dd_harness.ledger.kinds import Earlier, Ending, Opening, Review, RunBody, RunFacts
 from dd_harness.ledger.store import Query, Reader
 from dd_sdk.documents import Json
 from dd_sdk.hashing import canonical
@@ -12,8 +16,18 @@ from dd_sdk.hashing import canonical
 WORKING = "working"
 WAITING = "waiting"
 """For a steward. Every other state of a run is that of its A2A task."""
-ANSWERS = ("result", "referral", "pause")
+ANSWERS = (kinds.RESULT, kinds.REFERRAL, kinds.PAUSE)
 """The kinds of entry that hold an envelope."""
+
+
+def opening_in(entry: Entry) -> Opening | None:
+    """The opening of the attempt that this entry of a run began, if it began one."""
+    return cast(RunBody, entry.body).get("run") if entry.body else None
+
+
+def answer_in(entry: Entry) -> Entry[RunFacts, Ending] | None:
+    """The entry with its types, if it is of a kind that holds an envelope."""
+    return cast("Entry[RunFacts, Ending]", entry) if entry.kind in ANSWERS else None
 
 
 class Record:
@@ -35,6 +49,9 @@ class Record:
         self.answer = None if self.facts.get("state") == WORKING else answer
         """The entry with the envelope that now stands, final or interim."""
         self.ending: Json = (self.answer.body or {}) if self.answer else {}
+        self._facts = cast(RunFacts, self.facts)
+        self._opening = cast(Opening, self.opening)
+        self._ending = cast(Ending, self.ending)
         self._envelope: tuple[bytes, str] | None = None
 
     @classmethod
@@ -90,11 +107,143 @@ class Record:
     @property
     def updated(self) -> str:
         """When the state last changed."""
-        return next(entry.at for entry in reversed(self.entries) if "state" in entry.facts)
+        return [entry.at for entry in self.entries if "state" in entry.facts][-1]
 
     def belongs_to(self, owner: str) -> bool:
         """An app, which could name any of its users, reads their runs without naming them."""
         return owner in (self.facts["owner"], self.facts.get("app"))
+
+    # From the facts, which outlast an erasure
+
+    @property
+    def agent_id(self) -> str:
+        return self._facts["agent"]
+
+    @property
+    def task_id(self) -> str:
+        return self._facts["task"]
+
+    @property
+    def tenant(self) -> str:
+        """A pseudonym, as `owner` is."""
+        return self._facts["tenant"]
+
+    @property
+    def owner(self) -> str:
+        return self._facts["owner"]
+
+    @property
+    def parent(self) -> str | None:
+        return self._facts.get("parent")
+
+    @property
+    def previous(self) -> str | None:
+        """The run of its task's turn before."""
+        return self._facts.get("previous")
+
+    @property
+    def evaluation(self) -> str | None:
+        """The evaluation that it is part of, at whatever depth."""
+        return self._facts.get("evaluation")
+
+    @property
+    def durable(self) -> bool:
+        """Whether it is a workflow's run, which can go on from its own entries."""
+        return "durable" in self._facts
+
+    @property
+    def status(self) -> str | None:
+        """That of its envelope's outcome."""
+        return self._facts.get("status")
+
+    @property
+    def problem(self) -> str | None:
+        """The slug of the problem with which it failed."""
+        return self._facts.get("problem")
+
+    @property
+    def expires(self) -> str | None:
+        """Until when it waits for a steward or for its next turn."""
+        return self._facts.get("expires")
+
+    @property
+    def awaits(self) -> list[str]:
+        """The steps for which a workflow last paused."""
+        return self._facts.get("awaits", [])
+
+    @property
+    def replica(self) -> str | None:
+        """The replica that last worked on it."""
+        return self._facts.get("replica")
+
+    # From the newest attempt's opening. Those with no default raise `KeyError` once it is erased.
+
+    @property
+    def request(self) -> Request:
+        """As it was stored: after redaction, and without headers."""
+        return Request(**self._opening["request"])
+
+    @property
+    def principal(self) -> Principal:
+        return Principal.restored(self._opening["principal"])
+
+    @property
+    def turn(self) -> int:
+        return self._opening["turn"]
+
+    @property
+    def trace_id(self) -> str | None:
+        return self._opening.get("trace_id")
+
+    @property
+    def context_id(self) -> str:
+        return self._opening.get("context_id", "")
+
+    @property
+    def earlier(self) -> Earlier:
+        return self._opening.get("earlier", {})
+
+    @property
+    def is_plain(self) -> bool:
+        return "grounding_mode" not in self._opening
+
+    # From the answer that stands. They are empty while the run works, and once it is erased.
+
+    @property
+    def envelope(self) -> Json:
+        return self._ending.get("envelope", {})
+
+    @property
+    def reply(self) -> Json:
+        """The agent's own `Output`, as stored."""
+        return self._ending.get("reply", {})
+
+    @property
+    def spans(self) -> list[Json]:
+        return self._ending.get("spans", [])
+
+    @property
+    def review(self) -> Review | None:
+        referral = kinds.REFERRAL.of(self.answer)
+        return referral.body["review"] if referral and referral.body else None
+
+    # From the entries
+
+    @property
+    def called(self) -> bool:
+        """Whether its agent may have been called: an intent is on disk."""
+        return bool(kinds.INTENT.among(self.entries))
+
+    @property
+    def referral(self) -> Entry[kinds.WaitingFacts, kinds.ReferralBody] | None:
+        """Its newest referral, whether or not that has been decided."""
+        return next(reversed(kinds.REFERRAL.among(self.entries)), None)
+
+    @property
+    def held(self) -> kinds.ReferralBody | None:
+        """The newest referral that held an agent's reply for a steward."""
+        bodies = (entry.body for entry in reversed(kinds.REFERRAL.among(self.entries)))
+        return next((body for body in bodies if body and "reply" in body), None)
 
     def of_kind(self, kind: str) -> list[Entry]:
         return [entry for entry in self.entries if entry.kind == kind]
