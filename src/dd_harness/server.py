@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import re
 import signal
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -12,7 +11,7 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 
 from dd_harness.base.errors import HarnessError, Refused
 from dd_harness.base.jobs import Background
@@ -49,16 +48,7 @@ from dd_harness.transport.tracing import export_traces
 from dd_harness.workbench import files, sign_in
 from dd_sdk.documents import Json
 
-_CALL = re.compile(r"(/agents/[^/]+)?/a2a")
-
 log = logging.getLogger(__name__)
-
-
-class _App(Starlette):
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Calls skip the two layers that catch errors, since JSON-RPC answers its own."""
-        is_call = scope.get("method") == "POST" and _CALL.fullmatch(scope["path"])
-        await (self.router.app if is_call else super().__call__)(scope, receive, send)
 
 
 def build_app(site: Site, traffic: Traffic | None = None, *, workbench: bool = False) -> Starlette:
@@ -87,7 +77,7 @@ def build_app(site: Site, traffic: Traffic | None = None, *, workbench: bool = F
     routes = [route for group in groups for route in group(site)]
     if workbench:
         routes += [*sign_in.routes(site), *files.routes()]
-    app = _App(routes=[*routes, *metrics_routes(site, traffic or Traffic())])
+    app = Starlette(routes=[*routes, *metrics_routes(site, traffic or Traffic())])
     for status in (404, 405):
         app.add_exception_handler(status, _no_such_route)
     app.router.redirect_slashes = False  # a redirect would be built from the request's Host

@@ -9,10 +9,8 @@ from typing import Any
 from urllib.parse import unquote
 
 import orjson
-from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
-from starlette.types import Receive, Scope
 
 from dd_harness.base import trace
 from dd_harness.base.errors import Refused
@@ -93,26 +91,6 @@ class Site:
         if size > cap:
             raise Refused("too-large", f"the body is over the cap of {cap} bytes (max_body_bytes)")
         return b"".join(chunks)
-
-
-class _Headers(Headers):
-    """Starlette's search the list, and raise and catch an error for each name that is absent."""
-
-    def __init__(self, scope: Scope) -> None:
-        super().__init__(scope=scope)
-        self._first = dict(reversed(self._list))
-
-    def get(self, key: str, default: Any = None) -> Any:
-        found = self._first.get(key.lower().encode("latin-1"))
-        return default if found is None else found.decode("latin-1")
-
-
-class QuickRequest(Request):
-    """For the routes that every call takes, which ask for ten headers."""
-
-    def __init__(self, scope: Scope, receive: Receive) -> None:
-        super().__init__(scope, receive)
-        self._headers = _Headers(scope)
 
 
 def bearer(request: Request) -> str | None:

@@ -41,7 +41,6 @@ MIN_PROGRESS_BYTES = 16 * 1024
 MAX_UNWANTED_BYTES = 32 * 2**20
 """Read and thrown away after a refusal: many clients read nothing until they have sent it all."""
 
-_OK = b"HTTP/1.1 200"
 _REFUSALS = {
     "slow-request": Refused("request-timeout", "the request arrived too slowly"),
     "head-too-large": Refused(
@@ -110,22 +109,6 @@ class _Stop(Exception):
     """Raised in a callback, it is the only way to stop the parser within a piece of data."""
 
 
-class _HeadWithBody:
-    """The transport of one reply. A head that gives a length is sent with the body that follows."""
-
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self.close, self.is_closing = transport.close, transport.is_closing
-        self._transport = transport
-        self._head: bytes | None = None
-
-    def write(self, data: bytes) -> None:
-        if self._head is None and data.startswith(_OK) and b"\ncontent-length: " in data:
-            self._head = data
-        else:
-            self._transport.write(self._head + data if self._head else data)
-            self._head = b""
-
-
 class Connection(HttpToolsProtocol):
     def __init__(self, connections: Connections, **given: Any) -> None:
         super().__init__(**given)
@@ -182,8 +165,6 @@ class Connection(HttpToolsProtocol):
         if self._deaf:
             raise _Stop
         super().on_headers_complete()
-        if self.scope["method"] == "POST":
-            self.cycle.transport = _HeadWithBody(self.transport)  # type: ignore[assignment]
         self._in_body, self._head_bytes, self._progress = True, 0, 0
         self._all.wait_for(self)
 

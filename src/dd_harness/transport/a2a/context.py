@@ -21,7 +21,7 @@ _VERSION = re.compile(r"1|(1\.0|0\.3)(\.\d+)?")
 
 @dataclass(frozen=True)
 class Visit:
-    """Who calls, at which door, and in which dialect."""
+    """Who calls, at which endpoint, and in which dialect."""
 
     caller: Principal
     agent: str | None

@@ -35,7 +35,7 @@ class JsonRpc:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """As an ASGI application: `answer` raises nothing, so Starlette need not wrap it."""
-        response = await self.answer(http.QuickRequest(scope, receive))
+        response = await self.answer(Request(scope, receive))
         await response(scope, receive, send)
 
     async def answer(self, request: Request) -> Response:
@@ -172,14 +172,17 @@ def a2a_routes(site: http.Site) -> list[BaseRoute]:
     cards = Cards(site)
     service = Service(site.harness, cards, Notifier(site.harness, site.settings.push_hosts))
     rpc, rest = JsonRpc(site, service, visitor), HttpJson(site, service, visitor)
-    doors = ("", "/agents/{name}")
+    endpoints = ("", "/agents/{name}")
     return [
-        *(Route(door + "/a2a", rpc, methods=["POST"]) for door in doors),
+        *(Route(endpoint + "/a2a", rpc, methods=["POST"]) for endpoint in endpoints),
         Route(f"{http.GRANT_PATH}/a2a", JsonRpc(site, service, delegator), methods=["POST"]),
-        *(Route(door + "/a2a/", rpc, methods=["POST"]) for door in doors),
-        *(Route(door + "/a2a/{path:path}", rest.answer, methods=VERBS) for door in doors),
+        *(Route(endpoint + "/a2a/", rpc, methods=["POST"]) for endpoint in endpoints),
         *(
-            Route(door + "/.well-known/agent-card.json", http.answering(cards.answer))
-            for door in doors
+            Route(endpoint + "/a2a/{path:path}", rest.answer, methods=VERBS)
+            for endpoint in endpoints
+        ),
+        *(
+            Route(endpoint + "/.well-known/agent-card.json", http.answering(cards.answer))
+            for endpoint in endpoints
         ),
     ]

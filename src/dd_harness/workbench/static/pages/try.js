@@ -46,10 +46,10 @@ function joined(before, parts) {
   return [...before.slice(0, -1), { text: last.text + first.text }, ...rest];
 }
 
-function Reply({ reply, door }) {
+function Reply({ reply, endpoint }) {
   const { envelope, run, state, progress } = reply;
   const waits = envelope?.outcome.status === "referred" && !envelope.outcome.final;
-  const cancel = () => call(door, "CancelTask", { id: reply.taskId });
+  const cancel = () => call(endpoint, "CancelTask", { id: reply.taskId });
   return html`
     <div class="row" role="status">
       <${Badge}
@@ -98,7 +98,7 @@ function Ask({ agent, card }) {
   const spec = card.capabilities.extensions?.find(({ uri }) => uri === SPEC)?.params;
   const accepts = spec?.accepts ?? PLAIN;
   // A plain agent is called as itself, since only there is its text passed on as it comes.
-  const door = spec ? "a2a" : at`agents/${agent}/a2a`;
+  const endpoint = spec ? "a2a" : at`agents/${agent}/a2a`;
   const [kind, setKind] = useState(Object.keys(accepts)[0]);
   const [reply, setReply] = useState(null);
   const leaving = useRef(new AbortController()).current;
@@ -114,7 +114,7 @@ function Ask({ agent, card }) {
       taskId: asksMore ? reply.taskId : undefined,
     };
     let now = { state: "submitted", progress: [], artifacts: new Map() };
-    for await (const event of stream(door, "SendStreamingMessage", { message }, leaving.signal)) {
+    for await (const event of stream(endpoint, "SendStreamingMessage", { message }, leaving.signal)) {
       setReply((now = advanced(now, event)));
       if (now.state === "auth_required") break; // a steward may take days
     }
@@ -147,7 +147,7 @@ function Ask({ agent, card }) {
     <//>
     ${
       reply &&
-      html`<${Reply} reply=${reply} door=${door} />`
+      html`<${Reply} reply=${reply} endpoint=${endpoint} />`
     }
   `;
 }
