@@ -332,7 +332,7 @@ async def test_the_circuit_cools_down_and_then_counts_afresh(tmp_path):
     async with governed(tmp_path, rules=[NO_SECRETS], denial_circuit={"cool_down_s": 0.3}) as c:
         denied = await asyncio.gather(*(c.invoke(say("no"), ADA) for _ in range(6)))
         assert "policy-denied" in map(outcome, denied)
-        ((_, trip),) = await c.store.scan("circuit")
+        ((_, trip),) = await c.parts.store.scan("circuit")
         async with asyncio.timeout(30):
             while await outcomes(c, ["no"]) == ["circuit-open"]:
                 await asyncio.sleep(0.02)

@@ -149,7 +149,7 @@ async def test_production_s_budgets_circuits_and_lists_are_untouched(tmp_path):
         report = await run(c, dataset(*denied, case("a"), case("b")), concurrency=1)
         assert report.passed
         for viewer in (STEWARD, None):  # the second is the operator, who has the files
-            assert (await listing.page(c.store, viewer, listing.Search()))["items"] == []
+            assert (await listing.page(c.parts.store, viewer, listing.Search()))["items"] == []
         assert await c.read(report.cases[0].candidate.invocation_id, STEWARD) is None
         assert (await c.invoke(say("a"), STEWARD)).state == "completed"
 

@@ -130,11 +130,11 @@ async def test_a_restart_begins_no_approved_step_after_a_gate_has_ended_the_run(
     asking = asyncio.create_task(first.invoke(job()))
 
     async def halted():
-        record = await Record.load(first.store, invocation_id)
+        record = await Record.load(first.parts.store, invocation_id)
         return any(entry.body["key"] == "halt" for entry in record.of_kind("step"))
 
-    (review,) = await until(lambda: first.store.runs(Query(states=["waiting"]), limit=1))
-    await first.desk.decide(review.id, STEWARD, "approve", "Fine")
+    (review,) = await until(lambda: first.parts.store.runs(Query(states=["waiting"]), limit=1))
+    await first.parts.reviews.decide(review.id, STEWARD, "approve", "Fine")
     approved.set()
     invocation_id = (await first.read(review.id)).parent
     await until(halted)
