@@ -1,6 +1,6 @@
 """What every other package builds on. Nothing here knows of agents or runs.
 
-`errors` and `problems` say what went wrong, `config` reads YAML into models, and `http` makes
-outgoing requests, with `urls`, `retry` and `scrub` beside it. `jobs` runs work in the background.
-`clock`, `files` and `trace` are small helpers.
+`errors` and `problems` say what went wrong, `text` turns bytes into text, `yaml_reader` parses
+YAML, and `config` reads it into models. `http` makes outgoing requests, with `urls`, `retry` and
+`scrub` beside it. `jobs` runs work in the background. `clock`, `files` and `trace` are helpers.
 """

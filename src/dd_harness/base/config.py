@@ -4,14 +4,11 @@ Every scalar is read as text and the model gives it its type, so `no`, `1.10` an
 what they look like wherever an id is wanted.
 """
 
-import codecs
 import difflib
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-import yaml
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -24,6 +21,8 @@ from pydantic import (
 from pydantic_core import ErrorDetails
 
 from dd_harness.base.errors import ConfigError
+from dd_harness.base.text import read_text
+from dd_harness.base.yaml_reader import YamlReader
 
 MAX_FILE_BYTES = 2**20
 MAX_VALUES = 100_000
@@ -32,9 +31,6 @@ MAX_DEPTH = 32
 
 Place = tuple[str | int, ...]
 M = TypeVar("M", bound=BaseModel)
-
-_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
-_NULLS = frozenset({"", "~", "null", "Null", "NULL"})
 
 
 class Mistake(ValueError):
@@ -92,10 +88,14 @@ class ConfigFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._lines: dict[Place, int] = {}
-        self._anchors: dict[str, tuple[Any, int]] = {}
-        self._values = 0
-        self.document = self._parse(self._text())
+        # Editors leave tabs at the ends of lines, where YAML does not always allow them.
+        lines = re.split(r"\r\n|\r|\n", read_text(path, MAX_FILE_BYTES))
+        text = "\n".join(line.rstrip(" \t") for line in lines).rstrip("\x1a")
+        self._reader = YamlReader(path, text, max_depth=MAX_DEPTH, max_values=MAX_VALUES)
+        self.document: Any
+        (self._first_line, self.document), *others = self._reader.documents or [(1, {})]
+        if others:
+            raise ConfigError(path, others[0][0], "a second document begins", "keep one in a file")
 
     def read(self, model: type[M]) -> M:
         """The file as a model, or a `ConfigError` for its first mistake."""
@@ -107,104 +107,8 @@ class ConfigFile:
 
     def error(self, place: Place, cause: str, remedy: str = "") -> ConfigError:
         """An error at the line of `place`, or of the nearest value around it."""
-        while place and place not in self._lines:
-            place = place[:-1]
-        return ConfigError(self.path, self._lines.get(place, 1), cause, remedy)
-
-    def _text(self) -> str:
-        try:
-            with self.path.open("rb") as file:
-                raw = file.read(MAX_FILE_BYTES + 1)
-        except OSError as error:
-            cause = f"cannot be read ({error.strerror})"
-            raise ConfigError(self.path, None, cause, "check the path") from None
-        if len(raw) > MAX_FILE_BYTES:
-            raise ConfigError(self.path, None, f"is over the limit of {MAX_FILE_BYTES} bytes")
-        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        for encoding in ("utf-16",) if wide else ("utf-8-sig", "cp1252"):
-            try:
-                text = raw.decode(encoding)
-            except UnicodeDecodeError:
-                continue
-            return "\n".join(line.rstrip(" \t") for line in re.split(r"\r\n|\r|\n", text))
-        raise ConfigError(self.path, None, "is not text", "save it as UTF-8")
-
-    def _parse(self, text: str) -> Any:
-        events = yaml.parse(text, Loader=_LOADER)
-        documents = []
-        try:
-            for event in events:
-                if isinstance(event, yaml.NodeEvent):
-                    document = self._value(event, events, ())
-                    if document is not None:
-                        documents.append(document)
-                    if len(documents) > 1:
-                        raise self._at(event, "a second document begins", "keep one in a file")
-        except yaml.MarkedYAMLError as error:
-            line = error.problem_mark.line + 1 if error.problem_mark else 1
-            tabbed = re.match(r" *\t", [*text.split("\n"), ""][line - 1])
-            remedy = "indent with spaces, not tabs" if tabbed else "check indentation and quotes"
-            raise ConfigError(self.path, line, f"not YAML ({error.problem})", remedy) from None
-        except yaml.YAMLError:
-            cause = "holds a control character"
-            raise ConfigError(self.path, None, cause, "save it as UTF-8 text") from None
-        return documents[0] if documents else {}
-
-    def _value(self, event: Any, events: Iterator[Any], place: Place) -> Any:
-        self._lines.setdefault(place, event.start_mark.line + 1)
-        before = self._values
-        value: Any
-        if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self._anchors:
-                raise self._at(event, f"the alias *{event.anchor} has no finished anchor")
-            value, size = self._anchors[event.anchor]
-            self._count(event, size)
-            return value
-        self._count(event, 1)
-        if len(place) > MAX_DEPTH:
-            raise self._at(event, f"the nesting is deeper than the limit of {MAX_DEPTH}")
-        if isinstance(event, yaml.ScalarEvent):
-            value = None if not event.style and event.value in _NULLS else event.value
-        elif isinstance(event, yaml.SequenceStartEvent):
-            value = []
-            while not isinstance(item := next(events), yaml.SequenceEndEvent):
-                value.append(self._value(item, events, (*place, len(value))))
-        else:
-            value = self._mapping(events, place)
-        if event.anchor:
-            self._anchors[event.anchor] = value, self._values - before
-        return value
-
-    def _mapping(self, events: Iterator[Any], place: Place) -> dict[str, Any]:
-        mapping: dict[str, Any] = {}
-        while not isinstance(key := next(events), yaml.MappingEndEvent):
-            if not isinstance(key, yaml.ScalarEvent):
-                raise self._at(key, "a key is not plain text")
-            inner = (*place, key.value)
-            if key.value in mapping:
-                first = f"it first stands on line {self._lines[inner]}"
-                raise self._at(key, f"duplicate key {key.value!r}", first)
-            self._lines[inner] = _line(key)
-            mapping[key.value] = self._value(next(events), events, inner)
-        merged = mapping.pop("<<", [])
-        for base in merged if isinstance(merged, list) else [merged]:
-            if not isinstance(base, dict):
-                raise self.error((*place, "<<"), "<< merges only mappings")
-            mapping = base | mapping
-        return mapping
-
-    def _count(self, event: Any, values: int) -> None:
-        self._values += values
-        if self._values > MAX_VALUES:
-            cause = f"with its aliases expanded the file has over {MAX_VALUES} values"
-            raise self._at(event, cause, "use fewer aliases")
-
-    def _at(self, event: Any, cause: str, remedy: str = "") -> ConfigError:
-        return ConfigError(self.path, _line(event), cause, remedy)
-
-
-def _line(event: Any) -> int:
-    return int(event.start_mark.line) + 1
+        line = self._reader.line_of(self.document, place) or self._first_line
+        return ConfigError(self.path, line, cause, remedy)
 
 
 def explain(error: ErrorDetails) -> tuple[Place, str]:

@@ -2,7 +2,6 @@
 
 import base64
 import binascii
-import codecs
 import json
 import re
 from collections import Counter
@@ -11,6 +10,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
+from dd_harness.base.text import Decoded, decode
 from dd_harness.domain.profile import BINARY, Policy
 from dd_sdk.documents import DocumentError, Json, parse
 
@@ -35,10 +35,6 @@ _NAMING = ("name", "key", "type", "system", "label")
 _JSON_BEGINS = re.compile(r"\s*[\[{]")
 _SCALAR = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|[^\s"\[\]{},:]+')
 _DATA_URL = re.compile(r"data:[^,\s]{0,200};base64,")
-_MARKS = {
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
 _NOT_TEXT = re.compile(r"\A%PDF-|[\x00-\x08\x0e-\x19\x1c-\x1f]")
 
 Edit = tuple[int, int, str]
@@ -270,11 +266,10 @@ class _Screening:
                 return encoded
             self.counts[BINARY] += 1
             return None
-        text, encoding = read
-        [screened] = self.chunks([text])
-        return (
-            encoded if screened is text else base64.b64encode(_encoded(screened, encoding)).decode()
-        )
+        [screened] = self.chunks([read.text])
+        if screened is read.text:
+            return encoded
+        return base64.b64encode(read.encode(screened)).decode()
 
 
 def _label(holder: Json, key: str, outer: str) -> str:
@@ -314,24 +309,17 @@ def _scalars(value: Any) -> Iterator[Any]:
             yield item
 
 
-def _encoded(text: str, encoding: str) -> bytes:
-    return text.encode(encoding, "backslashreplace")  # what JSON had escaped is escaped again
-
-
-def _as_text(encoded: str) -> tuple[str, str] | None:
+def _as_text(encoded: str) -> Decoded | None:
     try:
         # ProtoJSON allows either alphabet, and no padding.
         letters = "".join(encoded.split()).rstrip("=")
         content = base64.b64decode(letters + "=" * (-len(letters) % 4), b"-_", validate=True)
     except (binascii.Error, ValueError):
         return None
-    for encoding in (_MARKS.get(content[:2], "utf-8"), "cp1252"):
-        try:
-            text = content.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        return None if _NOT_TEXT.search(text) else (text, encoding)
-    return None
+    decoded = decode(content)
+    if decoded is None or (b"\0" in content and not decoded.mark):
+        return None  # a binary file can pass for UTF-16 without a mark
+    return None if _NOT_TEXT.search(decoded.text) else decoded
 
 
 def _replaced(chunks: list[str], edits: list[Edit]) -> list[str]:

@@ -1,6 +1,5 @@
 """A project's inventory of files: taken from a folder, or read from a list made elsewhere."""
 
-import codecs
 import hashlib
 import io
 import mimetypes
@@ -21,7 +20,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from dd_harness.base.config import explain
 from dd_harness.base.errors import ConfigError, HarnessError, Refused
-from dd_harness.sources.decoding import SavedFile
+from dd_harness.sources.decoding import SavedFile, whole_characters
 from dd_harness.sources.structured import Found, json_records
 from dd_harness.sources.tabular import HEADER_WITHIN, Layout, loosely, read_header, read_table
 from dd_sdk.documents import MAX_INTEGER, Json
@@ -285,8 +284,7 @@ def _first_lines(head: bytes, whole: bool) -> bytes:
     ends = [end.end() for end in islice(_LINE_END.finditer(head), HEADER_WITHIN)]
     if not ends or (whole and len(ends) < HEADER_WITHIN):
         return head
-    wide = head.startswith(codecs.BOM_UTF16_LE) or head[1:2] == b"\0"
-    return head[: ends[-1] + (wide and ends[-1] % 2)]
+    return whole_characters(io.BytesIO(head), ends[-1])
 
 
 NAMES = {

@@ -1,4 +1,4 @@
-"""A file that somebody saved, as text: whatever its encoding and line ends."""
+"""Streams a file of any size as text, whatever its encoding and line ends."""
 
 import codecs
 import io
@@ -10,14 +10,12 @@ from pathlib import Path
 from typing import BinaryIO, TextIO
 
 from dd_harness.base.errors import ConfigError
+from dd_harness.base.text import WINDOWS, decode
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
+_REMEDY = "save it as UTF-8, or give --encoding"
+_BLOCK = 2**12
+_MAX_SAMPLE = 2**24
+_ENDS_A_CHARACTER = re.compile(rb"[^\xd8-\xdb][\0-\x7f]")
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 _WHOLE_WORD = re.compile("[\udc80-\udcff]{4,}")
 _DECLARED = re.compile(rb"\s*<\?xml[^>]*\sencoding\s*=\s*[\"']([\w.-]+)")
@@ -60,8 +58,10 @@ class SavedFile:
                     text.seek(0)
                 yield text
         except UnicodeError:
-            cause = f"is not {self.encoding.removesuffix('-sig')} text"
-            raise self.error(None, cause, "save it as UTF-8, or give --encoding") from None
+            if self.encoding == "utf_8":
+                self._refuse_other_text()
+            cause = f"is not {codecs.lookup(self.encoding).name} text"
+            raise self.error(None, cause, _REMEDY) from None
 
     def whole_text(self, cap: int) -> str:
         with self.text() as text:
@@ -71,21 +71,26 @@ class SavedFile:
             return text.read()
 
     def _find_encoding(self) -> str:
+        """A sample decides: the beginning, and where the file first leaves ASCII."""
         with self.binary() as file:
-            head = file.read(4096)
-        for mark, encoding in _MARKS:
-            if head.startswith(mark):
-                return encoding
-        even, odd = head[::2].count(0), head[1::2].count(0)
-        if max(even, odd) > max(1, len(head) // 16, 4 * min(even, odd)):
-            return "utf-16-be" if even > odd else "utf-16-le"
-        if even or odd:
+            sample = head = whole_characters(file, _BLOCK)
+            while sample.isascii() and b"\0" not in head and (block := file.read(_BLOCK)):
+                if not block.isascii():
+                    sample += (block + whole_characters(file, 16 * _BLOCK)).replace(b"\0", b"")
+        decoded = decode(sample, _declared(head) or WINDOWS)
+        if decoded is None and b"\0" in head:
             line = head.count(b"\n", 0, head.index(0)) + 1
             raise self.error(line, "holds a NUL byte, so it is not text", "save it as UTF-8 text")
-        return self._utf8_or_another(_declared(head))
+        if decoded is None or decoded.encoding == WINDOWS:
+            self._refuse_other_text()
+        if decoded is None:
+            raise self.error(None, "is not in a known encoding", _REMEDY)
+        if decoded.encoding == WINDOWS:
+            self.notes.append(f"{self.name} is not UTF-8, and was read as Windows-1252")
+        return decoded.encoding
 
-    def _utf8_or_another(self, declared: str | None) -> str:
-        """The whole file decides: its only accent may be on the last line."""
+    def _refuse_other_text(self) -> None:
+        """Nearly any bytes are valid Windows-1252. Raise for those that it would garble."""
         first: dict[re.Pattern[str], int] = {}
         words: set[str] = set()
         line = 1
@@ -94,21 +99,25 @@ class SavedFile:
                 for kind in () if block.isascii() else (_NOT_UTF8, _BEYOND_ASCII):
                     if kind not in first and (found := kind.search(block)):
                         first[kind] = line + block.count("\n", 0, found.start())
-                if _NOT_UTF8 in first and len(words) < 2:
+                if len(words) < 2:
                     words.update(_WHOLE_WORD.findall(block))
                 line += block.count("\n")
-        if _NOT_UTF8 not in first:
-            return "utf-8"
-        if declared:
-            return declared
-        if _BEYOND_ASCII in first:
+        if len(first) == 2:
             cause = f"this line is not UTF-8, though line {first[_BEYOND_ASCII]} is"
-            raise self.error(first[_NOT_UTF8], cause, "save it as UTF-8, or give --encoding")
+            raise self.error(first[_NOT_UTF8], cause, _REMEDY)
         if len(words) > 1:  # no Western language has words of accented letters alone
             cause = "is neither UTF-8 nor in a Western alphabet"
             raise self.error(first[_NOT_UTF8], cause, "give --encoding, such as cp1251 or gbk")
-        self.notes.append(f"{self.name} is not UTF-8, and was read as Windows-1252")
-        return "cp1252"
+
+
+def whole_characters(file: BinaryIO, size: int) -> bytes:
+    """Read `size` bytes, and on to where no encoding has a character cut in two."""
+    read = bytearray(file.read(size + -size % 4))
+    while not _ENDS_A_CHARACTER.match(read[-2:]) and len(read) < _MAX_SAMPLE:
+        if not (more := file.read(4)):
+            break
+        read += more
+    return bytes(read)
 
 
 def _declared(head: bytes) -> str | None:

@@ -1,6 +1,5 @@
 """`sources.yaml`: reads which files are pinned by which hash, and adds a pin to it."""
 
-import codecs
 import fcntl
 import json
 import os
@@ -18,6 +17,7 @@ from pydantic import AfterValidator, Field, model_validator
 from dd_harness.base.config import ConfigFile, FilePath, Mistake, Section
 from dd_harness.base.errors import ConfigError
 from dd_harness.base.files import replacing
+from dd_harness.base.text import Decoded, decode
 from dd_harness.base.urls import SecureUrl
 from dd_sdk.documents import Json
 
@@ -170,18 +170,16 @@ def editing(path: Path) -> Iterator[None]:
 def append_pin(path: Path, entry: Json, scratch: Path) -> None:
     """Call it while `editing`."""
     path = path.resolve()
-    raw = path.read_bytes() if path.exists() else b""
-    encoding = _encoding_of(raw)
-    text = raw.decode(encoding)
-    mark = "\ufeff" if text.startswith("\ufeff") else ""
+    before = pins_in(path)
+    saved = decode(path.read_bytes() if path.exists() else b"") or Decoded("", "utf_8")
     trial = scratch / "sources.yaml"
     try:
-        trial.write_bytes((mark + _with_entry(text.removeprefix(mark), entry)).encode(encoding))
+        trial.write_bytes(saved.encode(_with_entry(saved.text, entry)))
         pins = _read_beside(trial, path)
     except (ConfigError, yaml.YAMLError):
         pins = ()
     new = Pin.model_validate(entry, context={"folder": path.parent})
-    if pins != (*pins_in(path), new):
+    if pins != (*before, new):
         remedy = "write the pins as a plain list under `sources:`, and try again"
         raise ConfigError(path, None, "a pin cannot be added to this layout", remedy)
     with replacing(path) as file:
@@ -194,16 +192,6 @@ def _read_beside(trial: Path, path: Path) -> tuple[Pin, ...]:
     file = ConfigFile(trial)
     file.path = path  # paths are relative to the real file
     return file.read(SourcesFile).sources
-
-
-def _encoding_of(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16-le" if raw.startswith(codecs.BOM_UTF16_LE) else "utf-16-be"
-    try:
-        raw.decode()
-    except UnicodeDecodeError:
-        return "cp1252"
-    return "utf-8"
 
 
 def _with_entry(text: str, entry: Json) -> str:
