@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from pydantic import BaseModel
 from support import wire_agent
-from support.accounts import account, ask, say, the_input
+from support.accounts import account, ask, citing, say, the_input
 from support.stewards import ADA, SAM, office
 from support.wire_agent import governed
 from support.workflows import flow, job, worker
@@ -62,10 +62,10 @@ async def test_an_agent_that_delegates_does_not_learn_who_asks(tmp_path):
 
 
 async def test_no_hash_in_the_ledger_confirms_a_guess_at_what_was_redacted(tmp_path):
-    citing = ScriptedAgent("agent", lambda c: account([the_input(c)]), grounding_mode="input_only")
+    citer = ScriptedAgent("agent", lambda c: account([the_input(c)]), grounding_mode="input_only")
     step = {"id": "a", "agent": "agent", "input": {"text": "input.text"}}
     question = {"schema_class": "Question", "text": EMAIL}
-    async with office(tmp_path, citing, flow(step), **REDACTING) as site:
+    async with office(tmp_path, citer, flow(step), **REDACTING) as site:
         runs = [
             await site.call(Request("agent", question, "key")),
             await site.call(job(text=EMAIL)),
@@ -74,3 +74,11 @@ async def test_no_hash_in_the_ledger_confirms_a_guess_at_what_was_redacted(tmp_p
     for guess in (question, job(text=EMAIL).input):
         assert dd_sdk.content_hash(guess) not in ledger(tmp_path)
     assert json.dumps(EMAIL) not in ledger(tmp_path)
+
+
+async def test_nor_does_the_hash_of_an_agent_s_own_record(tmp_path):
+    record = {"id": "p1", "email": EMAIL}
+    agent = ScriptedAgent("agent", citing(record), grounding_mode="retrieval")
+    async with office(tmp_path, agent, **REDACTING) as site:
+        assert (await site.call(ask())).envelope.problem.slug == "grounding-violation"
+    assert dd_sdk.content_hash(record) not in ledger(tmp_path)

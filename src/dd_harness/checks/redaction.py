@@ -6,10 +6,12 @@ import codecs
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import orjson
 
+from dd_harness.base.scrub import replaced
 from dd_harness.checks.decision import Decision, Redactions
 from dd_harness.checks.privacy import Screened, screen, screen_parts
 from dd_harness.domain.answer import Output, answer_text, bytes_of, rewritten, text_of
@@ -18,6 +20,7 @@ from dd_harness.domain.profile import Policy, Privacy
 from dd_harness.domain.request import Request
 from dd_sdk.contract import RESULT_ARTIFACT
 from dd_sdk.documents import Json
+from dd_sdk.hashing import content_hash
 
 
 @dataclass(frozen=True)
@@ -132,6 +135,7 @@ async def screen_reply(decision: Decision, policy: Policy, where: str) -> None:
 
 
 def _screen_reply(decision: Decision, policy: Policy, where: str) -> None:
+    _rehash(decision, policy)
     reply, answer, plain = decision.reply, decision.answer, decision.case.is_plain
     assert reply, "only an agent that was called has said anything"
     # Each value is counted once: in a plain agent's output, or in a contract agent's result.
@@ -163,6 +167,26 @@ def _screen_reply(decision: Decision, policy: Policy, where: str) -> None:
     if not decision.withheld:
         barred = "be stored" if where == "stored" else "go to an external agent"
         decision.stop(counted.refusal("the answer", barred, acted=True))
+
+
+def _rehash(decision: Decision, policy: Policy) -> None:
+    """The hash of an agent's own record would confirm a guess at what is redacted from it.
+
+    So wherever it stands, it gives way to the hash of the redacted record.
+    """
+    reply, answer = decision.reply, decision.answer
+    own = {record.key for record in answer.records if record.status != "verified"}
+    for item in answer.listed:
+        if reply and (item["source_id"], item["content_hash"]) in own and "content" in item:
+            clean = screen(policy, item["content"]).value
+            if clean is not item["content"]:
+                swap = partial(replaced, old=item["content_hash"], new=content_hash(clean))
+                decision.reply = reply = replace(
+                    reply, output=Output(**swap(reply.output.stored()))
+                )
+                decision.findings = [replace(f, found=swap(f.found)) for f in decision.findings]
+                said = swap([answer.payload, answer.listed, answer.claimed])
+                answer.payload, answer.listed, answer.claimed = said
 
 
 async def screen_output(policy: Policy, output: Output) -> Output:

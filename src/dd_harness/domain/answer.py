@@ -9,7 +9,7 @@ import base64
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any
 
 from dd_harness.domain.events import Chunk, Event, Result, Status
@@ -121,7 +121,13 @@ def _copied(artifact: Json) -> Json:
 
 
 _BESIDE_PARTS = ("artifactId", "name", "description", "metadata", "extensions", "referenceTaskIds")
-_OPENS_SENTENCE = re.compile(r"[A-Z][a-z]{3,}\b|[A-Z][a-z]* ")
+_OPENS_SENTENCE = re.compile(r"[A-Z][a-z]{3,}(?:[.,:!?…]*(?:\s|\Z))|[A-Z][a-z]* ")
+_MAY_END = re.compile(r" |\A\d+\Z")
+_WORDS = re.compile(r"[^\W\d]{2} +\S|\S +[^\W\d]{2}")
+_UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
+"""Thai, Lao, kana and Han, which put no space between words."""
+_CUT = re.compile(rf" .|. |\w[.,;:!?)]|[{_UNSPACED}][{_UNSPACED}。、\uff0c]", re.DOTALL)
+"""The two characters on either side of a cut that no statement ends or begins with."""
 
 
 def text_of(parts: Iterable[Json], between: str = "\n") -> str:
@@ -136,10 +142,10 @@ def bytes_of(part: Json) -> bytes:
 def joined(texts: Iterable[str]) -> str:
     """Pieces of one text run on, and separate statements get a line each.
 
-    They are pieces if any two of them meet at a space.
+    They are pieces if any two of them meet as no statements do, such as at a space.
     """
     said = list(filter(None, texts))
-    cut = any(left[-1] == " " or right[0] == " " for left, right in pairwise(said))
+    cut = any(_CUT.match(left[-1] + right[0]) for left, right in pairwise(said))
     return ("" if cut else "\n").join(said)
 
 
@@ -152,8 +158,13 @@ def this_turn(output: Output, earlier: Sequence[Json]) -> Output:
 
 def answer_text(output: Output) -> str:
     """Its artifacts and its last message, or else what the agent said while it worked."""
-    if all(part.get("text") == "" for part in output.parts):
-        return _spoken(output.history)
+    if not any(part.get("text", "").strip() for part in output.parts):
+        said = [part.get("text", "") for message in output.history for part in message["parts"]]
+        # Beside data or a file, separate statements are notes on progress, and no answer.
+        only_notes = any("text" not in p for p in output.parts) and (
+            len(said) < 2 or joined(said) != "".join(said)
+        )
+        return "" if only_notes else joined(said)
     written = joined(text_of(artifact["parts"], "") for artifact in output.artifacts)
     if written or not output.message:
         return "\n".join(
@@ -187,14 +198,35 @@ def rewritten(output: Output, rewrite: Callable[[list[str]], list[str]]) -> Outp
     def own(holder: Json) -> Json:
         return {**holder, "parts": [dict(part) for part in holder["parts"]]}
 
-    output = output.copy()
+    before, output = _texts(output), output.copy()
     output.artifacts[:] = map(own, output.artifacts)
     output.history[:] = map(own, output.history)
     output.message = own(output.message) if output.message else None
     for run in _runs(output):
         for part, text in zip(run, rewrite([part["text"] for part in run]), strict=True):
             part["text"] = text
+    # Some agents repeat all that they have said so far, which shows a value as it grows.
+    after = _texts(output)
+    for (part, was), (following, goes_on) in reversed(
+        list(pairwise(zip(after, before, strict=True)))
+    ):
+        repeated = len(was["text"]) > 3 and goes_on["text"].startswith(was["text"])
+        if repeated and part == was and following != goes_on:
+            part["text"] = following["text"][
+                : _shared(goes_on["text"], following["text"], len(was["text"]))
+            ]
     return output
+
+
+def _shared(one: str, other: str, most: int) -> int:
+    """The length of the beginning that two texts share, up to `most`."""
+    differing = (at for at, (a, b) in enumerate(zip(one[:most], other, strict=False)) if a != b)
+    return next(differing, most)
+
+
+def _texts(output: Output) -> list[Json]:
+    holders = (*output.messages, *output.artifacts)
+    return [part for holder in holders for part in holder["parts"] if "text" in part]
 
 
 def _spoken(messages: Sequence[Json]) -> str:
@@ -220,13 +252,22 @@ def _runs(output: Output) -> Iterator[list[Json]]:
             yield written + history + last
         if written and history and last:
             yield history + written + last
+    # A neighbour may hide where a value begins or ends, so pieces are also read without theirs.
+    for pieces in (history, history + last, *(texts([artifact]) for artifact in output.artifacts)):
+        if len(pieces) > 1:
+            yield pieces
+            among = groupby(pieces, lambda part: bool(_WORDS.search(part["text"])))
+            yield from (run for words, group in among if not words and len(run := list(group)) > 1)
 
 
 def _statements(pieces: list[list[Json]]) -> list[list[Json]]:
     """The pieces run together, except where words end and a new sentence plainly opens."""
     runs: list[list[Json]] = []
-    for piece in filter(None, pieces):
-        if not runs or (" " in runs[-1][-1]["text"] and _OPENS_SENTENCE.match(piece[0]["text"])):
+    said = list(filter(None, pieces))
+    for place, piece in enumerate(said):
+        ahead = "".join(part["text"] for later in said[place : place + 2] for part in later[:2])
+        opens = _OPENS_SENTENCE.match(piece[0]["text"] if " " in piece[0]["text"] else ahead)
+        if not runs or (opens and _MAY_END.search(runs[-1][-1]["text"])):
             runs.append([])
         runs[-1] += piece
     return runs
