@@ -21,7 +21,7 @@ from uvicorn.server import ServerState
 import dd_sdk
 from dd_harness import Request, Settings
 from dd_harness.ledger.record import Record
-from dd_harness.testing import make_conductor
+from dd_harness.testing.kit import make_harness
 from dd_harness.transport.listener import Connection, Connections, Edge
 from dd_harness.transport.logs import Log
 from dd_harness.transport.metrics import Metrics, Traffic
@@ -79,12 +79,13 @@ async def serving(protocol: Any, served: Any) -> float:
 
 
 async def main(folder: Path) -> None:
-    async with make_conductor(folder, agent) as conductor:
+    harness = make_harness(folder, agent)
+    async with harness.conductor as conductor:
         run = await conductor.invoke(Request("agent", {"schema_class": "Question", "text": "hi"}))
-        record, traffic = await Record.load(conductor.store, run.id), Traffic()
+        record, traffic = await Record.load(harness.store, run.id), Traffic()
     assert record and record.facts["status"] == "succeeded"
     with (folder / "log").open("wb") as file:
-        log, metrics = Log(file.fileno(), as_json=True), Metrics(conductor, traffic)
+        log, metrics = Log(file.fileno(), as_json=True), Metrics(harness, traffic)
 
         async def count() -> None:
             metrics.hear("", record)

@@ -39,7 +39,7 @@ def test_ids_are_distinct_uuids_of_version_7():
 def test_a_forked_process_draws_its_own_random_bits():
     script = """
 import os
-from dd_harness.clock import random_hex
+from dd_harness.base.clock import random_hex
 random_hex()
 os.fork() and os.wait()
 print(random_hex())

@@ -44,7 +44,7 @@ def subject(conductor, agent=None, **profile):
 
 
 async def run(conductor, cases, baseline=None, **options):
-    return await evaluate(conductor, cases, STEWARD, subject(conductor), baseline, **options)
+    return await evaluate(conductor.parts, cases, STEWARD, subject(conductor), baseline, **options)
 
 
 def verdicts(report):
@@ -168,7 +168,7 @@ async def test_an_action_that_needs_approval_is_never_called(tmp_path, change, p
     profile = {"profile_id": "p", "version": 1, "actions_requiring_approval": ["deposit"]}
     async with make_conductor(tmp_path, agent, profile=profile) as conductor:
         cases, candidate = dataset(case("a", {"outcome": "referred"})), subject(conductor, **change)
-        report = await evaluate(conductor, cases, STEWARD, candidate, candidate)
+        report = await evaluate(conductor.parts, cases, STEWARD, candidate, candidate)
         waiting = await conductor.parts.store.count(Query(states=["waiting"]))
     assert (report.passed, agent.calls, waiting) == (passed, [], 0)
 
@@ -237,7 +237,7 @@ async def test_reports_are_found_by_configuration_and_compared_only_like_with_li
             subject(conductor, agents={}),
         )
         good, other = await run(conductor, cases), await run(conductor, dataset(case("b")))
-        bad = await evaluate(conductor, cases, STEWARD, closed)
+        bad = await evaluate(conductor.parts, cases, STEWARD, closed)
         found = [one.id async for one in evaluations.reports(store, STEWARD, closed.configuration)]
         assert found == [bad.id]
         assert await evaluations.find(store, STEWARD, good.id) == good

@@ -200,11 +200,11 @@ def test_a_harness_that_is_absent_or_late_is_told_apart(connect, harness, token)
 def test_a_reply_from_something_else_is_named_as_such(connect, status, body):
     transport = httpx.MockTransport(lambda request: httpx.Response(status, text=body))
     error = refusal(connect("http://127.0.0.1", transport=transport).call, "echo", HELLO)
-    assert (error.slug, error.status, error.retryable) == (
-        "unexpected-reply",
-        status,
-        status == 502,
-    )
+    assert (error.slug, error.status, error.retryable) == ("unexpected-reply", status, False)
+    assert error.effect == ("unknown" if status == 502 else None)
+    client = connect("http://127.0.0.1", transport=transport)
+    keyed = refusal(lambda: client.call("echo", HELLO, idempotency_key="k"))
+    assert keyed.retryable == (status == 502)
 
 
 @pytest.mark.parametrize("url", ["127.0.0.1:8100", "", "http://", "http://a:b@127.0.0.1"])

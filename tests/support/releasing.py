@@ -104,7 +104,7 @@ class People:
     def __init__(self, deployment, site, http):
         self.deployment, self.conductor, self._site, self._http = (
             deployment,
-            site.conductor,
+            site.harness.conductor,
             site,
             http,
         )

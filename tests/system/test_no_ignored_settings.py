@@ -66,7 +66,7 @@ async def test_a_reload_that_would_blind_a_budget_is_refused(tmp_path, wire):
 async def test_a_release_whose_budget_can_see_no_agent_is_refused(tmp_path):
     with issuer() as provider:
         async with Releasing(tmp_path, provider).running(atlas) as people:
-            profile = people.conductor.snapshot.profile.document | {"budgets": [TOKENS]}
+            profile = people.conductor.parts.snapshot.profile.document | {"budgets": [TOKENS]}
             refusal = await people.refusal("sam", "/releases", {"profile": profile})
     assert refusal.startswith("invalid-params") and "cannot see atlas" in refusal
 

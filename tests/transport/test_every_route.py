@@ -59,7 +59,7 @@ class World:
 
     async def call(self, text, who="owner"):
         caller = await self.site.identity.authenticate(self.token(who))
-        return await self.site.conductor.invoke(say(text), caller)
+        return await self.site.harness.conductor.invoke(say(text), caller)
 
     async def visit(self, who, row, parameters):
         method, path = row.route.replace(":path}", "}").split()
@@ -144,11 +144,11 @@ async def test_no_list_or_count_changes_with_what_another_tenant_does(world):
                 found[row.route] = reply.status_code, reply.text
         return found
 
-    shared, before = world.site.conductor.parts.snapshot, await seen_by("outsider")
+    shared, before = world.site.harness.snapshot, await seen_by("outsider")
     for row in ROWS:
         if row.make:
             await row.make(world)
-    world.site.conductor.parts.snapshots.current = (
+    world.site.harness.snapshots.current = (
         shared  # north has published a profile, which tenants share
     )
     await world.call("no", "auditor")

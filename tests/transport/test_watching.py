@@ -142,7 +142,7 @@ async def test_an_evaluations_run_touches_no_metric(tmp_path):
     agent = ScriptedAgent("agent", citing(MIT), grounding_mode="retrieval")
     async with make_conductor(tmp_path, agent) as conductor:
         first, *rest = await conductor.parts.store.entries((await conductor.invoke(ask())).id)
-        metrics = Metrics(conductor, Traffic())
+        metrics = Metrics(conductor.parts, Traffic())
         for facts, counted in (({"evaluation": "e"}, False), ({}, True)):
             metrics.hear("task", Record([replace(first, facts=first.facts | facts), *rest]))
             said = await metrics.exposition(None)

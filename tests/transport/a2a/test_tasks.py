@@ -199,4 +199,4 @@ def test_nobody_joins_another_s_context_at_the_agent(caller, stranger):
     for who in (caller, stranger, caller):
         assert who.task("hello", contextId=context)["contextId"] == context
     heard = [said["contextId"] for said, _ in caller.world.agents["sdk0"].received[-3:]]
-    assert heard[0] == heard[2] == context != heard[1]
+    assert heard[0] == heard[2] != heard[1] and context not in heard

@@ -20,7 +20,7 @@ async def done(world, who, path, body=None):
 async def a_release(world):
     case = {"id": "c", "agent": "agent", "input": say("x").input, "expect": CORRECTION["expect"]}
     world.site.settings.release_dataset.write_text(json.dumps({"cases": [case]}))
-    profile = world.site.conductor.parts.snapshot.profile
+    profile = world.site.harness.snapshot.profile
     changed = profile.document | {"version": int(profile.version) + 1}
     body = {"base": "current", "profile": changed, "note": MARK}
     return {"id": (await done(world, "proposer", "/releases", body))["id"]}
