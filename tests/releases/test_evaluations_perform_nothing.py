@@ -7,7 +7,7 @@ from support.accounts import account, ask, say, the_input
 from support.parts import make_conductor
 from support.workflows import STEWARD, flow, job
 
-from dd_harness.cli.evaluation_output import print_report
+from dd_harness.cli.evaluate import print_report
 from dd_harness.domain.profile import Profile
 from dd_harness.releases.cases import Dataset
 from dd_harness.releases.report_formats import junit, page

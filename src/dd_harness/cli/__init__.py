@@ -1,4 +1,8 @@
-"""The `dd-harness` command. Exit 0 is success, 1 a finding, 2 wrong usage or settings."""
+"""The `dd-harness` command. Exit 0 is success, 1 a finding, 2 wrong usage or settings.
+
+A command is a function in its module's `app`, and a line in `COMMANDS`. `access` takes it to a
+server or to the deployment's files, and `shared` has the common options and ways to print.
+"""
 
 import atexit
 import gc
@@ -20,7 +24,7 @@ COMMANDS = {
     "call": ("call", "Make one governed call."),
     "runs": ("runs", "List, read, export, replay and erase runs."),
     "verify": ("verify", "Check the ledger, or one answer against its receipt."),
-    "crate": ("crate", "Write a run's Process Run Crate."),
+    "crate": ("runs", "Write a run's Process Run Crate."),
     "source": ("source", "Import, pin, search and compare sources."),
     "store": ("store", "The ledger's checkpoints, keys and storage."),
     "project": ("project", "Keep the record of a dataset's way to deposit."),
@@ -47,7 +51,9 @@ class _OnDemand(TyperGroup):
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
         if args[0] in COMMANDS:
             module = import_module(f"{__name__}.{COMMANDS[args[0]][0]}")
-            self.add_command(typer.main.get_group(module.app).commands[args[0]])
+            command = typer.main.get_group(module.app).commands[args[0]]
+            command.help = command.help or COMMANDS[args[0]][1]
+            self.add_command(command)
         return super().resolve_command(ctx, args)
 
 

@@ -1,12 +1,9 @@
 """`dd-harness call`."""
 
 import asyncio
-import codecs
 import json
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Annotated
 from urllib.parse import quote
 
@@ -14,9 +11,8 @@ import typer
 
 from dd_harness.base.errors import HarnessError
 from dd_harness.checks.redaction import screen_request
-from dd_harness.cli import local
-from dd_harness.cli.api_client import SIGN_IN, Remote, RemoteRefusal, running_server
-from dd_harness.cli.shared import AsJson, Config, Url, plain, print_json, settings_from
+from dd_harness.cli.access import SIGN_IN, Access, Remote, RemoteRefusal
+from dd_harness.cli.shared import AsJson, Commands, plain, print_result, read_file
 from dd_harness.domain.events import AgentFailed
 from dd_harness.domain.request import Request
 from dd_harness.settings import Settings
@@ -26,11 +22,14 @@ from dd_sdk.documents import DocumentError, Json, check_contract, parse
 
 MAX_INPUT_BYTES = 4 * 2**20
 
-app = typer.Typer()
+Key = Annotated[str | None, typer.Option("--idempotency-key", help="A repeat gives the same run.")]
+
+app = Commands()
 
 
 @app.command()
 def call(
+    at: Access,
     agent: Annotated[str, typer.Argument(help="The agent's name.")],
     source: Annotated[
         str | None, typer.Argument(metavar="[INPUT]", help="A JSON object, @FILE, or - for stdin.")
@@ -38,43 +37,29 @@ def call(
     text: Annotated[
         str | None, typer.Option(help="Instead of INPUT, for an agent that needs only a text.")
     ] = None,
-    key: Annotated[
-        str | None, typer.Option("--idempotency-key", help="A repeat gives the same run.")
-    ] = None,
+    key: Key = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show what the privacy gate would send and store.")
     ] = False,
     project: Annotated[
         str | None, typer.Option(help="A project of yours, whose summary the agent gets.")
     ] = None,
-    url: Url = None,
     as_json: AsJson = False,
-    config: Config = None,
 ) -> None:
     """Make one governed call, through the running server if there is one. Exits 1 if it fails."""
     given = given_input(source, text)
     if dry_run:
-        if url:
+        if at.url:
             raise HarnessError("--dry-run works on local settings only", "leave out --url")
-        preview = asyncio.run(_preview(settings_from(config), agent, given))
-        if as_json:
-            print_json(preview)
-        else:
-            print(plain("\n".join(_previewed(preview))))
+        preview = asyncio.run(_preview(at.settings, agent, given))
+        print_result(preview, as_json, _previewed(preview))
         raise typer.Exit(int(preview["refused"] is not None))
-    if url:
-        document = through(url, agent, given, key, project)
+    if at.server:
+        document = through(at.server, agent, given, key, project)
     else:
-        settings = settings_from(config)
-        if running := running_server(settings):
-            document = through(running, agent, given, key, project)
-        else:
-            document = asyncio.run(here(settings, agent, given, key, project))
+        document = asyncio.run(here(at, at.settings, agent, given, key, project))
     envelope = Envelope.model_validate(document)
-    if as_json:
-        print_json(document)
-    else:
-        print(plain("\n".join(in_full(envelope))))
+    print_result(document, as_json, in_full(envelope))
     raise typer.Exit(int(envelope.outcome.status == "failed"))
 
 
@@ -157,22 +142,11 @@ def given_input(source: str | None, text: str | None) -> Json | str:
     return given
 
 
-def read_argument(source: str) -> bytes | str:
-    if source != "-" and not source.startswith("@"):
-        return source
-    try:
-        with (
-            sys.stdin.buffer if source == "-" else Path(source[1:]).expanduser().open("rb") as file
-        ):
-            raw = file.read(MAX_INPUT_BYTES + 1)
-    except OSError as error:
-        raise HarnessError(f"{source} cannot be read ({error.strerror})") from None
-    if len(raw) > MAX_INPUT_BYTES:
-        raise HarnessError(f"the input is over the limit of {MAX_INPUT_BYTES} bytes")
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # PowerShell's `>`
-        with suppress(UnicodeDecodeError):
-            return raw.decode("utf-16")
-    return raw
+def read_argument(source: str) -> str:
+    """The argument itself, the text of @FILE, or for `-` that of standard input."""
+    if source == "-" or source.startswith("@"):
+        return read_file(source.removeprefix("@"), MAX_INPUT_BYTES)
+    return source
 
 
 def _from_text(text: str, agent: str, card: Json) -> Json:
@@ -193,11 +167,15 @@ def _from_text(text: str, agent: str, card: Json) -> Json:
     return fitting[0]
 
 
-def through(url: str, agent: str, given: Json | str, key: str | None, project: str | None) -> Json:
+def through(
+    server: Remote, agent: str, given: Json | str, key: str | None, project: str | None
+) -> Json:
     try:
-        with Client(url, Remote(url).token) as client:
+        with Client(server.url, server.token) as client:
             document = (
-                _from_text(given, agent, card_at(url, agent)) if isinstance(given, str) else given
+                _from_text(given, agent, card_at(server, agent))
+                if isinstance(given, str)
+                else given
             )
             return client.call(agent, document, idempotency_key=key, project=project).document
     except CallError as error:
@@ -205,22 +183,27 @@ def through(url: str, agent: str, given: Json | str, key: str | None, project: s
         raise HarnessError(plain(error), remedy) from None
 
 
-def card_at(url: str, agent: str) -> Json:
+def card_at(server: Remote, agent: str) -> Json:
     path = f"/agents/{quote(agent, safe='', errors='replace')}/.well-known/agent-card.json"
     try:
-        card = Remote(url.rstrip("/").removesuffix("/a2a")).get(path)
+        card = Remote(server.url.removesuffix("/a2a"), token=server.token).get(path)
     except RemoteRefusal:
         return {}
     return card if isinstance(card, dict) else {}
 
 
 async def here(
-    settings: Settings, agent: str, given: Json | str, key: str | None, project: str | None
+    at: Access,
+    settings: Settings,
+    agent: str,
+    given: Json | str,
+    key: str | None,
+    project: str | None,
 ) -> Json:
     from dd_harness.build import build_harness
     from dd_harness.server import serving_grants  # the other commands start faster without it
 
-    caller = await local.signed_in(settings)
+    caller = await at.signed_in()
     harness = build_harness(settings)
     # The conductor starts last and closes first, since runs that it takes up need their grants.
     async with serving_grants(harness, settings), harness.conductor:

@@ -10,8 +10,8 @@ import typer
 
 from dd_harness.base.errors import ConfigError, HarnessError
 from dd_harness.build import live_snapshot
-from dd_harness.cli import local
-from dd_harness.cli.shared import AsJson, Config, plain, print_json, settings_from
+from dd_harness.cli.access import Access
+from dd_harness.cli.shared import AsJson, Commands, Config, plain, print_json
 from dd_harness.ledger.record import Record
 from dd_harness.ledger.store import Reader
 from dd_sdk.documents import Json
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 FOLDER = Path("evals/golden")
 AT_ONCE = 8
 
-app = typer.Typer()
+app = Commands()
 group = typer.Typer(invoke_without_command=True)
 app.add_typer(group, name="characterize")
 
@@ -102,15 +102,15 @@ def add(
     path = (folder or context.obj[0]) / f"{case}.yaml"
     if path.exists():
         raise ConfigError(path, None, "exists already", "choose another name")
-    settings = settings_from(config or context.obj[1])
-    sources = live_snapshot(settings).sources
+    at = Access(config=config or context.obj[1])
+    sources = live_snapshot(at.settings).sources
 
     async def captured(store: Reader) -> Json:
         if (record := await Record.load(store, plain(invocation_id))) is None:
             raise HarnessError(f"there is no run with the id {invocation_id[:64]!r}")
         return await capture(store, record, sources)
 
-    document = local.reading(settings, captured)
+    document = at.read(captured)
     text = yaml.safe_dump(document, sort_keys=False, allow_unicode=True, width=100).encode()
     with tempfile.TemporaryDirectory() as scratch:  # so that it is tried as it will be read
         write(draft := Path(scratch, path.name), text)

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -20,9 +19,20 @@ from dd_harness.build import gaps, idle_terms, load_snapshot
 from dd_harness.checks.case import Case, Standing
 from dd_harness.checks.policy import explain
 from dd_harness.checks.redaction import screen_request
+from dd_harness.cli.access import closing
 from dd_harness.cli.call import read_argument
 from dd_harness.cli.schemas import write_schemas
-from dd_harness.cli.shared import AsJson, Config, plain, print_json, print_marked, settings_from
+from dd_harness.cli.shared import (
+    AsJson,
+    Commands,
+    Config,
+    plain,
+    print_json,
+    print_marked,
+    print_result,
+    read_file,
+    settings_from,
+)
 from dd_harness.domain.card import Card
 from dd_harness.domain.events import AgentFailed
 from dd_harness.domain.principal import Principal
@@ -101,7 +111,7 @@ def in_words(told: Json) -> str:
             lines.append(f"  {rule['rule']:{width}}  {rule['found']}")
             if rule["rule"] == stage["rule"]:
                 lines.append(f"  {'':{width}}  when {' '.join(rule['when'].split())}")
-    return plain("\n".join([*lines, "", *(f"note: {note}" for note in told["notes"])]))
+    return "\n".join([*lines, "", *(f"note: {note}" for note in told["notes"])])
 
 
 def _document(option: str, given: str) -> Json:
@@ -152,11 +162,8 @@ async def _caller(settings: Settings, supposed: Supposed) -> Principal:
     if supposed.token is not None:
         if supposed.principal or supposed.roles or supposed.scopes or supposed.tenant:
             raise HarnessError("--token says who asks", "leave out the options that say so too")
-        identity = build_identity(settings)
-        try:
+        async with closing(build_identity(settings)) as identity:
             return await identity.authenticate(supposed.token.strip().removeprefix("Bearer "))
-        finally:
-            await identity.close()
     name = supposed.principal or settings.principal_id
     if name is None:
         raise HarnessError("callers sign in here", "say who asks, with --principal or --token")
@@ -188,7 +195,7 @@ Status = Literal["ok", "warning", "failed", "invalid"]
 
 _MARKS = {"ok": "✓", "warning": "!", "failed": "✗", "invalid": "✗"}
 
-app = typer.Typer()
+app = Commands()
 
 
 @dataclass(frozen=True)
@@ -243,17 +250,14 @@ def check(
 ) -> None:
     """Check the settings, profile, pins, agents, issuer and database. A server may be running."""
     if token == "-":
-        token = sys.stdin.buffer.read(2**20).decode("utf-8-sig", errors="replace")
+        token = read_file("-", 2**20)
     if schemas is not None:
         print(plain("\n".join(f"wrote {path}" for path in write_schemas(schemas))))
         return
     supposed = Supposed(token, principal, role or [], scope or [], tenant, on_behalf_of, at, result)
     if explain is not None:
         told = asyncio.run(explanation(settings_from(config), explain, supposed))
-        if as_json:
-            print_json(told)
-        else:
-            print(in_words(told))
+        print_result(told, as_json, [in_words(told)])
         raise typer.Exit(int(told["decision"] == "deny"))
     if any((principal, role, scope, tenant, on_behalf_of, at, result)):
         raise HarnessError("an option describes a call, and there is none", "add --explain REQUEST")

@@ -1,54 +1,110 @@
 """`dd-harness eval`: measure the deployment's files on frozen cases."""
 
 import asyncio
-import sys
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import aclosing, contextmanager
+import os
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import orjson
 import typer
-from rich.console import Console
 
-from dd_harness.base.errors import HarnessError
+from dd_harness.base.errors import ConfigError, HarnessError
+from dd_harness.base.files import replacing
 from dd_harness.build import build_harness, live_snapshot
-from dd_harness.cli import local
-from dd_harness.cli.api_client import Remote, path_of
-from dd_harness.cli.evaluation_output import Outputs, print_report
+from dd_harness.cli.access import Access, Remote, path_of
 from dd_harness.cli.shared import (
     AsJson,
-    Config,
-    Url,
+    Commands,
     plain,
     print_json,
     print_table,
-    settings_from,
-    spread,
+    progress_bar,
+    warn,
 )
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.profile import Profile
 from dd_harness.ledger.runs_directory import is_locked
 from dd_harness.ledger.store import Reader, Store
 from dd_harness.releases import evaluations, report_formats
-from dd_harness.releases.report import Report
-from dd_harness.releases.runner import CONCURRENCY, MAX_CONCURRENCY, Progress
-from dd_harness.settings import Settings
-
-if TYPE_CHECKING:
-    from dd_harness.releases.runner import Order
-
+from dd_harness.releases.report import CaseResult, Report
+from dd_harness.releases.runner import CONCURRENCY, MAX_CONCURRENCY, Order, Progress, carry_out
 
 T = TypeVar("T")
 
-app = typer.Typer()
-group = typer.Typer(help="Measure a configuration on frozen cases.", no_args_is_help=True)
-app.add_typer(group, name="eval")
+app = Commands()
+group = app.group("eval")
+
+
+MAX_PRINTED = 10
+
+
+def _writable(path: Path | None) -> Path | None:
+    """Asked before the cases run, which may take long and cost money."""
+    if path and (path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK))):
+        raise ConfigError(path, None, "cannot be written", "name a file in a folder that exists")
+    return path
+
+
+Junit = Annotated[Path | None, typer.Option(help="Also write JUnit XML.", callback=_writable)]
+Html = Annotated[Path | None, typer.Option(help="Also write an HTML page.", callback=_writable)]
+
+
+@dataclass(frozen=True)
+class Outputs:
+    junit: Junit = None
+    html: Html = None
+    as_json: AsJson = False
+
+    def give(self, report: Report) -> None:
+        """Writes the files and prints the report. Exits 1 unless it passed."""
+        for path, render in ((self.junit, report_formats.junit), (self.html, report_formats.page)):
+            if path is None:
+                continue
+            try:
+                with replacing(path) as file:
+                    file.write(render(report))
+            except OSError as error:
+                raise ConfigError(path, None, f"cannot be written ({error.strerror})") from None
+        # After the files, since a reader of the output may close its pipe early.
+        if self.as_json:
+            print_json(report.model_dump(mode="json"))
+        else:
+            print_report(report)
+        if not report.passed:
+            raise typer.Exit(1)
+
+
+def print_report(report: Report) -> None:
+    for name, said in report_formats.facts_of(report):
+        print(f"{name:<12}{report_formats.readable(said)}")
+    if report.scenarios:
+        print()
+        print_table(*report_formats.table(report))
+    _print_cases(report_formats.failures(report), "failed")
+    _print_cases(report_formats.ended_at_admission(report), "ended at admission")
+    if report.dataset.blind and report.cases is None:
+        print("\nThe dataset is blind, so its cases are not shown.")
+    print(f"\n{report_formats.verdict_line(report)}")
+    for reason in report.reasons:
+        print(f"  {report_formats.readable(reason)}")
+
+
+def _print_cases(cases: list[CaseResult], which: str) -> None:
+    for case in cases[:MAX_PRINTED]:
+        print(f"\n{report_formats.mark(case)} {report_formats.readable(case.id)}")
+        for line in filter(None, (case.input, *report_formats.remarks(case))):
+            print(f"  {report_formats.readable(line)}")
+    if len(cases) > MAX_PRINTED:
+        print(f"\n{len(cases) - MAX_PRINTED} more {which}; --json, --junit and --html list them.")
 
 
 @group.command("run")
-@spread
 def run(
+    at: Access,
     dataset: Annotated[str, typer.Argument(help="A YAML or JSONL file, or a name in evals_dir.")],
     baseline_agent: Annotated[
         str | None, typer.Option(help="The baseline, in place of the published release.")
@@ -58,82 +114,69 @@ def run(
     ] = CONCURRENCY,
     *,
     outputs: Outputs,
-    config: Config = None,
-    url: Url = None,
 ) -> None:
     """Run a dataset on the files as they now are. Exit 1 unless it passes."""
     from dd_harness.releases.cases import SUFFIXES, load_dataset
-    from dd_harness.releases.runner import Order
     from dd_harness.transport.rest.operations import validated
 
-    settings, path = settings_from(config), Path(dataset)
+    path = Path(dataset)
     is_file = path.suffix.lower() in SUFFIXES or path.name != dataset or path.is_file()
     given = {"baseline_agent": baseline_agent, "concurrency": concurrency}
     order = validated(Order, {"dataset": load_dataset(path) if is_file else dataset, **given})
-    server = Remote.writing(url, settings)
     try:
-        with _bar() as progress:
-            if server:
-                report = _run_there(server, order, progress)
+        with progress_bar() as show:
+            progress = partial(show, "Evaluating")
+            if at.server:
+                report = _run_there(at.server, order, progress)
             else:
-                report = asyncio.run(_run_here(settings, order, progress))
+                report = asyncio.run(_run_here(at, order, progress))
     except KeyboardInterrupt:
-        print("Interrupted. `dd-harness eval show` has what was measured.", file=sys.stderr)
+        warn("Interrupted. `dd-harness eval show` has what was measured.")
         raise typer.Exit(130) from None
     outputs.give(report)
 
 
 @group.command("show")
-@spread
 def show(
+    at: Access,
     evaluation: Annotated[str | None, typer.Argument(help="Default: the newest.")] = None,
     *,
     outputs: Outputs,
-    config: Config = None,
-    url: Url = None,
 ) -> None:
     """Show a stored evaluation. Exit 1 unless it passed."""
-    settings = settings_from(config)
     if evaluation is None:
-        if not (newest := _listed(url, settings, 1)):
+        if not (newest := _listed(at, 1)):
             raise HarnessError("there is no evaluation yet", "run one with `eval run`")
         evaluation = newest[0].id
-    outputs.give(_read(url, settings, evaluation))
+    outputs.give(_read(at, evaluation))
 
 
 @group.command("compare")
-@spread
 def compare(
+    at: Access,
     before: Annotated[str, typer.Argument(help="The evaluation that is the baseline.")],
     after: Annotated[str, typer.Argument(help="The evaluation that is the candidate.")],
     *,
     outputs: Outputs,
-    config: Config = None,
-    url: Url = None,
 ) -> None:
     """Set two evaluations of one dataset side by side. Exit 1 unless the second passes."""
-    outputs.give(_read(url, settings_from(config), after, before))
+    outputs.give(_read(at, after, before))
 
 
 @group.command("cancel")
 def cancel(
+    at: Access,
     evaluation: Annotated[str, typer.Argument(help="Its id, from `eval list`.")],
     as_json: AsJson = False,
-    config: Config = None,
-    url: Url = None,
 ) -> None:
     """Stop an evaluation that is running, and show what it measured."""
-    settings, name = settings_from(config), plain(evaluation)
+    name = plain(evaluation)
 
     async def here(store: Store) -> Report:
-        caller = await _acting(settings, profile)
-        return await evaluations.cancel(store, caller, name, local.lives(settings))
+        snapshot = await asyncio.to_thread(live_snapshot, at.settings)
+        return await evaluations.cancel(store, await _acting(at, snapshot.profile), name, at.lives)
 
-    if server := Remote.writing(url, settings):
-        report = Report.model_validate(server.post(path_of("evaluations", name) + "/cancel", {}))
-    else:
-        profile = live_snapshot(settings).profile
-        report = local.writing(settings, here)
+    report = Report.model_validate(at.post(path_of("evaluations", name, "cancel"), here=here))
     if as_json:
         print_json(report.model_dump(mode="json"))
     else:
@@ -142,13 +185,12 @@ def cancel(
 
 @group.command("list")
 def list_(
+    at: Access,
     limit: Annotated[int, typer.Option(min=1, max=100, help="How many.")] = 20,
     as_json: AsJson = False,
-    config: Config = None,
-    url: Url = None,
 ) -> None:
     """List evaluations, newest first."""
-    reports = _listed(url, settings_from(config), limit)
+    reports = _listed(at, limit)
     if as_json:
         return print_json([report.model_dump(mode="json") for report in reports])
     return print_table(
@@ -167,19 +209,7 @@ def list_(
     )
 
 
-@contextmanager
-def _bar() -> Iterator[Progress]:
-    from rich import progress
-
-    console = Console(stderr=True)
-    columns = *progress.Progress.get_default_columns(), progress.MofNCompleteColumn()
-    hidden = not console.is_terminal
-    with progress.Progress(*columns, console=console, transient=True, disable=hidden) as bar:
-        task = bar.add_task("Evaluating", total=None)
-        yield lambda done, of: bar.update(task, completed=done, total=of)
-
-
-def _run_there(server: Remote, order: "Order", progress: Progress) -> Report:
+def _run_there(server: Remote, order: Order, progress: Progress) -> Report:
     body = order.model_dump(mode="json", exclude_defaults=True)
     with server.stream("POST", "/evaluations", json=body | {"stream": True}) as reply:
         # Not `iter_lines`, which also breaks at the line separators that a case may hold.
@@ -195,13 +225,13 @@ def _run_there(server: Remote, order: "Order", progress: Progress) -> Report:
     raise HarnessError(f"{server.url} stopped before the evaluation ended", "see `eval show`")
 
 
-async def _run_here(settings: Settings, order: "Order", progress: Progress) -> Report:
-    from dd_harness.releases.runner import carry_out
+async def _run_here(at: Access, order: Order, progress: Progress) -> Report:
     from dd_harness.server import serving_grants
 
+    settings = at.settings
     harness = build_harness(settings)
     try:
-        caller = await _acting(settings, harness.snapshot.profile)
+        caller = await _acting(at, harness.snapshot.profile)
         async with serving_grants(harness, settings):
             try:
                 return await carry_out(harness, settings, caller, order, progress)
@@ -211,47 +241,43 @@ async def _run_here(settings: Settings, order: "Order", progress: Progress) -> R
         await harness.conductor.close(0)
 
 
-async def _acting(settings: Settings, profile: Profile) -> Principal:
-    return profile.with_roles(await local.signed_in(settings))
+async def _acting(at: Access, profile: Profile) -> Principal:
+    return profile.with_roles(await at.signed_in())
 
 
-def _read(url: str | None, settings: Settings, name: str, beside: str | None = None) -> Report:
+def _read(at: Access, name: str, beside: str | None = None) -> Report:
     name, beside = plain(name), beside and plain(beside)
-    if server := Remote.writing(url, settings):
+    if server := at.server:
         path = path_of("evaluations", name)
         return Report.model_validate(server.get(path, {"beside": beside}))
-    lives = local.lives(settings)
+    lives = at.lives
     if beside:
-        return _reading(
-            settings, lambda store, who: evaluations.compare(store, who, beside, name, lives)
-        )
-    report = _reading(settings, lambda store, who: evaluations.find(store, who, name, lives))
-    if report.ended is None and lives is None and is_locked(settings.path("runs")):
+        return _reading(at, lambda store, who: evaluations.compare(store, who, beside, name, lives))
+    report = _reading(at, lambda store, who: evaluations.find(store, who, name, lives))
+    if report.ended is None and lives is None and is_locked(at.settings.path("runs")):
         report.reasons.append("another command holds the ledger, and may still be running it")
     return report
 
 
-def _listed(url: str | None, settings: Settings, limit: int) -> list[Report]:
-    if server := Remote.writing(url, settings):
+def _listed(at: Access, limit: int) -> list[Report]:
+    if server := at.server:
         items: list[Any] = server.get("/evaluations", {"limit": limit})["items"]
         return [Report.model_validate(item) for item in items]
 
     async def newest(store: Reader, viewer: Principal) -> list[Report]:
         found: list[Report] = []
-        async with aclosing(
-            evaluations.reports(store, viewer, lives=local.lives(settings))
-        ) as reports:
+        async with aclosing(evaluations.reports(store, viewer, lives=at.lives)) as reports:
             while len(found) < limit and (report := await anext(reports, None)):
                 found.append(report)
         return found
 
-    return _reading(settings, newest)
+    return _reading(at, newest)
 
 
-def _reading(settings: Settings, work: Callable[[Reader, Principal], Awaitable[T]]) -> T:
-    profile = live_snapshot(settings).profile
+def _reading(at: Access, work: Callable[[Reader, Principal], Awaitable[T]]) -> T:
+    profile = live_snapshot(at.settings).profile
 
     async def as_viewer(store: Reader) -> T:
-        return await work(store, await _acting(settings, profile))
+        return await work(store, await _acting(at, profile))
 
-    return local.reading(settings, as_viewer)
+    return at.read(as_viewer)

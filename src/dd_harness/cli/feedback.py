@@ -2,56 +2,54 @@
 
 import asyncio
 import json
-import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from dd_harness.base.errors import HarnessError
-from dd_harness.cli import local
-from dd_harness.cli.api_client import (
+from dd_harness.cli.access import Access, path_of
+from dd_harness.cli.shared import (
+    Agent,
+    AsJson,
+    Commands,
     Cursor,
     Limit,
+    Out,
     Reason,
-    Remote,
     Run,
-    ask_with,
+    output_file,
     party,
-    path_of,
     print_lines,
     print_page,
+    warn,
 )
-from dd_harness.cli.shared import AsJson, Config, Url, output_file, plain, settings_from
 from dd_harness.ledger.store import Store
 from dd_sdk.documents import DocumentError, Json, parse
 
 Which = Annotated[str, typer.Argument(metavar="ID", help="The feedback's id.")]
 Comment = Annotated[str | None, typer.Option(help="In your own words.")]
-Agent = Annotated[str | None, typer.Option(help="Only about this agent.")]
 
-commands = typer.Typer(help="Rate and correct runs, and verify corrections.", no_args_is_help=True)
-app = typer.Typer()
-app.add_typer(commands, name="feedback")
+app = Commands()
+commands = app.group("feedback")
 
 
 @commands.command()
 def rate(
+    at: Access,
     run: Run,
     rating: Annotated[str, typer.Argument(metavar="up|down")],
     comment: Comment = None,
-    url: Url = None,
     as_json: AsJson = False,
-    config: Config = None,
 ) -> None:
     """Vote on a run. A vote never becomes a case."""
     body = {"rating": rating, "comment": comment}
-    _show(ask_with(url, config, "POST", path_of("runs", run) + "/feedback", body), as_json)
+    _show(at.post(path_of("runs", run, "feedback"), body), as_json)
 
 
 @commands.command()
 def correct(
+    at: Access,
     run: Run,
     outcome: Annotated[str | None, typer.Option(help="Such as succeeded or abstained.")] = None,
     field: Annotated[
@@ -63,20 +61,19 @@ def correct(
     ] = None,
     problem: Annotated[str | None, typer.Option(help="The slug it should fail with.")] = None,
     comment: Comment = None,
-    url: Url = None,
     as_json: AsJson = False,
-    config: Config = None,
 ) -> None:
     """Say what a run should have answered."""
     expect = {"outcome": outcome, "problem": problem, "cited": cited or None}
     if not (field or any(expect.values())):
         raise HarnessError("nothing is corrected", "give --outcome, --field, --cited or --problem")
     body = {"expect": expect | {"payload": dict(map(_field, field or ()))}, "comment": comment}
-    _show(ask_with(url, config, "POST", path_of("runs", run) + "/feedback", body), as_json)
+    _show(at.post(path_of("runs", run, "feedback"), body), as_json)
 
 
 @commands.command("list")
 def list_feedback(
+    at: Access,
     state: Annotated[
         str | None, typer.Option(help="rated, open, verified, rejected, resolved or retired.")
     ] = None,
@@ -84,14 +81,12 @@ def list_feedback(
     run: Annotated[str | None, typer.Option(help="Only about this run.")] = None,
     limit: Limit = 50,
     cursor: Cursor = None,
-    url: Url = None,
     as_json: AsJson = False,
-    config: Config = None,
 ) -> None:
     """List feedback, oldest first."""
     search = {"state": state, "agent": agent, "run": run, "limit": limit, "cursor": cursor}
     print_page(
-        ask_with(url, config, "GET", "/feedback", search),
+        at.get("/feedback", search),
         as_json,
         "no feedback matches",
         ("FEEDBACK", "AGENT", "STATE", "RATING", "BY", "COMMENT"),
@@ -103,21 +98,15 @@ def list_feedback(
 
 
 @commands.command()
-def show(feedback: Which, url: Url = None, as_json: AsJson = False, config: Config = None) -> None:
+def show(at: Access, feedback: Which, as_json: AsJson = False) -> None:
     """Show a rating or a correction, and what became of it."""
-    _show(ask_with(url, config, "GET", path_of("feedback", feedback), {}), as_json)
+    _show(at.get(path_of("feedback", feedback)), as_json)
 
 
 def _deciding(decision: str) -> Callable[..., None]:
-    def decide(
-        feedback: Which,
-        reason: Reason,
-        url: Url = None,
-        as_json: AsJson = False,
-        config: Config = None,
-    ) -> None:
+    def decide(at: Access, feedback: Which, reason: Reason, as_json: AsJson = False) -> None:
         body = {"decision": decision, "reason": reason}
-        _show(ask_with(url, config, "POST", path_of("feedback", feedback), body), as_json)
+        _show(at.post(path_of("feedback", feedback), body), as_json)
 
     return decide
 
@@ -131,52 +120,47 @@ commands.command("retire", help="Stop using a verified correction as a case.")(_
 
 @commands.command()
 def resolve(
+    at: Access,
     feedback: Which,
     release: Annotated[str, typer.Option(help="The release that fixed it.")],
     evaluation: Annotated[str, typer.Option(help="The evaluation that shows it.")],
-    url: Url = None,
     as_json: AsJson = False,
-    config: Config = None,
 ) -> None:
     """Name the fix of a verified correction. The claim is checked."""
     body = {"release": release, "evaluation": evaluation}
-    _show(ask_with(url, config, "POST", path_of("feedback", feedback) + "/resolve", body), as_json)
+    _show(at.post(path_of("feedback", feedback, "resolve"), body), as_json)
 
 
 @commands.command()
 def export(
-    out: Annotated[Path | None, typer.Option(help="A file. Default: standard output.")] = None,
+    at: Access,
+    out: Out = None,
     agent: Agent = None,
     tenant: Annotated[str, typer.Option(help="Without a server: whose cases.")] = "",
-    url: Url = None,
-    config: Config = None,
 ) -> None:
     """Write the verified cases as JSONL, through the privacy gate. The ledger records who did."""
     from dd_harness.releases import feedback as cases
     from dd_harness.releases.feedback import HELD_BACK
 
-    settings = settings_from(config)
-    server = Remote.writing(url, settings)
-    if server and tenant:
-        raise HarnessError("a server exports the tenant of DD_TOKEN", "leave --tenant out")
+    at.check_tenant(tenant)
 
     async def here(store: Store) -> tuple[bytes, int]:
         from dd_harness.build import live_snapshot
 
-        snapshot = await asyncio.to_thread(live_snapshot, settings)
+        snapshot = await asyncio.to_thread(live_snapshot, at.settings)
         await snapshot.close()
-        return await cases.export(store, snapshot.profile, local.operator(settings, tenant), agent)
+        return await cases.export(store, snapshot.profile, at.operator(tenant), agent)
 
     with output_file(out) as file:
         held: object
-        if server:
-            with server.stream("POST", "/feedback/export", json={"agent": agent}) as reply:
+        if at.server:
+            with at.server.stream("POST", "/feedback/export", json={"agent": agent}) as reply:
                 lines, held = reply.read(), reply.headers.get(HELD_BACK, 0)
         else:
-            lines, held = local.writing(settings, here)
+            lines, held = at.write(here)
         file.write(lines)
     count = len(lines.splitlines())
-    print(f"cases: {count} exported, {plain(held)} held back by the privacy gate", file=sys.stderr)
+    warn(f"cases: {count} exported, {held} held back by the privacy gate")
 
 
 def _field(given: str) -> tuple[str, Any]:

@@ -1,21 +1,20 @@
 """`dd-harness login` and `whoami`."""
 
-import sys
 import threading
 import webbrowser
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Annotated
 
 import typer
 
 from dd_harness.base.errors import ConfigError, HarnessError
 from dd_harness.base.urls import secure_url
-from dd_harness.cli.api_client import Remote, running_server
-from dd_harness.cli.shared import AsJson, Config, Url, plain, print_json, settings_from
+from dd_harness.cli.access import Access, Remote
+from dd_harness.cli.shared import AsJson, Commands, Config, labelled, plain, print_result, warn
 from dd_harness.transport import saved_tokens
 from dd_sdk.documents import Json
 
-app = typer.Typer()
+app = Commands()
 
 
 @app.command()
@@ -37,13 +36,9 @@ def login(
     config: Config = None,
 ) -> None:
     """Sign in to a server. The other commands then use the token, unless $DD_TOKEN is set."""
-    from dd_harness.transport.login import (
-        Provider,
-        by_browser,
-        by_device,  # Authlib is slow to import
-    )
+    from dd_harness.transport.login import Provider, by_browser, by_device  # slow to import
 
-    server = Remote(_address(url, config), token="")
+    server = Remote(url or _server(Access(config=config)).url, token="")
     if forget:
         saved_tokens.path_for(server.url).unlink(missing_ok=True)
         print(plain(f"no token is kept for {server.url}"))
@@ -64,37 +59,33 @@ def login(
     session = provider.session(client_id, "id_token" if own else "access_token")
     asked = {"scope": " ".join([provider.usual_scope, *(scope or ())])}
     asked |= {} if own else {"audience": terms["audience"]}
-    _say(f"Signing in to {server.url} through {terms['issuer']}.")
+    warn(f"Signing in to {server.url} through {terms['issuer']}.")
     if provider.takes_devices and not browser:
         session = by_device(provider, session, asked, _show_code)
     else:
         session = by_browser(provider, session, asked, port, _open)
     who = Remote(server.url, token=session.token).get("/whoami")  # a refused token is not kept
     path = saved_tokens.keep(server.url, session)
-    print(_in_words(who))
-    _say(f"The token is kept in {path}.")
+    print(plain("\n".join(_in_words(who))))
+    warn(f"The token is kept in {path}.")
 
 
 @app.command()
-def whoami(url: Url = None, as_json: AsJson = False, config: Config = None) -> None:
+def whoami(at: Access, as_json: AsJson = False) -> None:
     """Say whom a server takes you for, with your tenant, roles and scopes."""
-    who = Remote(_address(url, config)).get("/whoami")
-    if as_json:
-        print_json(who)
-    else:
-        print(_in_words(who))
+    who = _server(at).get("/whoami")
+    print_result(who, as_json, _in_words(who))
 
 
-def _address(url: str | None, config: Path | None) -> str:
-    if url:
-        return url
-    settings = settings_from(config)
-    if found := (settings.runs and running_server(settings)) or settings.harness_url:
-        return found
+def _server(at: Access) -> Remote:
+    if (at.url or at.settings.runs) and at.server:
+        return at.server
+    if at.settings.harness_url:
+        return Remote(at.settings.harness_url)
     raise HarnessError("no server is running on this deployment", "give one with --url")
 
 
-def _in_words(who: Json) -> str:
+def _in_words(who: Json) -> Iterator[str]:
     named = who["acting_for"]
     rows = {
         "id": named["principal_id"],
@@ -103,17 +94,13 @@ def _in_words(who: Json) -> str:
         "roles": ", ".join(who["roles"]) or "none",
         "scopes": ", ".join(who["scopes"]),
     }
-    return plain("\n".join(f"{label:8}{value}" for label, value in rows.items() if value))
+    return labelled(rows.items(), 8)
 
 
 def _show_code(page: str, code: str) -> None:
-    _say(f"On any device, open {page} and enter the code {code}")
+    warn(f"On any device, open {page} and enter the code {code}")
 
 
 def _open(page: str) -> None:
-    _say(f"If no browser opens, open {page}")
+    warn(f"If no browser opens, open {page}")
     threading.Thread(target=webbrowser.open, args=(page,), daemon=True).start()  # it may block
-
-
-def _say(text: str) -> None:
-    print(plain(text), file=sys.stderr, flush=True)

@@ -2,82 +2,100 @@
 
 import asyncio
 import sys
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from contextlib import nullcontext
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Annotated
-from urllib.parse import quote
+from typing import Annotated, Any
 
 import orjson
 import typer
 from pydantic import BaseModel
 
 from dd_harness.base.errors import HarnessError
-from dd_harness.cli import local, project_text
-from dd_harness.cli.api_client import Remote
-from dd_harness.cli.shared import AsJson, Config, Url, plain, print_json, print_table, settings_from
-from dd_harness.cli.source_import import cache_of
+from dd_harness.cli.access import Access, path_of
+from dd_harness.cli.shared import (
+    AsJson,
+    Commands,
+    Cursor,
+    Limit,
+    counted,
+    one_line,
+    plain,
+    print_json,
+    print_page,
+    print_result,
+    print_table,
+    progress_bar,
+    warn,
+    when,
+)
+from dd_harness.cli.source import opened
+from dd_harness.domain.principal import Principal
 from dd_harness.domain.profile import Profile
 from dd_harness.ledger.listing import Paging
-from dd_harness.ledger.store import Reader
 from dd_harness.projects import service
 from dd_harness.projects.inventory import Item, in_parts, in_units
 from dd_harness.projects.log import Broken
 from dd_harness.projects.service import NoProject
-from dd_harness.settings import Settings, open_projects
+from dd_harness.settings import open_projects
 from dd_harness.sources.library import Sources
 from dd_harness.sources.pins import Reading
 from dd_harness.transport.rest.operations import validated
 from dd_sdk.documents import Json
 
 
-def access(url: str | None, config: Path | None) -> "Local | Served":
-    return Served(Remote(url)) if url else Local(settings_from(config))
+class _Projects:
+    """Through `--url`, or else in the projects' own folder or database, beside any server."""
 
-
-class Local:
-    """Needs no lock on the ledger, so it works beside a running server."""
-
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._projects = open_projects(settings)
-        who = asyncio.run(local.signed_in(settings)) if settings.oidc_issuer else None
-        who = who or local.operator(settings)
-        self._me = Profile.load(settings.profile).with_roles(who) if settings.profile else who
+    def __init__(self, at: Access) -> None:
+        self._at = at
 
     def create(self, asked: service.NewProject) -> Json:
-        return self._projects.create(self._me, asked)
+        return self._post("/projects", asked, lambda: self._kept.create(self._me, asked))
 
     def page(self, paging: Paging) -> Json:
-        return self._projects.page(self._me, paging)
+        return self._get("/projects", paging, lambda: self._kept.page(self._me, paging))
 
-    def describe(self, project: str, asked: service.NewFields) -> Json:
-        sources = Sources()
-        with cache_of(self._settings) as cache:
-            if "licence" in asked.fields and self._settings.sources:
-                sources = Sources.load(self._settings.sources, cache)
-            return self._projects.describe(self._me, project, asked, sources)
+    def describe(self, id: str, asked: service.NewFields) -> Json:
+        def here() -> Json:
+            needed = "licence" in asked.fields and self._at.settings.sources
+            with opened(self._at.settings) if needed else nullcontext(Sources()) as sources:
+                return self._kept.describe(self._me, id, asked, sources)
 
-    def add_part(self, project: str, asked: service.NewPart) -> Json:
-        return self._projects.add_part(self._me, project, asked)
+        return self._post(_path(id, "fields"), asked, here)
 
-    def part(self, project: str, digest: str) -> Json:
-        return self._projects.part(self._me, project, digest)
+    def add_part(self, id: str, asked: service.NewPart) -> Json:
+        return self._post(
+            _path(id, "parts"), asked, lambda: self._kept.add_part(self._me, id, asked)
+        )
 
-    def add_inventory(self, project: str, asked: service.NewInventory) -> Json:
-        return self._projects.add_inventory(self._me, project, asked)
+    def part(self, id: str, digest: str) -> Json:
+        return self._get(
+            _path(id, "parts", digest), None, lambda: self._kept.part(self._me, id, digest)
+        )
 
-    def choose_repository(self, project: str, asked: service.RepositoryChoice) -> Json:
-        sets = self._settings.path("repositories_dir")
-        with cache_of(self._settings) as cache:
-            sources = Sources.load(self._settings.path("sources"), cache)
-            return self._projects.choose_repository(self._me, project, asked, sources, sets)
+    def add_inventory(self, id: str, asked: service.NewInventory) -> Json:
+        return self._post(
+            _path(id, "inventories"), asked, lambda: self._kept.add_inventory(self._me, id, asked)
+        )
 
-    def show(self, project: str) -> Json:
-        return self._with_ledger(lambda runs: self._projects.show(self._me, project, runs))
+    def choose_repository(self, id: str, asked: service.RepositoryChoice) -> Json:
+        def here() -> Json:
+            kept, sets = self._kept, self._at.settings.path("repositories_dir")
+            with opened(self._at.settings) as sources:
+                return kept.choose_repository(self._me, id, asked, sources, sets)
 
-    def history(self, project: str, kept: service.KeptHead) -> Json:
+        return self._post(_path(id, "repository"), asked, here)
+
+    def show(self, id: str) -> Json:
+        return self._get(_path(id), None, lambda: self._with_runs(self._kept.show, id))
+
+    def history(self, id: str, head: service.KeptHead) -> Json:
         try:
-            return self._with_ledger(lambda r: self._projects.history(self._me, project, kept, r))
+            return self._get(
+                _path(id, "events"), head, lambda: self._with_runs(self._kept.history, id, head)
+            )
         except Broken as broken:
             return {
                 "verified": False,
@@ -86,109 +104,69 @@ class Local:
                 "runs_checked": 0,
             }
 
-    def _with_ledger(self, work: Callable[[Reader | None], Awaitable[Json]]) -> Json:
-        async def without() -> Json:
-            return await work(None)
+    def _get(self, path: str, query: BaseModel | None, here: Callable[[], Json]) -> Json:
+        server = self._at.named
+        return dict(server.get(path, query.model_dump() if query else None)) if server else here()
 
-        settings = self._settings
+    def _post(self, path: str, body: BaseModel, here: Callable[[], Json]) -> Json:
+        server = self._at.named
+        return dict(server.post(path, body.model_dump(exclude_defaults=True))) if server else here()
+
+    def _with_runs(self, work: Callable[..., Coroutine[Any, Any, Json]], *given: object) -> Json:
         try:
-            if local.is_at_hand(settings):
-                return local.reading(settings, work)
-            return asyncio.run(without())
+            return self._at.read_if_any(partial(work, self._me, *given))
         except NoProject as error:
             raise Broken(error.damage) if error.damage else error from None
 
+    @cached_property
+    def _kept(self) -> service.Projects:
+        return open_projects(self._at.settings)
 
-class Served:
-    def __init__(self, server: Remote) -> None:
-        self._server = server
-
-    def create(self, asked: service.NewProject) -> Json:
-        return self._post("/projects", asked)
-
-    def page(self, paging: Paging) -> Json:
-        return self._get("/projects", paging)
-
-    def describe(self, project: str, asked: service.NewFields) -> Json:
-        return self._post(f"{_path(project)}/fields", asked)
-
-    def add_part(self, project: str, asked: service.NewPart) -> Json:
-        return self._post(f"{_path(project)}/parts", asked)
-
-    def part(self, project: str, digest: str) -> Json:
-        return self._get(f"{_path(project)}/parts/{digest}")
-
-    def add_inventory(self, project: str, asked: service.NewInventory) -> Json:
-        return self._post(f"{_path(project)}/inventories", asked)
-
-    def choose_repository(self, project: str, asked: service.RepositoryChoice) -> Json:
-        return self._post(f"{_path(project)}/repository", asked)
-
-    def show(self, project: str) -> Json:
-        return self._get(_path(project))
-
-    def history(self, project: str, kept: service.KeptHead) -> Json:
-        return self._get(f"{_path(project)}/events", kept)
-
-    def _get(self, path: str, query: BaseModel | None = None) -> Json:
-        return dict(self._server.get(path, query.model_dump() if query else None))
-
-    def _post(self, path: str, body: BaseModel) -> Json:
-        return dict(self._server.post(path, body.model_dump(exclude_defaults=True)))
+    @cached_property
+    def _me(self) -> Principal:
+        at, settings = self._at, self._at.settings
+        who = asyncio.run(at.signed_in()) if settings.oidc_issuer else at.operator()
+        return Profile.load(settings.profile).with_roles(who) if settings.profile else who
 
 
-def _path(project: str) -> str:
-    if not project.strip("./"):  # an unset variable, say, which would name another route
+def _path(project: str, *rest: str) -> str:
+    if not project.strip("./ "):
         raise NoProject(project)
-    return f"/projects/{quote(project, safe='', errors='replace')}"
+    return path_of("projects", project, *rest)
 
 
 Project = Annotated[str, typer.Argument(metavar="PROJECT", help="The project's id.")]
-_LIST = "For an inventory file, where it is not found unaided"
+_LIST = "Where a list of files leaves a doubt"
 
-commands = typer.Typer(help="Keep the record of a dataset's way to deposit.", no_args_is_help=True)
-app = typer.Typer()
-app.add_typer(commands, name="project")
+app = Commands()
+commands = app.group("project")
 
 
 @commands.command()
 def create(
+    at: Access,
     title: Annotated[str, typer.Argument(help="The dataset's title.")],
-    url: Url = None,
     as_json: AsJson = False,
-    config: Config = None,
 ) -> None:
     """Begin a project of your own, and print its id."""
-    made = access(url, config).create(validated(service.NewProject, {"title": title}))
-    if as_json:
-        print_json(made)
-    else:
-        print(plain(made["id"]))
+    made = _Projects(at).create(validated(service.NewProject, {"title": title}))
+    print_result(made, as_json, [made["id"]])
 
 
 @commands.command("list")
 def list_projects(
-    limit: Annotated[int, typer.Option(help="How many to show, up to 200.")] = 50,
-    cursor: Annotated[str | None, typer.Option(help="Go on where a list ended.")] = None,
-    url: Url = None,
-    as_json: AsJson = False,
-    config: Config = None,
+    at: Access, limit: Limit = 50, cursor: Cursor = None, as_json: AsJson = False
 ) -> None:
     """List your projects or, for a steward or an auditor, your tenant's. Newest first."""
-    page = access(url, config).page(validated(Paging, {"limit": limit, "cursor": cursor}))
-    if as_json:
-        print_json(page)
-    elif page["items"]:
-        rows = map(project_text.row, page["items"])
-        print_table(("PROJECT", "CREATED (UTC)", "BY", "TITLE"), rows)
-        if page["next"]:
-            print(f"there are more: add --cursor {plain(page['next'])}", file=sys.stderr)
-    else:
-        print("there are no projects", file=sys.stderr)
+    page = _Projects(at).page(validated(Paging, {"limit": limit, "cursor": cursor}))
+    print_page(
+        page, as_json, "there are no projects", ("PROJECT", "CREATED (UTC)", "BY", "TITLE"), _row
+    )
 
 
 @commands.command("add-inventory")
 def add_inventory(
+    at: Access,
     project: Project,
     path: Annotated[
         Path, typer.Argument(help="A folder, or a list of files: CSV, TSV, xlsx, JSON or JSONL.")
@@ -206,14 +184,9 @@ def add_inventory(
     encoding: Annotated[str | None, typer.Option(rich_help_panel=_LIST)] = None,
     last_row: Annotated[int | None, typer.Option(rich_help_panel=_LIST)] = None,
     key: Annotated[str | None, typer.Option(rich_help_panel=_LIST)] = None,
-    url: Url = None,
     as_json: AsJson = False,
-    config: Config = None,
 ) -> None:
     """Record each file's path, size, SHA-256, media type and columns. The files stay put."""
-    from rich.console import Console
-    from rich.progress import DownloadColumn, Progress, SpinnerColumn, TimeElapsedColumn
-
     from dd_harness.projects.inventory import scan
 
     told = {"sheet": sheet, "delimiter": delimiter, "encoding": encoding, "last_row": last_row}
@@ -224,27 +197,24 @@ def add_inventory(
     about = {"name": name or plain(path.resolve().name) or "/", "replace": replace}
     about["origin"] = "folder" if is_folder else "list"
     validated(service.NewInventory, about)
-    projects = access(url, config)
+    projects = _Projects(at)
     before = projects.show(project)["inventories"]  # a wrong id should not wait for a long scan
 
-    console = Console(stderr=True)
-    columns = SpinnerColumn(), "{task.description}", DownloadColumn(), TimeElapsedColumn()
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task("0 files", total=None)
+    with progress_bar() as show:
+        read = 0
+
+        def advance(size: int) -> None:
+            nonlocal read
+            show("MB read", (read := read + size) // 10**6, None)
 
         def watched(items: Iterator[Item]) -> Iterator[Item]:
             for count, item in enumerate(items, 1):
-                bar.update(task, description=f"{count:,} files")
+                show("files", count, None)
                 if is_folder and (remark := item.unread or item.note):
-                    print(project_text.line(f"{item.path}: {remark}"), file=sys.stderr)
+                    warn(one_line(f"{item.path}: {remark}"))
                 yield item
 
-        if is_folder:
-            items = scan(path, exclude or (), lambda size: bar.advance(task, size))
-        else:
-            items = _listed(path, reading)
+        items = scan(path, exclude or (), advance) if is_folder else _listed(path, reading)
         parts = [
             projects.add_part(project, service.NewPart(files=part))["sha256"]
             for part in in_parts(watched(items))
@@ -252,20 +222,15 @@ def add_inventory(
     added = projects.add_inventory(
         project, validated(service.NewInventory, about | {"parts": parts})
     )
-    if as_json:
-        print_json(added)
-    else:
-        gone = [each for each in before if replace or each["name"] == about["name"]]
-        replaced = [("replaces", project_text.inventory(each)) for each in gone]
-        project_text.show_lines([*project_text.inventory_lines(added["data"]), *replaced])
+    gone = [each for each in before if replace or each["name"] == about["name"]]
+    lines = [*inventory_lines(added["data"]), *(("replaces", _inventory(each)) for each in gone)]
+    print_result(added, as_json, _in_columns(lines))
 
 
 @commands.command()
-def files(
-    project: Project, url: Url = None, as_json: AsJson = False, config: Config = None
-) -> None:
+def files(at: Access, project: Project, as_json: AsJson = False) -> None:
     """List what the inventories hold. With --json, as JSONL, which add-inventory reads."""
-    projects = access(url, config)
+    projects = _Projects(at)
     for inventory in projects.show(project)["inventories"]:
         for part in inventory["parts"]:
             for item in projects.part(project, part)["files"]:
@@ -274,21 +239,18 @@ def files(
                 else:
                     size = in_units(item["size"]) if "size" in item else "-"
                     kind, digest = item.get("media_type") or item["unread"], item.get("sha256", "-")
-                    print(
-                        project_text.line(f"{digest:12.12}  {size:>9}  {kind:24}  {item['path']}")
-                    )
+                    print(one_line(f"{digest:12.12}  {size:>9}  {kind:24}  {item['path']}"))
 
 
 @commands.command()
 def describe(
+    at: Access,
     project: Project,
     fields: Annotated[
         list[str],
         typer.Argument(metavar="FIELD=VALUE...", help="Repeat a field for a list. FIELD= clears."),
     ],
-    url: Url = None,
     as_json: AsJson = False,
-    config: Config = None,
 ) -> None:
     """Record fields, such as creator="Lovelace, Ada" publication_year=2026 licence=CC0-1.0."""
     given: dict[str, list[str]] = {}
@@ -297,56 +259,48 @@ def describe(
         if not equals:
             raise HarnessError(f"{pair[:60]!r} has no =", 'write FIELD="a value", in quotes')
         given.setdefault(name, []).append(value)
-    event = access(url, config).describe(project, validated(service.NewFields, {"fields": given}))
-    if as_json:
-        print_json(event)
-    else:
-        project_text.show_lines(project_text.field_lines(event["data"]["fields"]))
+    event = _Projects(at).describe(project, validated(service.NewFields, {"fields": given}))
+    print_result(event, as_json, _in_columns(field_lines(event["data"]["fields"])))
 
 
 @commands.command("choose-repository")
 def choose_repository(
+    at: Access,
     project: Project,
     re3data: Annotated[str, typer.Option("--re3data", help="Its id, such as r3d100010468.")],
-    url: Url = None,
     as_json: AsJson = False,
-    config: Config = None,
 ) -> None:
     """Choose where to deposit, and record what that repository requires."""
     choice = validated(service.RepositoryChoice, {"re3data": re3data})
-    event = access(url, config).choose_repository(project, choice)
-    if as_json:
-        print_json(event)
-    else:
-        project_text.show_lines(project_text.repository_lines(event["data"]))
+    event = _Projects(at).choose_repository(project, choice)
+    print_result(event, as_json, _in_columns(_repository_lines(event["data"])))
 
 
 @commands.command()
-def show(project: Project, url: Url = None, as_json: AsJson = False, config: Config = None) -> None:
+def show(at: Access, project: Project, as_json: AsJson = False) -> None:
     """Show a project, what is still missing for deposit, and its runs."""
-    shown = access(url, config).show(project)
+    shown = _Projects(at).show(project)
     if as_json:
         print_json(shown)
     else:
-        project_text.show_project(shown)
+        _print_project(shown)
 
 
 @commands.command()
 def events(
+    at: Access,
     project: Project,
     head: Annotated[
         str | None, typer.Option(help="A head that you kept, which the chain must still hold.")
     ] = None,
-    url: Url = None,
     as_json: AsJson = False,
-    config: Config = None,
 ) -> None:
     """List who did what and when, and verify the chain and its blobs. Exits 1 on a finding."""
-    history = access(url, config).history(project, validated(service.KeptHead, {"head": head}))
+    history = _Projects(at).history(project, validated(service.KeptHead, {"head": head}))
     if as_json:
         print_json(history)
     else:
-        project_text.show_history(history)
+        _print_history(history)
     raise typer.Exit(int(not history["verified"]))
 
 
@@ -374,4 +328,97 @@ def _listed(path: Path, reading: Reading) -> Iterator[Item]:
     )
     yield from read_list(file, layout, reading.key)
     for note in dict.fromkeys(file.notes):
-        print(plain(f"note: {note}"), file=sys.stderr)
+        warn(f"note: {note}")
+
+
+def _in_columns(lines: Iterable[tuple[str, str]]) -> Iterator[str]:
+    return (one_line(f"{label:17} {text}") for label, text in lines)
+
+
+def _row(project: Json) -> tuple[str, ...]:
+    by, title = project["owner"]["name"], one_line(project["title"])
+    return project["id"], when(project["created"]), by, title
+
+
+def _inventory(data: Json) -> str:
+    unread = f", {data['unread']:,} not read" if data["unread"] else ""
+    return f"{data['name']}: {counted(data['files'], 'file')}, {in_units(data['bytes'])}{unread}"
+
+
+def inventory_lines(data: Json) -> Iterator[tuple[str, str]]:
+    yield "inventory", _inventory(data)
+    yield "  media types", ", ".join(f"{n:,} {kind}" for kind, n in data["media_types"].items())
+    for table in data["first_tables"]:
+        yield "  table", f"{table['path']}: {', '.join(table['columns'])}"
+    if more := data["tables"] - len(data["first_tables"]):
+        yield "  table", f"and {more:,} more"
+    for item in data["first_unread"]:
+        yield "  not read", f"{item['path']} {item['unread']}"
+
+
+def field_lines(fields: Json) -> Iterator[tuple[str, str]]:
+    return ((name, "; ".join(values) or "(cleared)") for name, values in fields.items())
+
+
+def _repository_lines(data: Json) -> Iterator[tuple[str, str]]:
+    yield "repository", f"{data['name']} ({data['re3data']} in {data['snapshot_ref']})"
+    yield "  requirements", data["requirements"]
+    for name, digest in data["sets"].items():
+        yield "  set", f"{digest[:12]} {name}"
+
+
+def _project_lines(shown: Json) -> Iterator[tuple[str, str]]:
+    yield "project", shown["id"]
+    yield "created", f"{when(shown['created'])} UTC by {shown['owner']['name']}"
+    yield from field_lines(shown["fields"])
+    for each in shown["inventories"]:
+        yield from inventory_lines(each)
+    if shown["repository"]:
+        yield from _repository_lines(shown["repository"])
+    yield "ready to deposit", "yes" if shown["ready"] else "no"
+
+
+def _print_project(shown: Json) -> None:
+    print(*_in_columns(_project_lines(shown)), sep="\n")
+    if shown["missing"]:
+        print()
+        print_table(("MISSING", "KIND", "NAME", "WHY"), map(_gap, shown["missing"]))
+    if shown["runs"]:
+        print()
+        print_table(("RUN", "STARTED (UTC)", "AGENT", "STATE"), map(_run, shown["runs"]))
+    if older := shown["run_count"] - len(shown["runs"]):
+        print(f"and {counted(older, 'older run')}")
+
+
+def _print_history(history: Json) -> None:
+    events = history["events"]
+    if events:
+        rows = ((e["seq"], when(e["at"]), e["by"]["name"], e["kind"], _what(e)) for e in events)
+        print_table(("#", "WHEN (UTC)", "WHO", "EVENT", "WHAT"), rows)
+        print()
+    for finding in history["findings"]:
+        print(one_line(f"✗ {finding}"))
+    if history["verified"]:
+        blobs = counted(len({blob for event in events for blob in event["blobs"]}), "blob")
+        runs = counted(history["runs_checked"], "run")
+        print(f"✓ {counted(len(events), 'event')} and {blobs} hold, and agree with {runs}")
+        print(one_line(f"head {events[-1]['hash']}"))
+
+
+def _what(event: Json) -> str:
+    data = event["data"]
+    if event["kind"] == "inventory-added":
+        return one_line(_inventory(data))
+    if event["kind"] == "repository-chosen":
+        return one_line(f"{data['name']} ({data['re3data']})")
+    return one_line(data.get("title") or ", ".join(data.get("fields", ())))
+
+
+def _gap(gap: Json) -> tuple[str, ...]:
+    why = f"{gap['cause']}. {gap['note']}" if gap["note"] else gap["cause"]
+    return gap["level"], gap["kind"], gap["name"], one_line(why)
+
+
+def _run(run: Json) -> tuple[str, ...]:
+    state = run["problem"] or (run["status"] if run["state"] == "completed" else run["state"])
+    return run["invocation_id"], when(run["started"]), run["agent_id"], state

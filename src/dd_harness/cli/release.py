@@ -1,6 +1,5 @@
 """`dd-harness release`."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -8,17 +7,21 @@ import typer
 
 from dd_harness.base.config import ConfigFile
 from dd_harness.base.errors import ConfigError, HarnessError
-from dd_harness.cli.api_client import (
+from dd_harness.cli.access import Access, path_of
+from dd_harness.cli.shared import (
+    AsJson,
+    Commands,
     Cursor,
     Limit,
+    Lines,
     Reason,
-    ask_with,
+    one_line,
     party,
-    path_of,
     print_lines,
     print_page,
+    print_result,
+    warn,
 )
-from dd_harness.cli.shared import AsJson, Config, Url, plain, print_json, settings_from
 from dd_harness.domain.profile import Profile
 from dd_harness.ledger.manifests import LISTS, without_queries
 from dd_harness.settings import Settings
@@ -28,13 +31,13 @@ from dd_sdk.documents import Json
 
 Which = Annotated[str, typer.Argument(metavar="ID", help="The release's id, or current.")]
 
-commands = typer.Typer(help="Freeze, measure and publish the configuration.", no_args_is_help=True)
-app = typer.Typer()
-app.add_typer(commands, name="release")
+app = Commands()
+commands = app.group("release")
 
 
 @commands.command()
 def propose(
+    at: Access,
     note: Annotated[str | None, typer.Option(help="What changes, and why.")] = None,
     profile: Annotated[
         Path | None, typer.Option(help="Change only the profile of what is in force, to this file.")
@@ -42,9 +45,7 @@ def propose(
     send: Annotated[
         bool, typer.Option("--send", help="Send the files that your own settings name.")
     ] = False,
-    url: Url = None,
     as_json: AsJson = False,
-    config: Config = None,
 ) -> None:
     """Freeze the server's files as they now are, or files of yours."""
     if profile and send:
@@ -53,41 +54,33 @@ def propose(
     if profile:
         body |= {"base": "current", "profile": Profile.load(profile).document}
     if send:
-        body |= {"base": "current", **_documents(settings_from(config))}
-    release = ask_with(url, config, "POST", "/releases", body)
+        body |= {"base": "current", **_documents(at.settings)}
+    release = at.post("/releases", body)
     print_lines(release, as_json, _lines(release))
 
 
 @commands.command()
 def diff(
+    at: Access,
     release: Which,
     against: Annotated[str | None, typer.Option(help="Default: the published release.")] = None,
-    url: Url = None,
     as_json: AsJson = False,
-    config: Config = None,
 ) -> None:
     """Say what a release changes."""
-    found = ask_with(
-        url, config, "GET", path_of("releases", release) + "/diff", {"against": against}
-    )
-    if as_json:
-        print_json(found)
-        return
+    found = at.get(path_of("releases", release, "diff"), {"against": against})
     compared = f"release {found['against']}" if found["against"] else "nothing: none is published"
-    print(f"release {plain(found['release'])}, against {plain(compared)}", file=sys.stderr)
-    for statement in found["statements"] or ["nothing differs"]:
-        print(plain(statement).replace("\n", "\\n"))
+    if not as_json:
+        warn(f"release {found['release']}, against {compared}")
+    print_result(found, as_json, map(one_line, found["statements"] or ["nothing differs"]))
 
 
 @commands.command()
-def evaluate(
-    release: Which, url: Url = None, as_json: AsJson = False, config: Config = None
-) -> None:
+def evaluate(at: Access, release: Which, as_json: AsJson = False) -> None:
     """Measure a release on the deployment's cases. Exits 1 unless it may then be published."""
-    from dd_harness.cli.evaluation_output import print_report
+    from dd_harness.cli.evaluate import print_report
     from dd_harness.releases.report import Report
 
-    done = ask_with(url, config, "POST", path_of("releases", release) + "/evaluate", {})
+    done = at.post(path_of("releases", release, "evaluate"), calls_agents=True)
     if not as_json:
         print_report(Report.model_validate(done["report"]))
     print_lines(done, as_json, [("release", f"{done['release']} {_verdict(done)}")])
@@ -96,21 +89,19 @@ def evaluate(
 
 @commands.command()
 def publish(
+    at: Access,
     release: Which,
     reason: Annotated[str | None, typer.Option(help="Why. It is recorded.")] = None,
-    url: Url = None,
     as_json: AsJson = False,
-    config: Config = None,
 ) -> None:
     """Put somebody else's release in force, if its latest evaluation passed."""
-    done = ask_with(
-        url, config, "POST", path_of("releases", release) + "/publish", {"reason": reason}
-    )
+    done = at.post(path_of("releases", release, "publish"), {"reason": reason})
     _print_change(done, as_json)
 
 
 @commands.command()
 def rollback(
+    at: Access,
     reason: Reason,
     release: Annotated[
         str, typer.Argument(metavar="[ID]", help="The release to leave. It must be in force.")
@@ -118,35 +109,27 @@ def rollback(
     withdraw: Annotated[
         bool, typer.Option("--withdraw", help="Leave no release published.")
     ] = False,
-    url: Url = None,
     as_json: AsJson = False,
-    config: Config = None,
 ) -> None:
     """Go back to the release that the published one replaced."""
     body = {"reason": reason, "withdraw": withdraw}
-    _print_change(
-        ask_with(url, config, "POST", path_of("releases", release) + "/rollback", body), as_json
-    )
+    _print_change(at.post(path_of("releases", release, "rollback"), body), as_json)
 
 
 @commands.command()
-def show(release: Which, url: Url = None, as_json: AsJson = False, config: Config = None) -> None:
+def show(at: Access, release: Which, as_json: AsJson = False) -> None:
     """Show a release and its history; with --json, also all that it freezes."""
-    found = ask_with(url, config, "GET", path_of("releases", release), {})
+    found = at.get(path_of("releases", release))
     print_lines(found, as_json, _lines(found))
 
 
 @commands.command("list")
 def list_releases(
-    limit: Limit = 50,
-    cursor: Cursor = None,
-    url: Url = None,
-    as_json: AsJson = False,
-    config: Config = None,
+    at: Access, limit: Limit = 50, cursor: Cursor = None, as_json: AsJson = False
 ) -> None:
     """List releases, newest first."""
     print_page(
-        ask_with(url, config, "GET", "/releases", {"limit": limit, "cursor": cursor}),
+        at.get("/releases", {"limit": limit, "cursor": cursor}),
         as_json,
         "no release has been proposed",
         ("RELEASE", "STATE", "EVALUATION", "PROFILE", "PROPOSED (UTC)", "BY", "NOTE"),
@@ -178,7 +161,7 @@ def _documents(settings: Settings) -> Json:
     return sent
 
 
-def _lines(release: Json) -> list[tuple[str, object]]:
+def _lines(release: Json) -> Lines:
     measured = release["measured"]
     return [
         ("release", f"{release['id']} ({release['state']})"),
@@ -187,7 +170,7 @@ def _lines(release: Json) -> list[tuple[str, object]]:
         ("author", party(release["proposed_by"])),
         ("note", release["note"]),
         ("evaluation", measured and f"{measured['evaluation'] or ''} {_verdict(measured)}".strip()),
-        ("changes", "\n".join(s.replace("\n", "\\n") for s in release["statements"])),
+        ("changes", "\n".join(map(one_line, release["statements"]))),
         *((change["action"], _change(change)) for change in release["changes"]),
     ]
 

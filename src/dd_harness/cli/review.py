@@ -1,81 +1,83 @@
 """`dd-harness review`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 import typer
 
 from dd_harness.base.errors import HarnessError
-from dd_harness.cli import project_text
-from dd_harness.cli.api_client import (
+from dd_harness.cli.access import Access, path_of
+from dd_harness.cli.shared import (
+    Agent,
+    AsJson,
+    Commands,
     Cursor,
     Limit,
+    Lines,
     Reason,
     Run,
-    ask_with,
+    Since,
+    Until,
     party,
-    path_of,
     print_lines,
     print_page,
+    when,
 )
-from dd_harness.cli.shared import AsJson, Config, Url
 from dd_sdk.documents import Json
 
 Which = Annotated[str, typer.Argument(metavar="ID", help="The exception's id.")]
 
 _CHANGES = {"agent_version": "agent", "policy_digest": "profile"}
 
-commands = typer.Typer(help="Decide what waits for a steward.", no_args_is_help=True)
-exceptions = typer.Typer(help="Propose and decide exceptions to rules.", no_args_is_help=True)
-commands.add_typer(exceptions, name="exception")
-app = typer.Typer()
-app.add_typer(commands, name="review")
+app = Commands()
+commands = app.group("review")
+exceptions = commands.group("exception", "Propose and decide exceptions to rules.")
 
 
 @commands.command("list")
 def list_reviews(
+    at: Access,
     state: Annotated[str, typer.Option(help="waiting, closed or all.")] = "waiting",
-    agent: Annotated[str | None, typer.Option(help="Calls to this agent.")] = None,
+    agent: Agent = None,
     principal: Annotated[str | None, typer.Option(help="Asked by this principal.")] = None,
-    since: Annotated[str | None, typer.Option(help="At or after this date or time.")] = None,
-    until: Annotated[str | None, typer.Option(help="Before this date or time (UTC).")] = None,
+    since: Since = None,
+    until: Until = None,
     limit: Limit = 50,
     cursor: Cursor = None,
-    url: Url = None,
     as_json: AsJson = False,
-    config: Config = None,
 ) -> None:
     """List reviews: by default those that wait, oldest first."""
     search = {"state": state, "agent": agent, "principal": principal, "since": since}
     paging = {"until": until, "limit": limit, "cursor": cursor}
-    page = ask_with(url, config, "GET", "/reviews", search | paging)
+    page = at.get("/reviews", search | paging)
     headings = ("RUN", "AGENT", "FOR", "STAGE", "REVIEW", "EXPIRES (UTC)", "NOTE")
     print_page(page, as_json, "no reviews match", headings, _review_row)
 
 
 @commands.command()
-def show(run: Run, url: Url = None, as_json: AsJson = False, config: Config = None) -> None:
+def show(at: Access, run: Run, as_json: AsJson = False) -> None:
     """Show what is asked, by whom, and why it waits."""
-    review = ask_with(url, config, "GET", path_of("reviews", run), {})
+    review = at.get(path_of("reviews", run))
     print_lines(review, as_json, _review_lines(review))
 
 
 @commands.command()
-def claim(run: Run, url: Url = None, as_json: AsJson = False, config: Config = None) -> None:
-    """Keep other stewards off a review for 30 minutes."""
-    review = ask_with(url, config, "POST", path_of("reviews", run) + "/claim", {})
+def claim(at: Access, run: Run, as_json: AsJson = False) -> None:
+    """Reserve a review for 30 minutes, so that no other steward decides it."""
+    review = at.post(path_of("reviews", run, "claim"))
     print_lines(review, as_json, [("claimed", run)])
 
 
 @commands.command()
-def release(run: Run, url: Url = None, as_json: AsJson = False, config: Config = None) -> None:
+def release(at: Access, run: Run, as_json: AsJson = False) -> None:
     """Give up your claim on a review."""
-    review = ask_with(url, config, "POST", path_of("reviews", run) + "/release", {})
+    review = at.post(path_of("reviews", run, "release"))
     print_lines(review, as_json, [("released", run)])
 
 
 def _deciding_review(decision: str) -> Callable[..., None]:
     def decide(
+        at: Access,
         run: Run,
         reason: Reason,
         asked_at: Annotated[
@@ -84,12 +86,11 @@ def _deciding_review(decision: str) -> Callable[..., None]:
         accept: Annotated[
             str | None, typer.Option(help="From `show`: approve despite the changes that it lists.")
         ] = None,
-        url: Url = None,
         as_json: AsJson = False,
-        config: Config = None,
     ) -> None:
         body = {"decision": decision, "reason": reason, "asked_at": asked_at, "accept": accept}
-        review = ask_with(url, config, "POST", path_of("reviews", run), body)
+        # An approved step stays "working" for as long as its workflow cannot go on.
+        review = at.post(path_of("reviews", run), body, until=lambda r: r["state"] != "working")
         done = "approved" if decision == "approve" else "rejected"
         sure = review["decisions"][-1]["second_person"]
         print_lines(review, as_json, [(done, run), ("identities", sure), ("run", _fate(review))])
@@ -108,10 +109,10 @@ commands.command("reject", help="End a run. The requester is told the reason.")(
 
 
 @commands.command()
-def circuits(url: Url = None, as_json: AsJson = False, config: Config = None) -> None:
+def circuits(at: Access, as_json: AsJson = False) -> None:
     """List the callers whom the denial circuit has stopped."""
     print_page(
-        ask_with(url, config, "GET", "/circuits", {}),
+        at.get("/circuits"),
         as_json,
         "no circuit is open",
         ("RUN", "AGENT", "FOR", "UNTIL (UTC)"),
@@ -125,72 +126,58 @@ def circuits(url: Url = None, as_json: AsJson = False, config: Config = None) ->
 
 
 @commands.command()
-def reset(
-    run: Run, reason: Reason, url: Url = None, as_json: AsJson = False, config: Config = None
-) -> None:
+def reset(at: Access, run: Run, reason: Reason, as_json: AsJson = False) -> None:
     """Close the denial circuit of a run's principal and agent."""
-    done = ask_with(url, config, "POST", path_of("circuits", run) + "/reset", {"reason": reason})
+    done = at.post(path_of("circuits", run, "reset"), {"reason": reason})
     print_lines(done, as_json, [("reset", f"{done['agent_id']} for {party(done['acting_for'])}")])
 
 
 @exceptions.command()
 def propose(
+    at: Access,
     rule: Annotated[str, typer.Argument(help="The rule's id.")],
     principal: Annotated[str, typer.Option(help="The id of the one principal whom it is for.")],
     days: Annotated[float, typer.Option(help="How long it lasts, from now.")],
     uses: Annotated[int, typer.Option(help="How many runs may use it.")],
     reason: Reason,
     evidence: Annotated[list[str], typer.Option(help="A link or a reference. Repeat for more.")],
-    agent: Annotated[str | None, typer.Option(help="Only for calls to this agent.")] = None,
-    url: Url = None,
+    agent: Agent = None,
     as_json: AsJson = False,
-    config: Config = None,
 ) -> None:
     """Propose an exception to a rule, for another steward to approve."""
     if not days < float("inf"):
         raise HarnessError(f"--days is {days}", "give a number of days, such as 14")
     bounds = {"rule": rule, "principal": principal, "agent": agent, "days": days, "uses": uses}
-    one = ask_with(
-        url, config, "POST", "/exceptions", bounds | {"reason": reason, "evidence": evidence}
-    )
+    one = at.post("/exceptions", bounds | {"reason": reason, "evidence": evidence})
     print_lines(one, as_json, _exception_lines(one))
 
 
 @exceptions.command("list")
 def list_exceptions(
+    at: Access,
     state: Annotated[str | None, typer.Option(help="Such as proposed or approved.")] = None,
     limit: Limit = 50,
     cursor: Cursor = None,
-    url: Url = None,
     as_json: AsJson = False,
-    config: Config = None,
 ) -> None:
     """List exceptions, oldest first."""
     search = {"state": state, "limit": limit, "cursor": cursor}
-    page = ask_with(url, config, "GET", "/exceptions", search)
+    page = at.get("/exceptions", search)
     headings = ("ID", "RULE", "FOR", "STATE", "USED", "EXPIRES (UTC)")
     print_page(page, as_json, "no exceptions match", headings, _exception_row)
 
 
 @exceptions.command("show")
-def show_exception(
-    which: Which, url: Url = None, as_json: AsJson = False, config: Config = None
-) -> None:
+def show_exception(at: Access, which: Which, as_json: AsJson = False) -> None:
     """Show an exception, with its evidence and decisions."""
-    one = ask_with(url, config, "GET", path_of("exceptions", which), {})
+    one = at.get(path_of("exceptions", which))
     print_lines(one, as_json, _exception_lines(one))
 
 
 def _deciding_exception(decision: str) -> Callable[..., None]:
-    def decide(
-        which: Which,
-        reason: Reason,
-        url: Url = None,
-        as_json: AsJson = False,
-        config: Config = None,
-    ) -> None:
+    def decide(at: Access, which: Which, reason: Reason, as_json: AsJson = False) -> None:
         body = {"decision": decision, "reason": reason}
-        one = ask_with(url, config, "POST", path_of("exceptions", which), body)
+        one = at.post(path_of("exceptions", which), body)
         print_lines(one, as_json, _exception_lines(one))
 
     return decide
@@ -214,17 +201,19 @@ def _review_row(review: Json) -> Sequence[object]:
     )
 
 
-def _review_lines(review: Json) -> Iterator[tuple[str, object]]:
+def _review_lines(review: Json) -> Lines:
     waits = review["review"] == "waiting"
     yield "run", f"{review['invocation_id']} ({_fate(review)})"
     yield "agent", f"{review['agent_id']} {(review['binds'] or {}).get('agent_version') or ''}"
     yield "for", party(review["acting_for"])
     yield "project", review["project"]
     if project := review["project_as_asked"]:
+        from dd_harness.cli.project import field_lines, inventory_lines  # slow to import
+
         yield "  as asked", f"head {project['head']}; the agent gets this, and no later change"
-        yield from project_text.field_lines(project["fields"])
+        yield from field_lines(project["fields"])
         for inventory in project["inventories"]:
-            yield from project_text.inventory_lines(inventory)
+            yield from inventory_lines(inventory)
         yield "repository", project["repository"] and project["repository"]["name"]
         yield "ready", "yes" if project["ready"] else "no"
     yield "review", review["review"] + f" until {_when(review['expires_at'])} UTC" * waits
@@ -258,7 +247,7 @@ def _exception_row(one: Json) -> Sequence[object]:
     return one["id"], one["rule"], one["principal"], one["state"], used, _when(one["expires_at"])
 
 
-def _exception_lines(one: Json) -> Iterator[tuple[str, object]]:
+def _exception_lines(one: Json) -> Lines:
     labels = ("exception", "rule", "for", "state", "used", "expires")
     yield from zip(labels, _exception_row(one), strict=True)
     yield "agent", one["agent"]
@@ -267,10 +256,10 @@ def _exception_lines(one: Json) -> Iterator[tuple[str, object]]:
     yield from _decision_lines(one["decisions"])
 
 
-def _decision_lines(decisions: Sequence[Json]) -> Iterator[tuple[str, object]]:
+def _decision_lines(decisions: Sequence[Json]) -> Lines:
     for one in decisions:
         yield one["decision"], (f"by {party(one['by'])}: " if "by" in one else "") + one["reason"]
 
 
 def _when(stamp: str) -> str:
-    return stamp[:16].replace("T", " ")
+    return when(stamp)[:16]

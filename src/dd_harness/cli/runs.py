@@ -1,4 +1,4 @@
-"""`dd-harness runs`: list, show, export, erase and replay."""
+"""`dd-harness runs`: list, show, export, erase and replay. Also `dd-harness crate`."""
 
 import re
 import sys
@@ -9,7 +9,6 @@ from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
-from urllib.parse import quote
 
 import orjson
 import typer
@@ -20,17 +19,28 @@ from dd_harness.audit.export import Export
 from dd_harness.base.clock import now, stamp
 from dd_harness.base.config import ConfigFile, explain
 from dd_harness.base.errors import ConfigError, HarnessError, Refused
-from dd_harness.cli import local
-from dd_harness.cli.api_client import Cursor, Remote, RemoteRefusal, print_page
+from dd_harness.cli.access import Access, RemoteRefusal, path_of
 from dd_harness.cli.shared import (
+    Agent,
     AsJson,
+    Commands,
     Config,
-    Url,
+    Cursor,
+    Limit,
+    Lines,
+    Out,
+    Run,
+    Since,
+    Until,
+    counted,
+    labelled,
     output_file,
     plain,
-    print_json,
-    settings_from,
-    spread,
+    print_page,
+    print_result,
+    progress_bar,
+    warn,
+    when,
 )
 from dd_harness.ledger import erasure, listing
 from dd_harness.ledger.record import Record
@@ -40,12 +50,185 @@ from dd_harness.settings import Settings
 from dd_sdk.documents import Json
 
 if TYPE_CHECKING:
-    from rich.progress import Progress
-
     from dd_harness.audit.replay import Replayed
     from dd_harness.sources.pins import Pin
 
 
+Who = Annotated[str | None, typer.Option(help="Runs for the principal with this id.")]
+App = Annotated[str | None, typer.Option(help="The app that named --principal as its user.")]
+Tenant = Annotated[str, typer.Option(help="The tenant of --principal, where there is no server.")]
+
+Model = TypeVar("Model", bound=BaseModel)
+
+_UNITS = {"s": "seconds", "h": "hours", "d": "days", "w": "weeks"}
+
+app = Commands()
+commands = app.group("runs")
+
+
+@dataclass(frozen=True)
+class Filters:
+    agent: Agent = None
+    principal: Who = None
+    app: App = None
+    status: Annotated[
+        str | None, typer.Option(help="succeeded, abstained, referred, suspended or failed.")
+    ] = None
+    state: Annotated[
+        str | None, typer.Option(help="The task's state, or `waiting` for a steward.")
+    ] = None
+    since: Since = None
+    until: Until = None
+    source: Annotated[str | None, typer.Option(help="Runs that cite the record with this id.")] = (
+        None
+    )
+    conversation: Annotated[str | None, typer.Option(help="Runs with this A2A contextId.")] = None
+
+
+@commands.command("list")
+def list_runs(
+    at: Access,
+    filters: Filters,
+    tenant: Tenant = "",
+    limit: Limit = 50,
+    cursor: Cursor = None,
+    as_json: AsJson = False,
+) -> None:
+    """List runs, newest first."""
+    search = _from_options(listing.Search, asdict(filters) | {"limit": limit, "cursor": cursor})
+    page = at.get(
+        "/runs", search.model_dump(), lambda s: listing.page(s, None, search, tenant=tenant)
+    )
+    print_page(
+        page, as_json, "no runs match", ("RUN", "STARTED (UTC)", "AGENT", "OUTCOME", "FOR"), _row
+    )
+
+
+@commands.command()
+def show(at: Access, invocation_id: Run, as_json: AsJson = False) -> None:
+    """Show one run, with what was withheld from its caller if you may see that."""
+
+    async def read(store: Reader) -> Json:
+        seen = await listing.find(store, None, invocation_id)
+        try:
+            _ = seen.receipt
+        except ConfigError:  # an auditor's copy has no key to sign one with
+            seen.receipt = None
+        return listing.detail(seen) | {"withheld": seen.withheld}
+
+    run = at.get(path_of("runs", invocation_id), here=read)
+    if at.named:
+        try:
+            run["withheld"] = at.named.get(path_of("runs", invocation_id, "withheld"))
+        except RemoteRefusal as refusal:
+            if refusal.status != 403:
+                raise
+            run["withheld"] = None
+    lines = ((label, _as_text(value)) for label, value in _particulars(run) if value)
+    print_result(run, as_json, labelled(lines, 10))
+
+
+@app.command()
+def crate(
+    at: Access,
+    invocation_id: Run,
+    out: Annotated[Path, typer.Option("--out", help="A folder. No file in it is replaced.")],
+) -> None:
+    """Write a run's Process Run Crate, unpacked."""
+    from dd_harness.ledger import crates
+
+    async def built(store: Reader) -> bytes:
+        return crates.zipped(await listing.find(store, None, invocation_id))
+
+    if at.named:
+        with at.named.stream("GET", path_of("runs", invocation_id, "crate")) as reply:
+            zipped = reply.read()
+    else:
+        zipped = at.read(built)
+    for name in crates.unpack(zipped, out):
+        print(plain(out / name))
+
+
+@commands.command()
+def export(
+    at: Access,
+    out: Out = None,
+    format: Annotated[
+        str | None, typer.Option(help="jsonl or csv. Default: as --out ends, or jsonl.")
+    ] = None,
+    *,
+    filters: Filters,
+    tenant: Tenant = "",
+) -> None:
+    """Write runs out, oldest first. The ledger records who did."""
+    format = format or ("csv" if out and out.suffix.lower() == ".csv" else "jsonl")
+    wanted = _from_options(Export, asdict(filters) | {"format": format})
+    at.check_tenant(tenant)
+
+    async def write(store: Store) -> None:
+        who = replace(at.operator(tenant), roles=OVERSEERS)
+        async for line in await exporting.export(store, wanted, who, every_tenant=not tenant):
+            file.write(line)
+
+    with output_file(out) as file:
+        if at.server:
+            with at.server.stream("POST", "/exports", json=wanted.model_dump()) as reply:
+                file.writelines(reply.iter_bytes())
+        else:
+            at.write(write)
+
+
+@commands.command()
+def erase(
+    at: Access,
+    reason: Annotated[str, typer.Option(help="Why. It is kept for ever, so name no one.")],
+    run: Annotated[str | None, typer.Argument(help="The invocation id of a run.")] = None,
+    principal: Who = None,
+    app: App = None,
+    before: Until = None,
+    older_than: Annotated[str | None, typer.Option(help="An age: 12h, 90d or 52w.")] = None,
+    tenant: Tenant = "",
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Remove runs' content for good. Exit 1 says that some could not go yet, or nobody matched."""
+    if older_than is not None:
+        if before is not None:
+            raise HarnessError("--before and --older-than are both given", "give one")
+        before = _ago(older_than)
+    wanted = _from_options(erasure.Erasure, locals())
+    at.check_tenant(tenant)
+
+    async def here(store: Store) -> Json:
+        who, runs = at.operator(tenant), at.settings.runs
+        erased = await erasure.erase(
+            store, runs, wanted, who, every_tenant=not tenant, lives=at.lives
+        )
+        return erased.model_dump()
+
+    try:
+        done = at.post("/admin/erase", wanted.model_dump(), here)
+    except (Refused, RemoteRefusal) as refusal:
+        if erasure.NOBODY not in str(refusal):
+            raise
+        warn(refusal)
+        raise typer.Exit(1) from None
+    print_result(done, as_json, _erased(done, "would erase" if dry_run else "erased"))
+    if not as_json and (done["erased"] or principal):
+        warn("\n  ".join(["What stays:", *done["stays"]]))
+    raise typer.Exit(int(bool(done["spared"])))
+
+
+def _erased(done: Json, verb: str) -> Iterator[str]:
+    yield from (f"{verb} {run}" for run in done["runs"])
+    yield from (f"spared {one['invocation_id']}: {one['why']}" for one in done["spared_runs"])
+    if torn := done["torn_lines"]:
+        yield f"{verb} {counted(torn, 'torn line')}"
+    spared = f", spared {done['spared']}" if done["spared"] else ""
+    yield f"{verb} {counted(done['erased'], 'run')}{spared}"
+
+
+@commands.command()
 def replay(
     invocation_id: Annotated[
         str | None, typer.Argument(metavar="[RUN]", help="Default: all that the filters leave.")
@@ -53,9 +236,9 @@ def replay(
     profile: Annotated[
         Path | None, typer.Option(help="List the runs that this profile would decide otherwise.")
     ] = None,
-    since: Annotated[str | None, typer.Option(help="Begun at or after this (UTC).")] = None,
-    until: Annotated[str | None, typer.Option(help="Begun before this (UTC).")] = None,
-    agent: Annotated[str | None, typer.Option(help="Runs of this agent.")] = None,
+    since: Since = None,
+    until: Until = None,
+    agent: Agent = None,
     as_json: Annotated[bool, typer.Option("--json", help="A line of JSON for each run.")] = False,
     config: Config = None,
 ) -> None:
@@ -67,7 +250,8 @@ def replay(
         filters = listing.Filters(since=since, until=until, agent=agent)
     except ValidationError as error:
         raise HarnessError(f"--{explain(error.errors()[0])[1]}") from None
-    settings, other = settings_from(config), Profile.load(profile) if profile else None
+    at, other = Access(config=config), Profile.load(profile) if profile else None
+    settings = at.settings
     tally = Counter[str]()
 
     async def work(store: Reader) -> None:
@@ -75,10 +259,10 @@ def replay(
             await listing.find(store, None, invocation_id)
         query = replace(listing.query_for(store.keys, None, filters), id=invocation_id)
         replayer = Replayer(store, _pins(settings), settings.path("runs"), settings.database_url)
-        with _progress() as progress:
-            bar = progress.add_task("replaying", total=await store.count(query))
+        seen, total = 0, await store.count(query)
+        with progress_bar() as show:
             async for row in listing.rows(store, query, order="oldest"):
-                progress.advance(bar)
+                show("replaying", seen := seen + 1, total)
                 if not invocation_id and await listing.is_trial(store, row):
                     continue
                 done = await replayer.replay(Record(await store.entries(row.id)), other)
@@ -88,10 +272,10 @@ def replay(
                 elif invocation_id or done.result != "same":
                     print(plain(_in_words(done)))
 
-    local.reading(settings, work)
+    at.read(work)
     counts = f"{tally['same']} the same, {tally['differs']} different"
     if not tally:
-        print("no runs match", file=sys.stderr)
+        warn("no runs match")
     elif not invocation_id:
         print(f"{counts}, {tally['unreplayable']} that cannot be replayed", file=sys.stderr)
     raise typer.Exit(int(bool(tally["differs"]) or not tally["same"]))
@@ -106,20 +290,6 @@ def _pins(settings: Settings) -> tuple["Pin", ...]:
     return ()
 
 
-def _progress() -> "Progress":
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
-    return Progress(
-        *Progress.get_default_columns(),
-        MofNCompleteColumn(),
-        console=Console(stderr=True),
-        transient=True,
-        redirect_stdout=sys.stdout.isatty(),
-        disable=not sys.stderr.isatty(),
-    )
-
-
 def _in_words(done: "Replayed") -> str:
     said = {"same": "the same", "differs": "different", "unreplayable": "cannot be replayed"}
     head = f"{done.invocation_id}  {done.started[:19]}  {done.agent_id}  {said[done.result]}"
@@ -128,188 +298,6 @@ def _in_words(done: "Replayed") -> str:
         lines += [] if lines else [f"outcome: {now.outcome}"]
         lines += [now.why] if now.why else []
     return "\n  ".join([head, *lines, *done.notes])
-
-
-Who = Annotated[str | None, typer.Option(help="Runs for the principal with this id.")]
-App = Annotated[str | None, typer.Option(help="The app that named --principal as its user.")]
-Until = Annotated[str | None, typer.Option(help="Begun before this date or time (UTC).")]
-Tenant = Annotated[str, typer.Option(help="The tenant of --principal, where there is no server.")]
-
-Model = TypeVar("Model", bound=BaseModel)
-
-_UNITS = {"s": "seconds", "h": "hours", "d": "days", "w": "weeks"}
-
-commands = typer.Typer(help="List, read, export, replay and erase runs.", no_args_is_help=True)
-app = typer.Typer()
-app.add_typer(commands, name="runs")
-
-
-@dataclass(frozen=True)
-class Filters:
-    agent: Annotated[str | None, typer.Option(help="Runs of this agent.")] = None
-    principal: Who = None
-    app: App = None
-    status: Annotated[
-        str | None, typer.Option(help="succeeded, abstained, referred, suspended or failed.")
-    ] = None
-    state: Annotated[
-        str | None, typer.Option(help="The task's state, or `waiting` for a steward.")
-    ] = None
-    since: Annotated[
-        str | None, typer.Option(help="Begun at or after this date or time (UTC).")
-    ] = None
-    until: Until = None
-    source: Annotated[str | None, typer.Option(help="Runs that cite the record with this id.")] = (
-        None
-    )
-    conversation: Annotated[str | None, typer.Option(help="Runs with this A2A contextId.")] = None
-
-
-@commands.command("list")
-@spread
-def list_runs(
-    filters: Filters,
-    tenant: Tenant = "",
-    limit: Annotated[int, typer.Option(help=f"Runs to show, up to {listing.MAX_PAGE}.")] = 50,
-    cursor: Cursor = None,
-    url: Url = None,
-    as_json: AsJson = False,
-    config: Config = None,
-) -> None:
-    """List runs, newest first."""
-    search = _from_options(listing.Search, asdict(filters) | {"limit": limit, "cursor": cursor})
-    if url:
-        page = Remote(url).get("/runs", search.model_dump())
-    else:
-        settings = settings_from(config)
-        page = local.reading(settings, lambda s: listing.page(s, None, search, tenant=tenant))
-    print_page(
-        page, as_json, "no runs match", ("RUN", "STARTED (UTC)", "AGENT", "OUTCOME", "FOR"), _row
-    )
-
-
-@commands.command()
-def show(
-    invocation_id: str, url: Url = None, as_json: AsJson = False, config: Config = None
-) -> None:
-    """Show one run, with what was withheld from its caller if you may see that."""
-
-    async def read(store: Reader) -> Json:
-        seen = await listing.find(store, None, invocation_id)
-        try:
-            _ = seen.receipt
-        except ConfigError:  # an auditor's copy has no key to sign one with
-            seen.receipt = None
-        return listing.detail(seen) | {"withheld": seen.withheld}
-
-    if url:
-        server, path = Remote(url), f"/runs/{quote(invocation_id, safe='', errors='replace')}"
-        run = server.get(path) | {"withheld": None}
-        try:
-            run["withheld"] = server.get(f"{path}/withheld")
-        except RemoteRefusal as refusal:
-            if refusal.status != 403:
-                raise
-    else:
-        run = local.reading(settings_from(config), read)
-    if as_json:
-        print_json(run)
-        return
-    for label, value in _particulars(run):
-        if value:
-            text = value if isinstance(value, str) else _indented(value)
-            print(f"{label:<10}" + plain(text).replace("\n", "\n" + " " * 10))
-
-
-@commands.command()
-@spread
-def export(
-    out: Annotated[Path | None, typer.Option(help="A file. Default: standard output.")] = None,
-    format: Annotated[
-        str | None, typer.Option(help="jsonl or csv. Default: as --out ends, or jsonl.")
-    ] = None,
-    *,
-    filters: Filters,
-    tenant: Tenant = "",
-    url: Url = None,
-    config: Config = None,
-) -> None:
-    """Write runs out, oldest first. The ledger records who did."""
-    format = format or ("csv" if out and out.suffix.lower() == ".csv" else "jsonl")
-    wanted = _from_options(Export, asdict(filters) | {"format": format})
-    settings = settings_from(config)
-    server = _server(Remote.writing(url, settings), tenant)
-
-    async def write(store: Store) -> None:
-        who = local.operator(settings, tenant)
-        who = replace(who, roles=OVERSEERS)
-        async for line in await exporting.export(store, wanted, who, every_tenant=not tenant):
-            file.write(line)
-
-    with output_file(out) as file:
-        if server:
-            with server.stream("POST", "/exports", json=wanted.model_dump()) as reply:
-                file.writelines(reply.iter_bytes())
-        else:
-            local.writing(settings, write)
-
-
-@commands.command()
-def erase(
-    reason: Annotated[str, typer.Option(help="Why. It is kept for ever, so name no one.")],
-    run: Annotated[str | None, typer.Argument(help="The invocation id of a run.")] = None,
-    principal: Who = None,
-    app: App = None,
-    before: Until = None,
-    older_than: Annotated[str | None, typer.Option(help="An age: 12h, 90d or 52w.")] = None,
-    tenant: Tenant = "",
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
-    url: Url = None,
-    as_json: AsJson = False,
-    config: Config = None,
-) -> None:
-    """Remove runs' content for good. Exit 1 says that some could not go yet, or nobody matched."""
-    if older_than is not None:
-        if before is not None:
-            raise HarnessError("--before and --older-than are both given", "give one")
-        before = _ago(older_than)
-    wanted, settings = _from_options(erasure.Erasure, locals()), settings_from(config)
-
-    async def work(store: Store) -> Json:
-        who, lives = local.operator(settings, tenant), local.lives(settings)
-        erased = await erasure.erase(
-            store, settings.runs, wanted, who, every_tenant=not tenant, lives=lives
-        )
-        return erased.model_dump()
-
-    try:
-        if server := _server(Remote.writing(url, settings), tenant):
-            done = server.post("/admin/erase", wanted.model_dump())
-        else:
-            done = local.writing(settings, work)
-    except (Refused, RemoteRefusal) as refusal:
-        if erasure.NOBODY not in str(refusal):
-            raise
-        print(plain(refusal), file=sys.stderr)
-        raise typer.Exit(1) from None
-    if as_json:
-        print_json(done)
-    else:
-        verb = "would erase" if dry_run else "erased"
-        lines = [f"{verb} {run}" for run in done["runs"]]
-        lines += [f"spared {one['invocation_id']}: {one['why']}" for one in done["spared_runs"]]
-        if torn := done["torn_lines"]:
-            lines.append(f"{verb} {torn} torn line{'s' * (torn != 1)}")
-        total = f"{verb} {done['erased']} run{'s' * (done['erased'] != 1)}"
-        print(
-            plain("\n".join([*lines, total + f", spared {done['spared']}" * bool(done["spared"])]))
-        )
-        if done["erased"] or principal:
-            print("What stays:", *map(plain, done["stays"]), sep="\n  ", file=sys.stderr)
-    raise typer.Exit(1 if done["spared"] else 0)
-
-
-commands.command()(replay)
 
 
 def _from_options(model: type[Model], options: Json) -> Model:
@@ -322,12 +310,6 @@ def _from_options(model: type[Model], options: Json) -> Model:
         raise HarnessError(option + first["msg"].removeprefix("Value error, ")) from None
 
 
-def _server(server: Remote | None, tenant: str) -> Remote | None:
-    if server and tenant:
-        raise HarnessError("a server acts in the tenant of DD_TOKEN", "leave out --tenant")
-    return server
-
-
 def _ago(age: str) -> str:
     if found := re.fullmatch(r"([0-9]{1,9}) ?([shdw])", age.strip()):
         with suppress(OverflowError):
@@ -338,16 +320,10 @@ def _ago(age: str) -> str:
 def _row(run: Json) -> tuple[object, ...]:
     who = "(erased)" if run["erased"] else (run["acting_for"] or {}).get("name")
     outcome = run["problem"] or run["status"] or run["state"]
-    return (
-        run["invocation_id"],
-        run["started"][:19].replace("T", " "),
-        run["agent_id"],
-        outcome,
-        who,
-    )
+    return run["invocation_id"], when(run["started"]), run["agent_id"], outcome, who
 
 
-def _particulars(run: Json) -> Iterator[tuple[str, object]]:
+def _particulars(run: Json) -> Lines:
     envelope, withheld = run["envelope"] or {}, run["withheld"] or {}
     outcome, who = envelope.get("outcome", {}), envelope.get("acting_for")
     checks = envelope.get("checks", {})
@@ -375,6 +351,9 @@ def _particulars(run: Json) -> Iterator[tuple[str, object]]:
     yield "receipt", run["receipt"]
 
 
-def _indented(value: object) -> str:
+def _as_text(value: object) -> str:
+    """JSON on one line where it fits."""
+    if isinstance(value, str):
+        return value
     short = orjson.dumps(value)
     return (short if len(short) <= 90 else orjson.dumps(value, option=orjson.OPT_INDENT_2)).decode()

@@ -1,23 +1,28 @@
-"""What the commands have in common: their options, and how they print."""
+"""What the commands have in common: how they are declared, their options, and how they print."""
 
 import functools
 import inspect
+import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import is_dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, BinaryIO
+from typing import TYPE_CHECKING, Annotated, Any, BinaryIO, TypeVar
 
 import orjson
 import typer
 
-from dd_harness.base.errors import ConfigError
+from dd_harness.base.errors import ConfigError, HarnessError
 from dd_harness.base.files import replacing
 
 if TYPE_CHECKING:
     from dd_harness.settings import Settings
+    from dd_sdk.documents import Json
 
+Command = TypeVar("Command", bound=Callable[..., Any])
+Lines = Iterable[tuple[str, object]]
+"""Labels with their values."""
 
 Config = Annotated[
     Path | None, typer.Option("--config", help="A harness.yaml. Default: $DD_CONFIG.")
@@ -26,6 +31,14 @@ Url = Annotated[
     str | None, typer.Option("--url", help="Act through a running server, with $DD_TOKEN.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
+Run = Annotated[str, typer.Argument(metavar="RUN", help="The run's invocation id.")]
+Reason = Annotated[str, typer.Option(help="Why. It is recorded.")]
+Limit = Annotated[int, typer.Option(help="How many to show, up to 200.")]
+Cursor = Annotated[str | None, typer.Option(help="Go on where a list ended.")]
+Since = Annotated[str | None, typer.Option(help="At or after this date or time (UTC).")]
+Until = Annotated[str | None, typer.Option(help="Before this date or time (UTC).")]
+Agent = Annotated[str | None, typer.Option(help="Only for this agent.")]
+Out = Annotated[Path | None, typer.Option(help="A file. Default: standard output.")]
 
 _COLOURS = {"✓": "green", "!": "yellow", "✗": "red"}
 
@@ -52,8 +65,26 @@ def leading_options(config: Config = None, version: Version = False) -> None:
     _leading_config = config
 
 
-def spread(command: Callable[..., None]) -> Callable[..., None]:
-    """Lets commands share options: a parameter whose type is a dataclass stands for its fields."""
+class Commands(typer.Typer):
+    """Commands that share options: a parameter whose type is a dataclass stands for its fields."""
+
+    def command(self, name: str | None = None, **settings: Any) -> Callable[[Command], Command]:
+        declare = super().command(name, **settings)
+
+        def declared(command: Command) -> Command:
+            declare(_with_fields_as_options(command))
+            return command
+
+        return declared
+
+    def group(self, name: str, help: str | None = None) -> "Commands":
+        """Subcommands. A group at the top level takes its help from `COMMANDS`."""
+        group = Commands(help=help, no_args_is_help=True)
+        self.add_typer(group, name=name)
+        return group
+
+
+def _with_fields_as_options(command: Callable[..., None]) -> Callable[..., None]:
     own = inspect.signature(command).parameters
     groups = {
         name: inspect.signature(one.annotation).parameters
@@ -72,6 +103,7 @@ def spread(command: Callable[..., None]) -> Callable[..., None]:
         for name, one in own.items()
         for option in groups.get(name, {name: one}).values()
     ]
+    flat.sort(key=lambda option: option.name in ("url", "as_json", "config"))  # last in the help
     gathered.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
     gathered.__annotations__ = {option.name: option.annotation for option in flat}
     return gathered
@@ -96,14 +128,110 @@ def output_file(path: Path | None) -> Iterator[BinaryIO]:
         raise ConfigError(path, None, f"cannot be written ({cause})") from None
 
 
+def read_file(source: str, limit: int) -> str:
+    """The text of a file or, for `-`, of standard input."""
+    try:
+        with sys.stdin.buffer if source == "-" else Path(source).expanduser().open("rb") as file:
+            raw = file.read(limit + 1)
+    except OSError as error:
+        raise ConfigError(source[:200], None, f"cannot be read ({error.strerror})") from None
+    name = "the input" if source == "-" else source
+    if len(raw) > limit:
+        raise HarnessError(f"{name} is over the limit of {limit} bytes")
+    try:
+        return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError:
+        raise HarnessError(f"{name} is not text in UTF-8", "save it as UTF-8") from None
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[str, int, int | None], None]]:
+    """Gives `show(step, done, total)`, which draws on a terminal and nowhere else."""
+    if not sys.stderr.isatty():
+        yield lambda step, done, total: None
+        return
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    console, on_terminal = Console(stderr=True), sys.stdout.isatty()
+    with Progress(*columns, console=console, transient=True, redirect_stdout=on_terminal) as bar:
+        task = functools.cache(lambda step: bar.add_task(step, total=None))
+        yield lambda step, done, total: bar.update(task(step), completed=done, total=total)
+
+
 def plain(value: object) -> str:
-    """Others' text with nothing in it that a terminal would obey."""
+    """The text with its control characters escaped, so that a terminal obeys nothing in it."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(value))
+
+
+def one_line(text: str) -> str:
+    """Escapes line feeds too, so that a name cannot pass for a line of the command's own."""
+    return plain(text).replace("\n", "\\n")
+
+
+def counted(number: int, thing: str) -> str:
+    return f"{number:,} {thing}{'s' * (number != 1)}"
+
+
+def when(stamp: str) -> str:
+    return stamp[:19].replace("T", " ")
+
+
+def party(named: "Json | None") -> str:
+    if named is None:
+        return "(erased)"
+    via = f" through {party(named['via'])}" if named.get("via") else ""
+    return f"{named['name']} ({named['principal_id']}, {named['assurance']}){via}"
+
+
+def labelled(lines: Lines, width: int = 11) -> Iterator[str]:
+    """The labels in a column of at least this width. A label with no value is left out."""
+    shown = [(label, value) for label, value in lines if value]
+    width = max([width, *(len(label) + 1 for label, _ in shown)])
+    for label, value in shown:
+        text = value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
+        yield label.ljust(width) + text.replace("\n", "\n" + " " * width)
+
+
+def warn(text: object) -> None:
+    """Prints to standard error, for people, beside output that a program may be reading."""
+    print(plain(text), file=sys.stderr, flush=True)
 
 
 def print_json(value: Any) -> None:
     sys.stdout.buffer.write(orjson.dumps(value, option=orjson.OPT_INDENT_2) + b"\n")
     sys.stdout.flush()
+
+
+def print_result(document: Any, as_json: bool, lines: Iterable[str]) -> None:
+    """The document for programs, or the lines for people."""
+    if as_json:
+        print_json(document)
+    else:
+        for line in lines:
+            print(plain(line))
+
+
+def print_lines(document: Any, as_json: bool, lines: Lines) -> None:
+    print_result(document, as_json, labelled(lines))
+
+
+def print_page(
+    page: "Json",
+    as_json: bool,
+    empty: str,
+    headings: Sequence[str],
+    row: Callable[["Json"], Sequence[object]],
+) -> None:
+    if as_json:
+        print_json(page)
+    elif page["items"]:
+        print_table(headings, map(row, page["items"]))
+        if page.get("next"):
+            warn(f"there are more: add --cursor {page['next']}")
+    else:
+        warn(empty)
 
 
 def print_marked(mark: str, text: str) -> None:

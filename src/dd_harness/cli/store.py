@@ -1,35 +1,43 @@
 """`dd-harness store`."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from dd_harness.base.errors import ConfigError, HarnessError
-from dd_harness.cli import local
-from dd_harness.cli.api_client import Remote
-from dd_harness.cli.shared import AsJson, Config, Url, plain, print_json, settings_from
+from dd_harness.cli.access import Access
+from dd_harness.cli.shared import (
+    AsJson,
+    Commands,
+    Config,
+    plain,
+    print_json,
+    print_result,
+    progress_bar,
+    settings_from,
+)
 from dd_harness.ledger.backends import InDatabase
 from dd_harness.ledger.erasure import deed
 from dd_harness.ledger.keys import required
 from dd_harness.ledger.manifests import KEPT_DIR
-from dd_harness.ledger.store import Store
+from dd_harness.ledger.store import Reader, Store
 from dd_harness.settings import Settings
+from dd_sdk.documents import Json
 
-commands = typer.Typer(help="The ledger's checkpoints, keys and storage.", no_args_is_help=True)
-app = typer.Typer()
-app.add_typer(commands, name="store")
+app = Commands()
+commands = app.group("store")
 
 
 @commands.command()
-def checkpoint(url: Url = None, config: Config = None) -> None:
+def checkpoint(
+    at: Access,
+) -> None:
     """Print the current checkpoint. Keep it elsewhere, for `verify --checkpoint`."""
-    if url:
-        print(plain(Remote(url).get("/checkpoint")["checkpoint"]))
+    if at.named:
+        print(plain(at.named.get("/checkpoint")["checkpoint"]))
         return
-    place = settings_from(config).ledger
+    place = at.settings.ledger
     with place.source() as source:
         if absence := source.absence():
             raise HarnessError(*absence)
@@ -44,40 +52,35 @@ def checkpoint(url: Url = None, config: Config = None) -> None:
 
 
 @commands.command()
-def keys(url: Url = None, config: Config = None) -> None:
+def keys(
+    at: Access,
+) -> None:
     """Print every public key that has signed, as JWKS, for `verify --jwks`."""
-    if url:
-        print_json(Remote(url).get("/.well-known/jwks.json"))
-    else:
-        found = local.reading(settings_from(config), lambda store: store.public_keys())
-        print_json({"keys": found})
+
+    async def here(store: Reader) -> Json:
+        return {"keys": await store.public_keys()}
+
+    print_json(at.get("/.well-known/jwks.json", here=here))
 
 
 @commands.command()
 def rotate_key(
+    at: Access,
     reason: Annotated[str | None, typer.Option(help="Why; the ledger keeps it.")] = None,
-    url: Url = None,
     as_json: AsJson = False,
-    config: Config = None,
 ) -> None:
     """Sign with a new key from now on. The old one stays published."""
     from dd_harness.transport.rest.admin import Rotation
     from dd_harness.transport.rest.operations import validated
 
-    settings, why = settings_from(config), validated(Rotation, {"reason": reason}).reason
+    why = validated(Rotation, {"reason": reason}).reason
 
-    async def rotate(store: Store) -> str:
-        entry = await store.rotate_key(*deed(store, local.operator(settings), reason=why))
-        return str(entry.facts["jwk"]["kid"])
+    async def here(store: Store) -> Json:
+        entry = await store.rotate_key(*deed(store, at.operator(), reason=why))
+        return {"kid": entry.facts["jwk"]["kid"]}
 
-    if server := Remote.writing(url, settings):
-        kid = server.post("/admin/rotate-key", {"reason": why})["kid"]
-    else:
-        kid = local.writing(settings, rotate)
-    if as_json:
-        print_json({"kid": kid})
-    else:
-        print(f"key {plain(kid)} signs from now on")
+    done = at.post("/admin/rotate-key", {"reason": why}, here)
+    print_result(done, as_json, [f"key {done['kid']} signs from now on"])
 
 
 @commands.command()
@@ -98,19 +101,18 @@ def migrate(as_json: AsJson = False, config: Config = None) -> None:
             counts["projects"] = move_projects(settings.projects_dir, database)
         counts["released_files"] = move_released(runs / KEPT_DIR, database)
 
-    with _progress() as show:
+    with progress_bar() as show:
         report, moved = move(runs, required(settings.keys_dir), database, the_rest, show)
-    if as_json:
-        print_json({"ledger": report.ledger, "moved": moved, "entries": report.entries, **counts})
-    elif moved:
-        held = f"entries: {report.entries}, projects: {counts['projects']}"
-        print(plain(f"ledger {report.ledger} is now in the database ({held})"))
-        print(plain(f"erasures no longer reach the copy in {runs}, so delete it once you are sure"))
-        print(
-            plain(f"its keys are in {settings.keys_dir}: keep those, and share them with replicas")
-        )
-    else:
-        print(plain(f"ledger {report.ledger} is in the database already"))
+    held = f"entries: {report.entries}, projects: {counts['projects']}"
+    lines = [
+        f"ledger {report.ledger} is now in the database ({held})",
+        f"erasures no longer reach the copy in {runs}, so delete it once you are sure",
+        f"its keys are in {settings.keys_dir}: keep those, and share them with replicas",
+    ]
+    done = {"ledger": report.ledger, "moved": moved, "entries": report.entries, **counts}
+    print_result(
+        done, as_json, lines if moved else [f"ledger {report.ledger} is in the database already"]
+    )
 
 
 @commands.command()
@@ -133,7 +135,7 @@ def reindex(config: Config = None) -> None:
     database = _in_database(settings_from(config), remedy).database()
     from dd_harness.ledger.postgres.maintenance import derive_again
 
-    with _progress() as show:
+    with progress_bar() as show:
         count = derive_again(database, show)
     print(f"indexed {count} entries")
 
@@ -142,16 +144,3 @@ def _in_database(settings: Settings, remedy: str) -> InDatabase:
     if settings.database_url is None:
         raise HarnessError("DD_DATABASE_URL is not set", remedy)
     return InDatabase(settings.database_url)
-
-
-@contextmanager
-def _progress() -> Iterator[Callable[[str, int, int | None], None]]:
-    from rich.console import Console
-    from rich.progress import Progress
-
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        bar = progress.add_task("verifying", total=None)
-        yield lambda doing, done, of: progress.update(
-            bar, description=doing, completed=done, total=of
-        )

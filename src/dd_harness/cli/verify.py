@@ -1,6 +1,5 @@
 """`dd-harness verify`."""
 
-import codecs
 import os
 import re
 from dataclasses import asdict
@@ -10,7 +9,16 @@ from typing import Annotated, Any
 import typer
 
 from dd_harness.base.errors import ConfigError, HarnessError
-from dd_harness.cli.shared import AsJson, Config, plain, print_json, settings_from
+from dd_harness.cli.shared import (
+    AsJson,
+    Commands,
+    Config,
+    counted,
+    plain,
+    print_json,
+    read_file,
+    settings_from,
+)
 from dd_harness.ledger import receipts
 from dd_harness.ledger.verify import Fault, Kept, Report, audit
 from dd_sdk.documents import DocumentError, Json, parse
@@ -20,7 +28,7 @@ MAX_FILE_BYTES = 64 * 2**20
 
 _TOKEN = re.compile(r"eyJ[\w-]*\.[\w-]+\.[\w-]+", re.ASCII)
 
-app = typer.Typer()
+app = Commands()
 
 
 @app.command()
@@ -72,7 +80,7 @@ def _described(report: Report) -> Json:
 
 
 def _summary(report: Report, kept: int) -> str:
-    runs = f"{report.runs} run{'s' * (report.runs != 1)}"
+    runs = counted(report.runs, "run")
     erased = f", {report.erased} erased" if report.erased else ""
     summary = f"ledger {report.ledger} is intact ({runs}, {report.entries} entries{erased})"
     return summary + (" and holds what was kept" if kept else "")
@@ -98,9 +106,9 @@ def _kept(given: str, what: str, typ: str) -> Kept:
     """A file may hold the token bare, or in the JSON that it came in."""
     if _TOKEN.fullmatch(given.strip()) and not os.path.isfile(given):  # noqa: PTH113 (too long)
         return Kept(f"the {what}", typ, given.strip())
-    text = _text(Path(given))
-    labelled = re.search(rf'"(?:dd\.)?{what}"\s*:\s*"([^"]+)"', text)
-    found = _TOKEN.search(labelled[1] if labelled else "".join(text.split()))
+    text = read_file(given, MAX_FILE_BYTES)
+    named = re.search(rf'"(?:dd\.)?{what}"\s*:\s*"([^"]+)"', text)
+    found = _TOKEN.search(named[1] if named else "".join(text.split()))
     if found is None:
         raise ConfigError(given, None, f"holds no {what}", "give a token that begins with eyJ")
     return Kept(given, typ, found[0])
@@ -118,20 +126,6 @@ def _public_keys(path: Path) -> list[Json]:
 
 def _json(path: Path) -> Any:
     try:
-        return parse(_text(path))
+        return parse(read_file(str(path), MAX_FILE_BYTES))
     except DocumentError as error:
         raise ConfigError(path, None, str(error)) from None
-
-
-def _text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_FILE_BYTES + 1)
-        if len(raw) > MAX_FILE_BYTES:
-            raise ConfigError(path, None, f"is over the limit of {MAX_FILE_BYTES} bytes")
-        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return raw.decode("utf-16" if wide else "utf-8-sig")
-    except OSError as error:
-        raise ConfigError(str(path)[:200], None, f"cannot be read ({error.strerror})") from None
-    except UnicodeDecodeError:
-        raise ConfigError(path, None, "is not text", "save it as UTF-8") from None

@@ -10,12 +10,13 @@ import typer
 
 from dd_harness.base.errors import HarnessError
 from dd_harness.build import read_snapshot
-from dd_harness.cli import call, local
-from dd_harness.cli.api_client import running_server
+from dd_harness.cli import call
+from dd_harness.cli.access import Access
 from dd_harness.cli.shared import (
     AsJson,
+    Commands,
     Config,
-    Url,
+    counted,
     plain,
     print_json,
     print_marked,
@@ -30,9 +31,8 @@ from dd_harness.workflows.replay import Replayed, replay
 from dd_sdk.contract import Envelope
 from dd_sdk.documents import Json
 
-app = typer.Typer()
-commands = typer.Typer(help="Check, draw, run and replay workflows.", no_args_is_help=True)
-app.add_typer(commands, name="workflow")
+app = Commands()
+commands = app.group("workflow")
 
 File = Annotated[Path, typer.Argument(metavar="FILE", help="A workflow's YAML file.")]
 
@@ -57,11 +57,10 @@ def check(
         for name, (workflow, _) in given.items():
             found[name] += agent.obstacles(workflow, snapshot.profile, agents)
     for name, (workflow, _) in given.items():
-        steps = len(workflow.definition.steps)
-        fine = f"{steps} step{'s' * (steps > 1)}"
+        fine = counted(len(workflow.definition.steps), "step")
         fine += "" if settings.profile else "; without --config its agents' names are not checked"
         for text in found[name] or [fine]:
-            print_marked("✗" if found[name] else "✓", plain(f"{name}: {text}"))
+            print_marked("✗" if found[name] else "✓", f"{name}: {text}")
     raise typer.Exit(int(any(found.values())))
 
 
@@ -73,31 +72,29 @@ def graph(file: File) -> None:
 
 @commands.command()
 def run(
+    at: Access,
     file: File,
     source: Annotated[
         str, typer.Argument(metavar="INPUT", help="A JSON object, @FILE, or - for stdin.")
     ],
-    key: Annotated[
-        str | None, typer.Option("--idempotency-key", help="A repeat gives the same run.")
-    ] = None,
-    url: Url = None,
+    key: call.Key = None,
     as_json: AsJson = False,
-    config: Config = None,
 ) -> None:
     """Make one governed run of a workflow, and list its steps. Exits 1 if it fails."""
     workflow, given = agent.read_workflow(file)[0], call.given_input(source, None)
     assert isinstance(given, dict)
     if len(accepts := workflow.definition.accepts) == 1:
         given = {"schema_class": next(iter(accepts)), **given}
-    settings = None if url else settings_from(config)
-    if running := url or (settings and running_server(settings)):
-        if call.card_at(running, workflow.name).get("version") != workflow.version:
-            cause = f"the server at {running} does not offer {workflow.name!r} as this file has it"
+    if server := at.server:
+        if call.card_at(server, workflow.name).get("version") != workflow.version:
+            cause = (
+                f"the server at {server.url} does not offer {workflow.name!r} as this file has it"
+            )
             raise HarnessError(cause, "put the file among its workflows, permit it, and reload")
-        document = call.through(running, workflow.name, given, key, None)
+        document = call.through(server, workflow.name, given, key, None)
     else:
-        assert settings
-        document = asyncio.run(call.here(_with(settings, file), workflow.name, given, key, None))
+        settings = _with(at.settings, file)
+        document = asyncio.run(call.here(at, settings, workflow.name, given, key, None))
     if as_json:
         print_json(document)
     else:
@@ -125,13 +122,13 @@ def replay_run(
             raise HarnessError(f"there is no run {plain(invocation_id)}", "see `runs list`")
         return await replay(store, record)
 
-    done = local.reading(settings_from(config), again)
+    done = Access(config=config).read(again)
     if as_json:
         print_json(vars(done))
     else:
         _print_steps(done.report)
         for difference in done.differences:
-            print_marked("✗", plain(f"{difference} differs from the record"))
+            print_marked("✗", f"{difference} differs from the record")
         if not done.differences:
             result = done.report["result_hash"] or "none"
             print_marked("✓", f"every decision is as recorded, and so is the result: {result}")

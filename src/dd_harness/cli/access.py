@@ -1,0 +1,342 @@
+"""Where a command acts: through a server, or on the deployment's own files.
+
+A command takes an `Access`, which gives it `--url` and `--config`, and names its REST route:
+
+    @app.command()
+    def show(at: Access, run: Run, as_json: AsJson = False) -> None:
+        review = at.get(path_of("reviews", run))
+"""
+
+import asyncio
+import getpass
+import os
+import ssl
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from urllib.parse import quote
+
+import orjson
+
+from dd_harness.base.errors import ConfigError, HarnessError
+from dd_harness.base.urls import http_url, is_loopback
+from dd_harness.cli.shared import Config, Url, plain, settings_from
+from dd_harness.domain.principal import Principal
+from dd_harness.ledger.erasure import Lives
+from dd_harness.ledger.runs_directory import server_address
+from dd_harness.ledger.store import Reader, Store
+from dd_harness.settings import Settings, has_ledger, open_reader, open_store
+from dd_harness.transport.identity import build_identity
+from dd_harness.transport.saved_tokens import kept_token
+from dd_sdk.documents import Json
+
+if TYPE_CHECKING:
+    import httpx
+
+T = TypeVar("T")
+Opened = TypeVar("Opened", bound=Reader)
+
+SILENCE_S = 3660
+"""By default a run may take an hour."""
+CONNECT_S = 10
+SIGN_IN = "run `dd-harness login`, or set DD_TOKEN to a valid token"
+
+_POLL_S = 0.05
+_MAX_IDLE_S = 10
+
+
+@dataclass(frozen=True)
+class Access:
+    """The options `--url` and `--config`, and what a command reaches by them."""
+
+    url: Url = None
+    config: Config = None
+
+    @cached_property
+    def settings(self) -> Settings:
+        return settings_from(self.config)
+
+    @cached_property
+    def named(self) -> "Remote | None":
+        """The server at `--url`. Work that takes no lock on the ledger needs no other."""
+        return Remote(self.url) if self.url else None
+
+    @cached_property
+    def server(self) -> "Remote | None":
+        """The server at `--url`, or else the deployment's running one, which holds the ledger."""
+        if self.named or not (address := _running(self.settings)):
+            return self.named
+        if self.settings.principal is None:
+            return Remote(address)
+        forbidden = (
+            "a server without sign-in acts for its own principal, so stop it to act as another"
+        )
+        return Remote(address, token=self.settings.operator_token(), if_forbidden=forbidden)
+
+    def get(
+        self,
+        path: str,
+        query: Json | None = None,
+        here: Callable[[Reader], Awaitable[Any]] | None = None,
+    ) -> Any:
+        """The route's answer, from a server or else in this process, which then holds the ledger.
+
+        Without `--url`, `here` answers in the route's place: it takes no lock and starts quickly.
+        """
+        if server := self.named if here else self.server:
+            return server.get(path, query)
+        if here:
+            return self.read(here)
+        return asyncio.run(_in_process(self.settings, "GET", path, _sendable(query or {})))
+
+    def post(
+        self,
+        path: str,
+        body: Json | None = None,
+        here: Callable[[Store], Awaitable[Any]] | None = None,
+        *,
+        calls_agents: bool = False,
+        until: Callable[[Json], bool] | None = None,
+    ) -> Any:
+        """The route's answer, from a server or else in this process, or from `here` in its place.
+
+        With no server, `calls_agents` serves the agents' grants meanwhile. `until` also resumes
+        runs, and reads the path again until they have ended and its answer meets the condition.
+        """
+        if self.server:
+            return self.server.post(path, _sendable(body or {}))
+        if here:
+            return self.write(here)
+        given = _sendable(body or {})
+        return asyncio.run(_in_process(self.settings, "POST", path, given, calls_agents, until))
+
+    def read(self, work: Callable[[Reader], Awaitable[T]]) -> T:
+        """Works on the deployment's ledger with no lock, so also beside a running server."""
+        return asyncio.run(_using(open_reader(self.settings), work))
+
+    def read_if_any(self, work: Callable[[Reader | None], Coroutine[Any, Any, T]]) -> T:
+        """Likewise, for a command that can do without a ledger."""
+        settings = self.settings
+        if (settings.runs or settings.database_url) and has_ledger(settings):
+            return self.read(work)
+        return asyncio.run(work(None))
+
+    def write(self, work: Callable[[Store], Awaitable[T]]) -> T:
+        """Holds the deployment's ledger while the work lasts."""
+        _require_ledger(self.settings)
+        return asyncio.run(_using(open_store(self.settings), work))
+
+    def check_tenant(self, tenant: str) -> None:
+        if tenant and self.server:
+            raise HarnessError("a server acts in the tenant of DD_TOKEN", "leave out --tenant")
+
+    def operator(self, tenant: str = "") -> Principal:
+        """Who is recorded as having run the command: the configured principal, or the login."""
+        try:
+            login = getpass.getuser()
+        except (KeyError, OSError):
+            login = str(os.getuid())
+        return replace(self.settings.principal or Principal(f"login:{login}", login), tenant=tenant)
+
+    async def signed_in(self) -> Principal:
+        """Whom DD_TOKEN names or, where nobody signs in, the configured principal."""
+        async with closing(build_identity(self.settings)) as identity:
+            try:
+                return await identity.authenticate(os.environ.get("DD_TOKEN", "").strip())
+            except HarnessError as error:
+                raise HarnessError(f"DD_TOKEN is refused: {error}") from None
+
+    @property
+    def lives(self) -> Lives:
+        """Asks the database, if there is one, whether a replica is still alive."""
+        if (url := self.settings.database_url) is None:
+            return None
+
+        async def is_alive(replica: str) -> bool:
+            from dd_harness.conductor.replicas import living
+
+            return replica in await asyncio.to_thread(living, url, self.settings.replica_timeout_s)
+
+        return is_alive
+
+
+class _Closable(Protocol):
+    async def close(self) -> None: ...
+
+
+Closable = TypeVar("Closable", bound=_Closable)
+
+
+@asynccontextmanager
+async def closing(thing: Closable) -> AsyncIterator[Closable]:
+    try:
+        yield thing
+    finally:
+        await thing.close()
+
+
+def path_of(collection: str, name: str, *rest: str) -> str:
+    if not name.strip(". "):  # an unset variable, say, which would name another route
+        raise HarnessError(f"{name!r} is no id", "copy one from the list")
+    return "/".join(["", collection, quote(name.strip(), safe="", errors="replace"), *rest])
+
+
+class RemoteRefusal(HarnessError):
+    """An answer whose HTTP `status` is not a success."""
+
+    status: int
+
+
+class Remote:
+    """A harness at a URL. The token is `DD_TOKEN`, or else the one that `login` keeps for it."""
+
+    def __init__(self, url: str, *, token: str | None = None, if_forbidden: str = "") -> None:
+        import httpx
+
+        try:
+            self.url = http_url(url).rstrip("/")
+            self._local = is_loopback(httpx.URL(url).host) or httpx.URL(url).host == "0.0.0.0"
+        except (ValueError, httpx.InvalidURL) as error:
+            raise ConfigError("--url", None, str(error)) from None
+        self.token = (_given_token() or kept_token(self.url)) if token is None else token
+        self._headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
+        self._remedies = {401: SIGN_IN, 403: if_forbidden}
+
+    def get(self, path: str, query: Json | None = None) -> Any:
+        """The JSON at a path. Parameters that are `None` are left out."""
+        return self._json("GET", path, params=_sendable(query or {}))
+
+    def post(self, path: str, body: Json) -> Any:
+        return self._json("POST", path, json=body)
+
+    @contextmanager
+    def stream(self, method: str, path: str, **request: Any) -> Iterator["httpx.Response"]:
+        """A successful response, with its body still unread."""
+        import httpx
+
+        timeout = httpx.Timeout(SILENCE_S, connect=CONNECT_S)
+        # Plain HTTP is spared reading the authorities' certificates, by a context that trusts none.
+        verify = httpx.URL(self.url).scheme == "https" or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        try:
+            with (
+                httpx.Client(timeout=timeout, verify=verify, trust_env=not self._local) as client,
+                client.stream(method, self.url + path, headers=self._headers, **request) as reply,
+            ):
+                if not reply.is_success:
+                    raise self._refusal(reply)
+                yield reply
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            cause = f"{self.url} gave no whole answer ({plain(error) or type(error).__name__})"
+            raise HarnessError(cause, "check --url, and that the server is up") from None
+
+    def _json(self, method: str, path: str, **request: Any) -> Any:
+        with self.stream(method, path, **request) as reply:
+            try:
+                return orjson.loads(reply.read())
+            except orjson.JSONDecodeError:
+                raise HarnessError(f"{self.url} did not answer in JSON", "check --url") from None
+
+    def _refusal(self, reply: "httpx.Response") -> RemoteRefusal:
+        cause = f"{self.url} answered {reply.status_code}: {_detail(reply.read())}"
+        refusal = RemoteRefusal(cause, self._remedies.get(reply.status_code, ""))
+        refusal.status = reply.status_code
+        return refusal
+
+
+def _detail(problem: bytes, otherwise: str = "it does not look like a harness") -> str:
+    try:
+        return plain(orjson.loads(problem)["detail"])
+    except (orjson.JSONDecodeError, KeyError, TypeError):
+        return otherwise
+
+
+def _given_token() -> str:
+    token = os.environ.get("DD_TOKEN", "").strip()
+    if not (token.isascii() and token.isprintable()):
+        raise ConfigError("DD_TOKEN", None, "is not a token", "give the token alone")
+    return token
+
+
+def _running(settings: Settings) -> str | None:
+    """Where a server of this deployment listens, if one does."""
+    if settings.database_url is None:
+        return server_address(settings.path("runs"))
+    from dd_harness.conductor.replicas import living, server_among
+
+    where = settings.database_url, settings.replica_timeout_s
+    if not any(living(*where).values()):
+        return None
+    # Replicas may be out of a command's reach.
+    return settings.harness_url or server_among(*where, settings.keys)
+
+
+def _sendable(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Leaves out what is `None`, and refuses text that a terminal has garbled."""
+    if any(str(one).encode(errors="replace").decode() != str(one) for one in options.values()):
+        raise HarnessError("an option is not valid UTF-8", "check the terminal's encoding")
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _require_ledger(settings: Settings) -> None:
+    """A mistyped directory or database is an error, not a new ledger."""
+    if not has_ledger(settings):
+        variable = "DD_DATABASE_URL" if settings.database_url else "DD_RUNS_DIR"
+        raise HarnessError(f"there is no ledger in {settings.ledger}", f"check {variable}")
+
+
+async def _using(store: Opened, work: Callable[[Opened], Awaitable[T]]) -> T:
+    async with closing(store):
+        return await work(store)
+
+
+async def _in_process(
+    settings: Settings,
+    method: str,
+    path: str,
+    given: Json,
+    calls_agents: bool = False,
+    until: Callable[[Json], bool] | None = None,
+) -> Any:
+    """Answers a request with the server's own routes, so with the same roles and checks."""
+    import httpx  # a command that reaches a server starts faster without these
+    from starlette.applications import Starlette
+
+    from dd_harness.build import build_harness
+    from dd_harness.server import serving_grants
+    from dd_harness.transport.http import Site
+    from dd_harness.transport.rest import feedback, releases, reviews
+
+    if not path.startswith("/releases"):  # one can be proposed before any call
+        _require_ledger(settings)
+    async with AsyncExitStack() as stack:
+        identity = await stack.enter_async_context(closing(build_identity(settings)))
+        harness = build_harness(settings)
+        stack.push_async_callback(harness.conductor.close)
+        site = Site(harness, identity, "", settings)
+        routes = [route for module in (reviews, releases, feedback) for route in module.routes(site)]
+        client = httpx.AsyncClient(
+            transport=httpx.ASGITransport(Starlette(routes=routes)),
+            base_url="http://localhost",
+            headers={b"Authorization": b"Bearer " + os.fsencode(os.getenv("DD_TOKEN", "").strip())},
+        )
+        if method == "GET":
+            return _answer(await client.get(path, params=given))
+        if calls_agents or until:
+            await stack.enter_async_context(serving_grants(harness, settings))
+        if until:  # the conductor closes first, since the runs that it resumes need their grants
+            await stack.enter_async_context(harness.conductor)
+        answer, idle_s = _answer(await client.post(path, json=given)), 0.0
+        while until and (harness.live.runs or not until(answer)) and idle_s < _MAX_IDLE_S:
+            await asyncio.sleep(_POLL_S)
+            idle_s = 0 if harness.live.runs else idle_s + _POLL_S
+            answer = _answer(await client.get(path))
+        return answer
+
+
+def _answer(reply: "httpx.Response") -> Any:
+    if reply.is_success:
+        return reply.json()
+    remedy = "set DD_TOKEN to a valid token" if reply.status_code == 401 else ""
+    raise HarnessError(_detail(reply.content, "there is nothing with this id"), remedy)
