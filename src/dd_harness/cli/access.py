@@ -200,9 +200,12 @@ class Remote:
             self._local = is_loopback(httpx.URL(url).host) or httpx.URL(url).host == "0.0.0.0"
         except (ValueError, httpx.InvalidURL) as error:
             raise ConfigError("--url", None, str(error)) from None
-        self.token = (_given_token() or kept_token(self.url)) if token is None else token
-        self._headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
+        self._token = token
         self._remedies = {401: SIGN_IN, 403: if_forbidden}
+
+    @cached_property
+    def token(self) -> str | None:
+        return (_given_token() or kept_token(self.url)) if self._token is None else self._token
 
     def get(self, path: str, query: Json | None = None) -> Any:
         """The JSON at a path. Parameters that are `None` are left out."""
@@ -216,13 +219,14 @@ class Remote:
         """A successful response, with its body still unread."""
         import httpx
 
+        headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
         timeout = httpx.Timeout(SILENCE_S, connect=CONNECT_S)
         # Plain HTTP is spared reading the authorities' certificates, by a context that trusts none.
         verify = httpx.URL(self.url).scheme == "https" or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         try:
             with (
                 httpx.Client(timeout=timeout, verify=verify, trust_env=not self._local) as client,
-                client.stream(method, self.url + path, headers=self._headers, **request) as reply,
+                client.stream(method, self.url + path, headers=headers, **request) as reply,
             ):
                 if not reply.is_success:
                     raise self._refusal(reply)
@@ -315,7 +319,9 @@ async def _in_process(
         harness = build_harness(settings)
         stack.push_async_callback(harness.conductor.close)
         site = Site(harness, identity, "", settings)
-        routes = [route for module in (reviews, releases, feedback) for route in module.routes(site)]
+        routes = [
+            route for module in (reviews, releases, feedback) for route in module.routes(site)
+        ]
         client = httpx.AsyncClient(
             transport=httpx.ASGITransport(Starlette(routes=routes)),
             base_url="http://localhost",

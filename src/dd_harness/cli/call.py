@@ -2,17 +2,20 @@
 
 import asyncio
 import json
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated
 from urllib.parse import quote
 
 import typer
 
 from dd_harness.base.errors import HarnessError
+from dd_harness.base.text import read_text, text_of
 from dd_harness.checks.redaction import screen_request
 from dd_harness.cli.access import SIGN_IN, Access, Remote, RemoteRefusal
-from dd_harness.cli.shared import AsJson, Commands, plain, print_result, read_file
+from dd_harness.cli.shared import AsJson, Commands, plain, print_result
 from dd_harness.domain.events import AgentFailed
 from dd_harness.domain.request import Request
 from dd_harness.settings import Settings
@@ -129,24 +132,39 @@ def _previewed(preview: Json) -> Iterator[str]:
 
 
 def given_input(source: str | None, text: str | None) -> Json | str:
-    if (source is None) == (text is None):
+    if source is not None and text is None:
+        return json_object(
+            "the input", source, "give a JSON object, @FILE or, for a plain question, --text"
+        )
+    if source is not None or text is None:
         raise HarnessError("give one input", "a JSON object, @FILE, - for stdin, or --text")
     try:
-        given = text if source is None else parse(read_argument(source))
-        check_contract(given)
+        check_contract(text)
     except DocumentError as error:
-        raise HarnessError(f"the input: {error}", "give a JSON object, @FILE or --text") from None
-    if not isinstance(given, str if source is None else dict):
-        raise HarnessError("the input is not a JSON object", "for a plain question use --text")
-    assert isinstance(given, dict | str)
-    return given
+        raise HarnessError(f"the input: {error}") from None
+    return text
+
+
+def json_object(name: str, source: str, remedy: str = "give a JSON object, @FILE or -") -> Json:
+    try:
+        document = parse(read_argument(source))
+        check_contract(document)
+    except DocumentError as error:
+        raise HarnessError(f"{name}: {error}", remedy) from None
+    if not isinstance(document, dict):
+        raise HarnessError(f"{name} is not a JSON object", remedy)
+    return document
 
 
 def read_argument(source: str) -> str:
     """The argument itself, the text of @FILE, or for `-` that of standard input."""
-    if source == "-" or source.startswith("@"):
-        return read_file(source.removeprefix("@"), MAX_INPUT_BYTES)
-    return source
+    if source.startswith("@"):
+        return read_text(Path(source[1:]).expanduser(), MAX_INPUT_BYTES)
+    if source != "-":
+        return source
+    if len(raw := sys.stdin.buffer.read(MAX_INPUT_BYTES + 1)) > MAX_INPUT_BYTES:
+        raise HarnessError(f"the input is over the limit of {MAX_INPUT_BYTES} bytes")
+    return text_of(raw, "stdin")
 
 
 def _from_text(text: str, agent: str, card: Json) -> Json:

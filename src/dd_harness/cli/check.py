@@ -20,8 +20,8 @@ from dd_harness.checks.case import Case, Standing
 from dd_harness.checks.policy import explain
 from dd_harness.checks.redaction import screen_request
 from dd_harness.cli.access import closing
-from dd_harness.cli.call import read_argument
-from dd_harness.cli.schemas import write_schemas
+from dd_harness.cli.call import json_object, read_argument
+from dd_harness.cli.schemas import schema_files
 from dd_harness.cli.shared import (
     AsJson,
     Commands,
@@ -30,8 +30,8 @@ from dd_harness.cli.shared import (
     print_json,
     print_marked,
     print_result,
-    read_file,
     settings_from,
+    write_files,
 )
 from dd_harness.domain.card import Card
 from dd_harness.domain.events import AgentFailed
@@ -47,7 +47,7 @@ from dd_harness.transport.identity import build_identity
 from dd_harness.upstream.a2a import RemoteAgent
 from dd_harness.upstream.agents_file import load_agents
 from dd_sdk.contract import AGENT_SPEC
-from dd_sdk.documents import DocumentError, Json, check_contract, parse
+from dd_sdk.documents import Json
 
 
 @dataclass(frozen=True)
@@ -79,13 +79,11 @@ async def explanation(settings: Settings, asked: str, supposed: Supposed) -> Jso
     notes = ["budgets, the circuit, exceptions, guards and the grounding checks are not applied"]
     card = _taking_anything(profile, request)
     if entry.name in profile.agents:
-        agent = RemoteAgent(entry)
         try:
-            card = await agent.card()
+            async with closing(RemoteAgent(entry)) as agent:
+                card = await agent.card()
         except AgentFailed:
             notes.append("the agent gave no card, so its schema and action class are not checked")
-        finally:
-            await agent.close()
     screened = await screen_request(profile.privacy, request, entry.boundary == "external")
     standing = Standing(refusal=screened.refusal)
     case = Case(
@@ -114,19 +112,8 @@ def in_words(told: Json) -> str:
     return "\n".join([*lines, "", *(f"note: {note}" for note in told["notes"])])
 
 
-def _document(option: str, given: str) -> Json:
-    try:
-        document = parse(read_argument(given))
-        check_contract(document)
-    except DocumentError as error:
-        raise HarnessError(f"{option}: {error}", "give a JSON object, @FILE or -") from None
-    if not isinstance(document, dict):
-        raise HarnessError(f"{option} is not a JSON object")
-    return document
-
-
 def _request(given: str) -> Request:
-    document = _document("--explain", given)
+    document = json_object("--explain", given)
     if not (isinstance(document.get("agent_id"), str) and isinstance(document.get("input"), dict)):
         wanted = '{"agent_id": "NAME", "input": {"schema_class": ...}}'
         raise HarnessError("--explain is not a request", f"give {wanted}")
@@ -137,7 +124,7 @@ def _answer(given: str | None) -> Json | None:
     """An envelope or an agent's result; anything else is the payload of a success."""
     if given is None:
         return None
-    document = _document("--result", given)
+    document = json_object("--result", given)
     outcome = document.get("outcome")
     if not (isinstance(outcome, dict) and "status" in outcome) and "payload" not in document:
         document = {"payload": document}
@@ -208,14 +195,14 @@ class Line:
 class Report(list[Line]):
     @contextmanager
     def of(self, subject: str, fault: Status = "invalid") -> Iterator[Callable[[str], None]]:
-        """Gives the way to tick `subject`. An error is noted, and the other checks go on."""
+        """Yields a function that ticks `subject`. An error is noted, and other checks go on."""
         try:
             yield lambda detail: self.append(Line(subject, "ok", detail))
         except HarnessError as error:
             self.append(Line(subject, fault, str(error)))
 
 
-def _supposing(meaning: str) -> Any:
+def _with_explain(meaning: str) -> Any:
     return typer.Option(help=meaning, rich_help_panel="With --explain")
 
 
@@ -238,21 +225,22 @@ def check(
             "@FILE or -. Exits 1 on a denial.",
         ),
     ] = None,
-    principal: Annotated[str | None, _supposing("The id of who asks.")] = None,
-    role: Annotated[list[str] | None, _supposing("A role that their token gives.")] = None,
-    scope: Annotated[list[str] | None, _supposing("A scope that their token gives.")] = None,
-    tenant: Annotated[str, _supposing("Their tenant.")] = "",
-    on_behalf_of: Annotated[str | None, _supposing("The end user whom they name.")] = None,
-    at: Annotated[str | None, _supposing("When they ask (UTC). Default: now.")] = None,
-    result: Annotated[str | None, _supposing("A payload or a result: JSON or @FILE.")] = None,
+    principal: Annotated[str | None, _with_explain("The id of who asks.")] = None,
+    role: Annotated[list[str] | None, _with_explain("A role that their token gives.")] = None,
+    scope: Annotated[list[str] | None, _with_explain("A scope that their token gives.")] = None,
+    tenant: Annotated[str, _with_explain("Their tenant.")] = "",
+    on_behalf_of: Annotated[str | None, _with_explain("The end user whom they name.")] = None,
+    at: Annotated[str | None, _with_explain("When they ask (UTC). Default: now.")] = None,
+    result: Annotated[str | None, _with_explain("A payload or a result: JSON or @FILE.")] = None,
     as_json: AsJson = False,
     config: Config = None,
 ) -> None:
     """Check the settings, profile, pins, agents, issuer and database. A server may be running."""
     if token == "-":
-        token = read_file("-", 2**20)
+        token = read_argument("-")
     if schemas is not None:
-        print(plain("\n".join(f"wrote {path}" for path in write_schemas(schemas))))
+        write_files(schemas, files := schema_files())
+        print(plain("\n".join(f"wrote {schemas / name}" for name in files)))
         return
     supposed = Supposed(token, principal, role or [], scope or [], tenant, on_behalf_of, at, result)
     if explain is not None:
@@ -379,7 +367,7 @@ def _guards(profile: Profile) -> set[str]:
 
 
 async def _identity(report: Report, settings: Settings, token: str | None) -> None:
-    from dd_harness.transport.oidc import Oidc  # the other commands start faster without it
+    from dd_harness.transport.oidc import Oidc  # slow to import
 
     identity = build_identity(settings)
     if not isinstance(identity, Oidc):
@@ -391,7 +379,7 @@ async def _identity(report: Report, settings: Settings, token: str | None) -> No
         if token is not None:
             report.append(Line("token", "failed", "DD_OIDC_ISSUER is not set, so no token is read"))
         return
-    try:
+    async with closing(identity):
         with report.of("issuer", "failed") as tick:
             tick(await identity.check())
         if token is not None:
@@ -399,5 +387,3 @@ async def _identity(report: Report, settings: Settings, token: str | None) -> No
                 who = await identity.authenticate(token.strip().removeprefix("Bearer ").strip())
                 roles = ", ".join(sorted(who.roles)) or "none"
                 tick(f"accepted as {who.id} ({who.name}, {who.kind}); roles in the token: {roles}")
-    finally:
-        await identity.close()

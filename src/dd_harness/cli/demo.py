@@ -18,6 +18,7 @@ import orjson
 import typer
 import yaml
 
+from dd_harness.base.config import ConfigFile
 from dd_harness.base.errors import HarnessError
 from dd_harness.cli.call import summary
 from dd_harness.cli.init import program, write_starter
@@ -134,7 +135,7 @@ def demo(
 
 def _set_up(stage: "Stage", port: int, serve: bool) -> str:
     path = stage.folder / "agents.yaml"
-    listed = yaml.safe_load(path.read_bytes())
+    listed = ConfigFile(path).document
     for entry in listed["agents"]:
         stage.start(entry["name"], "dd_agents", entry["name"], "--port", "0")
     for entry in listed["agents"]:

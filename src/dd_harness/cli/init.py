@@ -10,8 +10,7 @@ from typing import Annotated
 import typer
 
 from dd_harness.base.errors import HarnessError
-from dd_harness.base.files import replacing
-from dd_harness.cli.shared import plain
+from dd_harness.cli.shared import plain, write_files
 
 STARTER_FILES = (
     "harness.yaml",
@@ -30,7 +29,7 @@ SCHEMAS = {
     "sources.yaml": "schemas/sources",
     "profiles/default.yaml": "../schemas/profile",
 }
-"""By which an editor completes each file."""
+"""The schema that an editor uses to complete each file."""
 
 app = typer.Typer()
 
@@ -74,15 +73,7 @@ def write_starter(folder: Path) -> list[str]:
         raise HarnessError(cause, "nothing was written, so choose another folder")
     if not os.path.lexists(folder / ".gitignore"):
         files[".gitignore"] = b"# The ledger, with its keys.\n/runs/\n/projects/\n/deposits/\n"
-    try:
-        for name in files:
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        for name, content in files.items():
-            with replacing(folder / name, durable=False) as file:
-                file.write(content)
-    except OSError as error:
-        cause = f"{error.filename or folder} cannot be written ({error.strerror})"
-        raise HarnessError(cause, "choose another folder") from None
+    write_files(folder, files)
     return list(files)
 
 

@@ -6,7 +6,6 @@ import inspect
 import sys
 from collections.abc import Iterator
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import orjson
@@ -14,8 +13,6 @@ from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema
 
 from dd_harness.base.config import Section
-from dd_harness.base.errors import HarnessError
-from dd_harness.base.files import replacing
 from dd_harness.domain.profile import ACTIONS, Policy, Profile, Terms
 from dd_harness.settings import Settings
 from dd_harness.sources.pins import SourcesFile
@@ -45,19 +42,6 @@ def schema_files() -> dict[str, bytes]:
         f"{name}.schema.json": orjson.dumps(_schema(name, model), option=layout)
         for name, model in FILES.items()
     }
-
-
-def write_schemas(folder: Path) -> list[Path]:
-    files = {folder / name: content for name, content in schema_files().items()}
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for path, content in files.items():
-            with replacing(path, durable=False) as file:
-                file.write(content)
-    except OSError as error:
-        cause = f"{folder} cannot be written ({error.strerror})"
-        raise HarnessError(cause, "choose another folder") from None
-    return list(files)
 
 
 def _schema(name: str, model: type[Section]) -> Json:

@@ -4,7 +4,7 @@ import functools
 import inspect
 import json
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import is_dataclass
 from pathlib import Path
@@ -128,20 +128,16 @@ def output_file(path: Path | None) -> Iterator[BinaryIO]:
         raise ConfigError(path, None, f"cannot be written ({cause})") from None
 
 
-def read_file(source: str, limit: int) -> str:
-    """The text of a file or, for `-`, of standard input."""
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
     try:
-        with sys.stdin.buffer if source == "-" else Path(source).expanduser().open("rb") as file:
-            raw = file.read(limit + 1)
+        for name in files:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        for name, content in files.items():
+            with replacing(folder / name, durable=False) as file:
+                file.write(content)
     except OSError as error:
-        raise ConfigError(source[:200], None, f"cannot be read ({error.strerror})") from None
-    name = "the input" if source == "-" else source
-    if len(raw) > limit:
-        raise HarnessError(f"{name} is over the limit of {limit} bytes")
-    try:
-        return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError:
-        raise HarnessError(f"{name} is not text in UTF-8", "save it as UTF-8") from None
+        cause = f"{error.filename or folder} cannot be written ({error.strerror})"
+        raise HarnessError(cause, "choose another folder") from None
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from dd_harness.base.errors import ConfigError, HarnessError
+from dd_harness.base.text import read_text
 from dd_harness.cli.shared import (
     AsJson,
     Commands,
@@ -16,7 +17,6 @@ from dd_harness.cli.shared import (
     counted,
     plain,
     print_json,
-    read_file,
     settings_from,
 )
 from dd_harness.ledger import receipts
@@ -106,7 +106,7 @@ def _kept(given: str, what: str, typ: str) -> Kept:
     """A file may hold the token bare, or in the JSON that it came in."""
     if _TOKEN.fullmatch(given.strip()) and not os.path.isfile(given):  # noqa: PTH113 (too long)
         return Kept(f"the {what}", typ, given.strip())
-    text = read_file(given, MAX_FILE_BYTES)
+    text = read_text(Path(given), MAX_FILE_BYTES)
     named = re.search(rf'"(?:dd\.)?{what}"\s*:\s*"([^"]+)"', text)
     found = _TOKEN.search(named[1] if named else "".join(text.split()))
     if found is None:
@@ -126,6 +126,6 @@ def _public_keys(path: Path) -> list[Json]:
 
 def _json(path: Path) -> Any:
     try:
-        return parse(read_file(str(path), MAX_FILE_BYTES))
+        return parse(read_text(path, MAX_FILE_BYTES))
     except DocumentError as error:
         raise ConfigError(path, None, str(error)) from None

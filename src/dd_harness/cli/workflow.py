@@ -81,8 +81,7 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Make one governed run of a workflow, and list its steps. Exits 1 if it fails."""
-    workflow, given = agent.read_workflow(file)[0], call.given_input(source, None)
-    assert isinstance(given, dict)
+    workflow, given = agent.read_workflow(file)[0], call.json_object("the input", source)
     if len(accepts := workflow.definition.accepts) == 1:
         given = {"schema_class": next(iter(accepts)), **given}
     if server := at.server:
