@@ -27,7 +27,9 @@ async def measure(conductor, request, *expected, concurrency=8, **changes):
     dataset = Dataset(name="set", agent=request.agent_id, cases=cases)
     candidate = Subject(changed(conductor.parts.snapshot, **changes), "new", "the draft")
     baseline = Subject(conductor.parts.snapshot, "old", "what is in force")
-    return await evaluate(conductor.parts, dataset, STEWARD, candidate, baseline, concurrency=concurrency)
+    return await evaluate(
+        conductor.parts, dataset, STEWARD, candidate, baseline, concurrency=concurrency
+    )
 
 
 async def delegate(call):
