@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import aclosing, asynccontextmanager, closing
+from importlib.metadata import version
 from types import SimpleNamespace
 
 import pytest
@@ -33,7 +34,7 @@ async def answering(*replies, close=False):
     server = await asyncio.start_server(serve, "127.0.0.1", 0)
     seen.host = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
     try:
-        async with aclosing(http.pool()) as seen.pool, asyncio.timeout(60):
+        async with aclosing(http.Client(proxied=False)) as seen.pool, asyncio.timeout(60):
             yield seen
     finally:
         server.close()
@@ -42,7 +43,7 @@ async def answering(*replies, close=False):
 
 
 async def ask(seen, method="POST", headers=None, body=None, url="http://{}/"):
-    async with http.exchange(seen.pool, method, url.format(seen.host), headers, body) as reply:
+    async with seen.pool.exchange(method, url.format(seen.host), headers, body) as reply:
         return reply.status_code, await http.read(reply, 100)
 
 
@@ -54,6 +55,7 @@ async def test_a_request_says_only_what_it_must():
     assert dict(header.split(": ") for header in headers) == {
         "Host": seen.host,
         "Authorization": "Basic dTpw",
+        "User-Agent": f"dd-harness/{version('dd-harness')}",
         "Accept-Encoding": "identity",
         "X-A": "1",
         "Content-Length": "3",
@@ -95,7 +97,7 @@ async def test_a_broken_reply_is_a_network_error_that_quotes_nothing(reply, said
 
 async def test_a_connection_with_half_a_reply_is_not_used_again():
     async with answering(OK[:-1], OK) as seen:
-        async with http.exchange(seen.pool, "POST", f"http://{seen.host}/"):
+        async with seen.pool.exchange("POST", f"http://{seen.host}/"):
             pass
         assert await ask(seen) == (200, b"ok")
     assert len(seen.connections) == 2
@@ -124,9 +126,9 @@ async def test_a_header_cannot_begin_another():
 async def test_a_request_whose_tls_handshake_fails_was_never_sent():
     server = await asyncio.start_server(lambda _, writer: writer.close(), "127.0.0.1", 0)
     url = f"https://127.0.0.1:{server.sockets[0].getsockname()[1]}/"
-    async with server, aclosing(http.pool()) as pool:
+    async with server, aclosing(http.Client(proxied=False)) as pool:
         with pytest.raises(http.NETWORK_ERRORS) as raised:
-            await http.send(pool, "POST", url)
+            await pool.send("POST", url)
     assert http.never_sent(raised.value)
 
 
@@ -143,8 +145,8 @@ async def test_a_request_that_is_given_up_is_sent_no_further():
     size, accepted = 2**25, asyncio.Queue()
     server = await asyncio.start_server(lambda *ends: accepted.put_nowait(ends), "127.0.0.1", 0)
     url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/"
-    async with server, aclosing(http.pool()) as pool, asyncio.timeout(60):
-        sending = asyncio.create_task(http.send(pool, "POST", url, body=bytes(size)))
+    async with server, aclosing(http.Client(proxied=False)) as pool, asyncio.timeout(60):
+        sending = asyncio.create_task(pool.send("POST", url, body=bytes(size)))
         reader, writer = await accepted.get()
         await reader.readuntil(b"\r\n\r\n")
         sending.cancel()

@@ -1,40 +1,43 @@
-"""Outgoing HTTP: pooled, with no redirects, cookies, proxies or compression, and a cap on replies.
+"""The one HTTP client: an aiohttp session with no cookies, redirects or compression.
 
-Requests go to aiohttp's connector, writer and parser. Its session would add a task and several
-objects to each, for the very features that are unwanted here, at about a fifteenth of the cost of a
-governed call. A test may give an httpx transport in place of a pool, to answer in memory.
+aiohttp sends a request again by itself only if its method is idempotent, so never a POST.
 """
 
 import asyncio
 import codecs
 import functools
+import io
 import ssl
 from collections.abc import (
     AsyncGenerator,
     AsyncIterable,
     AsyncIterator,
-    Awaitable,
     Callable,
+    Coroutine,
     Mapping,
 )
-from contextlib import aclosing, asynccontextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any, Protocol, TypeVar
+from urllib.request import getproxies_environment, proxy_bypass
 
 import aiohttp
-import httpx
-import yarl
-from aiohttp.connector import Connection
-from aiohttp.http import HttpProcessingError, StreamWriter
+from yarl import URL
 
-NETWORK_ERRORS = (httpx.HTTPError, aiohttp.ClientError, OSError)
+from dd_harness.base.urls import as_sent, is_loopback
 
+NETWORK_ERRORS = (aiohttp.ClientError, OSError)
 CONNECT_TIMEOUT_S = 10.0
 
+_HEADERS = {"User-Agent": f"dd-harness/{version('dd-harness')}", "Accept-Encoding": "identity"}
 _IDLE_S = 1.5
 """Shorter than servers keep an idle connection, so that no request meets a closing one."""
-_TIMEOUT = aiohttp.ClientTimeout(connect=CONNECT_TIMEOUT_S)
-_REMEMBERED_URLS = 512
-_IDEMPOTENT = frozenset({"GET", "HEAD", "PUT", "DELETE"})
+_LARGE_BODY = 2**20
+"""aiohttp wants a larger body as a stream."""
+
+T = TypeVar("T")
 
 
 class TooLarge(Exception):
@@ -42,9 +45,13 @@ class TooLarge(Exception):
         super().__init__(f"the reply is over the cap of {cap} bytes")
 
 
-class _NotHttp(aiohttp.ClientError):
+class Compressed(aiohttp.ClientError):
     def __init__(self) -> None:
-        super().__init__("what it sends is not HTTP")
+        super().__init__("the reply is compressed, which was not asked for")
+
+
+class _Unsendable(aiohttp.ClientError):
+    """The request's URL, or its proxy's, is unusable."""
 
 
 class NoCredentials(Exception):
@@ -57,13 +64,13 @@ class NoCredentials(Exception):
 
 @dataclass(slots=True)
 class Response:
-    """With its body still unread. `aclose` gives its connection back."""
+    """With its body still unread. `close` gives its connection back."""
 
     status_code: int
     headers: Mapping[str, str]
-    """Found in any case."""
+    """Header names are case-insensitive."""
     chunks: AsyncIterable[bytes]
-    aclose: Callable[[], Awaitable[None]]
+    close: Callable[[], object]
 
     @property
     def is_success(self) -> bool:
@@ -74,157 +81,150 @@ class Response:
         return 300 <= self.status_code < 400
 
 
-class Pool:
-    """Long-lived connections. They are made on first use, since that needs the running loop."""
-
-    def __init__(self, tls: ssl.SSLContext | None) -> None:
-        self._tls = tls or _default_tls()
-        self._connector: aiohttp.TCPConnector | None = None
-        self._target = functools.lru_cache(_REMEMBERED_URLS)(self._read_url)
+class Transport(Protocol):
+    """A `Client`, or something that answers in memory in its place."""
 
     async def send(
-        self, method: str, url: str | httpx.URL, headers: Mapping[str, str], body: bytes
+        self, method: str, url: str, headers: Mapping[str, str], body: bytes | None
+    ) -> Response: ...
+
+    async def aclose(self) -> None: ...
+
+
+class Client:
+    """Keeps its connections until it is closed. Only connecting has a time limit of its own."""
+
+    def __init__(
+        self, tls: ssl.SSLContext | None = None, *, proxied: bool, decompress: bool = False
+    ) -> None:
+        """`proxied`: obey the proxy variables. Without `tls`, trust the system's authorities."""
+        self._tls = tls or _system_tls()
+        self._proxies = getproxies_environment() if proxied else {}
+        self._decompress = decompress
+        self._session: aiohttp.ClientSession | None = None
+
+    @asynccontextmanager
+    async def exchange(
+        self,
+        method: str,
+        url: str,
+        headers: Mapping[str, str] | None = None,
+        body: bytes | None = None,
+    ) -> AsyncIterator[Response]:
+        """One request and its response. Raises one of `NETWORK_ERRORS`."""
+        with closing(await self.send(method, url, headers, body)) as response:
+            yield response
+
+    async def send(
+        self,
+        method: str,
+        url: str,
+        headers: Mapping[str, str] | None = None,
+        body: bytes | None = None,
     ) -> Response:
-        target = self._target(url)
+        """As `exchange`, for a caller that closes the response itself."""
         try:
-            return await self._send(method, target, headers, body)
-        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError) as error:
-            if method not in _IDEMPOTENT or isinstance(error, aiohttp.ClientConnectorError):
-                raise
-        return await self._send(method, target, headers, body)  # it may have met a closing one
+            target = as_sent(url)
+        except ValueError:
+            raise _Unsendable("its URL is malformed") from None
+        reply = await self._opened().request(
+            method,
+            target,
+            headers=headers,
+            data=io.BytesIO(body) if body and len(body) > _LARGE_BODY else body or None,
+            proxy=self._proxy_for(target),
+            allow_redirects=False,
+        )
+        return Response(reply.status, reply.headers, reply.content.iter_any(), reply.release)
 
     async def aclose(self) -> None:
-        if self._connector:
-            await self._connector.close()
+        if self._session:
+            await self._session.close()
 
-    def _read_url(self, url: str | httpx.URL) -> aiohttp.ClientRequest:
-        """httpx reads every URL that is checked against a list of hosts, so it reads these too."""
-        parsed = yarl.URL(str(httpx.URL(url)), encoded=True)
-        if parsed.scheme not in ("http", "https"):
-            raise aiohttp.NonHttpUrlClientError(parsed)
-        unwanted, loop = ("User-Agent", "Accept"), asyncio.get_running_loop()
-        return aiohttp.ClientRequest("GET", parsed, skip_auto_headers=unwanted, loop=loop)
-
-    async def _send(
-        self, method: str, target: aiohttp.ClientRequest, headers: Mapping[str, str], body: bytes
-    ) -> Response:
-        sent = target.headers.copy()
-        sent.update(headers)
-        if body or method == "POST":
-            sent["Content-Length"] = str(len(body))
-        connection = await self._connect(target)
-        try:
-            protocol = connection.protocol
-            assert protocol is not None
-            protocol.set_response_params(
-                skip_payload=method == "HEAD", read_until_eof=True, auto_decompress=False
+    def _opened(self) -> aiohttp.ClientSession:
+        """The session is made on first use, since that needs the running loop."""
+        if self._session is None:
+            self._session = aiohttp.ClientSession(
+                connector=_Connector(limit=0, keepalive_timeout=_IDLE_S, ssl=self._tls),
+                headers=_HEADERS,
+                skip_auto_headers=("Accept", "Content-Type"),
+                cookie_jar=aiohttp.DummyCookieJar(),
+                timeout=aiohttp.ClientTimeout(connect=CONNECT_TIMEOUT_S),
+                auto_decompress=self._decompress,
             )
-            writer = StreamWriter(protocol, target.loop)
-            await writer.write_headers(f"{method} {target.url.raw_path_qs} HTTP/1.1", sent)
-            await writer.write(body, drain=False)  # a refusal may come before it is all sent
-            head, content = await protocol.read()
-            while 100 <= head.code < 200 and head.code != 101:
-                head, content = await protocol.read()
-        except BaseException as error:
-            _close(connection)
-            if isinstance(error, HttpProcessingError):
-                raise _NotHttp from None
-            raise
-        release = functools.partial(_release, connection)
-        return Response(head.code, head.headers, content.iter_any(), release)
+        if self._session.closed:
+            raise aiohttp.ClientConnectionError("the client is closed")
+        return self._session
 
-    async def _connect(self, target: aiohttp.ClientRequest) -> Connection:
-        if self._connector is None:
-            self._connector = aiohttp.TCPConnector(
-                limit=0, keepalive_timeout=_IDLE_S, ssl=self._tls
-            )
-        try:
-            while True:
-                connection = await self._connector.connect(target, [], _TIMEOUT)
-                assert connection.protocol is not None
-                if len(connection.protocol) == 0:
-                    return connection
-                # A reply came while it was idle. Each caller would get the answer of the last.
-                connection.close()
-        except TimeoutError as error:
-            raise aiohttp.ConnectionTimeoutError from error
+    def _proxy_for(self, url: URL) -> str | None:
+        """aiohttp's `trust_env` would also send passwords from `.netrc`, and proxy loopback."""
+        proxy = self._proxies.get(url.scheme) or self._proxies.get("all")
+        if not proxy or is_loopback(url.host or "") or proxy_bypass(f"{url.raw_host}:{url.port}"):
+            return None
+        proxy = proxy if "://" in proxy else f"http://{proxy}"
+        if not proxy.lower().startswith(("http://", "https://")):
+            raise _Unsendable("the proxy variables name a proxy that is not HTTP or HTTPS")
+        return proxy
 
 
-async def _release(connection: Connection) -> None:
-    """The connector closes one whose reply was not whole, and cannot see that of a request."""
-    if connection.transport and connection.transport.get_write_buffer_size():
-        _close(connection)
-    connection.release()
+class _Connector(aiohttp.TCPConnector):
+    """Closes two gaps in the stock connector, for which aiohttp has no option."""
 
-
-def _close(connection: Connection) -> None:
-    """Closing alone would go on sending the request, and hold it until the server reads it."""
-    if connection.transport and connection.transport.get_write_buffer_size():
-        connection.transport.abort()
-    connection.close()
-
-
-Transport = Pool | httpx.AsyncBaseTransport
-
-
-def pool(tls: ssl.SSLContext | None = None) -> Transport:
-    return Pool(tls)
+    async def connect(self, *args: Any, **kwargs: Any) -> Any:
+        connection = await super().connect(*args, **kwargs)
+        # A reply that came while the connection was idle would be taken for the next answer.
+        while connection.protocol is not None and len(connection.protocol):
+            connection.close()
+            connection = await super().connect(*args, **kwargs)
+        # Closing alone would go on sending a request that was given up.
+        if wire := connection.transport:
+            connection.add_callback(lambda: wire.abort() if wire.get_write_buffer_size() else None)
+        return connection
 
 
 @functools.cache
-def _default_tls() -> ssl.SSLContext:
+def _system_tls() -> ssl.SSLContext:
     return ssl.create_default_context()
 
 
-@asynccontextmanager
-async def exchange(
-    transport: Transport,
-    method: str,
-    url: str | httpx.URL,
-    headers: Mapping[str, str] | None = None,
-    body: bytes | None = None,
-) -> AsyncIterator[Response]:
-    """One request and its response. The caller sets the deadline."""
-    async with aclosing(await send(transport, method, url, headers, body)) as response:
-        yield response
-
-
-async def send(
-    transport: Transport,
-    method: str,
-    url: str | httpx.URL,
-    headers: Mapping[str, str] | None = None,
-    body: bytes | None = None,
-) -> Response:
-    """As `exchange`, for a caller that closes the response itself."""
-    sent = {"Accept-Encoding": "identity", **(headers or {})}
-    if isinstance(transport, Pool):
-        return await transport.send(method, url, sent, body or b"")
-    response = await transport.handle_async_request(
-        httpx.Request(method, url, headers=sent, content=body)
-    )
-    assert isinstance(response.stream, httpx.AsyncByteStream)
-    return Response(response.status_code, response.headers, response.stream, response.aclose)
+def blocking(requests: Coroutine[Any, Any, T]) -> T:
+    """Run requests from synchronous code, whether or not its thread has a running loop."""
+    with closing(asyncio.new_event_loop()) as loop, ThreadPoolExecutor(1) as thread:
+        task = loop.create_task(requests)
+        try:
+            return thread.submit(loop.run_until_complete, task).result()
+        finally:
+            loop.call_soon_threadsafe(task.cancel)  # so that Ctrl-C does not wait for the server
 
 
 def never_sent(error: BaseException) -> bool:
     """Whether a network error came before the request could have reached its server."""
     unconnected = aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError
-    cause = error if isinstance(error, aiohttp.ClientError) else error.__cause__ or error
-    return isinstance(cause, (*unconnected, ConnectionRefusedError))
+    unusable = aiohttp.ClientHttpProxyError, aiohttp.InvalidURL, _Unsendable
+    return isinstance(error, (*unconnected, *unusable))
 
 
 def describe(error: BaseException) -> str:
-    """A network error in plain words, with none of the bytes that the server sent."""
-    cause = error if isinstance(error, aiohttp.ClientError) else error.__cause__ or error
-    if isinstance(cause, aiohttp.ClientConnectorCertificateError):
-        return f"its certificate is not trusted ({cause.certificate_error})"
-    if isinstance(cause, aiohttp.ClientConnectorError):
-        refused = isinstance(cause.os_error, ConnectionRefusedError)
-        return "the connection is refused" if refused else f"no connection ({cause.os_error})"
-    if isinstance(cause, aiohttp.ClientPayloadError | aiohttp.ServerDisconnectedError):
-        return "it closed the connection before its reply ended"
-    return "no answer in time" if isinstance(error, TimeoutError) else str(error)
+    """A network error in plain words. aiohttp's own may quote the URL, or what the server sent."""
+    match error:
+        case aiohttp.ClientConnectorCertificateError():
+            return f"its certificate is not trusted ({error.certificate_error})"
+        case aiohttp.ClientProxyConnectionError():
+            return f"the proxy {error.host}:{error.port} cannot be reached"
+        case aiohttp.ClientHttpProxyError():
+            return f"the proxy answers HTTP {error.status}"
+        case aiohttp.ClientConnectorError():
+            refused = isinstance(error.os_error, ConnectionRefusedError)
+            return "the connection is refused" if refused else f"no connection ({error.os_error})"
+        case aiohttp.ClientResponseError():
+            return "what it sends is not HTTP"
+        case aiohttp.InvalidURL():
+            return "its URL, or the proxy's, is malformed"
+        case TimeoutError():
+            return "no answer in time"
+        case aiohttp.ClientPayloadError() | aiohttp.ClientConnectionError():
+            return "it closed the connection before its reply ended"
+    return str(error)
 
 
 async def read(response: Response, cap: int) -> bytes:
@@ -260,5 +260,5 @@ async def sse_data(response: Response, cap: int) -> AsyncGenerator[bytes, None]:
 
 def _uncompressed(response: Response) -> AsyncIterable[bytes]:
     if response.headers.get("content-encoding", "").lower() not in ("", "identity"):
-        raise httpx.DecodingError("the reply is compressed, which was not asked for")
+        raise Compressed
     return response.chunks

@@ -9,14 +9,14 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 
 import orjson
 
-from dd_harness.base import http
 from dd_harness.base.clock import now, stamp
 from dd_harness.base.errors import Refused
 from dd_harness.base.jobs import Background, Jobs, LocalJobs
-from dd_harness.base.retry import Retry, retry_after
+from dd_harness.base.webhooks import Post, Sender
 from dd_harness.conductor.pauses import is_paused
 from dd_harness.conductor.recorder import REFERRED
 from dd_harness.conductor.run import Update
@@ -28,10 +28,6 @@ from dd_harness.ledger.store import Query, Row, Store
 from dd_sdk.documents import Json
 
 JOB = "review-notices"
-RETRY = Retry(attempts=4, first_wait_s=1)
-TIMEOUT_S = 10.0
-PATIENCE_S = 60.0
-"""No attempt at a notice begins later than this after the first."""
 GRACE_S = 3.0
 """How long closing waits for notices under way."""
 MAX_WARNING_S = 86400.0
@@ -61,7 +57,7 @@ class Notices:
         self._profile = profile
         self._webhook = webhook
         self._site_url = site_url
-        self._transport = http.pool()
+        self._sender = Sender()
         self._deferring = Background()
 
     async def keep_telling(self) -> None:
@@ -76,8 +72,8 @@ class Notices:
     async def close(self) -> None:
         await self._deferring.close(GRACE_S)
         if self._grace_s:
-            await self._jobs.close()  # it waits for the notice, which needs the transport
-        await self._transport.aclose()
+            await self._jobs.close()  # it waits for the notice, which needs the sender
+        await self._sender.close()
 
     @property
     def _warning_s(self) -> float:
@@ -97,7 +93,7 @@ class Notices:
                     continue
                 if not await self._store.writable():  # unmarked, it would be sent on every round
                     return
-                cause = await self._deliver(self._notice(row, event))
+                cause = await self._sender.deliver(partial(self._notice, row, event))
                 if cause:  # the URL may hold a secret, in its host too
                     log.warning("the webhook was not told of review %s: %s", row.id, cause)
                 facts = {"id": row.id, "event": event, "delivered": not cause, "keys": [key]}
@@ -109,29 +105,9 @@ class Notices:
             return False
         return record.facts["expires"] == row.expires and str(row.expires) > stamp()
 
-    def _notice(self, row: Row, event: str) -> Json:
+    async def _notice(self, row: Row, event: str) -> Post:
         url = self._site_url and f"{self._site_url.rstrip('/')}/reviews/{row.id}"
         text = f"A review {_SAYS[event]}: {url or row.id}"
         about = {"invocation_id": row.id, "agent_id": row.agent, "expires_at": row.expires}
-        return {"event": event, **about, "url": url, "text": text}
-
-    async def _deliver(self, notice: Json) -> str | None:
-        """Why it could not be delivered."""
-        headers, body = {"Content-Type": "application/json"}, orjson.dumps(notice)
-        deadline, attempt = asyncio.get_running_loop().time() + PATIENCE_S, 0
-        while True:
-            attempt, asked_s = attempt + 1, None
-            try:
-                async with (
-                    asyncio.timeout(TIMEOUT_S),
-                    http.exchange(self._transport, "POST", self._webhook, headers, body) as reply,
-                ):
-                    if reply.is_success:
-                        return None
-                    cause, asked_s = f"HTTP {reply.status_code}", retry_after(reply.headers)
-                    if reply.status_code < 500 and reply.status_code not in (408, 429):
-                        return cause
-            except http.NETWORK_ERRORS as error:
-                cause = type(error).__name__
-            if not await RETRY.wait(attempt, deadline, asked_s):
-                return cause
+        body = orjson.dumps({"event": event, **about, "url": url, "text": text})
+        return Post(self._webhook, {"Content-Type": "application/json"}, body)

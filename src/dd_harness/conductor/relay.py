@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 RUNS_PATH = "/replica/runs"
 RELAYED = "dd-relayed"
 """The header of a request that one replica has passed to another, which passes it no further."""
-
+FIRST_LOOK_S, LAST_LOOK_S = 0.02, 0.5
+"""Between two looks at the ledger. Each wait is twice the one before."""
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ class Peers:
     def __init__(self, roster: "Roster", keys: Keys) -> None:
         self._roster = roster
         self._keys = keys
-        self._pool = http.pool()
+        self._client = http.Client(proxied=False)
 
     def pass_for(self, *what: str) -> str:
         """Only the holders of the ledger's keys can make it, and it is good for one thing."""
@@ -64,7 +65,7 @@ class Peers:
         try:
             async with (
                 self._roster.while_alive(name),
-                http.exchange(self._pool, method, url + target, sent, body) as reply,
+                self._client.exchange(method, url + target, sent, body) as reply,
             ):
                 yield reply
         except http.NETWORK_ERRORS as error:
@@ -72,7 +73,7 @@ class Peers:
             raise Unreachable from None
 
     async def close(self) -> None:
-        await self._pool.aclose()
+        await self._client.aclose()
 
 
 Released = Output | Status | Chunk
@@ -122,10 +123,6 @@ def catching_up(told: Output, shown: Released) -> list[Status | Chunk]:
             else []
         ),
     ]
-
-
-FIRST_LOOK_S, LAST_LOOK_S = 0.02, 0.5
-"""Between two looks at the ledger. Each wait is twice the one before."""
 
 
 class Tail:

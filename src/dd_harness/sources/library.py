@@ -1,20 +1,19 @@
 """All the sources of a deployment, each downloaded if need be and checked against its pin."""
 
+import asyncio
 import hashlib
 import ssl
-import time
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import aclosing
 from functools import cached_property
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import urljoin, urlsplit
 
-import httpx
-
+from dd_harness.base import http
 from dd_harness.base.config import ConfigFile
 from dd_harness.base.errors import HarnessError
 from dd_harness.base.files import PRIVATE, private_directory, replacing
-from dd_harness.base.urls import is_loopback, secure_url
+from dd_harness.base.urls import secure_url, without_query
 from dd_harness.sources.pins import Pin, SourcesFile
 from dd_harness.sources.table import Source
 from dd_sdk.documents import Json
@@ -28,56 +27,53 @@ DEADLINE_S = 1800
 
 def shown(url: str) -> str:
     """A URL without its query, where a signed one has its secret."""
-    return urlsplit(url)._replace(query="", fragment="").geturl()
+    return without_query(url)
 
 
 def download(url: str, to: Path, sha256: str | None = None, cap: int = MAX_BYTES) -> None:
     """Write the whole file, and with `sha256` the right one, or nothing."""
-    digest, size, deadline = hashlib.sha256(), 0, time.monotonic() + DEADLINE_S
     private_directory(to.parent)
-    with replacing(to, mode=PRIVATE) as file, closing(_chunks(url, cap)) as chunks:
-        for chunk in chunks:
-            if (size := size + len(chunk)) > cap:
-                raise _failed(url, f"it is over the limit of {cap} bytes")
-            if time.monotonic() > deadline:
-                raise _failed(url, f"it took over {DEADLINE_S} s")
-            digest.update(chunk)
-            file.write(chunk)
-        if sha256 not in (None, digest.hexdigest()):
-            cause = f"{shown(url)} has the sha256 {digest.hexdigest()}, not its pin {sha256}"
+    with replacing(to, mode=PRIVATE) as file:
+        found = http.blocking(_fetch(url, file.write, cap))
+        if sha256 not in (None, found):
+            cause = f"{shown(url)} has the sha256 {found}, not its pin {sha256}"
             raise HarnessError(cause, "if it has changed, pin it under a new snapshot ref")
 
 
-def _chunks(url: str, cap: int) -> Generator[bytes, None, None]:
-    start = urlsplit(url)
-    client = httpx.Client(
-        verify=ssl.create_default_context(),
-        timeout=SILENCE_S,
-        headers={"Accept-Encoding": "identity"},
-        trust_env=not is_loopback(start.hostname or ""),
-    )
+async def _fetch(url: str, write: Callable[[bytes], object], cap: int) -> str:
+    """Follow redirects to the file, write it, and return its sha256."""
+    # A store may keep a file compressed, and send it so whatever is asked for.
+    client = http.Client(ssl.create_default_context(), proxied=True, decompress=True)
+    target, digest, size, clock = url, hashlib.sha256(), 0, asyncio.get_running_loop().time
+    deadline = clock() + DEADLINE_S
     try:
-        with client:
-            target = url
+        async with aclosing(client), asyncio.timeout(SILENCE_S) as silence:
             for _ in range(MAX_REDIRECTS + 1):
-                with client.stream("GET", secure_url(target)) as response:
-                    if response.next_request is None:
-                        yield from _body(url, response, cap)
-                        return
-                    if response.next_request.url.scheme not in ("https", start.scheme):
-                        raise _failed(url, "it redirects away from HTTPS")
-                    target = str(response.next_request.url)
-    except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
-        raise _failed(url, str(error) or type(error).__name__) from None
+                async with client.exchange("GET", secure_url(target)) as reply:
+                    silence.reschedule(clock() + SILENCE_S)
+                    if reply.is_redirect and "location" in reply.headers:
+                        target = urljoin(target, reply.headers["location"].replace(" ", "%20"))
+                        if urlsplit(target).scheme not in ("https", urlsplit(url).scheme):
+                            raise _failed(url, "it redirects away from HTTPS")
+                        continue
+                    if reply.status_code != 200:
+                        raise _failed(url, f"the server answered {reply.status_code}")
+                    if int(reply.headers.get("content-length", 0)) > cap:
+                        raise http.TooLarge(cap)
+                    async for chunk in reply.chunks:
+                        if (size := size + len(chunk)) > cap:
+                            raise http.TooLarge(cap)
+                        if clock() > deadline:
+                            raise _failed(url, f"it took over {DEADLINE_S} s")
+                        digest.update(chunk)
+                        write(chunk)
+                        silence.reschedule(clock() + SILENCE_S)
+                    return digest.hexdigest()
+    except http.TooLarge:
+        raise _failed(url, f"it is over the limit of {cap} bytes") from None
+    except (*http.NETWORK_ERRORS, ValueError) as error:
+        raise _failed(url, http.describe(error)) from None
     raise _failed(url, f"it redirects more than {MAX_REDIRECTS} times")
-
-
-def _body(url: str, response: httpx.Response, cap: int) -> Iterator[bytes]:
-    if response.status_code != httpx.codes.OK:
-        raise _failed(url, f"the server answered {response.status_code}")
-    if int(response.headers.get("Content-Length", 0)) > cap:
-        raise _failed(url, f"it is over the limit of {cap} bytes")
-    return response.iter_bytes()
 
 
 def _failed(url: str, cause: str) -> HarnessError:

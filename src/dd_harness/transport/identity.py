@@ -7,7 +7,7 @@ from dd_harness.settings import Settings
 
 def build_identity(settings: Settings) -> Identity:
     if settings.oidc_issuer:
-        from dd_harness.transport.oidc import Oidc  # Authlib is slow to import
+        from dd_harness.transport.oidc import Oidc  # joserfc is slow to import
 
         return Oidc(settings)
     if settings.principal is None:

@@ -1,26 +1,24 @@
 """Signs a person in from a terminal: by device code (RFC 8628), or by a browser (RFC 8252)."""
 
+import asyncio
 import os
 import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import aclosing, contextmanager
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from queue import Empty, SimpleQueue
 from typing import Any
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
-import httpx
-from authlib.oauth2.auth import ClientAuth
-from authlib.oauth2.rfc6749.parameters import prepare_grant_uri
-from authlib.oauth2.rfc7636 import create_s256_code_challenge
-
+from dd_harness.base import http
 from dd_harness.base.errors import HarnessError, Refused
-from dd_harness.base.urls import is_loopback, secure_url
+from dd_harness.base.urls import secure_url
 from dd_harness.transport.oidc import MAX_DOCUMENT_BYTES, unverified
 from dd_harness.transport.saved_tokens import Session, TokenKind
+from dd_harness.upstream.oauth import code_challenge, form_request
 from dd_sdk.documents import DocumentError, Json, parse
 
 TIMEOUT_S = 30
@@ -32,9 +30,8 @@ _DEVICE_GRANT = "urn:ietf:params:oauth:grant-type:device_code"
 class _Declined(HarnessError):
     def __init__(self, code: object, description: object = None) -> None:
         said = f"{code}: {description}" if description else str(code)
-        remedy = "if the client has a secret, set DD_OIDC_CLIENT_SECRET" * (
-            code == "invalid_client"
-        )
+        unknown = code == "invalid_client"
+        remedy = "if the client has a secret, set DD_OIDC_CLIENT_SECRET" if unknown else ""
         super().__init__(f"the provider answered {said!r:.300}", remedy)
         self.code = code
 
@@ -103,11 +100,9 @@ def by_browser(
     state, verifier = secrets.token_urlsafe(24), secrets.token_urlsafe(48)
     with _callback(port, state) as (back, answers):
         page = provider.endpoint("authorization")
-        pkce = {
-            "code_challenge": create_s256_code_challenge(verifier),  # type: ignore[no-untyped-call]
-            "code_challenge_method": "S256",
-        }
-        show(prepare_grant_uri(page, session.client_id, "code", back, state=state, **asked, **pkce))
+        query = {"response_type": "code", "client_id": session.client_id, "redirect_uri": back}
+        pkce = {"code_challenge": code_challenge(verifier), "code_challenge_method": "S256"}
+        show(page + ("&" if "?" in page else "?") + urlencode(query | asked | pkce | {"state": state}))
         try:
             answer = answers.get(timeout=WAIT_S)
         except Empty:
@@ -153,23 +148,23 @@ def _ask(url: str, client: Session | None = None, form: Json | None = None) -> J
     headers, body = {"Accept": "application/json"}, None
     if client and form:
         secret = os.environ.get("DD_OIDC_CLIENT_SECRET")
-        auth = ClientAuth(client.client_id, secret, client.secret_by if secret else "none")
-        headers["Content-Type"] = "application/x-www-form-urlencoded"
-        _, headers, body = auth.prepare("POST", url, headers, urlencode(form))  # type: ignore[no-untyped-call]
-    direct, raw = is_loopback(urlsplit(url).hostname or ""), b""
-    try:
-        with (
-            httpx.Client(timeout=TIMEOUT_S, trust_env=not direct) as pool,
-            pool.stream("POST" if form else "GET", url, headers=headers, content=body) as reply,
+        headers, body = form_request(client.client_id, secret, client.secret_by, form)
+
+    async def exchange() -> tuple[http.Response, bytes]:
+        async with (
+            asyncio.timeout(TIMEOUT_S),
+            aclosing(http.Client(proxied=True)) as issuer,
+            issuer.exchange("POST" if form else "GET", url, headers, body) as reply,
         ):
-            for chunk in reply.iter_bytes():
-                if len(raw := raw + chunk) > MAX_DOCUMENT_BYTES:
-                    raise HarnessError(f"{url} answered with over {MAX_DOCUMENT_BYTES} bytes")
+            return reply, await http.read(reply, MAX_DOCUMENT_BYTES)
+
+    try:
+        reply, raw = http.blocking(exchange())
         answer = parse(raw)
-    except (httpx.HTTPError, httpx.InvalidURL) as error:
-        raise HarnessError(
-            f"{url} cannot be reached ({str(error) or type(error).__name__})"
-        ) from None
+    except http.TooLarge:
+        raise HarnessError(f"{url} answered with over {MAX_DOCUMENT_BYTES} bytes") from None
+    except http.NETWORK_ERRORS as error:
+        raise HarnessError(f"{url} cannot be reached ({http.describe(error)})") from None
     except DocumentError:
         answer = None
     if isinstance(answer, dict) and "error" in answer:

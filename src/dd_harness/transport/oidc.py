@@ -12,7 +12,6 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-import httpx
 from joserfc import jwk, jws
 from joserfc.errors import ExpiredTokenError, InvalidClaimError, JoseError, MissingClaimError
 from joserfc.jwt import JWTClaimsRegistry
@@ -28,10 +27,29 @@ from dd_sdk.documents import DocumentError, Json, parse
 LEEWAY_S = 60
 MAX_NAME_LENGTH = 256
 """For a subject, a tenant and a name."""
+FETCH_TIMEOUT_S = 5.0
+"""For discovery and keys together."""
+MAX_DOCUMENT_BYTES = 2**20
+MAX_KEYS = 100
+MIN_RSA_BITS = 2048
+COOL_DOWN_S = 5.0
+"""Between fetches, so that made-up key ids cannot turn the harness on its issuer."""
+FRESH_S = 300.0
+"""Older keys still serve while new ones are fetched behind the call."""
+STALE_S = 3600.0
+"""Older keys are not trusted, even if the issuer is down: it may have withdrawn them."""
+ALGORITHMS = (
+    *("RS256", "RS384", "RS512", "PS256", "PS384", "PS512"),
+    *("ES256", "ES384", "ES512", "EdDSA", "Ed25519"),
+)
+MAX_TOKEN_LENGTH = 16 * 1024
+MAX_REMEMBERED = 4096
 
 _CLOCK_FAULTS = {"iat": "was issued in the future", "nbf": "is not valid yet"}
 _BLANKS = re.compile(r"[\s\x00-\x1f\x7f-\x9f]+")
 _CLIENT_CLAIMS = ("client_id", "azp", "appid", "cid", "clientId")
+
+log = logging.getLogger(__name__)
 
 
 def unauthenticated(reason: str) -> Refused:
@@ -167,27 +185,12 @@ def _words(value: Any) -> frozenset[str]:
     return _roles(value.split() if isinstance(value, str) else value)
 
 
-FETCH_TIMEOUT_S = 5.0
-"""For discovery and keys together."""
-MAX_DOCUMENT_BYTES = 2**20
-MAX_KEYS = 100
-MIN_RSA_BITS = 2048
-COOL_DOWN_S = 5.0
-"""Between fetches, so that made-up key ids cannot turn the harness on its issuer."""
-FRESH_S = 300.0
-"""Older keys still serve while new ones are fetched behind the call."""
-STALE_S = 3600.0
-"""Older keys are not trusted, even if the issuer is down: it may have withdrawn them."""
-
-log = logging.getLogger(__name__)
-
-
 class Issuer:
     def __init__(self, url: str, clock: Callable[[], float]) -> None:
         self.url = url
         self.discovery_url = f"{url.rstrip('/')}/.well-known/openid-configuration"
         self._clock = clock
-        self._pool = http.pool()
+        self._client = http.Client(proxied=True)
         self._background = Background()
         self._fetching: asyncio.Task[None] | None = None
         self._keys: tuple[jwk.Key, ...] = ()
@@ -228,7 +231,7 @@ class Issuer:
 
     async def close(self) -> None:
         await self._background.close()
-        await self._pool.aclose()
+        await self._client.aclose()
 
     def _age(self) -> float:
         return _since(self._fetched, self._clock())
@@ -265,18 +268,17 @@ class Issuer:
             raise HarnessError(f"the issuer's jwks_uri is {jwks_uri!r:.300}", str(error)) from None
 
     async def _get(self, url: str) -> Json:
-        headers = {"Accept": "application/json", "Accept-Encoding": "identity"}
+        headers = {"Accept": "application/json"}
         try:
-            async with http.exchange(self._pool, "GET", url, headers) as response:
+            async with self._client.exchange("GET", url, headers) as response:
                 if response.status_code != 200:
                     remedy = "redirects are not followed" if response.is_redirect else ""
                     raise HarnessError(f"{url} answered HTTP {response.status_code}", remedy)
                 document = parse(await http.read(response, MAX_DOCUMENT_BYTES))
         except (http.TooLarge, DocumentError) as error:
             raise HarnessError(f"{url} cannot be read: {error}") from None
-        except (*http.NETWORK_ERRORS, httpx.InvalidURL, UnicodeError) as error:
-            cause = str(error) or type(error).__name__
-            raise HarnessError(f"{url} cannot be reached ({cause})") from None
+        except http.NETWORK_ERRORS as error:
+            raise HarnessError(f"{url} cannot be reached ({http.describe(error)})") from None
         if not isinstance(document, dict):
             raise HarnessError(f"{url} is not a JSON object")
         return document
@@ -297,14 +299,6 @@ def _signing_key(entry: Any) -> jwk.Key | None:
             if not isinstance(key, jwk.RSAKey) or key.public_key.key_size >= MIN_RSA_BITS:
                 return key
     return None
-
-
-ALGORITHMS = (
-    *("RS256", "RS384", "RS512", "PS256", "PS384", "PS512"),
-    *("ES256", "ES384", "ES512", "EdDSA", "Ed25519"),
-)
-MAX_TOKEN_LENGTH = 16 * 1024
-MAX_REMEMBERED = 4096
 
 
 class _Registry(jws.JWSRegistry):

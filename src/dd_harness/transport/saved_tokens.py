@@ -59,7 +59,7 @@ def kept_token(url: str) -> str | None:
             fcntl.flock(lock, fcntl.LOCK_EX)
             session = Session.model_validate_json(path.read_bytes())
             if session.expires - EARLY_S < time.time() and session.refresh_token:
-                from dd_harness.transport.login import renewed  # Authlib is slow to import
+                from dd_harness.transport.login import renewed  # aiohttp is slow to import
 
                 keep(url, session := renewed(session))
     except (OSError, ValidationError):

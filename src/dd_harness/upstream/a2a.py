@@ -12,11 +12,10 @@ import re
 from base64 import b64encode
 from collections import OrderedDict
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Mapping
-from contextlib import aclosing, suppress
+from contextlib import aclosing, closing, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self, TypeVar
 
-import httpx
 import orjson
 
 from dd_harness.base import http
@@ -43,7 +42,7 @@ from dd_harness.upstream.breaker import Breaker
 from dd_harness.upstream.discovery import Discovery, Endpoint, Link
 from dd_sdk.documents import DocumentError, Json
 
-_NONSENSE = (DocumentError, Malformed, http.TooLarge, httpx.DecodingError)
+_NONSENSE = (DocumentError, Malformed, http.TooLarge, http.Compressed)
 ERRORS = (ErrorReply, http.NoCredentials, *_NONSENSE, *http.NETWORK_ERRORS)
 
 _REFUSALS = frozenset({-32700, -32600, -32601, -32602, -32001, -32004, -32005, -32008, -32009})
@@ -303,7 +302,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 
 
 class Client:
-    """For one call. Every way in which it fails is a `faults.Fault`."""
+    """For one call. Every way in which it fails is a `Fault`."""
 
     def __init__(
         self,
@@ -341,7 +340,7 @@ class Client:
         failures: list[Fault] = []
         while True:
             try:
-                async with aclosing(await self._send(operation, params)) as reply:
+                with closing(await self._send(operation, params)) as reply:
                     if _is_stream(reply) or not reply.is_success:
                         async with aclosing(self._results_in(operation, reply)) as results:
                             return await anext(results, None)
@@ -396,13 +395,11 @@ class Client:
         heard = False
         while True:
             try:
-                async with (
-                    aclosing(await self._send(operation, params)) as reply,
-                    aclosing(self._results_in(operation, reply)) as results,
-                ):
-                    async for result in results:
-                        heard = True
-                        yield result
+                with closing(await self._send(operation, params)) as reply:
+                    async with aclosing(self._results_in(operation, reply)) as results:
+                        async for result in results:
+                            heard = True
+                            yield result
                 return
             except _FAILURES as error:
                 failures.append(_as_fault(error))

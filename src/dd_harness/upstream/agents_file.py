@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-import httpx
 from pydantic import AfterValidator, Field, model_validator
 
 from dd_harness.base.config import ConfigFile, Mistake, Section, Words
@@ -31,16 +30,7 @@ def _agent_name(name: str) -> str:
     return name
 
 
-def _sendable(url: str) -> str:
-    try:
-        httpx.URL(url)
-    except httpx.InvalidURL:
-        raise ValueError("give a URL such as http://127.0.0.1:8101") from None
-    return url
-
-
 AgentName = Annotated[str, AfterValidator(_agent_name)]
-AgentUrl = Annotated[HttpUrl, AfterValidator(_sendable)]
 
 
 class AgentOptions(Section):
@@ -66,12 +56,12 @@ class AgentOptions(Section):
 
 class AgentEntry(AgentOptions):
     name: AgentName
-    url: AgentUrl
+    url: HttpUrl
     """The agent's base URL, or its card's whole URL."""
     disabled: bool = False
-    endpoint: AgentUrl | None = None
+    endpoint: HttpUrl | None = None
     """Where to call the agent, whatever address its card gives."""
-    allow_origins: tuple[AgentUrl, ...] = ()
+    allow_origins: tuple[HttpUrl, ...] = ()
     """Other origins on which the agent's card may place its endpoint."""
     max_reply_bytes: int = Field(16 * 2**20, ge=1024, le=2**28)
     card_refresh_s: float = Field(60, gt=0, le=86400)

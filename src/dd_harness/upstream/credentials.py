@@ -14,6 +14,7 @@ from typing import Any, Literal, NoReturn, Self
 from pydantic import Field, model_validator
 
 from dd_harness.base import http
+from dd_harness.upstream.oauth import Tokens
 from dd_harness.base.config import FilePath, Mistake, Section, Words
 from dd_harness.base.urls import SecureUrl
 
@@ -187,17 +188,15 @@ class Credentials:
         self._reread_at = self._renewable_at = 0.0
         self._tokens = None
         if oauth := auth.oauth:
-            from dd_harness.upstream.oauth import Tokens  # Authlib is slow to import
-
             # The issuer may be a public one, whatever authority the server itself has.
-            transport = http.pool(tls.context(system_too=True) if tls else None)
-            self._tokens = Tokens(oauth, lambda: self._values[oauth.client_secret], transport)
+            client = http.Client(tls.context(system_too=True) if tls else None, proxied=True)
+            self._tokens = Tokens(oauth, lambda: self._values[oauth.client_secret], client)
         for secret in (auth.bearer, auth.api_key, oauth.client_secret if oauth else None):
             if secret:
                 self._values[secret] = secret.read()
 
     async def headers(self) -> dict[str, str]:
-        """Raises `outbound.NoCredentials`."""
+        """Raises `http.NoCredentials`."""
         if self._values and time.monotonic() >= self._reread_at:
             self._reread()
         auth, headers = self._auth, {}

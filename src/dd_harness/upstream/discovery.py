@@ -4,17 +4,15 @@ import asyncio
 import logging
 import time
 from collections.abc import Mapping
-from contextlib import AsyncExitStack, aclosing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote, urljoin, urlsplit
 
-import httpx
-
 from dd_harness.base import http
 from dd_harness.base.jobs import Flight
 from dd_harness.base.scrub import scrub
-from dd_harness.base.urls import http_url, origin
+from dd_harness.base.urls import as_sent, http_url, origin, without_query
 from dd_harness.domain.a2a import DIALECTS, Dialect
 from dd_harness.domain.card import BadCard, Card
 from dd_harness.domain.events import AgentFailed
@@ -22,11 +20,25 @@ from dd_harness.upstream.agents_file import AgentEntry
 from dd_harness.upstream.credentials import Auth, Credentials
 from dd_sdk.documents import DocumentError, parse
 
+CARD_PATHS = ("/.well-known/agent-card.json", "/.well-known/agent.json")
+"""The second is where agents kept their cards before A2A 0.3."""
+CARD_TIMEOUT_S = 5.0
+MAX_CARD_BYTES = 2**20
+
+_REFRESH_AGAIN_S = 5.0
+_ITSELF = frozenset({"localhost", "127.0.0.1", "::1", "0.0.0.0", "::"})
+"""What a server calls itself when nobody has told it its name."""
+
+log = logging.getLogger(__name__)
+
 
 class Link:
+    """Requests to one agent, with its credentials, which are removed from what it sends back."""
+
     def __init__(self, entry: AgentEntry, transport: http.Transport | None) -> None:
         auth, tls = (Auth(), None) if entry.disabled else (entry.auth, entry.tls)
-        self._transport = transport or http.pool(tls.context() if tls else None)
+        context, external = tls.context() if tls else None, entry.boundary == "external"
+        self._transport = transport or http.Client(context, proxied=external)
         self._credentials = Credentials(auth, tls)
         self._plain: tuple[str, ...] = ()
         self._forms: tuple[str, ...] = ()
@@ -44,16 +56,16 @@ class Link:
     ) -> http.Response:
         """A request that meets 401 is sent once more if its credentials could be renewed."""
         own = await self._credentials.headers()
-        reply = await http.send(self._transport, method, url, {**headers, **own}, body)
+        reply = await self._transport.send(method, url, {**headers, **own}, body)
         if reply.status_code != 401:
             return reply
-        async with AsyncExitStack() as unwanted:
-            unwanted.push_async_callback(reply.aclose)
+        with ExitStack() as unwanted:
+            unwanted.callback(reply.close)
             if not await self._credentials.renewed(own):
                 unwanted.pop_all()
                 return reply
         own = await self._credentials.headers()
-        return await http.send(self._transport, method, url, {**headers, **own}, body)
+        return await self._transport.send(method, url, {**headers, **own}, body)
 
     def parse(self, raw: bytes) -> Any:
         """What the agent sent, less any secret. Raises `DocumentError`."""
@@ -71,7 +83,7 @@ class Link:
     def status(self, reply: http.Response) -> str:
         """An unwelcome status for the operator, with what to do about it."""
         said = f"HTTP {reply.status_code}"
-        if 300 <= reply.status_code < 400:
+        if reply.is_redirect:
             target = self.excerpt(reply.headers.get("location", ""))
             return f"{said}, to {target}; redirects are not followed, so correct url or endpoint"
         return f"{said}; check auth in agents.yaml" if reply.status_code in (401, 403) else said
@@ -79,18 +91,6 @@ class Link:
     async def close(self) -> None:
         await self._credentials.close()
         await self._transport.aclose()
-
-
-CARD_PATHS = ("/.well-known/agent-card.json", "/.well-known/agent.json")
-"""The second is where agents kept their cards before A2A 0.3."""
-CARD_TIMEOUT_S = 5.0
-MAX_CARD_BYTES = 2**20
-
-_REFRESH_AGAIN_S = 5.0
-_ITSELF = frozenset({"localhost", "127.0.0.1", "::1", "0.0.0.0", "::"})
-"""What a server calls itself when nobody has told it its name."""
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -153,9 +153,9 @@ class Discovery:
                 self.known = await asyncio.to_thread(self._read, published)
         except _NotServed as error:
             raise self._failed("the agent cannot be reached", str(error)) from None
-        except (BadCard, DocumentError, http.TooLarge, httpx.DecodingError) as error:
+        except (BadCard, DocumentError, http.TooLarge, http.Compressed) as error:
             self.known = None
-            cause = f"the card of {_shown(self._entry.url)} is unusable: {error}"
+            cause = f"the card of {without_query(self._entry.url)} is unusable: {error}"
             raise self._failed("the agent's card is unusable", cause) from None
         if self.reachable is False:
             log.info("%r is available", self._entry.name)
@@ -177,18 +177,18 @@ class Discovery:
         try:
             async with asyncio.timeout(CARD_TIMEOUT_S):
                 for url in urls:
-                    async with aclosing(await self._link.send("GET", url, headers)) as reply:
+                    with closing(await self._link.send("GET", url, headers)) as reply:
                         if reply.is_success:
                             return await http.read(reply, MAX_CARD_BYTES)
                     if reply.status_code != 404:
-                        raise _NotServed(f"{_shown(url)} answers {self._link.status(reply)}")
+                        raise _NotServed(f"{without_query(url)} answers {self._link.status(reply)}")
         except http.NoCredentials as error:
             raise _NotServed(error) from None
-        except httpx.DecodingError:
+        except http.Compressed:
             raise
         except http.NETWORK_ERRORS as error:
-            raise _NotServed(f"{_shown(url)} cannot be read: {http.describe(error)}") from None
-        raise _NotServed(f"{_shown(urls[0])} answers HTTP 404; check url")
+            raise _NotServed(f"{without_query(url)} cannot be read: {http.describe(error)}") from None
+        raise _NotServed(f"{without_query(urls[0])} answers HTTP 404; check url")
 
     def _read(self, published: bytes) -> Endpoint:
         card = Card.read(self._link.parse(published))
@@ -209,18 +209,18 @@ class Discovery:
         """The URL to call for one that the card offers."""
         entry = self._entry
         try:
-            url = str(httpx.URL(http_url(urljoin(entry.url, offered))))
-        except (ValueError, httpx.InvalidURL):
+            url = str(as_sent(http_url(urljoin(entry.url, offered))))
+        except ValueError:
             raise BadCard("its endpoint is not an HTTP URL; set endpoint in agents.yaml") from None
-        if origin(url) in {origin(str(httpx.URL(u))) for u in (entry.url, *entry.allow_origins)}:
+        if origin(url) in {origin(str(as_sent(u))) for u in (entry.url, *entry.allow_origins)}:
             return url
         theirs = urlsplit(url)
         if theirs.hostname in _ITSELF:
             # Read as the registered host, so that nothing is sent anywhere new.
-            meant = str(httpx.URL(url).copy_with(host=httpx.URL(entry.url).host))
-            if origin(meant) == origin(entry.url):
+            meant = str(as_sent(url).with_host(as_sent(entry.url).raw_host or ""))
+            if origin(meant) == origin(str(as_sent(entry.url))):
                 return meant
-        cause = f"its endpoint {_shown(url)[:200]!r} is on another origin"
+        cause = f"its endpoint {without_query(url)[:200]!r} is on another origin"
         raise BadCard(f"{cause}; in agents.yaml, list that in allow_origins or set endpoint")
 
 
@@ -231,8 +231,3 @@ def _card_urls(url: str) -> list[str]:
     base = parts.path.rstrip("/")
     usual = [parts._replace(path=base + path).geturl() for path in CARD_PATHS]
     return [*usual, url] if base else usual
-
-
-def _shown(url: str) -> str:
-    """Some hosts take their key in the query."""
-    return url.partition("?")[0]

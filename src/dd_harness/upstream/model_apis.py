@@ -12,8 +12,8 @@ from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
-import httpx
 import orjson
 
 from dd_harness.base import http
@@ -64,12 +64,13 @@ class Endpoint:
     def __init__(self, entry: TargetEntry, api: Api) -> None:
         self._entry = entry
         self._api = api
-        base = httpx.URL(entry.url or "")
+        base = urlsplit(entry.url or "")
         path = base.path.rstrip("/").removesuffix(api.path)  # people give either
         if api.path.startswith("/v1/"):
             path = path.removesuffix("/v1")
-        self._url = base.copy_with(path=path + api.path)
-        self._pool = http.pool(entry.tls.context() if entry.tls else None)
+        self._url = base._replace(path=path + api.path).geturl()
+        tls = entry.tls.context() if entry.tls else None
+        self._client = http.Client(tls, proxied=entry.boundary == "external")
         self._credentials = Credentials(entry.credentials, entry.tls)
         self._retry = Retry(attempts=entry.retries + 1, first_wait_s=FIRST_WAIT_S)
 
@@ -86,7 +87,7 @@ class Endpoint:
 
     async def close(self) -> None:
         await self._credentials.close()
-        await self._pool.aclose()
+        await self._client.aclose()
 
     async def _attempt(self, body: bytes, reply: ModelReply) -> None:
         reply.attempts += 1
@@ -95,7 +96,7 @@ class Endpoint:
                 own = await self._credentials.headers()
                 reply.secrets = self._credentials.secrets
                 headers = {"Content-Type": "application/json", **self._api.headers, **own}
-                async with http.exchange(self._pool, "POST", self._url, headers, body) as got:
+                async with self._client.exchange("POST", self._url, headers, body) as got:
                     to_begin.reschedule(None)
                     if got.status_code == 401:  # for the next call
                         with suppress(http.NoCredentials):
@@ -107,13 +108,13 @@ class Endpoint:
         except http.NoCredentials as error:
             reply.turned_away += 1
             if error.wait_s is None:
-                raise Refused("model-error", "no access token was to be had; check auth") from None
+                raise Refused("model-error", "could not get an access token; check auth") from None
             raise _Passing("model-unavailable", "its issuer is down", error.wait_s) from None
-        except httpx.DecodingError as error:
+        except http.Compressed as error:
             raise Refused("model-error", str(error)) from None
         except http.NETWORK_ERRORS as error:
             reply.turned_away += http.never_sent(error)
-            late = isinstance(error, TimeoutError | httpx.TimeoutException)
+            late = isinstance(error, TimeoutError)
             cause = scrub(http.describe(error), reply.secrets)
             raise _Passing("model-timeout" if late else "model-unavailable", cause) from None
 

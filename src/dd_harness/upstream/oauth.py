@@ -1,23 +1,25 @@
-"""Access tokens by the OAuth client credentials grant."""
+"""OAuth as a client: its form requests, PKCE, and tokens by the client credentials grant."""
 
 import asyncio
+import hashlib
 import time
-from collections.abc import Callable
+from base64 import b64encode, urlsafe_b64encode
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
-
-from authlib.oauth2.auth import ClientAuth
-from authlib.oauth2.client import DEFAULT_HEADERS
-from authlib.oauth2.rfc6749.parameters import prepare_token_request
+from typing import TYPE_CHECKING
+from urllib.parse import quote_plus, urlencode
 
 from dd_harness.base import http
 from dd_harness.base.jobs import Flight
 from dd_harness.base.retry import LOST, REFUSED, retry_after
-from dd_harness.upstream.credentials import MAX_SECRET_BYTES, OAuth
 from dd_sdk.documents import DocumentError, Json, parse
+
+if TYPE_CHECKING:
+    from dd_harness.upstream.credentials import OAuth
 
 TOKEN_TIMEOUT_S = 10.0
 MAX_REPLY_BYTES = 2**16
+MAX_TOKEN_LENGTH = 16384
 DEFAULT_LIFETIME_S = 300.0
 """Of a token that comes without `expires_in`."""
 
@@ -33,21 +35,37 @@ _ERROR_CODES = (
 """The standard ones. Nothing else of the issuer's reply is repeated, since it may quote ours."""
 
 
+def form_request(
+    client_id: str, secret: str | None, method: str, fields: Mapping[str, str | None]
+) -> tuple[dict[str, str], bytes]:
+    """The headers and body of a client's POST to its issuer. Empty fields are left out."""
+    headers = {"Accept": "application/json", "Content-Type": "application/x-www-form-urlencoded"}
+    if secret and method == "client_secret_basic":
+        pair = f"{quote_plus(client_id)}:{quote_plus(secret)}"  # RFC 6749, section 2.3.1
+        headers["Authorization"] = f"Basic {b64encode(pair.encode()).decode()}"
+    else:
+        fields = {**fields, "client_id": client_id, "client_secret": secret}
+    return headers, urlencode({name: value for name, value in fields.items() if value}).encode()
+
+
+def code_challenge(verifier: str) -> str:
+    """PKCE's S256 (RFC 7636)."""
+    return urlsafe_b64encode(hashlib.sha256(verifier.encode()).digest()).rstrip(b"=").decode()
+
+
 class Tokens:
     """Keeps one token, and fetches the next before it expires."""
 
-    def __init__(
-        self, options: OAuth, secret: Callable[[], str], transport: http.Transport
-    ) -> None:
+    def __init__(self, options: "OAuth", secret: Callable[[], str], client: http.Client) -> None:
         self._options = options
         self._secret = secret
-        self._transport = transport
+        self._client = client
         self._token = ""
         self._renew_at = self._expires_at = 0.0
         self._fetching = Flight(self._fetch)
 
     async def current(self) -> str:
-        """Raises `outbound.NoCredentials`."""
+        """Raises `http.NoCredentials`."""
         now = time.monotonic()
         if now >= self._expires_at:
             return await self._fetching.result()
@@ -61,13 +79,13 @@ class Tokens:
 
     async def close(self) -> None:
         self._fetching.cancel()
-        await self._transport.aclose()
+        await self._client.aclose()
 
     async def _fetch(self) -> str:
         asked_at, reply = time.monotonic(), await self._ask()
         token = reply.get("access_token")
         usable = isinstance(token, str) and token.isascii() and token.isprintable()
-        if not usable or not 0 < len(str(token)) <= MAX_SECRET_BYTES:
+        if not usable or not 0 < len(str(token)) <= MAX_TOKEN_LENGTH:
             raise self._failed("its reply holds no access_token")
         if str(reply.get("token_type", "bearer")).lower() != "bearer":
             raise self._failed("its token is not a bearer token")
@@ -80,18 +98,17 @@ class Tokens:
 
     async def _ask(self) -> Json:
         options = self._options
-        form = prepare_token_request(
-            "client_credentials",
-            scope=" ".join(options.scopes) or None,
-            audience=options.audience,
-            resource=options.resource,
-        )
-        client: Any = ClientAuth(options.client_id, self._secret(), options.method)
-        url, headers, form = client.prepare("POST", options.token_url, dict(DEFAULT_HEADERS), form)
+        fields = {
+            "grant_type": "client_credentials",
+            "scope": " ".join(options.scopes),
+            "audience": options.audience,
+            "resource": options.resource,
+        }
+        headers, form = form_request(options.client_id, self._secret(), options.method, fields)
         try:
             async with (
                 asyncio.timeout(TOKEN_TIMEOUT_S),
-                http.exchange(self._transport, "POST", url, headers, form.encode()) as reply,
+                self._client.exchange("POST", options.token_url, headers, form) as reply,
             ):
                 raw = await http.read(reply, MAX_REPLY_BYTES)
         except http.TooLarge as error:

@@ -9,13 +9,13 @@ from dataclasses import replace
 from html import escape
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
-from authlib.oauth2.rfc7636 import create_s256_code_challenge
 from joserfc import jwk, jwt
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Response
 from starlette.routing import Route
 
+from dd_harness.upstream.oauth import code_challenge
 from dd_harness.base.urls import is_loopback
 from dd_harness.domain.principal import Identity, Principal
 from dd_harness.workbench.files import HEADERS, STATIC
@@ -113,7 +113,7 @@ class DemoIssuer:
             time.monotonic() > until
             or form.get("redirect_uri") != asked["redirect_uri"]
             or not verifier.isascii()
-            or create_s256_code_challenge(verifier) != asked["code_challenge"]  # type: ignore[no-untyped-call]
+            or code_challenge(verifier) != asked["code_challenge"]
         ):
             return JSONResponse({"error": "invalid_grant"}, 400)
         (name, roles, _), issued = PEOPLE[asked["person"]], int(time.time())

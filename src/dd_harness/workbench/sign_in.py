@@ -11,11 +11,11 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from authlib.oauth2.rfc7636 import create_s256_code_challenge
 from pydantic import BaseModel, Field
 from starlette.responses import Response
 from starlette.routing import BaseRoute
 
+from dd_harness.upstream.oauth import code_challenge
 from dd_harness.base.errors import HarnessError, Refused
 from dd_harness.transport import http, login
 from dd_harness.transport.oidc import FRESH_S, unverified
@@ -64,7 +64,7 @@ class _Issuer:
         # An issuer may ignore PKCE, and this route would then lend the client's secret to whoever
         # has seen a code. So the page sends its challenge as the nonce too.
         nonce = unverified(redeemed.token.encode())[1].get("nonce")
-        if nonce != create_s256_code_challenge(asked.code_verifier):  # type: ignore[no-untyped-call]
+        if nonce != code_challenge(asked.code_verifier):
             raise Refused("unauthenticated", "the token's nonce is not that of this sign-in")
         return Token(id_token=redeemed.token)
 

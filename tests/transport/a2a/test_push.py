@@ -144,7 +144,7 @@ def webhook_at(url):
 async def test_retries_and_the_backlog_are_bounded(
     world, hook, name, tmp_path, monkeypatch, caplog
 ):
-    monkeypatch.setattr(push, "PAUSES_S", (0, 0, 0))
+    monkeypatch.setattr("dd_harness.base.webhooks.PAUSES_S", (0, 0, 0))
     world.webhook.statuses[name] = [500] * 4
     monkeypatch.setattr(push, "CLOSING_GRACE_S", 30)
     async with make_conductor(tmp_path) as conductor:

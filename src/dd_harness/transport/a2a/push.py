@@ -8,14 +8,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
-import httpx
 import orjson
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from dd_harness.base import http
 from dd_harness.base.errors import Refused, once_begun
 from dd_harness.base.jobs import Background, Jobs, despite_outage
-from dd_harness.base.urls import http_url
+from dd_harness.base.urls import as_sent, http_url
+from dd_harness.base.webhooks import Post, Sender
 from dd_harness.conductor.harness import Harness
 from dd_harness.conductor.run import Began, Update
 from dd_harness.conductor.tasks import own_task
@@ -34,9 +33,20 @@ MAX_CONFIGS = 8
 MAX_CHANGES = 128
 """To one task's configs. Deleting is always possible."""
 MAX_FIELD_LENGTH = 4096
+MAX_QUEUED = 64
+"""For one webhook. A longer backlog is replaced by the task as it stands."""
+MAX_WEBHOOKS = 1024
+"""With notifications waiting, at one time."""
+BEHIND_S = 0.05
+"""Between two looks at whether a webhook has taken its earlier events."""
+CLOSING_GRACE_S = 5.0
+JOB = "push"
 
 _FIELDS = {"id": str, "url": str, "token": str, "authentication": dict}
+_WHICH = {"taskId": str, "id": str}
 _NONCE_BYTES = 12
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -45,7 +55,7 @@ class Webhook:
     """A `TaskPushNotificationConfig`."""
     dialect: tuple[str, str]
     direct: bool
-    """The dialect and the door in which it was made, and in which its notifications speak."""
+    """The dialect and the endpoint at which it was made, and in which its notifications speak."""
 
 
 @dataclass
@@ -81,12 +91,10 @@ def checked(given: object, place: str, hosts: Sequence[str]) -> Json:
 
 def is_listed(url: str, hosts: Sequence[str]) -> bool:
     try:
-        parsed = httpx.URL(http_url(url))  # the parser that will send to it
-    except (ValueError, httpx.InvalidURL):
+        parsed = as_sent(http_url(url))
+    except ValueError:
         return False
-    host = parsed.raw_host.decode().lower()
-    host = f"[{host}]" if ":" in host else host
-    port = parsed.port or {"http": 80, "https": 443}[parsed.scheme]
+    host, port = (parsed.host_subcomponent or "").lower(), parsed.port
     return any(listed.lower() in (host, f"{host}:{port}") for listed in hosts)
 
 
@@ -145,21 +153,6 @@ class Configs:
         return AESGCM(bytes.fromhex("".join(halves)))
 
 
-TIMEOUT_S = 10.0
-PAUSES_S = (0.5, 2.0, 8.0)
-"""Between the attempts at one notification."""
-MAX_QUEUED = 64
-"""For one webhook. A longer backlog is replaced by the task as it stands."""
-MAX_WEBHOOKS = 1024
-"""With notifications waiting, at one time."""
-BEHIND_S = 0.05
-"""Between two looks at whether a webhook has taken its earlier events."""
-CLOSING_GRACE_S = 5.0
-JOB = "push"
-
-log = logging.getLogger(__name__)
-
-
 @dataclass
 class _Outbox:
     """Events that no job has yet."""
@@ -175,7 +168,7 @@ class Delivery:
         self._configs = configs
         self._jobs = jobs
         self._hosts = hosts
-        self._transport = http.pool()
+        self._sender = Sender()
         self._outboxes: dict[tuple[str, str], _Outbox] = {}
         self._handing = Background()
         self._sending = 0
@@ -198,8 +191,8 @@ class Delivery:
 
     async def close(self) -> None:
         await self._handing.close(grace_s=1.0)
-        await self._jobs.close()  # they use the transport
-        await self._transport.aclose()
+        await self._jobs.close()  # they use the sender
+        await self._sender.close()
 
     async def _hand_over(self, task_id: str, config_id: str) -> None:
         outbox, key = self._outboxes[task_id, config_id], content_hash([task_id, config_id])
@@ -229,46 +222,33 @@ class Delivery:
             self._sending -= 1
 
     async def _deliver(self, task_id: str, config_id: str, event: Json) -> None:
-        for pause in (0, *PAUSES_S):
-            await asyncio.sleep(pause)
-            # It may have been deleted or erased meanwhile, on any replica.
+        host = None
+
+        async def wanted() -> Post | None:
+            nonlocal host
+            # The config may have been deleted or erased meanwhile, on any replica.
             known = await despite_outage(partial(self._configs.read, Webhooks(task_id)))
             webhook = known.by_id.get(config_id)
             if webhook is None or not is_listed(webhook.config["url"], self._hosts):
-                return
-            try:
-                status = await self._attempt(webhook, event)
-            except http.NETWORK_ERRORS as error:
-                cause = type(error).__name__
-                continue
-            if 200 <= status < 300:
-                return
-            cause = f"HTTP {status}"
-            if status < 500 and status not in (408, 429):
-                break
-        assert webhook
-        host = httpx.URL(webhook.config["url"]).host  # the rest may be secret
-        log.warning("a push for task %s to %s is given up: %s", task_id, host, cause)
+                return None
+            host = as_sent(webhook.config["url"]).host  # the rest may be secret
+            return _notification(webhook, event)
 
-    async def _attempt(self, webhook: Webhook, event: Json) -> int:
-        config, dialect = webhook.config, DIALECTS[webhook.dialect]
-        headers = {"A2A-Version": dialect.version, "Content-Type": "application/a2a+json"}
-        if webhook.dialect[1] == "0" and "task" in event:
-            headers["Content-Type"] = "application/json"
-            event = dialect.translation.write("task", event["task"])
-        if token := config.get("token"):
-            headers["X-A2A-Notification-Token"] = token
-        if credentials := config.get("authentication", {}).get("credentials"):
-            headers["Authorization"] = f"{config['authentication']['scheme']} {credentials}"
-        body = orjson.dumps(event)
-        async with (
-            asyncio.timeout(TIMEOUT_S),
-            http.exchange(self._transport, "POST", config["url"], headers, body) as reply,
-        ):
-            return reply.status_code
+        if cause := await self._sender.deliver(wanted):
+            log.warning("a push for task %s to %s is given up: %s", task_id, host, cause)
 
 
-_WHICH = {"taskId": str, "id": str}
+def _notification(webhook: Webhook, event: Json) -> Post:
+    config, dialect = webhook.config, DIALECTS[webhook.dialect]
+    headers = {"A2A-Version": dialect.version, "Content-Type": "application/a2a+json"}
+    if webhook.dialect[1] == "0" and "task" in event:
+        headers["Content-Type"] = "application/json"
+        event = dialect.translation.write("task", event["task"])
+    if token := config.get("token"):
+        headers["X-A2A-Notification-Token"] = token
+    if credentials := config.get("authentication", {}).get("credentials"):
+        headers["Authorization"] = f"{config['authentication']['scheme']} {credentials}"
+    return Post(config["url"], headers, orjson.dumps(event))
 
 
 @dataclass
