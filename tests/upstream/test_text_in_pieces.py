@@ -15,7 +15,8 @@ from dd_harness.domain.answer import Output, answer_text
 from dd_harness.domain.events import Chunk, Status
 from dd_harness.testing import make_conductor
 from dd_harness.testing.kit import PERMISSIVE
-from dd_harness.upstream.a2a import Pieces, RemoteAgent
+from dd_harness.upstream.a2a import RemoteAgent
+from dd_harness.upstream.redaction import Pieces
 from dd_harness.upstream.agents_file import AgentEntry
 
 served, wire = wire_agent.served, wire_agent.wire
@@ -283,3 +284,14 @@ def test_an_artifact_is_found_without_a_search():
         output.apply(Chunk({"artifactId": Counted(number), "parts": [{"text": "a "}]}))
     assert all(map(output.holds, output.artifacts)) and answer_text(output) == "a " * 2000
     assert Counted.comparisons < 10_000
+
+
+@pytest.mark.parametrize("size", [1, 4, 100])
+def test_a_secret_is_removed_from_pieces_of_a_file_and_of_text_that_alternate(size):
+    said, pieces, out = f"key {SECRET} ok", Pieces({SECRET}), []
+    for text in (said[at : at + size] for at in range(0, len(said), size)):
+        for part in ({"raw": base64.b64encode(text.encode()).decode()}, {"text": text}):
+            out += pieces.take(Chunk({"artifactId": "a", "parts": [part]}, append=True))
+    parts = [change.artifact["parts"][0] for change in out + pieces.rest()]
+    assert "".join(part["text"] for part in parts[1::2]) == "key [secret removed] ok"
+    assert b"".join(base64.b64decode(p["raw"]) for p in parts[::2]) == b"key [secret removed] ok"

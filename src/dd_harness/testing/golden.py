@@ -5,16 +5,16 @@ import re
 import shutil
 import tempfile
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import httpx
 import orjson
 from pydantic import ValidationError
 
+from dd_harness.base import http
 from dd_harness.base.config import explain
 from dd_harness.base.errors import ConfigError, HarnessError, Refused
 from dd_harness.base.files import replacing
@@ -71,7 +71,7 @@ class Player:
     def agent(self) -> Agent:
         if self._actor.http:
             entry = AgentEntry(**self._actor.options | {"name": self.name, "url": _URL})
-            return RemoteAgent(entry, httpx.MockTransport(self._serve))
+            return RemoteAgent(entry, self)
         return _InProcess(self, self._actor)
 
     def _next(self, script: tuple[Any, ...]) -> Any:
@@ -102,25 +102,39 @@ class Player:
             return Result(status, tuple(task.artifacts), tuple(task.history), task.bare)
         return reply.say if said is None else said
 
-    async def _serve(self, request: httpx.Request) -> httpx.Response:
-        if request.method == "GET":
-            return httpx.Response(200, json=self._actor.card or _streaming_card(self.name))
-        asked, note = orjson.loads(request.content), ""
+    async def send(
+        self, method: str, url: str, headers: Mapping[str, str], body: bytes | None
+    ) -> http.Response:
+        """Answer in place of the network, as an `http.Transport`."""
+        if body is None:
+            return _json(self._actor.card or _streaming_card(self.name))
+        asked, note = orjson.loads(body), ""
         if self._not_before is not None:
             in_time = time.monotonic() >= self._not_before
             note, self._not_before = f", {'after' if in_time else 'before'} Retry-After", None
         self.heard.append(asked["method"] + note)
         if not asked["method"].startswith("Send"):
             error = {"code": -32001, "message": "there is no such task"}
-            return httpx.Response(200, json={"jsonrpc": "2.0", "id": asked["id"], "error": error})
+            return _json({"jsonrpc": "2.0", "id": asked["id"], "error": error})
         reply: HttpReply = self._next(self._actor.http)
-        headers = httpx.Headers(reply.headers)
-        if (wait_s := retry_after(headers)) is not None:
+        said = {name.lower(): value for name, value in reply.headers.items()}
+        if (wait_s := retry_after(said)) is not None:
             self._not_before = time.monotonic() + wait_s
         if reply.status != 200:
-            return httpx.Response(reply.status, headers=headers)
-        headers["Content-Type"] = "text/event-stream"
-        return httpx.Response(200, headers=headers, content=_stream(asked["id"], reply))
+            return http.Response(reply.status, said, _whole(b""), lambda: None)
+        said["content-type"] = "text/event-stream"
+        return http.Response(200, said, _stream(asked["id"], reply), lambda: None)
+
+    async def aclose(self) -> None:
+        """It holds no connection."""
+
+
+def _json(document: Json) -> http.Response:
+    return http.Response(200, {}, _whole(orjson.dumps(document)), lambda: None)
+
+
+async def _whole(body: bytes) -> AsyncIterator[bytes]:
+    yield body
 
 
 class _InProcess(ScriptedAgent):
@@ -153,7 +167,7 @@ async def _stream(request_id: object, reply: HttpReply) -> AsyncIterator[bytes]:
         artifact = {"artifactId": "answer", "parts": [{"text": text * reply.repeat}]}
         yield frame({"artifactUpdate": task | {"artifact": artifact, "append": position > 0}})
     if reply.then == "break":
-        raise httpx.ReadError("the connection was reset")
+        raise ConnectionResetError("the connection was reset")
     yield frame({"statusUpdate": task | {"status": {"state": "TASK_STATE_COMPLETED"}}})
 
 

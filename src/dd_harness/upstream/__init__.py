@@ -1,6 +1,7 @@
 """Clients for what the harness calls: agents and models.
 
 `agents_file` lists the agents, `discovery` finds them, and `a2a` calls them behind a `breaker`;
-`local_agent` runs one in this process. `models_file` lists the model targets, `models` offers them,
-and `model_apis` sends them a `chat` request. Both kinds of client use `credentials` and `oauth`.
+`local_agent` runs one in this process, and `redaction` removes the secrets that one echoes.
+`models_file` lists the model targets, `models` offers them, and `model_apis` sends them a `chat`
+request. Both kinds of client use `credentials` and `oauth`.
 """

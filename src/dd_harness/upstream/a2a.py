@@ -1,9 +1,6 @@
 """The A2A client: sends a message to an agent at a URL, and follows it until it settles.
 
 A `detail` is for the caller and quotes nothing. What the agent said goes in `found`, for stewards.
-
-A change whose text ends in what could begin a secret waits, with those behind it, until later text
-settles the doubt. No text moves from one piece to another.
 """
 
 import asyncio
@@ -40,6 +37,8 @@ from dd_harness.domain.failure import Failure
 from dd_harness.upstream.agents_file import AgentEntry
 from dd_harness.upstream.breaker import Breaker
 from dd_harness.upstream.discovery import Discovery, Endpoint, Link
+from dd_harness.upstream.redaction import Pieces as Pieces
+from dd_harness.upstream.redaction import scrubbed as scrubbed
 from dd_sdk.documents import DocumentError, Json
 
 _NONSENSE = (DocumentError, Malformed, http.TooLarge, http.Compressed)
@@ -117,179 +116,6 @@ def of_status(reply: http.Response, found: Json) -> Fault:
     # 303 is how a server points to the result of what it has done.
     return Fault(
         "agent-error", detail, found, acted=status >= 500 or status == 303, healthy=healthy
-    )
-
-
-TELLING = 12
-"""A piece that ends in so many of a secret's first characters loses them, whatever follows."""
-CHANCE = 3
-"""So few of them are most often a word's end. Such a piece waits for `PATIENCE` others at most."""
-PATIENCE = 8
-
-T = TypeVar("T", bound=Status | Chunk | Failure)
-
-
-def scrubbed(said: T, secrets: Collection[str]) -> T:
-    """Without any secret that stands whole in one of its strings."""
-    values = vars(said)
-    clean = scrub(values, secrets)
-    return said if clean is values else replace(said, **clean)
-
-
-@dataclass(eq=False)
-class _Piece:
-    """The text of one change."""
-
-    text: str
-    number: int
-    cuts: set[tuple[int, int, str]] = field(default_factory=set)
-    """Spans of the text, each with what stands in its place."""
-
-    def parts(self, given: list[Json]) -> list[Json]:
-        cuts = sorted(self.cuts, key=lambda cut: (cut[0], -cut[1], cut[2]), reverse=True)
-        parts, done, limit = [], 0, 0
-        for part in given:
-            limit += len(part.get("text", ""))
-            kept = []
-            while cuts and cuts[-1][0] < limit:
-                start, end, mark = cuts.pop()
-                if start >= done:
-                    kept += [self.text[done:start], mark]
-                done = max(done, end)
-            text, done = "".join([*kept, self.text[done:limit]]), max(done, limit)
-            parts.append({**part, "text": text} if "text" in part else part)
-        return parts
-
-
-_Tail = list[tuple[_Piece, int]]
-"""Text that runs over pieces: each with the place in it from which it counts."""
-
-
-class Pieces:
-    """For one call. `secrets` may grow while it lasts."""
-
-    def __init__(self, secrets: Collection[str]) -> None:
-        self._secrets = secrets
-        self._waiting: list[tuple[Status | Chunk, _Piece]] = []
-        self._tails: dict[tuple[str, ...], _Tail] = {}
-        """The end of each sequence of pieces, while it could begin a secret."""
-        self._doubts = OrderedDict[tuple[str, ...], float]()
-        """For the tails that hold changes back: until the piece of which number."""
-        self._latest: tuple[Json | None, _Piece] = None, _Piece("", 0)
-        self._endings: _Tail = []
-        """Of the waiting pieces, for an agent that sends all its text so far each time."""
-        self._count = 0
-
-    def take(self, change: Status | Chunk) -> list[Status | Chunk]:
-        """The changes that need wait no longer, in their order and without secrets."""
-        if not self._secrets:
-            return [change]
-        holder = change.artifact if isinstance(change, Chunk) else change.message
-        text = "".join(part.get("text", "") for part in holder["parts"]) if holder else ""
-        piece = _Piece(text, self._count + 1)
-        if isinstance(change, Chunk):
-            self._read(piece, (), ("artifacts",), ("artifact", change.artifact["artifactId"]))
-        elif holder == self._latest[0]:  # a polled agent shows it again
-            piece = self._latest[1]
-        elif holder:
-            self._latest = holder, piece
-            self._read(piece, (), ("messages",))
-        self._waiting.append((change, piece))
-        while self._doubts:
-            sequence, until = next(iter(self._doubts.items()))
-            if until > self._count:
-                return []
-            del self._doubts[sequence]
-        return self.rest()
-
-    def rest(self, *, broken: bool = False) -> list[Status | Chunk]:
-        """All that waits. `broken`: the reply ended early, perhaps in the middle of a secret."""
-        for tail in self._tails.values() if broken else ():
-            _cut(tail, 0, len(_text(tail)))
-        waiting, self._waiting, self._endings = self._waiting, [], []
-        self._doubts.clear()
-        return [_cleaned(change, piece, self._secrets) for change, piece in waiting]
-
-    def _read(self, piece: _Piece, *sequences: tuple[str, ...]) -> None:
-        if not piece.text:
-            return
-        self._count += 1
-        for sequence in sequences:
-            tail = [*self._tails.pop(sequence, ()), (piece, 0)]
-            text = _text(tail)
-            spans = [span for secret in self._secrets for span in _spans(secret, text)]
-            for start, end in spans:
-                _cut(tail, start, end)
-            start = min(could_begin(secret, text) for secret in self._secrets)
-            if start >= max((end for _, end in spans), default=0) and start < len(text):
-                self._doubts[sequence] = (
-                    piece.number + PATIENCE if len(text) - start <= CHANCE else float("inf")
-                )
-            else:
-                self._doubts.pop(sequence, None)
-            if start < len(text):
-                self._tails[sequence] = _from(tail, start)
-        if piece.cuts:
-            for earlier, start in self._endings:
-                if piece.text.startswith(earlier.text):
-                    earlier.cuts.add((start, len(earlier.text), REMOVED))
-            self._endings.clear()
-        elif ending := self._tails.get(()):
-            self._endings.append(ending[-1])
-
-
-def _spans(secret: str, text: str) -> list[tuple[int, int]]:
-    """Where the secret stands, and where the text ends in a telling beginning of it."""
-    spans, start = [], text.find(secret[:TELLING])
-    while start >= 0:
-        end = min(start + len(secret), len(text))
-        if secret.startswith(text[start:end]):
-            spans.append((start, end))
-        start = text.find(secret[:TELLING], start + 1)
-    return spans
-
-
-def _text(tail: _Tail) -> str:
-    return "".join(piece.text[start:] for piece, start in tail)
-
-
-def _from(tail: _Tail, place: int) -> _Tail:
-    rest = []
-    for piece, start in tail:
-        if start + place < len(piece.text):
-            rest.append((piece, start + place))
-        place = max(place - (len(piece.text) - start), 0)
-    return rest
-
-
-def _cut(tail: _Tail, start: int, end: int) -> None:
-    """The marker stands in the piece where the secret began."""
-    left, mark = end - start, REMOVED
-    for piece, begin in _from(tail, start):
-        if left <= 0:
-            break
-        stop = min(begin + left, len(piece.text))
-        piece.cuts.add((begin, stop, mark))
-        left, mark = left - (stop - begin), ""
-
-
-def _cleaned(change: Status | Chunk, piece: _Piece, secrets: Collection[str]) -> Status | Chunk:
-    holder = change.artifact if isinstance(change, Chunk) else change.message
-    if holder:
-        parts = piece.parts(holder["parts"]) if piece.cuts else holder["parts"]
-        holder = {**holder, "parts": [_file(p, secrets) if "raw" in p else p for p in parts]}
-        if isinstance(change, Chunk):
-            change = replace(change, artifact=holder)
-        else:
-            change = replace(change, message=holder)
-    return scrubbed(change, secrets)
-
-
-def _file(part: Json, secrets: Collection[str]) -> Json:
-    content = bytes_of(part).decode("latin-1")
-    clean = scrub(content, secrets)
-    return (
-        part if clean is content else {**part, "raw": b64encode(clean.encode("latin-1")).decode()}
     )
 
 
@@ -546,7 +372,8 @@ class RemoteAgent:
 
         async def again(attempt: int, wait_s: float) -> bool:
             due = await self.options.retry.wait(attempt, call.deadline, wait_s, call.stopped)
-            return due and not self._breaker.outdated(ticket)
+            safe = call.repeatable or not call.delegated()  # whatever the status says
+            return due and safe and not self._breaker.outdated(ticket)
 
         call.stopped.add_done_callback(stopped)
         passed = self._passed_on(call)
