@@ -16,8 +16,8 @@ from dd_harness.domain.events import Chunk, Status
 from dd_harness.testing import make_conductor
 from dd_harness.testing.kit import PERMISSIVE
 from dd_harness.upstream.a2a import RemoteAgent
-from dd_harness.upstream.redaction import Pieces
 from dd_harness.upstream.agents_file import AgentEntry
+from dd_harness.upstream.redaction import Pieces
 
 served, wire = wire_agent.served, wire_agent.wire
 
@@ -138,7 +138,7 @@ def cutting(request, wire):
 async def call(harness, **fields):
     """The run, and all that its caller and the ledger got."""
     told = []
-    harness.conductor.live.listeners.append(lambda _, change: told.append(change))
+    harness.conductor.parts.live.listeners.append(lambda _, change: told.append(change))
     view = await harness.view(early=True, **fields)
     changes = [change for change in told if isinstance(change, Status | Chunk)]
     return view, f"{changes} {view.document} {view.output} {harness.ledger}"

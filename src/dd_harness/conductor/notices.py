@@ -25,7 +25,6 @@ from dd_harness.ledger import listing
 from dd_harness.ledger.entries import Draft
 from dd_harness.ledger.record import WAITING, Record
 from dd_harness.ledger.store import Query, Row, Store
-from dd_sdk.documents import Json
 
 JOB = "review-notices"
 GRACE_S = 3.0

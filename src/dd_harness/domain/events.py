@@ -4,7 +4,7 @@ Messages, parts and artifacts are A2A 1.0 JSON throughout, so values cross the h
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
@@ -66,6 +66,8 @@ class Call:
     """All of the caller's headers; an agent passes on only those that it is allowed."""
     repeatable: bool = False
     """Sending it twice does no harm."""
+    delegated: Callable[[], bool] = lambda: False
+    """Whether the agent has begun a child run, and so has acted whatever it answers."""
     stopped: asyncio.Future[Failure] = field(default_factory=asyncio.Future)
     """Done once nobody waits for the answer: the run was cancelled, or its deadline came."""
     grant: Grant | None = None

@@ -102,7 +102,11 @@ def by_browser(
         page = provider.endpoint("authorization")
         query = {"response_type": "code", "client_id": session.client_id, "redirect_uri": back}
         pkce = {"code_challenge": code_challenge(verifier), "code_challenge_method": "S256"}
-        show(page + ("&" if "?" in page else "?") + urlencode(query | asked | pkce | {"state": state}))
+        show(
+            page
+            + ("&" if "?" in page else "?")
+            + urlencode(query | asked | pkce | {"state": state})
+        )
         try:
             answer = answers.get(timeout=WAIT_S)
         except Empty:

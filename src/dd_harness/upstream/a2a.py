@@ -6,21 +6,17 @@ A `detail` is for the caller and quotes nothing. What the agent said goes in `fo
 import asyncio
 import math
 import re
-from base64 import b64encode
-from collections import OrderedDict
-from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing, closing, suppress
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Self, TypeVar
+from dataclasses import replace
+from typing import Any, Literal, Self
 
 import orjson
 
 from dd_harness.base import http
 from dd_harness.base.retry import LOST, REFUSED, retry_after
-from dd_harness.base.scrub import REMOVED, could_begin, scrub
 from dd_harness.domain import a2a
 from dd_harness.domain.a2a import ErrorReply, Malformed
-from dd_harness.domain.answer import bytes_of
 from dd_harness.domain.card import BadCard, Card
 from dd_harness.domain.events import (
     PAUSED,
@@ -31,7 +27,6 @@ from dd_harness.domain.events import (
     Chunk,
     Event,
     Result,
-    Status,
 )
 from dd_harness.domain.failure import Failure
 from dd_harness.upstream.agents_file import AgentEntry

@@ -1,6 +1,5 @@
 """How the harness proves itself to a server that it calls. No error here quotes a secret."""
 
-import codecs
 import logging
 import os
 import re
@@ -14,9 +13,10 @@ from typing import Any, Literal, NoReturn, Self
 from pydantic import Field, model_validator
 
 from dd_harness.base import http
-from dd_harness.upstream.oauth import Tokens
 from dd_harness.base.config import FilePath, Mistake, Section, Words
+from dd_harness.base.text import decode
 from dd_harness.base.urls import SecureUrl
+from dd_harness.upstream.oauth import Tokens
 
 MAX_SECRET_BYTES = 16384
 
@@ -71,8 +71,7 @@ class Secret(_Unquoted):
 def _text(path: Path) -> str:
     with path.open("rb") as file:
         raw = file.read(4 * MAX_SECRET_BYTES)
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return raw.decode("utf-16" if wide else "utf-8-sig", "replace")
+    return decoded.text if (decoded := decode(raw)) else "\ufffd"  # which no secret holds
 
 
 class ApiKey(Secret):

@@ -187,7 +187,9 @@ class Discovery:
         except http.Compressed:
             raise
         except http.NETWORK_ERRORS as error:
-            raise _NotServed(f"{without_query(url)} cannot be read: {http.describe(error)}") from None
+            raise _NotServed(
+                f"{without_query(url)} cannot be read: {http.describe(error)}"
+            ) from None
         raise _NotServed(f"{without_query(urls[0])} answers HTTP 404; check url")
 
     def _read(self, published: bytes) -> Endpoint:

@@ -15,9 +15,9 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Response
 from starlette.routing import Route
 
-from dd_harness.upstream.oauth import code_challenge
 from dd_harness.base.urls import is_loopback
 from dd_harness.domain.principal import Identity, Principal
+from dd_harness.upstream.oauth import code_challenge
 from dd_harness.workbench.files import HEADERS, STATIC
 from dd_sdk.documents import Json
 

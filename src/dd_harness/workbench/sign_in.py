@@ -15,11 +15,11 @@ from pydantic import BaseModel, Field
 from starlette.responses import Response
 from starlette.routing import BaseRoute
 
-from dd_harness.upstream.oauth import code_challenge
 from dd_harness.base.errors import HarnessError, Refused
 from dd_harness.transport import http, login
 from dd_harness.transport.oidc import FRESH_S, unverified
 from dd_harness.transport.rest.operations import Given, Operations
+from dd_harness.upstream.oauth import code_challenge
 
 MAX_AT_ONCE = 4
 """Requests to the issuer. The routes are public, and must not turn the harness on it."""
