@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import wire_agent
+from support.parts import make_conductor
 from support.wire_agent import chunk, governed, status, stream, task
 
 from dd_harness.domain.answer import Output, answer_text
 from dd_harness.domain.events import Chunk, Status
-from dd_harness.testing import make_conductor
 from dd_harness.testing.kit import PERMISSIVE
 from dd_harness.upstream.a2a import RemoteAgent
 from dd_harness.upstream.agents_file import AgentEntry
@@ -184,7 +184,7 @@ async def test_a_grant_and_a_forwarded_key_are_secrets_and_a_tenant_is_not(tmp_p
 
     wire.replies, headers = [echo], {"X-User-Key": SECRET, "X-Tenant": "astrophysics"}
     async with governed(tmp_path, wire.url, grant=True, forward_headers=[*headers]) as harness:
-        harness.conductor.grants.url = "http://127.0.0.1/grant"
+        harness.conductor.parts.grants.url = "http://127.0.0.1/grant"
         view = await harness.view(headers=headers)
     assert answer_text(view.output) == "[secret removed] [secret removed] astrophysics"
 

@@ -22,7 +22,7 @@ from dd_harness.conductor.recorder import REFERRED
 from dd_harness.conductor.run import Update
 from dd_harness.domain.profile import Profile
 from dd_harness.ledger import listing
-from dd_harness.ledger.entries import Draft
+from dd_harness.ledger.feature_kinds import REVIEW_NOTICE
 from dd_harness.ledger.record import WAITING, Record
 from dd_harness.ledger.store import Query, Row, Store
 
@@ -95,14 +95,16 @@ class Notices:
                 cause = await self._sender.deliver(partial(self._notice, row, event))
                 if cause:  # the URL may hold a secret, in its host too
                     log.warning("the webhook was not told of review %s: %s", row.id, cause)
-                facts = {"id": row.id, "event": event, "delivered": not cause, "keys": [key]}
-                await self._store.append(Draft("review-notice", None, facts, {}))
+                mark = REVIEW_NOTICE.draft(
+                    {"id": row.id, "event": event, "delivered": not cause, "keys": [key]}, {}
+                )
+                await self._store.append(mark)
 
     async def _still_waits(self, row: Row) -> bool:
         record = await Record.load(self._store, row.id)
         if record is None or record.state != WAITING or is_paused(record):
             return False
-        return record.facts["expires"] == row.expires and str(row.expires) > stamp()
+        return record.expires == row.expires and str(row.expires) > stamp()
 
     async def _notice(self, row: Row, event: str) -> Post:
         url = self._site_url and f"{self._site_url.rstrip('/')}/reviews/{row.id}"

@@ -144,7 +144,7 @@ class Tail:
             self._opened, self._told = True, None
             for pause in _pauses():
                 await asyncio.sleep(pause)
-                (row,) = await self._store.runs(Query(task=record.facts["task"]), limit=1)
+                (row,) = await self._store.runs(Query(task=record.task_id), limit=1)
                 if (row.id, row.updated, row.state) != (record.id, record.updated, record.state):
                     record = Record(await self._store.entries(row.id))
                     break
@@ -185,7 +185,7 @@ class Tail:
 
 def _before(record: Record, state: str = "submitted") -> Output:
     """A run's output before it has any of its own."""
-    return Output(state, artifacts=record.opening.get("earlier", {}).get("artifacts", [])).copy()
+    return Output(state, artifacts=record.earlier.get("artifacts", [])).copy()
 
 
 def _pauses() -> Iterator[float]:

@@ -20,7 +20,7 @@ from dd_harness.conductor.run import Began, Update
 from dd_harness.conductor.tasks import own_task
 from dd_harness.domain import a2a
 from dd_harness.domain.a2a import DIALECTS
-from dd_harness.ledger.entries import Draft
+from dd_harness.ledger.feature_kinds import PUSH
 from dd_harness.ledger.record import Record
 from dd_harness.ledger.store import Conflict, Store
 from dd_harness.ledger.view import owner_of
@@ -106,7 +106,7 @@ class Configs:
 
     async def read(self, known: Webhooks) -> Webhooks:
         """Bring what is known up to date."""
-        while entry := await self._store.holder(key := known.next_key):
+        while entry := await PUSH.holder(self._store, key := known.next_key):
             known.changes += 1
             if entry.body is None:  # erased, and it may have been a deletion
                 known.by_id.clear()
@@ -129,9 +129,9 @@ class Configs:
                 detail = f"a task's push configs can be changed {MAX_CHANGES} times at most"
                 raise Refused("invalid-params", detail)
             key = known.next_key
-            body = {"sealed": self.sealed({"id": config_id, "webhook": webhook}, key)}
+            sealed = self.sealed({"id": config_id, "webhook": webhook}, key)
             try:
-                await self._store.append(Draft("push", None, {"keys": [key]}, body))
+                await self._store.append(PUSH.draft({"keys": [key]}, {"sealed": sealed}))
             except Conflict:
                 continue
             return
@@ -265,7 +265,7 @@ class Inline:
         if self.saving is None and isinstance(update, Began | Record):
             record = update.record if isinstance(update, Began) else update
             self.invocation_id = record.id
-            self.saving = self.notifier.adopt(record.facts["task"], self.config, self.visit)
+            self.saving = self.notifier.adopt(record.task_id, self.config, self.visit)
 
     async def saved(self) -> None:
         if self.saving:
