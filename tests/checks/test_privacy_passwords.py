@@ -33,6 +33,9 @@ SETTINGS = [
     "db:5432:main:app:«»",
     "<password>«»</password>",
     "mysql -u app -p«» main",
+    "sqlcmd -U sa -P «» -d main",
+    "redis-cli -h db -a «» ping",
+    "sshpass -p '«»' ssh db",
     "machine db login app password «»",
 ]
 PASSWORDS = [
@@ -70,6 +73,13 @@ def test_any_password_goes_from_any_shape(shape):
         r'log: {"dsn": "Server=db;Pwd=\"«a b»\";"}',
         "https://app:«s3cret»@registry.example.org/@scope/name",
         "postgres://app:«P@ss/w@rd»@db/main",
+        "postgres://app:«P@ss.word/77»@db/main?application_name=a@b",
+        "amqp://guest:«12345/abcXY»@mq/v",
+        "mysql://root:«2024?Secret»@db/x",
+        "Server=a;Pwd=«Tr0u,b=4dor99»;Uid=x",
+        "Pwd=«Tr0u&b=4dor99»;",
+        "Pwd=«/Tr0ub4dor99»;",
+        "Pwd=«yourmom»;",
         "curl -s -u app:«s3cret» https://example.org",
     ],
 )
@@ -83,6 +93,10 @@ def test_the_syntax_says_where_a_password_ends(marked):
     "text",
     [
         "PWD=/home/app/work",
+        "PWD=/home/app; ls",
+        "postgres://db:5432/main?user=app@server",
+        "docker://registry:5000/app@sha256:0a",
+        "Pwd=YourPassword;",
         "https://example.org:8443/@ada/posts",
         "postgres://app:${DB_PASSWORD}@db/main",
         "Server=db;Pwd=;Pooling=true",

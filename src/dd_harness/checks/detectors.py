@@ -41,6 +41,7 @@ _BARE_END = re.compile(
     r"|(?:&(?:amp;)?|,)[A-Za-z][\w.-]{0,40}="
 )
 _TO_SEMICOLON = re.compile(r"[^;=\n\"]{1,256}?(?=;(?! [a-z]+[ .])|\\?\"(?!\w))")
+_UNBROKEN_TO_SEMICOLON = re.compile(r"[^\s;\"]{1,256}(?=;)")
 _TO_LINE_END = re.compile(r"(?:(?! [#-])[^;=\r\n]){1,256}?(?= *(?:[\r\n]|\Z| #))")
 _TO_TAG = re.compile(r"(?!<[a-z]).{1,512}?(?=</)")
 _SETTING = re.compile(r"[\w .]{1,40}= *")
@@ -49,7 +50,8 @@ _VARIABLE = re.compile(r"[ \t-]*(?:export |set )?(?!PGPASS|MYSQL_PWD|SSHPASS)[A-
 _SETTINGS_LINE = re.compile(r"(?:[\w.]+|data source|user id|initial catalog)=", re.IGNORECASE)
 _STAND_IN = re.compile(
     r"\[\w+ removed\].*|\$\{\w+\}|\$[A-Z_]+|\$\(.*|\$?\{\{.*|%\w+%|%(?:\(\w+\))?s|<[A-Za-z_ -]+>?"
-    r"|\{[a-z_]*(?:pass|pw)[a-z_]*\}|[*?.x=]*|(?i:none|null|true|false|yes|no|your[a-z_-]*)"
+    r"|\{[a-z_]*(?:pass|pw)[a-z_]*\}|[*?.x=]*|(?i:none|null|true|false|yes|no)"
+    r"|(?i:your(?:(?:[_-]|db|pass|pw|secret|strong)[a-z_-]*)?)"
     r"|(?:[a-z_]+\.)*(?:getenv|environ|get\w*|input)[(\[].*|(?:[a-z_]+\.)+(?:password|pwd)",
     re.DOTALL,
 )
@@ -57,9 +59,15 @@ _DIRECTORY = re.compile(r"(?:/[\w.-]+)+/?|[A-Z]:\\.*")
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
 
 _USER = re.compile(
-    r"://[^\s:/?#\[\"]{0,128}:(?!\d{1,5}[/?,;)\"'\]])"  # not a host and its port
+    r"://[^\s:/?#\[\"]{0,128}:"
     r"|(?i:jdbc:oracle:\w{3,4}:|\b(?:sqlplus|expdp|impdp|sqlldr) (?:-\w+ )?)\w{1,128}/"
 )
+_PORT = re.compile(r"\d{1,5}[/?,;)\"'\]]")
+_DATABASE = re.compile(
+    r"(?:postgres(?:ql)?|mysql|mariadb|mssql|oracle|mongodb|rediss?|amqps?)(?:\+\w+)?\Z", re.I
+)
+"""Schemes with no `@` in their paths."""
+_PARAMETER = re.compile(r"[?&;]\w+=")
 _REST_OF_URL = re.compile(r"(?:(?!://|\"[,:}\]])\S){1,2048}")
 _CLEARLY_A_HOST = re.compile(
     r"@(?:(?:[\w-]+(?:\.[\w-]+)+|localhost|[\w-]+:\d+)(?::\d+)?[/?,;]|[\w-]+/[\w-]*\?\w+=)"
@@ -68,9 +76,13 @@ _ELSEWHERE = re.compile(
     r"(?<![\w.-])[\w.-]{1,64}:(?!//)(\S{1,256})@(?:tcp|unix)\("  # MySQL in Go
     r"|^[\w.*-]{1,255}:(?:[56]43\d|\*):[\w*-]{1,63}:[\w*.@-]{1,63}:(\S{1,256})"  # .pgpass
     r"|\bcurl [^\n]{0,256}?(?<= )(?:-u|--user) ?[\"']?[^\s:]{1,128}:([^\s\"']{1,256})"
+    r"|\b(?:(?:sqlcmd|bcp) [^\n]{0,256}?(?<= )-P|redis-cli [^\n]{0,256}?(?<= )-a|sshpass -p)"
+    r" ?(?:\"([^\"\n]{1,256})\"|'([^'\n]{1,256})'|([^\s\"']{1,256}))"
     r"|\b(?:mysql|mariadb)\w{0,8} [^\n]{0,256}?(?<= )-p[\"']?([^\s\"']{1,256})",
     re.MULTILINE,
 )
+_SIGNS_ELSEWHERE = ("@tcp(", "@unix(", ":543", ":643", ":*:", " -u", "--u", " -p", " -P", " -a")
+"""A text with none of these is spared the search."""
 
 
 def find_passwords(text: str, field: str) -> Iterator[Span]:
@@ -83,9 +95,7 @@ def find_passwords(text: str, field: str) -> Iterator[Span]:
     spans = list(_labelled(text))
     if "@" in text:
         spans += _in_urls(text)
-    if any(
-        sign in text for sign in ("@tcp(", "@unix(", ":543", ":643", ":*:", " -u", " -p", "--u")
-    ):
+    if any(sign in text for sign in _SIGNS_ELSEWHERE):
         spans += (found.span(found.lastindex or 0) for found in _ELSEWHERE.finditer(text))
     for start, end in spans:
         if not (_STAND_IN.fullmatch(text, start, end) or text.startswith("[api_key r", start)):
@@ -109,9 +119,16 @@ def _in_urls(text: str) -> Iterator[Span]:
     position = 0
     while user := _USER.search(text, position):
         position = user.end()
-        if rest := _REST_OF_URL.match(text, position):
-            host = _CLEARLY_A_HOST.search(text, *rest.span())
-            end = host.start() if host else text.rfind("@", *rest.span())
+        is_database = _DATABASE.search(text, max(0, user.start() - 40), user.start())
+        is_port = user[0].startswith(":") and _PORT.match(text, position)
+        if (is_database or not is_port) and (rest := _REST_OF_URL.match(text, position)):
+            if is_database:
+                first = position if is_port else max(position, text.find("@", *rest.span()))
+                parameter = _PARAMETER.search(text, first, rest.end())
+                end = text.rfind("@", position, parameter.start() if parameter else rest.end())
+            else:
+                host = _CLEARLY_A_HOST.search(text, *rest.span())
+                end = host.start() if host else text.rfind("@", *rest.span())
             if end > position:
                 yield position, end
             position = max(position, end)
@@ -152,12 +169,16 @@ def _bare(text: str, label: re.Match[str]) -> tuple[int, bool]:
     if label["equals"] and label["sure"]:
         before, _, own = line.rpartition(";")
         follows = "=" in before and _SETTING.fullmatch(own)
+        closed = _UNBROKEN_TO_SEMICOLON.match(text, start)
+        if closed and not re.search(r"[?&,]\w*=\Z", own):  # not a query or a list with commas
+            end = max(end, closed.end())
         spaced = _TO_SEMICOLON.match(text, start)
         if spaced and (follows or _BEFORE_A_SETTING.match(text, spaced.end())):
             return max(end, start + len(spaced[0].rstrip())), True
         if follows and _SETTINGS_LINE.match(line) and (rest := _TO_LINE_END.match(text, start)):
             return max(end, rest.end()), True
-        if not follows and _is_directory(label["sure"], text[start:end]):
+        in_a_shell = not follows and (label["sure"] == "PWD" or not closed)
+        if in_a_shell and _is_directory(label["sure"], text[start:end]):
             return end, False
     if _VARIABLE.fullmatch(line):
         rest = _TO_LINE_END.match(text, start) if label["equals"] else None
