@@ -24,6 +24,20 @@ def test_stray_quotes_swallow_no_rows(tmp_path, delimiter):
     assert len(records(tmp_path, "a.csv", quotes="syntax")) == 2
 
 
+@pytest.mark.parametrize(
+    "rows",
+    [
+        '1,"Old mill,x\n2,Weir,y\n3,z,Pipe 12"\n',
+        '1,"Old mill,x\n2,Weir\n3,Pipe 12",z\n',
+        '1,"Old mill,x\n2,z,Pipe 12"\n',
+    ],
+)
+@pytest.mark.parametrize("delimiter", "\t,")
+def test_stray_quotes_in_different_columns_swallow_no_rows(tmp_path, rows, delimiter):
+    with pytest.raises(HarnessError, match=":2: a quote joins"):
+        imported(tmp_path, "a.csv", f"id,a,b\n{rows}4,Ford,w\n".replace(",", delimiter))
+
+
 def xml(text, encoding):
     declaration = f'<?xml version="1.0" encoding="{encoding}"?>'
     return f'{declaration}<repository id="1"><n>{text}</n></repository>'.encode(encoding)
@@ -39,6 +53,11 @@ WHOLE = {
     "tab.yaml": ("- id: 1\n\t\n  n: a\t\n", ["a"]),
     "merge.yaml": ('- {id: 1, n: {"<<": []}}', [{"<<": []}]),
     "mixed.xml": (xml("Use <b>CC0</b> now", "utf-8"), [{"b": "CC0", "text": "Use CC0 now"}]),
+    "break.xml": (xml("a<br/>b", "utf-8"), [{"br": "", "text": "a\nb"}]),
+    "markup.xml": (
+        xml("<b>Not</b> <i>free</i> <b>ever</b>", "utf-8"),
+        [{"b": ["Not", "ever"], "i": "free", "text": "Not free ever"}],
+    ),
     "polish.xml": (xml("Łódź", "iso-8859-2"), ["Łódź"]),
     "japanese.xml": (xml("東京大学", "shift_jis"), ["東京大学"]),
 }
@@ -63,6 +82,7 @@ def test_a_heading_with_nothing_under_it_is_a_record(tmp_path):
     [
         (1234567, '#,##0,"K"', "1234567"),
         (5, '[>=1000]0"k";0', "5"),
+        (0, "#", "0"),
         (-5, "0.0;[Red]0.0", "-5.0"),
         (timedelta(seconds=-90), "[h]:mm:ss", "-0:01:30"),
         (timedelta(seconds=70.25), "[mm]:ss.00", "0:01:10.25"),
@@ -85,6 +105,8 @@ DOUBTS = {
     "terms.csv": ("id,n\nmean,2\nsum,7\n", {}, ":3: 'sum' could be a record.*--last-row 3"),
     "russian.csv": ("id,n\n1,Москва\n2,Казань\n".encode("cp1251"), {}, "give --encoding"),
     "pages.json": ('{"a":[{"id":1}]}\n{"b":[{"id":2}]}', {"key": "a"}, ":2: .*no key 'a'"),
+    "space.yaml": ("- id: 1\n  n:\xa0a\n  m: b\n", {}, "no-break space"),
+    "fence.yaml": ("```yaml\n- id: 1\n```\n", {}, ":1: .*lines of Markdown"),
     "twice.zip": (twice(), {}, "two different files named 'a.csv'"),
     "a.md": ("Words.", {"id_field": "text"}, "another --id-field"),
     "date.xlsx": (workbook({"B2": "d/m/yy"}, A=[["id", "n"], [1, 10**9]]), {}, "B2 is marked"),
@@ -109,6 +131,7 @@ def annotated():
 NOTED = {
     "comments.csv": ("id,n\n#1\na,1\n#2\n", "row 2 was left out as a comment, and 1 more"),
     "repeat.csv": ("id\na\nid\n", "row 3 was left out as a repeat"),
+    "short.csv": ('id,a,b\n1,"Old mill,Pipe 12"\n', "row 2 has too few cells"),
     "quoted.tsv": ('id\tn\n1\t"Ark"\n', "row 2 were taken off; --quotes text"),
     "beside.json": (json.dumps({"terms": "CC0", "items": [{"id": 1}]}), "left out: 'terms'"),
     "tag.yaml": ("- {id: 1, n: !Ref a}", "the tag !Ref"),

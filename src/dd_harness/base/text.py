@@ -70,7 +70,7 @@ def read_text(path: Path, max_bytes: int) -> str:
             raw = file.read(max_bytes + 1)
     except OSError as error:
         cause = f"cannot be read ({error.strerror})"
-        raise ConfigError(path, None, cause, "check the path") from None
+        raise ConfigError(str(path)[:200], None, cause, "check the path") from None
     if len(raw) > max_bytes:
         raise ConfigError(path, None, f"is over the limit of {max_bytes} bytes")
     return text_of(raw, path)

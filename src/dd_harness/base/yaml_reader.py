@@ -19,6 +19,12 @@ MAX_ALIASED = 2**24
 NULLS = ("", "~", "null", "Null", "NULL")
 
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+_REMEDIES = {
+    r"(^|\n) *\t.*\Z": "indent with spaces, not tabs",
+    r"(?m)(^ *-?|:)\xa0": "type a plain space for the no-break space on this line or the one above",
+    r"(?m)^```": "remove the ``` lines of Markdown",
+}
+"""For slips that are hard to see, by their sign on the line of a mistake or the one above."""
 
 
 def _text_or_null(bare: str) -> str | None:
@@ -54,8 +60,9 @@ class YamlReader:
             documents = [(_line(start), self._value(start, 0)) for start in starts]
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
-            tabbed = re.match(r" *\t", [*text.split("\n"), ""][line - 1])
-            remedy = "indent with spaces, not tabs" if tabbed else "check indentation and quotes"
+            near = "\n".join(text.split("\n")[max(0, line - 2) : line])
+            remedies = (remedy for sign, remedy in _REMEDIES.items() if re.search(sign, near))
+            remedy = next(remedies, "check indentation and quotes")
             raise ConfigError(name, line, f"not YAML ({error.problem})", remedy) from None
         except yaml.YAMLError:
             cause = "holds a control character"

@@ -33,9 +33,12 @@ PART_BYTES = 2**19
 EXAMPLES = 10
 EXAMPLE_COLUMNS = 50
 MEDIA_TYPES = 20
+BLOCK = 2**20
+"""Bytes read at a time. The header of a text table is looked for in the first block."""
 
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
+_LINE_END = re.compile(rb"\r\n?|\n")
 _PART = b'{"inventory_part":1}\n'
 _OFFICE = "application/vnd.openxmlformats-officedocument"
 _TYPES = mimetypes.MimeTypes().types_map[True] | {  # Python's own table, not this machine's
@@ -180,12 +183,6 @@ def in_units(size: int) -> str:
 def _check_count(count: int) -> None:
     if count > MAX_FILES:
         raise Refused("too-large", f"the inventory is over the limit of {MAX_FILES} files")
-
-
-BLOCK = 2**20
-"""Bytes read at a time. The header of a text table is looked for in the first block."""
-
-_LINE_END = re.compile(rb"\r\n?|\n")
 
 
 def scan(

@@ -1,4 +1,4 @@
-"""Cases, and the files that hold them."""
+"""Evaluation cases, and the dataset files that hold them."""
 
 import re
 from collections.abc import Iterator

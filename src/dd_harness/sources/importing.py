@@ -45,7 +45,10 @@ from dd_sdk.hashing import canonical
 
 MAX_UNPACKED_BYTES = 2**32
 MAX_FILES = 50_000
+MAX_ID_CHARACTERS = 512
+DATA_DIR = "data"
 
+_REPORT_EVERY = 2000
 _FORMATS: dict[str, Format] = {
     **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
     **dict.fromkeys((".json", ".jsonld"), "json"),
@@ -58,8 +61,8 @@ _FORMATS: dict[str, Format] = {
 }
 _PROSE = ("markdown", "text")
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|notice|changelog|citation)\b", re.IGNORECASE)
-_BY_A_SYSTEM = re.compile(r"(^|/)(\._|__MACOSX|~\$)")
-_LITTER = (".", "__MACOSX", "~$")
+_SYSTEM_FILE = re.compile(r"(^|/)(\._|__MACOSX|~\$)")
+_HIDDEN = (".", "__MACOSX", "~$")
 
 
 class Part(NamedTuple):
@@ -82,7 +85,7 @@ class Unpacker:
     def parts(self, path: Path, shown: str) -> list[Part]:
         if path.is_dir():
             own, others = _walk(path)
-            self._passed_over(others)
+            self._note_hidden(others)
             names = self._choose(shown, own, in_folder=True)
             return [self._part(path / name, str(Path(shown, name)), name) for name in names]
         if not path.is_file():  # a pipe can be read only once
@@ -97,7 +100,7 @@ class Unpacker:
                 return [Part(SavedFile(path, shown, notes=self._notes), "xlsx", shown)]
             names = self._choose(shown, sorted(members), in_folder=False)
             # A zipped folder gives the ids that the folder gives.
-            tops = {name.partition("/")[0] for name in members if not _is_litter(name)}
+            tops = {name.partition("/")[0] for name in members if not _is_hidden(name)}
             top = f"{tops.pop()}/" if len(tops) == 1 else ""
             parts = []
             for name in names:
@@ -116,10 +119,10 @@ class Unpacker:
             elif not member.is_dir() and members.setdefault(name, member).CRC != member.CRC:
                 cause = f"holds two different files named {name!r}"
                 raise ConfigError(shown, None, cause, "unpack it, and keep the right one")
-        self._passed_over(links)
+        self._note_hidden(links)
         return members
 
-    def _passed_over(self, names: list[str]) -> None:
+    def _note_hidden(self, names: list[str]) -> None:
         if names:
             self._notes.append(f"left out, being hidden or links: {_some(sorted(names))}")
 
@@ -134,7 +137,7 @@ class Unpacker:
         return Part(saved, self._reading.format or self._format(saved, _named_as(name)), name)
 
     def _format(self, file: SavedFile, named: Format | None) -> Format:
-        """A name that says too little is helped out by how the file begins."""
+        """The format that the name gives, or else the one that the file's beginning shows."""
         if named not in (None, "text"):
             return named
         with file.binary() as binary:
@@ -162,10 +165,10 @@ class Unpacker:
         """The files of one kind: prose, or data in one format."""
         if len(names) > MAX_FILES:
             raise ConfigError(shown, None, f"holds over the limit of {MAX_FILES} files")
-        self._passed_over(
-            [n for n in names if _is_litter(n) and _named_as(n) and not _BY_A_SYSTEM.search(n)]
+        self._note_hidden(
+            [n for n in names if _is_hidden(n) and _named_as(n) and not _SYSTEM_FILE.search(n)]
         )
-        names = [name for name in names if not _is_litter(name)]
+        names = [name for name in names if not _is_hidden(name)]
         member, wanted = self._reading.member, self._reading.format
         if member:
             chosen = [n for n in names if member == n or fnmatch(f"/{n}", f"*/{member}")]
@@ -206,8 +209,8 @@ def _named_as(name: str) -> Format | None:
     return _FORMATS.get(PurePosixPath(name.lower().removesuffix(".gz")).suffix)
 
 
-def _is_litter(name: str) -> bool:
-    return any(part.startswith(_LITTER) for part in name.split("/"))
+def _is_hidden(name: str) -> bool:
+    return any(part.startswith(_HIDDEN) for part in name.split("/"))
 
 
 def _member_name(member: zipfile.ZipInfo) -> str:
@@ -233,7 +236,7 @@ def _walk(folder: Path) -> tuple[list[str], list[str]]:
         passed = [n for n in folders + files if Path(parent, n).is_symlink()]
         passed += (name for name in folders if name.startswith(".") and name != ".git")
         others += (Path(parent, name).relative_to(folder).as_posix() for name in passed)
-        folders[:] = [name for name in folders if not _is_litter(name)]
+        folders[:] = [name for name in folders if not _is_hidden(name)]
         paths = (Path(parent, name) for name in files)
         own = (path for path in paths if path.is_file() and not path.is_symlink())
         names += (path.relative_to(folder).as_posix() for path in own)
@@ -258,19 +261,17 @@ def _intact(shown: str) -> Iterator[None]:
         raise ConfigError(shown, None, cause, "fetch it again, or unpack it yourself") from None
 
 
-MAX_ID_CHARACTERS = 512
-
 Progress = Callable[[str, int, int], None]
 """Told the step, how much of it is done, and how much there is."""
 
-_REPORT_EVERY = 2000
 
-
-class _Unfit(Exception):
+class _BadRecord(Exception):
     """A record's cause and remedy, still without its place."""
 
 
 class Staging:
+    """Collects the records on disk, to find duplicate ids and to give them back in id order."""
+
     def __init__(self, scratch: Path, id_field: str, reading: Reading, progress: Progress) -> None:
         self._id_field = id_field
         self._reading = reading
@@ -291,8 +292,8 @@ class Staging:
                     )
                 try:
                     self._keep(parts, index, found)
-                except _Unfit as unfit:
-                    cause, remedy = unfit.args
+                except _BadRecord as bad:
+                    cause, remedy = bad.args
                     raise part.file.error(
                         found.line, f"record {position} {cause}", remedy
                     ) from None
@@ -341,9 +342,9 @@ class Staging:
         try:
             check_contract(record)
         except DocumentError as error:
-            raise _Unfit(f"cannot be hashed ({error})", "") from None
+            raise _BadRecord(f"cannot be hashed ({error})", "") from None
         if len(form := canonical(record)) > MAX_RECORD_BYTES:
-            raise _Unfit(f"is over the limit of {MAX_RECORD_BYTES} bytes", "split it")
+            raise _BadRecord(f"is over the limit of {MAX_RECORD_BYTES} bytes", "split it")
         try:
             row = source_id, index, found.line, form
             self._db.execute("INSERT INTO records VALUES (?, ?, ?, ?)", row)
@@ -353,18 +354,22 @@ class Staging:
             first = "row" if parts[other].format in ("csv", "xlsx") else "line"
             first += f" {line}" + ("" if other == index else f" of {parts[other].file.name}")
             remedy = "remove one, or make ids of several fields with --id-from"
-            raise _Unfit(f"has the duplicate id {source_id!r}, first on {first}", remedy) from None
+            raise _BadRecord(
+                f"has the duplicate id {source_id!r}, first on {first}", remedy
+            ) from None
         self.size += 1
 
     def _with_id(self, found: Found) -> Json:
         record, key, id_field = found.record, found.key, self._id_field
         if not isinstance(record, dict):
             if key is None:
-                raise _Unfit(f"is {record!r:.40}, not an object", "check the file, or give --key")
+                raise _BadRecord(
+                    f"is {record!r:.40}, not an object", "check the file, or give --key"
+                )
             record = {"value": record}
         if made_of := self._reading.id_from:
             if id_field in record and made_of != (id_field,):
-                raise _Unfit(f"already has the field {id_field!r}", "give a new --id-field")
+                raise _BadRecord(f"already has the field {id_field!r}", "give a new --id-field")
             pieces = (str(self.size + 1) if f == POSITION else _id(record, f) for f in made_of)
             return record | {id_field: "/".join(pieces)}
         if key is None:
@@ -372,26 +377,30 @@ class Staging:
         if id_field in record and id_of(record, id_field) != key:
             cause = f"has the key {key!r:.60} but the {id_field} {record[id_field]!r:.60}"
             remedy = f"give a new --id-field for the keys, or --id-from {id_field} to drop them"
-            raise _Unfit(cause, remedy)
+            raise _BadRecord(cause, remedy)
         return {id_field: key} | record
 
 
 def _id(record: dict[str, Any], field: str) -> str:
     found = id_of(record, field)
     if found is not None and len(found) > MAX_ID_CHARACTERS:
-        raise _Unfit(f"has an id over the limit of {MAX_ID_CHARACTERS} characters", "shorten it")
+        raise _BadRecord(
+            f"has an id over the limit of {MAX_ID_CHARACTERS} characters", "shorten it"
+        )
     if found is not None:
         return found
     if field not in record:
         names = [name for name in record if loosely(name) == loosely(field)] or list(record)
         fields = ", ".join(f"{name!r:.40}" for name in names[:20])
-        raise _Unfit(f"is missing its id: it has no {field!r}", f"it has {fields or 'no fields'}")
+        raise _BadRecord(
+            f"is missing its id: it has no {field!r}", f"it has {fields or 'no fields'}"
+        )
     if record[field] is None or isinstance(record[field], str):
-        raise _Unfit(f"is missing its id: {field!r} is empty", "fill it in, or remove the record")
-    raise _Unfit(f"has the {field} {record[field]!r:.40}", "an id is text or a whole number")
+        raise _BadRecord(
+            f"is missing its id: {field!r} is empty", "fill it in, or remove the record"
+        )
+    raise _BadRecord(f"has the {field} {record[field]!r:.40}", "an id is text or a whole number")
 
-
-DATA_DIR = "data"
 
 _ONLY_FOR = {
     **dict.fromkeys(("header_row", "last_row", "keep_case"), ("csv", "xlsx")),

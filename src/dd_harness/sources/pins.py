@@ -26,6 +26,8 @@ Format = Literal["jsonl", "json", "csv", "tsv", "xlsx", "yaml", "xml", "markdown
 POSITION = "#"
 """In `id_from`, the record's position in the file."""
 
+_CONTENT = (yaml.ScalarToken, yaml.AliasToken, yaml.FlowSequenceEndToken, yaml.FlowMappingEndToken)
+
 
 def is_url(given: object) -> bool:
     return isinstance(given, str) and given.lower().startswith(("https://", "http://"))
@@ -146,11 +148,8 @@ def pin_named(path: Path, ref: str) -> Pin:
     return pins[ref]
 
 
-_CONTENT = (yaml.ScalarToken, yaml.AliasToken, yaml.FlowSequenceEndToken, yaml.FlowMappingEndToken)
-
-
 def pins_in(path: Path) -> tuple[Pin, ...]:
-    """None where the file does not exist yet."""
+    """The pins, of which a file that does not exist yet has none."""
     return ConfigFile(path).read(SourcesFile).sources if path.exists() else ()
 
 
@@ -168,7 +167,7 @@ def editing(path: Path) -> Iterator[None]:
 
 
 def append_pin(path: Path, entry: Json, scratch: Path) -> None:
-    """Call it while `editing`."""
+    """Add a pin, and keep the file's comments, layout and encoding. Call it while `editing`."""
     path = path.resolve()
     before = pins_in(path)
     saved = decode(path.read_bytes() if path.exists() else b"") or Decoded("", "utf_8")

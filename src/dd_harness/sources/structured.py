@@ -290,6 +290,8 @@ def _bare(text: str) -> Any:
 
 _RE3DATA_IDS = ("id", "re3data.orgIdentifier")
 """What the registry's list and its full records call the same id."""
+_MARKUP = frozenset({"b", "i", "u", "em", "strong", "sub", "sup", "br"})
+_LINE_BREAKS = ("br", "lb")
 _SCHEMA_INSTANCE = "http://www.w3.org/2001/XMLSchema-instance "
 
 
@@ -394,7 +396,11 @@ class _Builder:
             return
         element = self._open.pop()
         # A sentence keeps the words that are marked up within it.
-        text = "".join(self._text[element.start :]).strip() if element.has_text else ""
+        only_markup = self._open and len(element.fields) > 1 and element.fields.keys() <= _MARKUP
+        is_sentence = element.has_text or only_markup
+        text = "".join(self._text[element.start :]).strip() if is_sentence else ""
+        if _local(name) in _LINE_BREAKS and not text and self._open:
+            self._text.append("\n")
         if text and (element.fields or not self._open):
             element.add("text", text)
         if self._open:

@@ -167,11 +167,11 @@ def _tidy_cell(cell: str) -> str:
     return unicodedata.normalize("NFC", cell.strip().strip("\ufeff\u200b").strip())
 
 
-class _LeftOut:
-    """Rows that are no records, for one note however many they are."""
+class _Noted:
+    """Rows that share one note, however many they are."""
 
-    def __init__(self, file: SavedFile, why: str) -> None:
-        self._file, self._why = file, why
+    def __init__(self, file: SavedFile, what: str) -> None:
+        self._file, self._what = file, what
         self._first = self._count = 0
 
     def add(self, number: int) -> None:
@@ -180,11 +180,11 @@ class _LeftOut:
     def note(self) -> None:
         if self._count:
             more = f", and {self._count - 1} more like it" * (self._count > 1)
-            self._file.notes.append(f"row {self._first} was left out {self._why}{more}")
+            self._file.notes.append(f"row {self._first} {self._what}{more}")
 
 
 def _below(file: SavedFile, rows: Iterable[Row], header: Row) -> Iterator[Row]:
-    repeats = _LeftOut(file, "as a repeat of the header")
+    repeats = _Noted(file, "was left out as a repeat of the header")
     for row in rows:
         if row[0] > header[0] and row[1] == header[1]:
             repeats.add(row[0])
@@ -251,7 +251,8 @@ def _named(
     file: SavedFile, rows: Iterable[Row], header: Row, layout: Layout, *, ragged: bool
 ) -> Iterator[tuple[int, dict[str, str]]]:
     names = _names(file, header, layout)
-    comments = _LeftOut(file, "as a comment")
+    comments = _Noted(file, "was left out as a comment")
+    short = _Noted(file, "has too few cells, which stray quotes can cause, and was filled up")
     width, unnamed = len(names), [n for n, cell in zip(names, header[1], strict=False) if not cell]
     for number, cells in rows:
         if len(cells) != width:
@@ -264,6 +265,8 @@ def _named(
                     continue
                 cause = f"{cells[0][:40]!r} is one cell under a header of {width}"
                 raise file.error(number, cause, "add its other cells, or give --last-row")
+            if len(cells) < width and not ragged and re.search(f"[{_DELIMITERS}]", "".join(cells)):
+                short.add(number)
             cells = cells[:width] + [""] * (width - len(cells))
         row = dict(zip(names, cells, strict=True))
         for name in unnamed:
@@ -271,6 +274,7 @@ def _named(
                 del row[name]
         yield number, row
     comments.note()
+    short.note()
 
 
 def _names(file: SavedFile, header: Row, layout: Layout) -> list[str]:
@@ -302,17 +306,23 @@ def _declared_delimiter(file: SavedFile) -> str | None:
 
 def _delimited(file: SavedFile, delimiter: str, quotes: Quotes | None) -> Rows:
     found = quotes or (_tsv_quotes(file)[0] if delimiter == "\t" else "syntax")
+    width = 0
     for number, cells, lines in _parsed(file, delimiter, found):
-        if len(lines) > 1 and not quotes and _could_be_rows(cells, lines, delimiter):
+        if len(lines) > 1 and not quotes and _could_be_rows(cells, lines, delimiter, width):
             cause = f"a quote joins this and the next {len(lines) - 1} lines, which look like rows"
             remedy = "give --quotes text if they are rows, or --quotes syntax if they are one"
             raise _BadQuotes(file.name, number, cause, remedy)
+        width = max(width, len(cells))
         yield number, cells
 
 
-def _could_be_rows(cells: list[str], lines: list[str], delimiter: str) -> bool:
+def _could_be_rows(cells: list[str], lines: list[str], delimiter: str, width: int) -> bool:
     """A stray quote, and a later one such as an inch mark, make one cell of the rows between."""
     rows = [line.split(delimiter) for line in lines if line.strip()]
+    # The two quotes may stand in different columns, so the table's `width` counts too.
+    as_wide = len(rows) > 2 and len(rows[0]) == len(rows[-1]) == width
+    if (as_wide or len(cells) < width) and all(len(row) > 1 for row in rows):
+        return True
     joined = "".join(cell for cell in cells if "\n" in cell)
     if len(rows) == 2:  # two lines fit by chance, as an address does
         is_prose = f"{delimiter} " in joined and f"{delimiter} " not in lines[0].partition('"')[0]
@@ -355,9 +365,8 @@ def _tsv_quotes(file: SavedFile) -> tuple[Quotes, str | None]:
     if spanning:
         return "syntax", f"a quoted cell in row {spanning} holds tabs; --quotes text splits it"
     taken = f"the quotes around a cell in row {needless or needed} were taken off"
-    return "syntax", f"{taken}; --quotes text keeps them" if bare or (
-        needless and not needed
-    ) else None
+    in_doubt = bare or (needless and not needed)
+    return "syntax", f"{taken}; --quotes text keeps them" if in_doubt else None
 
 
 def _parsed(

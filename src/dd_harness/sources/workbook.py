@@ -106,7 +106,7 @@ def _number(value: Decimal, number_format: str | None) -> str:
             text += code or "".join(literals)
     if own_sign and not re.search(r"[-(\u2212\u25b2\u25b3]|[CD]R", text):
         return f"-{text}"  # only a colour showed the sign
-    return text
+    return text or f"{value:f}"  # `#` shows nothing for 0
 
 
 def _is_rounded(value: object, text: str) -> bool:
