@@ -16,7 +16,7 @@ from dd_harness.checks.second_person import OWN_WORK, second_person
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.profile import DenialCircuit
 from dd_harness.ledger import listing
-from dd_harness.ledger.entries import Draft, Entry
+from dd_harness.ledger.feature_kinds import CIRCUIT, CircuitBody, CircuitFacts, circuit_key
 from dd_harness.ledger.record import Record
 from dd_harness.ledger.store import Conflict, Query, Store
 from dd_harness.ledger.view import owner_of, tenant_of, view
@@ -54,23 +54,24 @@ class Circuits:
         self._store = store
 
     async def open_until(self, owner: str, agent: str) -> str | None:
-        _, last = await self._last(owner, agent)
-        until: str | None = last.facts["until"] if last else None
+        _, until = await self._last(owner, agent)
         return until if until and until > stamp() else None
 
-    async def denied(self, options: DenialCircuit, run: Json, invocation_id: str) -> None:
-        """Look at the decisions since the circuit last closed. `run` is the denied run's facts."""
-        number, last = await self._last(run["owner"], run["agent"])
-        since = last.facts["until"] if last else None
-        query = Query(owner=run["owner"], agent=run["agent"], since=since)
+    async def denied(self, options: DenialCircuit, facts: object, invocation_id: str) -> None:
+        await self.count_denial(options, Record(await self._store.entries(invocation_id)))
+
+    async def count_denial(self, options: DenialCircuit, run: Record) -> None:
+        """Trips the circuit of a denied run, if it has had too many denials since it closed."""
+        number, since = await self._last(run.owner, run.agent_id)
+        query = Query(owner=run.owner, agent=run.agent_id, since=since)
         if trips(options, await self._decisions(query, max(options.in_a_row, options.of_last))):
             until = stamp(now() + timedelta(seconds=options.cool_down_s))
             with suppress(Conflict):  # another denial has just tripped it
-                await self._write(run, number + 1, until, {"tripped_by": invocation_id})
+                await self._write(run, number + 1, until, {"tripped_by": run.id})
 
-    async def reset(self, run: Json, body: Json) -> None:
-        """Close the circuit of a run's principal and agent. Earlier denials no longer count."""
-        number, _ = await self._last(run["owner"], run["agent"])
+    async def reset(self, run: Record, body: CircuitBody) -> None:
+        """Closes the circuit of a run's principal and agent. Earlier denials no longer count."""
+        number, _ = await self._last(run.owner, run.agent_id)
         await self._write(run, number + 1, stamp(), body)
 
     async def _decisions(self, query: Query, wanted: int) -> list[bool]:
@@ -83,27 +84,33 @@ class Circuits:
             after = rows[-1]
         return denied
 
-    async def _last(self, owner: str, agent: str) -> tuple[int, Entry | None]:
-        name = _name(owner, agent)
-        number = await self._store.counter(name)
-        return number, await self._store.holder(f"{name}:{number}") if number else None
+    async def _last(self, owner: str, agent: str) -> tuple[int, str | None]:
+        """The number of the circuit's newest entry, and when that has it close."""
+        number = await self._store.counter(circuit_key(owner, agent))
+        key = circuit_key(owner, agent, number)
+        last = await CIRCUIT.holder(self._store, key) if number else None
+        return number, last.facts["until"] if last else None
 
-    async def _write(self, run: Json, number: int, until: str, body: Json) -> None:
-        name = _name(run["owner"], run["agent"])
-        facts = {key: run[key] for key in ("tenant", "owner", "agent")}
-        facts |= {"until": until, "keys": [f"{name}:{number}"], "counts": {name: 1}}
-        await self._store.append(Draft("circuit", None, facts, body))
+    async def _write(self, run: Record, number: int, until: str, body: CircuitBody) -> None:
+        facts: CircuitFacts = {
+            "tenant": run.tenant,
+            "owner": run.owner,
+            "agent": run.agent_id,
+            "until": until,
+            "keys": [circuit_key(run.owner, run.agent_id, number)],
+            "counts": {circuit_key(run.owner, run.agent_id): 1},
+        }
+        await self._store.append(CIRCUIT.draft(facts, body))
 
 
 async def open_circuits(store: Store, overseer: Principal) -> Json:
-    tenant, moment, cursor = tenant_of(store.keys, overseer), stamp(), 0
+    tenant, moment = tenant_of(store.keys, overseer), stamp()
     tripped: dict[tuple[str, str], tuple[str, str]] = {}
-    while batch := await store.scan("circuit", after=cursor):
-        cursor = batch[-1][0]
-        for facts, body in ((entry.facts, entry.body or {}) for _, entry in batch):
-            tripped.pop(which := (facts["owner"], facts["agent"]), None)
-            if facts["tenant"] == tenant and facts["until"] > moment and "tripped_by" in body:
-                tripped[which] = body["tripped_by"], facts["until"]
+    async for _, entry in CIRCUIT.scan(store):
+        facts, body = entry.facts, entry.body
+        tripped.pop(which := (facts["owner"], facts["agent"]), None)
+        if facts["tenant"] == tenant and facts["until"] > moment and body and "tripped_by" in body:
+            tripped[which] = body["tripped_by"], facts["until"]
     newest = [*reversed(tripped.values())][:MAX_LISTED]
     return {"items": [await _described(store, overseer, run, until) for run, until in newest]}
 
@@ -115,16 +122,15 @@ async def reset_circuit(store: Store, steward: Principal, invocation_id: str, re
         raise Refused("not-found", "there is no circuit with this id")
     if record.belongs_to(owner_of(store.keys, steward)):  # this holds of an erased run too
         raise Refused("own-work", OWN_WORK)
-    stopped = [] if record.erased else [Principal.restored(record.opening["principal"])]
+    stopped = [] if record.erased else [record.principal]
     assurance = second_person(steward, "steward", *stopped)
     circuits = Circuits(store)
-    if not await circuits.open_until(record.facts["owner"], record.facts["agent"]):
+    if not await circuits.open_until(record.owner, record.agent_id):
         raise Refused("review-closed", "the circuit is not open")
-    body = {"by": steward.acting_for(), "reason": reason}
+    body: CircuitBody = {"by": steward.acting_for(), "reason": reason}
+    body["second_person"] = assurance if stopped else "asserted"
     try:
-        await circuits.reset(
-            record.facts, body | {"second_person": assurance if stopped else "asserted"}
-        )
+        await circuits.reset(record, body)
     except Conflict:
         raise Refused("review-closed", "the circuit has just been reset") from None
     return await _described(store, steward, record.id, None)
@@ -134,7 +140,3 @@ async def _described(store: Store, viewer: Principal, run: str, until: str | Non
     seen = await listing.find(store, viewer, run)
     who = {"agent_id": seen.agent_id, "acting_for": seen.acting_for}
     return {"id": run, **who, "open_until": until}
-
-
-def _name(owner: str, agent: str) -> str:
-    return f"circuit:{owner}:{agent}"

@@ -11,7 +11,16 @@ from dd_harness.base.errors import Refused
 from dd_harness.checks.second_person import second_person
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.profile import Ceiling, Name, Profile, Rule, Sentence
-from dd_harness.ledger.entries import Draft, Entry
+from dd_harness.ledger.feature_kinds import (
+    EXCEPTION,
+    EXCEPTION_DECISION,
+    EXCEPTION_USE,
+    ExceptionBody,
+    ExceptionDecisionBody,
+    ExceptionFacts,
+    body_of,
+    exception_key,
+)
 from dd_harness.ledger.listing import Paging
 from dd_harness.ledger.store import Conflict, Store
 from dd_harness.ledger.view import tenant_of
@@ -52,9 +61,14 @@ class ExceptionSearch(Paging):
 
 
 @dataclass(frozen=True)
-class _Excepted:
-    facts: Json
+class _Stored:
+    facts: ExceptionFacts
     proposal: Proposal
+    author: Principal
+
+    @classmethod
+    def of(cls, facts: ExceptionFacts, body: ExceptionBody) -> "_Stored":
+        return cls(facts, Proposal(**body["proposal"]), Principal.restored(body["by"]))
 
     def fits(self, profile: Profile) -> bool:
         """Whether the rule is as it was, and its ceiling still as high."""
@@ -68,7 +82,7 @@ class Exceptions:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._cursor = 0
-        self._unexpired: dict[str, _Excepted] = {}
+        self._unexpired: dict[str, _Stored] = {}
 
     async def propose(self, profile: Profile, steward: Principal, proposal: Proposal) -> Json:
         second_person(steward, "steward")
@@ -83,51 +97,59 @@ class Exceptions:
         if proposal.agent and proposal.agent not in (rule.agents or profile.agents):
             raise Refused("invalid-params", f"the rule does not cover the agent {proposal.agent!r}")
         name = uuid7()
-        facts = {"id": name, "tenant": tenant_of(self._store.keys, steward), "keys": [_key(name)]}
-        facts |= {"rule_digest": rule.digest, "until": stamp(now() + timedelta(days=proposal.days))}
-        body = {"proposal": proposal.model_dump(), "by": steward.stored()}
-        entry = await self._store.append(Draft("exception", None, facts, body))
-        return await self._described(profile, entry)
+        facts: ExceptionFacts = {
+            "id": name,
+            "tenant": tenant_of(self._store.keys, steward),
+            "rule_digest": rule.digest,
+            "until": stamp(now() + timedelta(days=proposal.days)),
+            "keys": [exception_key(name)],
+        }
+        draft = EXCEPTION.draft(facts, {"proposal": proposal.model_dump(), "by": steward.stored()})
+        await self._store.append(draft)
+        return await self._described(profile, _Stored(facts, proposal, steward))
 
     async def decide(
         self, profile: Profile, steward: Principal, name: str, decision: str, reason: str
     ) -> Json:
         """`approve` or `reject` a proposal, or `revoke` it at any time, which needs no second."""
-        entry, revoking = await self._find(steward, name), decision == "revoke"
-        said = entry.body or {}
-        served = Principal(said["proposal"]["principal"], "", assurance="authenticated")
-        authors = () if revoking else (Principal.restored(said["by"]), served)
+        one, revoking = await self._find(steward, name), decision == "revoke"
+        served = Principal(one.proposal.principal, "", assurance="authenticated")
+        authors = () if revoking else (one.author, served)
         assurance = second_person(steward, "steward", *authors)
-        state = (await self._described(profile, entry))["state"]
+        state = (await self._described(profile, one))["state"]
         # A spent one may yet serve a run that waits, and a lapsed one returns if its rule does.
         if state != "proposed" and not (revoking and state in ("approved", "spent", "lapsed")):
             raise Refused("review-closed", f"the exception is already {state}")
-        body = {"decision": decision, "reason": reason, "by": steward.acting_for(), "at": stamp()}
-        body |= {} if revoking else {"second_person": assurance}
-        key = _key(name, "revoked" if revoking else "decided")
-        facts = {"id": name, "decision": decision, "keys": [key]}
+        body = ExceptionDecisionBody(
+            decision=decision, reason=reason, by=steward.acting_for(), at=stamp()
+        )
+        if not revoking:
+            body["second_person"] = assurance
+        key = exception_key(name, "revoked" if revoking else "decided")
+        draft = EXCEPTION_DECISION.draft({"id": name, "decision": decision, "keys": [key]}, body)
         try:
-            await self._store.append(Draft("exception-decision", None, facts, body))
+            await self._store.append(draft)
         except Conflict:
             raise Refused("review-closed", "the exception has just been decided") from None
-        return await self._described(profile, entry)
+        return await self._described(profile, one)
 
     async def describe(self, profile: Profile, viewer: Principal, name: str) -> Json:
         return await self._described(profile, await self._find(viewer, name))
 
     async def page(self, profile: Profile, viewer: Principal, search: ExceptionSearch) -> Json:
         """The tenant's exceptions, oldest first. A cursor is the id of the last one seen."""
-        tenant, position, reached = tenant_of(self._store.keys, viewer), 0, not search.cursor
+        tenant, reached = tenant_of(self._store.keys, viewer), not search.cursor
         items: list[Json] = []
-        while batch := await self._store.scan("exception", after=position):
-            position = batch[-1][0]
-            for entry in (entry for _, entry in batch if entry.facts["tenant"] == tenant):
-                one = await self._described(profile, entry) if reached else None
-                if one and search.state in (None, one["state"]):
+        async for _, entry in EXCEPTION.scan(self._store):
+            if entry.facts["tenant"] != tenant:
+                continue
+            if reached:
+                item = await self._described(profile, _Stored.of(entry.facts, body_of(entry)))
+                if search.state in (None, item["state"]):
                     if len(items) == search.limit:
                         return {"items": items, "next": items[-1]["id"]}
-                    items.append(one)
-                reached = reached or entry.facts["id"] == search.cursor
+                    items.append(item)
+            reached = reached or entry.facts["id"] == search.cursor
         if not reached:
             raise Refused("invalid-params", "cursor is not the `next` of a page")
         return {"items": items, "next": None}
@@ -151,12 +173,12 @@ class Exceptions:
         one = self._unexpired.get(name)
         if one is None or not await self._stands(one.facts):  # it ended while the run went on
             return False
-        if await self._store.holder(key := _key(name, invocation_id)):
+        if await self._store.holder(key := exception_key(name, invocation_id)):
             return True
-        facts = {"id": name, "keys": [key], "counts": {_key(name): 1}}
+        uses = exception_key(name)
+        draft = EXCEPTION_USE.draft({"id": name, "keys": [key], "counts": {uses: 1}}, {})
         try:
-            draft = Draft("exception-use", None, facts, {})
-            await self._store.append(draft, reserve={_key(name): one.proposal.uses})
+            await self._store.append(draft, reserve={uses: one.proposal.uses})
         except Conflict as conflict:
             return conflict.what == "key"
         return True
@@ -166,56 +188,57 @@ class Exceptions:
         one = self._unexpired.get(name)
         if not one or (profile and not one.fits(profile)):
             return False
-        if not await self._store.holder(_key(name, invocation_id)):
+        if not await self._store.holder(exception_key(name, invocation_id)):
             return False
         return await self._stands(one.facts)
 
-    async def _stands(self, facts: Json, uses: int | None = None) -> bool:
+    async def _stands(self, facts: ExceptionFacts, uses: int | None = None) -> bool:
         return (await self._state(facts, uses))[0] == "approved"
 
     async def _catch_up(self) -> None:
-        while batch := await self._store.scan("exception", after=self._cursor):
-            for self._cursor, entry in batch:
-                if entry.body:
-                    proposal = Proposal(**entry.body["proposal"])
-                    self._unexpired[entry.facts["id"]] = _Excepted(entry.facts, proposal)
+        async for cursor, entry in EXCEPTION.scan(self._store, self._cursor):
+            self._cursor = cursor
+            if entry.body:
+                self._unexpired[entry.facts["id"]] = _Stored.of(entry.facts, entry.body)
         moment = stamp()
         self._unexpired = {n: e for n, e in self._unexpired.items() if e.facts["until"] > moment}
 
-    async def _find(self, viewer: Principal, name: str) -> Entry:
-        entry = await self._store.holder(_key(name)) if name.isascii() and ":" not in name else None
-        if (
-            not entry
-            or not entry.body
-            or entry.facts["tenant"] != tenant_of(self._store.keys, viewer)
-        ):
-            raise Refused("not-found", "there is no exception with this id")
-        return entry
+    async def _find(self, viewer: Principal, name: str) -> _Stored:
+        is_id = name.isascii() and ":" not in name
+        entry = await EXCEPTION.holder(self._store, exception_key(name)) if is_id else None
+        if entry and entry.body and entry.facts["tenant"] == tenant_of(self._store.keys, viewer):
+            return _Stored.of(entry.facts, entry.body)
+        raise Refused("not-found", "there is no exception with this id")
 
-    async def _state(self, facts: Json, uses: int | None) -> tuple[str, list[Json]]:
-        decided = await self._store.holder(_key(facts["id"], "decided"))
-        revoked = await self._store.holder(_key(facts["id"], "revoked"))
+    async def _state(
+        self, facts: ExceptionFacts, uses: int | None
+    ) -> tuple[str, list[ExceptionDecisionBody]]:
+        decided = await EXCEPTION_DECISION.holder(
+            self._store, exception_key(facts["id"], "decided")
+        )
+        revoked = await EXCEPTION_DECISION.holder(
+            self._store, exception_key(facts["id"], "revoked")
+        )
         if revoked or (decided and decided.facts["decision"] == "reject"):
             state = "revoked" if revoked else "rejected"
         elif facts["until"] <= stamp():
             state = "expired"
-        elif uses is not None and await self._store.counter(_key(facts["id"])) >= uses:
+        elif uses is not None and await self._store.counter(exception_key(facts["id"])) >= uses:
             state = "spent"
         else:
             state = "approved" if decided else "proposed"
         return state, [entry.body for entry in (decided, revoked) if entry and entry.body]
 
-    async def _described(self, profile: Profile, entry: Entry) -> Json:
-        said, name = entry.body or {}, entry.facts["id"]
-        state, decisions = await self._state(entry.facts, said["proposal"]["uses"])
-        fits = _Excepted(entry.facts, Proposal(**said["proposal"])).fits(profile)
+    async def _described(self, profile: Profile, one: _Stored) -> Json:
+        name, fits = one.facts["id"], one.fits(profile)
+        state, decisions = await self._state(one.facts, one.proposal.uses)
         return {
             "id": name,
             "state": "lapsed" if state in ("proposed", "approved") and not fits else state,
-            **said["proposal"],
-            "used": await self._store.counter(_key(name)),
-            "expires_at": entry.facts["until"],
-            "proposed_by": Principal.restored(said["by"]).acting_for(),
+            **one.proposal.model_dump(),
+            "used": await self._store.counter(exception_key(name)),
+            "expires_at": one.facts["until"],
+            "proposed_by": one.author.acting_for(),
             "decisions": decisions,
         }
 
@@ -226,7 +249,3 @@ def _rule(profile: Profile, name: str) -> Rule | None:
 
 def _within(ceiling: Ceiling | None, asked: Proposal) -> bool:
     return ceiling is not None and asked.days <= ceiling.max_days and asked.uses <= ceiling.max_uses
-
-
-def _key(name: str, *more: str) -> str:
-    return ":".join(("exception", name, *more))

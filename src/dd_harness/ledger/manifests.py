@@ -13,7 +13,15 @@ from pydantic import BaseModel, ConfigDict, Field, SecretStr
 
 from dd_harness.base.config import ConfigFile
 from dd_harness.base.errors import ConfigError, HarnessError
-from dd_harness.ledger.entries import Damaged, Entry
+from dd_harness.ledger.entries import Damaged
+from dd_harness.ledger.feature_kinds import (
+    PUBLICATION,
+    RELEASE_PROPOSAL,
+    Proposed,
+    Publication,
+    publication_key,
+    release_key,
+)
 from dd_harness.ledger.keys import PUBLISHED
 from dd_harness.ledger.store import Reader
 from dd_sdk.documents import Json
@@ -70,7 +78,7 @@ class Manifest(BaseModel):
         return listed
 
     def write(self, folder: Path, kept: Path, real: Mapping[str, Path | None]) -> dict[str, Path]:
-        """As files, by setting, so that a release loads exactly as plain files do.
+        """Writes it as files, so that it loads as plain files do. Returns their paths by setting.
 
         `real` gives the deployment's own `agents` and `models` files. Secrets lie beside them.
         """
@@ -88,7 +96,7 @@ class Manifest(BaseModel):
 
 @dataclass
 class InForce:
-    """What a reload loads. A conductor's follower keeps it up to date."""
+    """What a reload loads. `conductor.reload.Snapshots` keeps it up to date."""
 
     manifest: Manifest | None = None
     """`None`: the files."""
@@ -100,6 +108,39 @@ class InForce:
     """Other processes write the ledger too, so it may change at any time."""
 
 
+@dataclass(frozen=True)
+class ReleaseFiles:
+    """A directory or, with a database, the database, of which the directory is a cache."""
+
+    runs: Path
+    database_url: SecretStr | None = None
+
+    @property
+    def directory(self) -> Path:
+        return self.runs.absolute() / KEPT_DIR
+
+    def fetch(self, names: Iterable[str]) -> list[str]:
+        """Have the directory hold what the database does. Gives those that neither holds whole."""
+        if self.database_url is None:
+            return []
+        from dd_harness.ledger.postgres import database, release_files
+
+        return release_files.fetch(database.Database(self.database_url), self.directory, names)
+
+    def require(self, names: Iterable[str]) -> None:
+        if lost := self.fetch(names):
+            remedy = "restore a backup, or propose a release that has that file"
+            raise HarnessError(f"the database has no whole copy of {KEPT_DIR}/{lost[0]}", remedy)
+
+    def share(self, names: Iterable[str]) -> None:
+        """Give files of the directory to the other replicas."""
+        if self.database_url is not None:
+            from dd_harness.ledger.postgres import database, release_files
+
+            files = (self.directory / name for name in names)
+            release_files.send(database.Database(self.database_url), files)
+
+
 def write_document(folder: Path, name: str, document: Json) -> Path:
     path = folder / f"{name}.yaml"
     path.write_text(yaml.safe_dump(document, sort_keys=False, allow_unicode=False))
@@ -107,19 +148,15 @@ def write_document(folder: Path, name: str, document: Json) -> Path:
 
 
 def unplaced(error: ConfigError, folder: Path) -> HarnessError:
-    """The line of a file that nobody has seen would mislead, so only its kind is named."""
+    """The error without the path and line of a temporary file, which its reader never saw."""
     return HarnessError(re.sub(rf"^{re.escape(str(folder))}/(\w+)\.yaml(:\d+)?", r"\1", str(error)))
 
 
-def release_key(release: str) -> str:
-    return f"release:{release}"
-
-
-async def last_publication(store: Reader) -> Entry | None:
-    """Its fact `release` is the id of the release in force, or `None` after a withdrawal."""
+async def last_publication(store: Reader) -> Publication | None:
+    """The newest publication. Raises `Damaged` if the ledger has lost one that was seen here."""
     seen, digest = await asyncio.to_thread(store.keys.newest_publication)  # before the counter
     number = await store.counter(PUBLICATIONS)
-    last = await store.holder(f"publication:{number}")
+    last = await PUBLICATION.holder(store, publication_key(number))
     if number and last is None:
         raise Damaged(f"publication {number} is not in the ledger", "run `dd-harness verify`")
     if number < seen or (last and number == seen and last.hash != digest):
@@ -129,11 +166,11 @@ async def last_publication(store: Reader) -> Entry | None:
     return last
 
 
-def number_of(publication: Entry | None) -> int:
-    return int(publication.facts["number"]) if publication else 0
+def number_of(publication: Publication | None) -> int:
+    return publication.facts["number"] if publication else 0
 
 
-async def remember(store: Reader, publication: Entry | None) -> None:
+async def remember(store: Reader, publication: Publication | None) -> None:
     """Note it outside a shared ledger, whose database could otherwise bring an older one back."""
     if publication:
         noting = store.keys.note_publication
@@ -144,10 +181,12 @@ async def published(store: Reader) -> Manifest | None:
     return await manifest_of(store, await last_publication(store))
 
 
-async def manifest_of(store: Reader, publication: Entry | None) -> Manifest | None:
+async def manifest_of(store: Reader, publication: Publication | None) -> Manifest | None:
     if publication is None or publication.facts["release"] is None:
         return None
-    return manifest_in(await store.holder(release_key(publication.facts["release"])))
+    return manifest_in(
+        await RELEASE_PROPOSAL.holder(store, release_key(publication.facts["release"]))
+    )
 
 
 async def in_force(store: Reader) -> InForce:
@@ -156,7 +195,7 @@ async def in_force(store: Reader) -> InForce:
     return InForce(await manifest_of(store, last), switches, number_of(last))
 
 
-def manifest_in(entry: Entry | None) -> Manifest:
+def manifest_in(entry: Proposed | None) -> Manifest:
     manifest = Manifest.model_validate(entry.body["manifest"]) if entry and entry.body else None
     if entry is None or manifest is None or manifest.hash != entry.facts["hash"]:
         raise HarnessError("a release is not whole in the ledger", "run `dd-harness verify`")
@@ -204,36 +243,3 @@ def _urls(entry: Json) -> Iterator[str]:
             yield from _urls(item)
         elif key in _URLS and isinstance(item, str):
             yield item
-
-
-@dataclass(frozen=True)
-class ReleaseFiles:
-    """A directory or, with a database, the database, of which the directory is a cache."""
-
-    runs: Path
-    database_url: SecretStr | None = None
-
-    @property
-    def directory(self) -> Path:
-        return self.runs.absolute() / KEPT_DIR
-
-    def fetch(self, names: Iterable[str]) -> list[str]:
-        """Have the directory hold what the database does. Gives those that neither holds whole."""
-        if self.database_url is None:
-            return []
-        from dd_harness.ledger.postgres import database, release_files
-
-        return release_files.fetch(database.Database(self.database_url), self.directory, names)
-
-    def require(self, names: Iterable[str]) -> None:
-        if lost := self.fetch(names):
-            remedy = "restore a backup, or propose a release that has that file"
-            raise HarnessError(f"the database has no whole copy of {KEPT_DIR}/{lost[0]}", remedy)
-
-    def share(self, names: Iterable[str]) -> None:
-        """Give files of the directory to the other replicas."""
-        if self.database_url is not None:
-            from dd_harness.ledger.postgres import database, release_files
-
-            files = (self.directory / name for name in names)
-            release_files.send(database.Database(self.database_url), files)

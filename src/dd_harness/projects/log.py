@@ -5,15 +5,28 @@ servers can work on it at once.
 """
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import TypeVar, cast
 
 from dd_harness.base.clock import stamp
 from dd_harness.base.errors import HarnessError, Refused
-from dd_harness.domain.principal import Principal
-from dd_harness.ledger.entries import Damaged, Draft, Entry, Head, check_link, seal, unseal
+from dd_harness.ledger.entries import Damaged, Head, check_link, seal, unseal
+from dd_harness.ledger.feature_kinds import (
+    INVENTORY_ADDED,
+    PROJECT_CREATED,
+    PROJECT_DESCRIBED,
+    REPOSITORY_CHOSEN,
+    Event,
+    EventBody,
+    EventFacts,
+    InventoryBody,
+    RepositoryBody,
+    body_of,
+)
+from dd_harness.ledger.kinds import EntryKind
 from dd_harness.projects.inventory import unpacked
 from dd_harness.projects.requirements import Requirements, in_description, in_files, step
 from dd_harness.projects.storage import Shelf, Unreadable
@@ -22,6 +35,8 @@ from dd_sdk.documents import Json
 FORMAT = 1
 MAX_EVENTS = 1000
 MAX_BLOBS = 4096
+
+B = TypeVar("B", bound=EventBody)
 
 
 class Broken(Refused):
@@ -36,7 +51,7 @@ class Broken(Refused):
 class Chain:
     """The events that hold, up to the first that does not."""
 
-    events: list[Entry] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
     damage: str | None = None
     torn: bool = False
     """A crash left the last line unfinished."""
@@ -60,10 +75,9 @@ class Log:
         except Unreadable as error:
             return Chain(damage=f"the events cannot be read ({error})")
 
-    def append(self, kind: str, by: Principal, body: Json, blobs: Sequence[str] = ()) -> Entry:
+    def append(self, kind: EntryKind[EventFacts, B], body: B, blobs: Sequence[str] = ()) -> Event:
         """Durable on return. `blobs` are the hashes of those that the event rests on."""
-        facts = {"format": FORMAT, "blobs": list(blobs)}
-        draft, tried = Draft(kind, None, facts, {"by": by.acting_for(), **body}), []
+        draft, tried = kind.draft({"format": FORMAT, "blobs": list(blobs)}, body), []
 
         def following(lines: list[bytes]) -> bytes:
             chain = self.chain_of(lines)
@@ -76,7 +90,7 @@ class Log:
             return line
 
         self.shelf.append(self.id, following)
-        return tried[-1]
+        return cast(Event, tried[-1])
 
     def put(self, data: bytes) -> str:
         """Keep a blob, durably, and give its hash. Putting it again mends a damaged copy."""
@@ -126,8 +140,8 @@ class Log:
         return chain
 
 
-def _event(line: bytes) -> Entry:
-    entry = unseal(line)
+def _event(line: bytes) -> Event:
+    entry = cast(Event, unseal(line))
     if entry.body is None:
         raise Damaged("its body has been blanked")
     if (found := entry.facts.get("format")) != FORMAT:
@@ -147,33 +161,37 @@ def _is_torn(line: bytes) -> bool:
 
 
 class State:
-    def __init__(self, log: Log, events: Sequence[Entry]) -> None:
+    """What a project's events come to."""
+
+    def __init__(self, log: Log, events: Sequence[Event]) -> None:
         self.log = log
         self.first, self.last = events[0], events[-1]
         self.fields: dict[str, list[str]] = {}
-        self.inventories: dict[str, Json] = {}
-        self.repository: Json | None = None
+        self.inventories: dict[str, InventoryBody] = {}
+        self.repository: RepositoryBody | None = None
         for event in events:
-            self._apply(event.kind, data_of(event))
+            self._apply(event)
 
-    def _apply(self, kind: str, data: Json) -> None:
-        if kind == "created":
-            self.fields["title"] = [data["title"]]
-        elif kind == "described":
-            self.fields = {name: v for name, v in (self.fields | data["fields"]).items() if v}
-        elif kind == "inventory-added":
-            if data.pop("replace"):
+    def _apply(self, event: Event) -> None:
+        if created := PROJECT_CREATED.of(event):
+            self.fields["title"] = [body_of(created)["title"]]
+        elif edited := PROJECT_DESCRIBED.of(event):
+            fields = self.fields | body_of(edited)["fields"]
+            self.fields = {name: values for name, values in fields.items() if values}
+        elif added := INVENTORY_ADDED.of(event):
+            inventory = body_of(added)
+            if inventory["replace"]:
                 self.inventories.clear()
-            self.inventories[data["name"]] = data
-        elif kind == "repository-chosen":
-            self.repository = data
+            self.inventories[inventory["name"]] = inventory
+        elif chosen := REPOSITORY_CHOSEN.of(event):
+            self.repository = chosen.body
 
     def row(self) -> Json:
         return {
             "id": self.first.chain,
             "title": self.fields.get("title", [""])[0],
             "created": self.first.at,
-            "owner": described(self.first)["by"],
+            "owner": body_of(self.first)["by"],
         }
 
     def summary(self) -> Json:
@@ -184,8 +202,8 @@ class State:
             "title": self.row()["title"],
             "head": self.last.hash,
             "fields": self.fields,
-            "inventories": list(self.inventories.values()),
-            "repository": self.repository,
+            "inventories": [_without(one, "by", "replace") for one in self.inventories.values()],
+            "repository": _without(self.repository, "by") if self.repository else None,
             "ready": all(gap["level"] != "required" for gap in missing),
             "missing": sorted(missing, key=lambda gap: gap["level"] != "required"),
         }
@@ -194,9 +212,10 @@ class State:
         inventories = self.inventories.values()
         if not inventories:
             yield step("inventory", "none has been added")
-        for count, what in (("unread", "could not be read"), ("unhashed", "have no SHA-256")):
-            if total := sum(inventory[count] for inventory in inventories):
-                yield step("inventory", f"{total:,} of its entries {what}", "recommended")
+        if unread := sum(inventory["unread"] for inventory in inventories):
+            yield step("inventory", f"{unread:,} of its entries could not be read", "recommended")
+        if unhashed := sum(inventory["unhashed"] for inventory in inventories):
+            yield step("inventory", f"{unhashed:,} of its entries have no SHA-256", "recommended")
         if self.repository is None:
             yield step("repository", "none has been chosen")
             return
@@ -206,14 +225,15 @@ class State:
             yield from _gaps_in_files(self.log, merged, parts)
 
 
-def data_of(event: Entry) -> Json:
-    return {key: value for key, value in (event.body or {}).items() if key != "by"}
-
-
-def described(event: Entry) -> Json:
+def described(event: Event) -> Json:
     """A `ProjectEvent`."""
-    place = {"seq": event.seq, "hash": event.hash, "at": event.at, "by": (event.body or {})["by"]}
-    return place | {"kind": event.kind, "blobs": event.facts["blobs"], "data": data_of(event)}
+    body = body_of(event)
+    place = {"seq": event.seq, "hash": event.hash, "at": event.at, "by": body["by"]}
+    return place | {"kind": event.kind, "blobs": event.facts["blobs"], "data": _without(body, "by")}
+
+
+def _without(body: Mapping[str, object], *keys: str) -> Json:
+    return {key: value for key, value in body.items() if key not in keys}
 
 
 def items_in(log: Log, parts: Sequence[str]) -> Iterator[Json]:

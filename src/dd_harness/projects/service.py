@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, cast
 
 import orjson
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, field_validator
@@ -17,6 +17,19 @@ from dd_harness.base.clock import uuid7
 from dd_harness.base.errors import Refused
 from dd_harness.domain.principal import Principal
 from dd_harness.ledger import listing
+from dd_harness.ledger.feature_kinds import (
+    INVENTORY_ADDED,
+    PROJECT_CREATED,
+    PROJECT_DESCRIBED,
+    REPOSITORY_CHOSEN,
+    CreatedBody,
+    DescribedBody,
+    InventoryBody,
+    InventoryTotals,
+    Repository,
+    RepositoryBody,
+    body_of,
+)
 from dd_harness.ledger.listing import Summary
 from dd_harness.ledger.store import Query, Reader
 from dd_harness.ledger.view import OVERSEERS, in_project, visible_to
@@ -28,7 +41,6 @@ from dd_harness.projects.log import (
     Chain,
     Log,
     State,
-    data_of,
     described,
     items_in,
 )
@@ -170,8 +182,10 @@ class Projects:
 
     def create(self, caller: Principal, asked: NewProject) -> Json:
         log = Log(self._shelf, uuid7())
-        body = {"title": asked.title, "tenant": caller.tenant, "owner": list(caller.key)}
-        return State(log, [log.append("created", caller, body)]).row()
+        body = CreatedBody(
+            by=caller.acting_for(), title=asked.title, tenant=caller.tenant, owner=list(caller.key)
+        )
+        return State(log, [log.append(PROJECT_CREATED, body)]).row()
 
     def page(self, caller: Principal, paging: listing.Paging) -> Json:
         """Newest first, as ids begin with their time."""
@@ -196,7 +210,8 @@ class Projects:
             fields["licence"] = [licence(sources, caller, id) for id in fields["licence"]]
         if len(orjson.dumps(state.fields | fields)) > MAX_FIELD_BYTES:
             raise Refused("too-large", f"the fields are over the limit of {MAX_FIELD_BYTES} bytes")
-        return described(state.log.append("described", caller, {"fields": fields}))
+        body = DescribedBody(by=caller.acting_for(), fields=fields)
+        return described(state.log.append(PROJECT_DESCRIBED, body))
 
     def add_part(self, caller: Principal, project: str, asked: NewPart) -> Json:
         """A part counts for nothing until an inventory names it."""
@@ -214,9 +229,15 @@ class Projects:
             if part not in sent or not inventory.is_part(log.blob(part)):
                 raise Refused("invalid-params", f"the part {part} has not been sent")
         parts = [*asked.parts, *([log.put(inventory.packed(asked.files))] if asked.files else ())]
-        body = asked.model_dump(include={"name", "origin", "replace"})
-        body |= {**inventory.summarise(items_in(log, parts)), "parts": parts}
-        return described(log.append("inventory-added", caller, body, parts))
+        body: InventoryBody = {
+            "by": caller.acting_for(),
+            "name": asked.name,
+            "origin": asked.origin,
+            "replace": asked.replace,
+            **cast(InventoryTotals, inventory.summarise(items_in(log, parts))),
+            "parts": parts,
+        }
+        return described(log.append(INVENTORY_ADDED, body, parts))
 
     def part(self, caller: Principal, project: str, digest: str) -> Json:
         log = self._open(caller, project)
@@ -239,8 +260,14 @@ class Projects:
         merged, files = requirements_for(repositories, found["re3data"])
         sets = {name: log.put(data) for name, data in files.items()}
         whole = log.put(merged.model_dump_json(exclude_defaults=True).encode())
-        body = found | {"requirements": merged.name, "requirements_sha256": whole, "sets": sets}
-        return described(log.append("repository-chosen", caller, body, [*sets.values(), whole]))
+        body: RepositoryBody = {
+            "by": caller.acting_for(),
+            **found,
+            "requirements": merged.name,
+            "requirements_sha256": whole,
+            "sets": sets,
+        }
+        return described(log.append(REPOSITORY_CHOSEN, body, [*sets.values(), whole]))
 
     async def summary_for(self, principal: Principal, project: str) -> Json:
         """What an agent gets when a call names the project."""
@@ -291,9 +318,10 @@ async def in_thread(work: Callable[..., T], *arguments: object) -> T:
 
 def _admit(caller: Principal, project: str, first: Chain, *, write: bool = False) -> None:
     """Its creator writes it, and its tenant's overseers read it. To others it is not there."""
-    if not first.events:
+    event = PROJECT_CREATED.of(first.events[0]) if first.events else None
+    if event is None:
         raise NoProject(project, "event 1 was cut short" if first.torn else first.damage)
-    created = data_of(first.events[0])
+    created = body_of(event)
     if created["owner"] != list(caller.key):
         if not (caller.roles & OVERSEERS and created["tenant"] == caller.tenant):
             raise NoProject(project)
@@ -323,7 +351,7 @@ async def _heads_in(ledger: Reader, caller: Principal, project: str) -> dict[str
     return heads
 
 
-def repository(sources: Sources, caller: Principal, given: str) -> Json:
+def repository(sources: Sources, caller: Principal, given: str) -> Repository:
     """The record with this re3data id, from the last source pinned that holds it."""
     usable = _usable(sources, caller)
     wanted = given.strip().rstrip("/").rpartition("/")[2].lower()  # its page's URL will do

@@ -4,12 +4,25 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator
 from contextlib import suppress
+from typing import cast
 
 from dd_harness.base.clock import stamp
 from dd_harness.base.errors import Refused
 from dd_harness.domain.principal import Principal
-from dd_harness.ledger.entries import Draft, Entry
-from dd_harness.ledger.erasure import Erasure, Lives, deed, ending, erase, key, running_here
+from dd_harness.ledger.entries import Entry
+from dd_harness.ledger.erasure import Erasure, Lives, deed, ending, erase, running_here
+from dd_harness.ledger.feature_kinds import (
+    EVALUATION,
+    EVALUATION_END,
+    EVALUATION_PROGRESS,
+    EVALUATION_STOP,
+    EvaluationEndFacts,
+    EvaluationFacts,
+    EvaluationStart,
+    StoredReport,
+    evaluation_key,
+)
+from dd_harness.ledger.kinds import ActorBody
 from dd_harness.ledger.store import Conflict, Query, Reader, Store
 from dd_harness.ledger.view import owner_of, tenant_of
 from dd_harness.releases.report import Report, side_by_side
@@ -21,32 +34,38 @@ CANCEL_S = 10
 async def record_start(
     store: Store, report: Report, caller: Principal, replica: str | None
 ) -> None:
-    facts = {
+    facts: EvaluationFacts = {
         "id": report.id,
         "tenant": tenant_of(store.keys, caller),
         "by": owner_of(store.keys, caller),
         "configuration": report.candidate.configuration,
         "dataset": report.dataset.hash,
         "scorers": report.scorers,
-        "keys": [key(report.id, "start")],
-    } | ({"replica": replica} if replica else {})
-    await store.append(Draft("evaluation", None, facts, report.model_dump(mode="json")))
+        "keys": [evaluation_key(report.id, "start")],
+    }
+    if replica:
+        facts["replica"] = replica
+    await store.append(EVALUATION.draft(facts, cast(StoredReport, report.model_dump(mode="json"))))
 
 
 async def record_progress(store: Store, name: str, done: int) -> None:
-    if (more := done - await store.counter(key(name, "done"))) > 0:
-        facts = {"id": name, "counts": {key(name, "done"): more}}
-        await store.append(Draft("evaluation-progress", None, facts, {}))
+    counter = evaluation_key(name, "done")
+    if (more := done - await store.counter(counter)) > 0:
+        await store.append(EVALUATION_PROGRESS.draft({"id": name, "counts": {counter: more}}, {}))
 
 
 async def cancel(store: Store, caller: Principal, name: str, lives: Lives) -> Report:
-    """Whichever process runs the evaluation sees the entry, and ends it."""
+    """Records a request to stop, and waits for whichever process runs it to store its report."""
     deadline = time.monotonic() + CANCEL_S
     if (report := await find(store, caller, name, lives)).state == "running":
-        facts, body = deed(store, caller)
-        facts |= {"id": name, "keys": [key(name, "stop")]}
+        who, body = deed(store, caller)
+        keys = [evaluation_key(name, "stop")]
         with suppress(Conflict):
-            await store.append(Draft("evaluation-stop", None, facts, body))
+            await store.append(
+                EVALUATION_STOP.draft(
+                    {"by": who["by"], "id": name, "keys": keys}, cast(ActorBody, body)
+                )
+            )
     while report.state == "running" and time.monotonic() < deadline:
         await asyncio.sleep(0.2)
         report = await find(store, caller, name, lives)
@@ -54,12 +73,16 @@ async def cancel(store: Store, caller: Principal, name: str, lives: Lives) -> Re
 
 
 async def record_end(store: Store, report: Report) -> Report:
-    """The report that stands: a replica that was taken for dead finds another's."""
-    facts = {"id": report.id, "ended": report.state, "passed": report.passed}
+    """Stores the report and returns it, or returns the one that another replica stored first."""
+    facts = EvaluationEndFacts(
+        id=report.id,
+        ended=report.state,
+        passed=report.passed,
+        keys=[evaluation_key(report.id, "end")],
+    )
     body = report.model_dump(mode="json", exclude_defaults=True) | {"v": report.v}
-    facts |= {"keys": [key(report.id, "end")]}
     try:
-        await store.append(Draft("evaluation-end", None, facts, body))
+        await store.append(EVALUATION_END.draft(facts, cast(StoredReport, body)))
     except Conflict:
         earlier = await ending(store, report.id)
         assert earlier
@@ -78,14 +101,17 @@ async def _erase_late_copies(store: Store, report: Report) -> None:
 
 
 async def end_if_open(store: Store, name: str) -> None:
-    start = await store.holder(key(name, "start"))
-    if start and not await store.holder(key(name, "end")):
+    start = await EVALUATION.holder(store, evaluation_key(name, "start"))
+    if start and not await store.holder(evaluation_key(name, "end")):
         await record_end(store, _cut_off(_report(start)).model_copy(update={"ended": stamp()}))
 
 
 async def is_over(store: Reader, name: str) -> bool:
     """Whether it has been stopped or ended, by whichever process."""
-    return bool(await store.holder(key(name, "stop")) or await store.holder(key(name, "end")))
+    return bool(
+        await store.holder(evaluation_key(name, "stop"))
+        or await store.holder(evaluation_key(name, "end"))
+    )
 
 
 async def find(store: Reader, viewer: Principal, name: str, lives: Lives = None) -> Report:
@@ -115,12 +141,12 @@ async def reports(
     lives: Lives = None,
 ) -> AsyncGenerator[Report, None]:
     """The tenant's evaluations, newest first, without their cases."""
-    tenant, position = tenant_of(store.keys, viewer), 0
-    names: list[str] = []
-    while batch := await store.scan("evaluation", after=position):
-        position = batch[-1][0]
-        mine = (entry.facts for _, entry in batch if entry.facts["tenant"] == tenant)
-        names += [facts["id"] for facts in mine if configuration in (None, facts["configuration"])]
+    tenant = tenant_of(store.keys, viewer)
+    names = [
+        start.facts["id"]
+        async for _, start in EVALUATION.scan(store)
+        if start.facts["tenant"] == tenant and configuration in (None, start.facts["configuration"])
+    ]
     if before and before not in names:
         raise Refused("invalid-params", "cursor is not the `next` of a page")
     for name in reversed(names[: names.index(before)] if before else names):
@@ -139,12 +165,16 @@ async def _whole(
     if end:
         return _report(end, cases)
     if running:
-        return _report(start).model_copy(update={"done": await store.counter(key(name, "done"))})
+        return _report(start).model_copy(
+            update={"done": await store.counter(evaluation_key(name, "done"))}
+        )
     return _cut_off(_report(start))
 
 
-async def _start(store: Reader, viewer: Principal, name: str) -> Entry:
-    start = await store.holder(key(name, "start")) if name.isascii() else None
+async def _start(store: Reader, viewer: Principal, name: str) -> EvaluationStart:
+    start = (
+        await EVALUATION.holder(store, evaluation_key(name, "start")) if name.isascii() else None
+    )
     if start is None or start.facts["tenant"] != tenant_of(store.keys, viewer):
         raise Refused("not-found", f"there is no evaluation with the id {name[:64]!r}")
     return start
@@ -155,5 +185,5 @@ def _cut_off(begun: Report) -> Report:
     return begun.model_copy(update={"state": "interrupted", "reasons": [reason]})
 
 
-def _report(entry: Entry, cases: bool = True) -> Report:
-    return Report.model_validate((entry.body or {}) | ({} if cases else {"cases": None}))
+def _report(entry: Entry[object, StoredReport], cases: bool = True) -> Report:
+    return Report.model_validate(entry.body if cases else {**(entry.body or {}), "cases": None})

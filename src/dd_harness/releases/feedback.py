@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
-from typing import Literal, Self
+from typing import Literal, Self, TypeVar, get_args
 
 import orjson
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -14,16 +14,29 @@ from dd_harness.checks.privacy import screen
 from dd_harness.checks.second_person import second_person
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.profile import Profile
-from dd_harness.domain.request import Request
 from dd_harness.ledger.entries import Draft, Entry
-from dd_harness.ledger.erasure import Reason, deed, feedback_prefix
+from dd_harness.ledger.erasure import Reason, deed
+from dd_harness.ledger.feature_kinds import (
+    FEEDBACK,
+    FEEDBACK_EXPORT,
+    FEEDBACK_STEP,
+    FeedbackAction,
+    FeedbackBody,
+    FeedbackEntry,
+    FeedbackFacts,
+    FeedbackStage,
+    FeedbackStepBody,
+    FeedbackStepFacts,
+    body_of,
+    feedback_key,
+    feedback_prefix,
+)
 from dd_harness.ledger.listing import Name, Paging
 from dd_harness.ledger.record import Record
 from dd_harness.ledger.store import Conflict, Query, Reader, Store
 from dd_harness.ledger.view import OVERSEERS, owner_of, tenant_of, view
 from dd_harness.releases.cases import EvalCase, Expectation
 from dd_sdk.contract import ActingFor
-from dd_sdk.documents import Json
 from dd_sdk.hashing import canonical
 
 MAX_PER_RUN = 20
@@ -33,15 +46,15 @@ HELD_BACK = "DD-Held-Back"
 """The header that counts the cases which the privacy gate kept out of an export."""
 
 State = Literal["rated", "open", "verified", "rejected", "resolved", "retired"]
-Action = Literal["verify", "reject", "retire", "resolve"]
+T = TypeVar("T")
 
-_STEPS: dict[Action, tuple[str, tuple[State, ...], State]] = {
+_STEPS: dict[FeedbackAction, tuple[FeedbackStage, tuple[State, ...], State]] = {
     "verify": ("decided", ("open",), "verified"),
     "reject": ("decided", ("open",), "rejected"),
     "resolve": ("resolved", ("verified",), "resolved"),
     "retire": ("retired", ("verified", "resolved"), "retired"),
 }
-"""The key that a step takes, the states that allow it, and the state after it."""
+"""For each action: the stage that it settles, the states that allow it, and the state after it."""
 
 
 class Remark(BaseModel):
@@ -61,7 +74,7 @@ class Remark(BaseModel):
 
 
 class Step(BaseModel):
-    action: Action
+    action: FeedbackAction
     at: str
     by: ActingFor
     reason: str | None = None
@@ -92,8 +105,8 @@ class FeedbackSearch(Paging):
 
 
 def why_no_case(record: Record) -> str | None:
-    """A case holds only an input. With less than the run had, it would test another request."""
-    request = Request(**record.opening["request"])
+    """Why the run cannot become a case, which holds an input and nothing else of a request."""
+    request = record.request
     if request.task_id:
         return "a later turn of a task cannot be a case by itself; rate it, or correct the first"
     if request.other_parts or request.project:
@@ -115,20 +128,26 @@ async def attach(
     said = remark.model_dump(mode="json", exclude_defaults=True)
     if len(canonical(said.get("expect"))) > MAX_EXPECT_BYTES:
         raise Refused("too-large", f"expect is over the limit of {MAX_EXPECT_BYTES} bytes")
-    body = {"by": caller.stored(), "remark": _storable(profile, said)}
+    body: FeedbackBody = {"by": caller.stored(), "remark": _storable(profile, said)}
     try:
         Remark.model_validate(body["remark"])
     except ValidationError:
         detail = "it is too long once personal data is marked as removed; shorten it"
         raise Refused("invalid-params", detail) from None
-    facts = {"about": run, "by": owner_of(store.keys, caller)}
-    facts |= {name: record.facts[name] for name in ("tenant", "agent")}
     for number in range(1, MAX_PER_RUN + 1):
         name = f"{run}.{number}"
-        if await store.holder(key_of(name)) is None:
+        if await store.holder(feedback_key(name)) is None:
+            facts: FeedbackFacts = {
+                "id": name,
+                "about": run,
+                "tenant": record.tenant,
+                "agent": record.agent_id,
+                "by": owner_of(store.keys, caller),
+                "keys": [feedback_key(name)],
+            }
             with suppress(Conflict):
-                draft = Draft("feedback", None, facts | {"id": name, "keys": [key_of(name)]}, body)
-                return await describe(store, await _append(store, caller, draft))
+                stored = await _append(store, caller, run, FEEDBACK.draft(facts, body))
+                return await describe(store, *FEEDBACK.among([stored]))
     raise Refused("feedback-full", f"a run takes at most {MAX_PER_RUN} ratings and corrections")
 
 
@@ -137,43 +156,55 @@ async def decide(
     profile: Profile,
     steward: Principal,
     name: str,
-    action: Action,
+    action: FeedbackAction,
     reason: str | None,
-    proof: Callable[[], Awaitable[Json]] | None = None,
+    proof: Callable[[], Awaitable[tuple[str, str]]] | None = None,
 ) -> Feedback:
-    """`proof` checks a fix, and gives what to record of it."""
+    """Records a step. `proof` checks a fix, and returns the ids of its release and evaluation."""
     entry = await find(store, steward, name)
-    part, allowed, _ = _STEPS[action]
-    body: Json = {"by": steward.acting_for(), "reason": _storable(profile, reason)}
+    stage, allowed, _ = _STEPS[action]
+    body: FeedbackStepBody = {"by": steward.acting_for(), "reason": _storable(profile, reason)}
     if action != "resolve":  # which rests on an evaluation, not on anyone's word
-        reporter = Principal.restored((entry.body or {})["by"])
+        reporter = Principal.restored(body_of(entry)["by"])
         body["second_person"] = second_person(steward, "steward", reporter)
     state = (await describe(store, entry)).state
     if state == "rated":
         raise Refused("invalid-params", "a rating is a vote, and never becomes a case")
     if state not in allowed:
         raise Refused("review-closed", f"the correction is {state}, not {' or '.join(allowed)}")
-    body |= await proof() if proof else {}
-    facts = {key: entry.facts[key] for key in ("id", "about", "tenant", "agent")}
-    facts |= {"action": action, "keys": [key_of(name, part)]}
+    if proof:
+        body["release"], body["evaluation"] = await proof()
+    facts: FeedbackStepFacts = {
+        "id": entry.facts["id"],
+        "about": entry.facts["about"],
+        "tenant": entry.facts["tenant"],
+        "agent": entry.facts["agent"],
+        "action": action,
+        "keys": [feedback_key(name, stage)],
+    }
     try:
-        await _append(store, steward, Draft("feedback-step", None, facts, body))
+        await _append(store, steward, facts["about"], FEEDBACK_STEP.draft(facts, body))
     except Conflict:
         raise Refused("review-closed", "the correction has just been decided") from None
     return await describe(store, entry)
 
 
-async def find(store: Reader, viewer: Principal, name: str) -> Entry:
-    entry = await store.holder(key_of(name)) if name.isascii() and ":" not in name else None
+async def find(store: Reader, viewer: Principal, name: str) -> FeedbackEntry:
+    is_id = name.isascii() and ":" not in name
+    entry = await FEEDBACK.holder(store, feedback_key(name)) if is_id else None
     if entry is None or not _may_see(store, viewer, entry):
         raise Refused("not-found", "there is no feedback with this id")
     return entry
 
 
-async def describe(store: Reader, entry: Entry) -> Feedback:
-    name, body = entry.facts["id"], entry.body or {}
-    taken = [await store.holder(key_of(name, part)) for part in ("decided", "resolved", "retired")]
-    steps = [Step(action=e.facts["action"], at=e.at, **e.body) for e in taken if e and e.body]
+async def describe(store: Reader, entry: FeedbackEntry) -> Feedback:
+    name, body = entry.facts["id"], body_of(entry)
+    keys = (feedback_key(name, stage) for stage in get_args(FeedbackStage))
+    steps = [
+        Step.model_validate({**step.body, "action": step.facts["action"], "at": step.at})
+        for key in keys
+        if (step := await FEEDBACK_STEP.holder(store, key)) and step.body
+    ]
     first: State = "open" if "expect" in body["remark"] else "rated"
     return Feedback(
         id=name,
@@ -192,36 +223,34 @@ async def page(store: Reader, viewer: Principal, search: FeedbackSearch) -> Feed
     cursor = search.cursor or "0"
     if not (cursor.isascii() and cursor.isdecimal() and len(cursor) < 16):
         raise Refused("invalid-params", "cursor is not the `next` of a page")
-    position = last = int(cursor)
+    last = int(cursor)
     items: list[Feedback] = []
-    while batch := await _batch(store, search.run, position):
-        for position, entry in batch:
-            if _may_see(store, viewer, entry) and search.agent in (None, entry.facts["agent"]):
-                one = await describe(store, entry)
-                if search.state in (None, one.state):
-                    if len(items) == search.limit:
-                        return FeedbackPage(items=items, next=str(last))
-                    items.append(one)
-                    last = position
+    async for position, entry in _entries(store, search.run, last):
+        if _may_see(store, viewer, entry) and search.agent in (None, entry.facts["agent"]):
+            one = await describe(store, entry)
+            if search.state in (None, one.state):
+                if len(items) == search.limit:
+                    return FeedbackPage(items=items, next=str(last))
+                items.append(one)
+                last = position
     return FeedbackPage(items=items, next=None)
 
 
-def key_of(name: str, *more: str) -> str:
-    """A feedback's id is its run's id, a dot and its number."""
-    run, _, number = name.rpartition(".")
-    return feedback_prefix(run) + ":".join((number, *more))
-
-
-async def _batch(store: Reader, run: str | None, after: int) -> list[tuple[int, Entry]]:
+async def _entries(
+    store: Reader, run: str | None, after: int
+) -> AsyncIterator[tuple[int, FeedbackEntry]]:
+    """All feedback, or one run's, each with its cursor."""
     if run is None:
-        await asyncio.sleep(0)  # a long search must not hold up calls
-        return await store.scan("feedback", after=after, limit=200)
-    numbers = range(after + 1, MAX_PER_RUN + 1) if run.isascii() else ()
-    held = [(number, await store.holder(key_of(f"{run}.{number}"))) for number in numbers]
-    return [(number, entry) for number, entry in held if entry]
+        async for found in FEEDBACK.scan(store, after, page=200):
+            await asyncio.sleep(0)  # a long search must not hold up calls
+            yield found
+    elif run.isascii():
+        for number in range(after + 1, MAX_PER_RUN + 1):
+            if entry := await FEEDBACK.holder(store, feedback_key(f"{run}.{number}")):
+                yield number, entry
 
 
-def _may_see(store: Reader, viewer: Principal, entry: Entry) -> bool:
+def _may_see(store: Reader, viewer: Principal, entry: FeedbackEntry) -> bool:
     """Not the run's caller as such: a steward's correction may quote what was withheld."""
     if entry.body is None:
         return False
@@ -229,18 +258,18 @@ def _may_see(store: Reader, viewer: Principal, entry: Entry) -> bool:
     return bool(oversees or entry.facts["by"] == owner_of(store.keys, viewer))
 
 
-def _storable(profile: Profile, said: Json | str | None) -> Json | str | None:
+def _storable(profile: Profile, said: T) -> T:
     screened = screen(profile.privacy.stored, said)
     if screened.refused:
         kinds = ", ".join(screened.refused)
         raise Refused("privacy-refused", f"the profile lets nothing be stored that holds: {kinds}")
-    value: Json | str | None = screened.value
+    value: T = screened.value
     return value
 
 
-async def _append(store: Store, who: Principal, draft: Draft) -> Entry:
-    """An erasure of the run may have come just before the entry, and so have missed it."""
-    entry, run = await store.append(draft), draft.facts["about"]
+async def _append(store: Store, who: Principal, run: str, draft: Draft) -> Entry:
+    """Appends, and erases the entry again if its run was erased just before it."""
+    entry = await store.append(draft)
     if await store.count(Query(id=run, erased=True)):
         facts, body = deed(store, who, reason="feedback came while its run was being erased")
         await store.erase([], [feedback_prefix(run)], facts, body)
@@ -250,24 +279,22 @@ async def _append(store: Store, who: Principal, draft: Draft) -> Entry:
 
 async def verified_cases(store: Reader, tenant: str) -> AsyncIterator[EvalCase]:
     """In the order of their verification. `tenant` is a pseudonym."""
-    position = 0
-    while batch := await store.scan("feedback-step", after=position):
-        position = batch[-1][0]
-        for facts in (entry.facts for _, entry in batch):
-            if (facts["tenant"], facts["action"]) != (tenant, "verify"):
-                continue
-            entry = await store.holder(key_of(facts["id"]))
-            record = await Record.load(store, facts["about"])
-            retired = await store.holder(key_of(facts["id"], "retired"))
-            if entry and entry.body and record and not record.erased and not retired:
-                yield EvalCase(
-                    id=facts["id"],
-                    scenario=SCENARIO,
-                    agent=facts["agent"],
-                    input=record.opening["request"]["input"],
-                    expect=entry.body["remark"]["expect"],
-                    run=record.id,
-                )
+    async for _, step in FEEDBACK_STEP.scan(store):
+        facts = step.facts
+        if (facts["tenant"], facts["action"]) != (tenant, "verify"):
+            continue
+        entry = await FEEDBACK.holder(store, feedback_key(facts["id"]))
+        record = await Record.load(store, facts["about"])
+        retired = await store.holder(feedback_key(facts["id"], "retired"))
+        if entry and entry.body and record and not record.erased and not retired:
+            yield EvalCase(
+                id=facts["id"],
+                scenario=SCENARIO,
+                agent=facts["agent"],
+                input=record.request.input,
+                expect=entry.body["remark"]["expect"],
+                run=record.id,
+            )
 
 
 async def export(
@@ -289,6 +316,10 @@ async def export(
         redacted.update(leaving.counts)
         names.append(case.id)
         lines.append(orjson.dumps(whole | leaving.value, option=orjson.OPT_APPEND_NEWLINE))
-    facts, body = deed(store, who, cases=names, held_back=held, redactions=dict(redacted))
-    await store.append(Draft("feedback-export", None, facts | {"count": len(names)}, body))
+    facts, body = deed(store, who)
+    draft = FEEDBACK_EXPORT.draft(
+        {"by": facts["by"], "count": len(names)},
+        {"by": body["by"], "cases": names, "held_back": held, "redactions": dict(redacted)},
+    )
+    await store.append(draft)
     return b"".join(lines), held

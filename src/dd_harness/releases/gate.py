@@ -51,26 +51,26 @@ async def _can_pass(store: Reader, case: EvalCase) -> bool:
     record = await Record.load(store, str(case.run))
     if record and why_no_case(record):
         return False
-    waited = record and record.of_kind("referral")
+    waited = record and record.referral
     return not waited or bool(case.expect.problem) or case.expect.outcome in ("referred", "failed")
 
 
 def too_few(measured: Mapping[str, int], minimum: int) -> Iterator[str]:
-    """Corrections come one at a time, so no minimum holds for them."""
+    """Names each scenario with too few measured cases. Verified corrections have no minimum."""
     for scenario, count in measured.items():
         if scenario != SCENARIO and count < minimum:
             yield f"the scenario {scenario!r} has {count} measured cases, and needs {minimum}"
 
 
 def objections(trial: Trial | None, dataset: Dataset, minimum: int, publications: int) -> list[str]:
-    """Only the latest evaluation counts, and only while all that it was measured with stands."""
+    """Why it cannot be published. Only its latest evaluation counts, while that is up to date."""
     if trial is None:
         return ["it has not been evaluated"]
-    if trial.ended is None or not trial.measured.passed:
+    if trial.verdict is None or not trial.measured.passed:
         return [f"its latest evaluation did not pass ({'; '.join(trial.measured.reasons)})"]
-    found = list(too_few((trial.ended.body or {})["measured"], minimum))
-    if trial.begun.facts["publications"] != publications:
+    found = list(too_few(trial.verdict["measured"], minimum))
+    if trial.terms["publications"] != publications:
         found.append("what is published has changed since its evaluation; evaluate it again")
-    if trial.begun.facts["dataset"] != dataset.digest:
+    if trial.terms["dataset"] != dataset.digest:
         found.append("the required cases have changed since its evaluation; evaluate it again")
     return found

@@ -1,6 +1,5 @@
 """Releases as the ledger has them: proposed, measured, published, rolled back, and their fixes."""
 
-from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,7 +8,21 @@ from pydantic import BaseModel, Field
 from dd_harness.base.errors import Refused
 from dd_harness.domain.principal import Principal
 from dd_harness.ledger import manifests
-from dd_harness.ledger.entries import Entry
+from dd_harness.ledger.feature_kinds import (
+    PUBLICATION,
+    RELEASE_PROPOSAL,
+    RELEASE_TRIAL,
+    RELEASE_VERDICT,
+    Proposed,
+    Publication,
+    TrialFacts,
+    VerdictBody,
+    body_of,
+    release_key,
+    trial_key,
+    trials_counter,
+    verdict_key,
+)
 from dd_harness.ledger.listing import Paging
 from dd_harness.ledger.store import Reader
 from dd_harness.releases import evaluations
@@ -17,6 +30,8 @@ from dd_sdk.contract import ActingFor
 
 CURRENT = "current"
 """In place of an id: the release in force."""
+
+State = Literal["proposed", "published", "superseded", "withdrawn"]
 
 
 class Measured(BaseModel):
@@ -39,7 +54,7 @@ class Change(BaseModel):
 class Release(BaseModel):
     id: str
     hash: str
-    state: Literal["proposed", "published", "superseded", "withdrawn"]
+    state: State
     policy_bundle_ref: str
     note: str | None
     proposed_at: str
@@ -59,66 +74,53 @@ class Trial:
     """A release's latest evaluation, from the entries at its two ends."""
 
     number: int
-    begun: Entry
-    ended: Entry | None
+    terms: TrialFacts
+    evaluation: str | None
+    verdict: VerdictBody | None
+    """`None` until it has ended."""
 
     @property
     def measured(self) -> Measured:
-        if self.ended is None:
-            return Measured(evaluation=None, passed=False, reasons=["it has not ended"])
-        reasons = (self.ended.body or {})["reasons"]
-        return Measured(
-            evaluation=self.ended.facts["evaluation"], passed=not reasons, reasons=reasons
-        )
-
-
-def trials_counter(release: str) -> str:
-    return f"release-trials:{release}"
-
-
-def trial_key(release: str, number: int, part: Literal["begun", "ended"]) -> str:
-    return f"release-trial:{release}:{number}:{part}"
-
-
-def trial_of_evaluation(evaluation: str) -> str:
-    return f"release-evaluation:{evaluation}"
+        reasons = self.verdict["reasons"] if self.verdict else ["it has not ended"]
+        return Measured(evaluation=self.evaluation, passed=not reasons, reasons=reasons)
 
 
 async def last_trial(store: Reader, release: str) -> Trial | None:
     number = await store.counter(trials_counter(release))
-    begun = await store.holder(trial_key(release, number, "begun"))
-    ended = await store.holder(trial_key(release, number, "ended"))
-    return Trial(number, begun, ended) if begun else None
+    begun = await RELEASE_TRIAL.holder(store, trial_key(release, number, "begun"))
+    ended = await RELEASE_VERDICT.holder(store, trial_key(release, number, "ended"))
+    if begun and ended:
+        return Trial(number, begun.facts, ended.facts["evaluation"], ended.body)
+    return Trial(number, begun.facts, None, None) if begun else None
 
 
-async def find(store: Reader, name: str) -> Entry:
+async def find(store: Reader, name: str) -> Proposed:
     if name == CURRENT:
         last = await manifests.last_publication(store)
         if not (last and last.facts["release"]):
             raise Refused("not-found", "no release is published")
         name = last.facts["release"]
-    entry = await store.holder(manifests.release_key(name[:16])) if name.isascii() else None
+    entry = await RELEASE_PROPOSAL.holder(store, release_key(name[:16])) if name.isascii() else None
     if entry is None or not entry.facts["hash"].startswith(name):
         raise Refused("not-found", f"there is no release with the id {name[:64]!r}")
     return entry
 
 
-def author_of(entry: Entry) -> Principal:
-    return Principal.restored((entry.body or {})["by"])
+def author_of(entry: Proposed) -> Principal:
+    return Principal.restored(body_of(entry)["by"])
 
 
 async def changes(store: Reader) -> list[Change]:
     """Oldest first."""
-    return [change_in(entry) async for entry in _every(store, "publication")]
+    return [change_in(entry) async for _, entry in PUBLICATION.scan(store)]
 
 
-def change_in(entry: Entry) -> Change:
-    named = {name: entry.facts[name] for name in ("action", "release", "replaced")}
-    return Change(at=entry.at, **named, **(entry.body or {}))
+def change_in(entry: Publication) -> Change:
+    return Change.model_validate({**entry.facts, **body_of(entry), "at": entry.at})
 
 
-async def describe(store: Reader, entry: Entry, every: list[Change] | None = None) -> Release:
-    name, body = entry.facts["id"], entry.body or {}
+async def describe(store: Reader, entry: Proposed, every: list[Change] | None = None) -> Release:
+    name, body = entry.facts["id"], body_of(entry)
     every = await changes(store) if every is None else every
     own = [change for change in every if name in (change.release, change.replaced)]
     trial = await last_trial(store, name)
@@ -137,7 +139,8 @@ async def describe(store: Reader, entry: Entry, every: list[Change] | None = Non
 
 async def page(store: Reader, paging: Paging) -> ReleasePage:
     """Newest first. A cursor is the id of the last release seen."""
-    names = [entry.facts["id"] async for entry in _every(store, "release-proposal")][::-1]
+    proposals = RELEASE_PROPOSAL.scan(store, page=20)  # each holds a whole manifest
+    names = [entry.facts["id"] async for _, entry in proposals][::-1]
     if paging.cursor:
         if paging.cursor not in names:
             raise Refused("invalid-params", "cursor is not the `next` of a page")
@@ -151,9 +154,7 @@ async def page(store: Reader, paging: Paging) -> ReleasePage:
     )
 
 
-def _state(
-    name: str, own: list[Change]
-) -> Literal["proposed", "published", "superseded", "withdrawn"]:
+def _state(name: str, own: list[Change]) -> State:
     if not own:
         return "proposed"
     if own[-1].release == name:
@@ -161,23 +162,15 @@ def _state(
     return "superseded" if own[-1].action == "publish" else "withdrawn"
 
 
-async def _every(store: Reader, kind: str) -> AsyncIterator[Entry]:
-    position = 0
-    while batch := await store.scan(kind, after=position, limit=20):
-        position = batch[-1][0]
-        for _, entry in batch:
-            yield entry
-
-
 async def check_fix(
     store: Reader, steward: Principal, feedback: str, release: str, evaluation: str
 ) -> str:
     """The release's id, if it went live and the evaluation is of it and passed the correction."""
     described = await describe(store, await find(store, release))
-    verdict = await store.holder(trial_of_evaluation(evaluation))
+    verdict = await RELEASE_VERDICT.holder(store, verdict_key(evaluation))
     if verdict is None or verdict.facts["release"] != described.id:
         raise Refused("not-shown", f"that is not an evaluation of the release {described.id}")
-    if feedback not in (verdict.body or {})["corrections"]:
+    if feedback not in body_of(verdict)["corrections"]:
         raise Refused("not-shown", "the correction was not among that evaluation's cases")
     if not await evaluations.case_passed(store, steward, evaluation, feedback):
         raise Refused("not-shown", "the correction's case did not pass in that evaluation")

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
@@ -18,17 +18,32 @@ from dd_harness.conductor.snapshot import Snapshot
 from dd_harness.domain.card import Card
 from dd_harness.domain.principal import Principal
 from dd_harness.ledger import manifests
-from dd_harness.ledger.entries import Draft, Entry
+from dd_harness.ledger.feature_kinds import (
+    PUBLICATION,
+    RELEASE_PROPOSAL,
+    RELEASE_TRIAL,
+    RELEASE_VERDICT,
+    Publication,
+    PublicationBody,
+    PublicationFacts,
+    Switch,
+    TrialFacts,
+    publication_key,
+    release_key,
+    trial_key,
+    trials_counter,
+    verdict_key,
+)
 from dd_harness.ledger.manifests import FrozenCard, Manifest
 from dd_harness.ledger.store import Conflict
 from dd_harness.releases import gate, history
+from dd_harness.releases.differences import differences
 from dd_harness.releases.feedback import SCENARIO
 from dd_harness.releases.history import Change, Measured, Release
-from dd_harness.releases.proposals import Freezer, Proposal, check_size, differences
+from dd_harness.releases.proposals import Freezer, Proposal, check_size
 from dd_harness.releases.report import Report
 from dd_harness.releases.runner import Subject, Ticket, as_job, evaluate
 from dd_harness.settings import Settings
-from dd_sdk.documents import Json
 
 T = TypeVar("T")
 
@@ -79,18 +94,18 @@ class Publisher:
         manifest = Manifest(**manifest.model_dump() | {"cards": cards})
         document = manifest.model_dump(mode="json")
         check_size(document)
-        facts = {
-            "id": manifest.id,
-            "hash": manifest.hash,
-            "keys": [manifests.release_key(manifest.id)],
-        }
-        body = {"by": author.stored(), "note": proposal.note, "manifest": document}
-        body["policy_bundle_ref"] = snapshot.profile.ref
-        try:
-            entry = await self._store.append(Draft("release-proposal", None, facts, body))
-        except Conflict:
-            entry = await history.find(self._store, manifest.hash)
-        return await self.show(author, entry.facts["id"])
+        draft = RELEASE_PROPOSAL.draft(
+            {"id": manifest.id, "hash": manifest.hash, "keys": [release_key(manifest.id)]},
+            {
+                "by": author.stored(),
+                "note": proposal.note,
+                "manifest": document,
+                "policy_bundle_ref": snapshot.profile.ref,
+            },
+        )
+        with suppress(Conflict):
+            await self._store.append(draft)
+        return await self.show(author, manifest.hash)
 
     async def show(self, viewer: Principal, name: str) -> WholeRelease:
         entry, why_not = await history.find(self._store, name), None
@@ -131,8 +146,7 @@ class Publisher:
                 before = await stack.enter_async_context(self._opened(live))
                 before = replace(before, require_release=False)
                 baseline = Subject(before, live.hash, f"release {live.id}")
-            terms = {"dataset": dataset.digest, "publications": publications}
-            number = await self._begin_trial(manifest.id, terms)
+            number = await self._begin_trial(manifest.id, dataset.digest, publications)
             report = await evaluate(
                 self._harness,
                 dataset,
@@ -145,62 +159,68 @@ class Publisher:
             )
             few = gate.too_few(report.measured, self._settings.release_min_cases)
             reasons = [*report.reasons, *few]
-            keys = [history.trial_key(manifest.id, number, "ended")]
-            keys.append(history.trial_of_evaluation(report.id))
-            facts = {"release": manifest.id, "evaluation": report.id, "keys": keys}
-            learnt = [case.id for case in dataset.cases if case.scenario == SCENARIO]
-            body = {"reasons": reasons, "measured": report.measured, "corrections": learnt}
-            await self._store.append(Draft("release-verdict", None, facts, body))
+            keys = [trial_key(manifest.id, number, "ended"), verdict_key(report.id)]
+            corrections = [case.id for case in dataset.cases if case.scenario == SCENARIO]
+            draft = RELEASE_VERDICT.draft(
+                {"release": manifest.id, "evaluation": report.id, "keys": keys},
+                {"reasons": reasons, "measured": report.measured, "corrections": corrections},
+            )
+            await self._store.append(draft)
         verdict = Measured(evaluation=report.id, passed=not reasons, reasons=reasons)
         return Evaluated(release=manifest.id, report=report, **verdict.model_dump())
 
     async def publish(self, publisher: Principal, name: str, reason: str | None) -> Switched:
         entry = await history.find(self._store, name)
-        sure = second_person(publisher, "publisher", history.author_of(entry))
+        assurance = second_person(publisher, "publisher", history.author_of(entry))
         manifest, last = manifests.manifest_in(entry), await manifests.last_publication(self._store)
         trial = await self._passed(manifest, last)
         async with self._opened(manifest) as snapshot:
             await _check_cards(snapshot, manifest)
         back = manifests.number_of(last) if last and last.facts["release"] else 0
-        facts = {"action": "publish", "release": manifest.id, "back": back}
-        body = {"by": publisher.acting_for(), "reason": reason, "second_person": sure}
-        body["evaluation"] = trial.measured.evaluation
         return await self._switch(
-            last, facts, body, {history.trials_counter(manifest.id): trial.number}
+            last,
+            {"action": "publish", "release": manifest.id, "back": back},
+            {
+                "by": publisher.acting_for(),
+                "reason": reason,
+                "second_person": assurance,
+                "evaluation": trial.evaluation,
+            },
+            {trials_counter(manifest.id): trial.number},
         )
 
     async def roll_back(
         self, publisher: Principal, name: str, reason: str, withdraw: bool
     ) -> Switched:
-        """To what a second person has already published, so it needs no evaluation and no third."""
+        """Returns to the release before. That was published once, so it needs no evaluation."""
         second_person(publisher, "publisher")
         last = await manifests.last_publication(self._store)
         name = (await history.find(self._store, name)).facts["id"]
         if last is None or last.facts["release"] != name:
             raise Refused("release-not-ready", f"the release {name} is not the published one")
+        earlier = await self._before(last)
         if withdraw:
             own = self._harness.snapshot.own
             files = await _loaded("release-not-ready", lambda: load_snapshot(self._settings, own))
             await files.close(keeping=self._harness.snapshot)
-            facts = {"action": "withdraw", "release": None, "back": 0}
-        elif earlier := await self._before(last):
-            facts = {"action": "rollback"} | {k: earlier.facts[k] for k in ("release", "back")}
-            target = manifests.manifest_in(
-                await history.find(self._store, earlier.facts["release"])
-            )
+            switch = Switch(action="withdraw", release=None, back=0)
+        elif earlier and (target := await manifests.manifest_of(self._store, earlier)):
+            switch = Switch(action="rollback", release=target.id, back=earlier.facts["back"])
             async with self._opened(target):
                 pass
         else:
             then = "every call fails" if self._settings.require_release else "the files apply"
             detail = f"no release was published before {name}; withdraw it, and then {then}"
             raise Refused("release-not-ready", detail)
-        return await self._switch(last, facts, {"by": publisher.acting_for(), "reason": reason}, {})
+        return await self._switch(
+            last, switch, {"by": publisher.acting_for(), "reason": reason}, {}
+        )
 
-    async def _before(self, publication: Entry) -> Entry | None:
+    async def _before(self, publication: Publication) -> Publication | None:
         """The publication to which a rollback returns."""
-        return await self._store.holder(f"publication:{publication.facts['back']}")
+        return await PUBLICATION.holder(self._store, publication_key(publication.facts["back"]))
 
-    async def _passed(self, manifest: Manifest, last: Entry | None) -> history.Trial:
+    async def _passed(self, manifest: Manifest, last: Publication | None) -> history.Trial:
         if last and last.facts["release"] == manifest.id:
             raise Refused("release-not-ready", f"the release {manifest.id} is already published")
         trial = await history.last_trial(self._store, manifest.id)
@@ -213,32 +233,48 @@ class Publisher:
             raise Refused("release-not-ready", detail)
         return trial
 
-    async def _begin_trial(self, release: str, terms: Json) -> int:
-        """On disk first, so that an evaluation which goes badly cannot be made not to count."""
-        counter = history.trials_counter(release)
+    async def _begin_trial(self, release: str, dataset: str, publications: int) -> int:
+        """Records the start first, so that cancelling a bad evaluation does not hide it."""
+        counter = trials_counter(release)
         number = await self._store.counter(counter) + 1
-        facts = {"release": release, "keys": [history.trial_key(release, number, "begun")]}
+        facts: TrialFacts = {
+            "release": release,
+            "dataset": dataset,
+            "publications": publications,
+            "keys": [trial_key(release, number, "begun")],
+            "counts": {counter: 1},
+        }
         try:
-            draft = Draft("release-trial", None, facts | terms | {"counts": {counter: 1}}, {})
-            await self._store.append(draft)
+            await self._store.append(RELEASE_TRIAL.draft(facts, {}))
         except Conflict:
             raise Refused("overloaded", "the release is already being evaluated") from None
         return number
 
     async def _switch(
-        self, last: Entry | None, facts: Json, body: Json, unmoved: dict[str, int]
+        self,
+        last: Publication | None,
+        switch: Switch,
+        body: PublicationBody,
+        unmoved: dict[str, int],
     ) -> Switched:
-        """The entry's key lets one change follow `last`."""
+        """Records the change, unless another followed `last` or a counter in `unmoved` moved."""
         number = manifests.number_of(last) + 1
-        facts |= {"number": number, "replaced": last.facts["release"] if last else None}
         counts = dict.fromkeys(unmoved, 0) | {manifests.PUBLICATIONS: 1, manifests.SWITCHES: 1}
-        facts |= {"keys": [f"publication:{number}"], "counts": counts}
+        facts: PublicationFacts = {
+            "action": switch["action"],
+            "release": switch["release"],
+            "back": switch["back"],
+            "number": number,
+            "replaced": last.facts["release"] if last else None,
+            "keys": [publication_key(number)],
+            "counts": counts,
+        }
         try:
-            draft = Draft("publication", None, facts, body)
-            entry = await self._store.append(draft, reserve=unmoved)
+            stored = await self._store.append(PUBLICATION.draft(facts, body), reserve=unmoved)
         except Conflict as conflict:
             what = "publication" if conflict.what == "key" else "evaluation"
             raise Refused("release-not-ready", f"another {what} came first; look again") from None
+        [entry] = PUBLICATION.among([stored])
         try:
             await self._harness.snapshots.follow(entry)
         except HarnessError as error:

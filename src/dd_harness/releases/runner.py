@@ -17,7 +17,7 @@ from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
 
 from dd_harness.base.clock import stamp, uuid7
 from dd_harness.base.errors import HarnessError, Refused
-from dd_harness.base.jobs import Background
+from dd_harness.base.jobs import Background, Jobs
 from dd_harness.build import live_snapshot, load_snapshot
 from dd_harness.conductor.conductor import Conductor
 from dd_harness.conductor.harness import Harness
@@ -295,21 +295,21 @@ async def _with_descendants(store: Reader, run: str) -> list[Record]:
 def _admission(records: Sequence[Record]) -> Admitted | None:
     """The decision at which a case ended, if it did. `records` begins with the case's own run."""
     for record in reversed(records):  # a workflow ends with its step's problem
-        if record.facts.get("problem") == "not-performed":
-            detail, agent = record.ending["envelope"]["problem"]["detail"], record.facts["agent"]
+        if record.problem == "not-performed":
+            detail, agent = record.envelope["problem"]["detail"], record.agent_id
             below = "" if record is records[0] else f"it needs a call to {agent!r}, and "
             return Admitted(decision="allowed", unperformed=scoring.cut(below + detail))
     own = records[0]
-    if own.of_kind("intent") or own.facts.get("problem") in ERRORS:
+    if own.called or own.problem in ERRORS:
         return None
-    return Admitted(decision="referred" if own.facts["status"] == "referred" else "denied")
+    return Admitted(decision="referred" if own.status == "referred" else "denied")
 
 
 def _spend_of(record: Record) -> Spend:
     """An envelope counts only its run's own model calls."""
-    envelope = record.ending.get("envelope", {})
+    envelope = record.envelope
     if not (usage := envelope.get("usage")):
-        called = any(span["name"] == "call" for span in record.ending.get("spans", ()))
+        called = any(span["name"] == "call" for span in record.spans)
         return Spend(unmetered_runs=int(called and "workflow" not in envelope))
     counts = usage["input_tokens"], usage["output_tokens"]
     prices = (
@@ -320,8 +320,8 @@ def _spend_of(record: Record) -> Spend:
     return Spend(model_calls=usage["model_calls"], tokens=tokens, cost=added(prices).cost)
 
 
-def define_job(harness: Harness) -> None:
-    harness.jobs.define(JOB, partial(_run_job, harness.store))
+def define_job(jobs: Jobs, store: Store) -> None:
+    jobs.define(JOB, partial(_run_job, store))
 
 
 async def as_job(harness: Harness, work: Callable[[Ticket], Awaitable[T]]) -> T:

@@ -14,6 +14,8 @@ from dd_harness.conductor.run import Pause
 from dd_harness.domain.card import Card
 from dd_harness.domain.events import Agent, AgentFailed, Call, Event, Result, Status
 from dd_harness.domain.profile import Profile
+from dd_harness.ledger.feature_kinds import BEGIN, Begin
+from dd_harness.ledger.kinds import DOCUMENT
 from dd_harness.ledger.store import Reader
 from dd_harness.upstream.agents_file import AgentOptions
 from dd_harness.upstream.models import Targets
@@ -23,13 +25,15 @@ from dd_harness.workflows.definition import Definition, Step
 from dd_harness.workflows.effects import Governed
 from dd_harness.workflows.engine import Engine
 from dd_harness.workflows.graph import Graph, nearest
-from dd_harness.workflows.journal import BEGIN, Journal
+from dd_harness.workflows.journal import Journal, began_with
 from dd_harness.workflows.routing import Router
 from dd_sdk.contract import AGENT_SPEC, RESULT_ARTIFACT
 from dd_sdk.documents import Json
 from dd_sdk.hashing import content_hash
 
 MAX_WORKFLOWS = 1000
+TIMEOUT_S = 3600
+"""As long as an agent with no `timeout_s` may take."""
 
 Files = dict[str, tuple["Workflow", ConfigFile]]
 
@@ -49,7 +53,7 @@ class Workflow:
         self.callees = {m.agent for step in definition.steps for _, m in step.called() if m.agent}
         self.has_effects = any(step.side_effect for step in definition.steps)
         self.options = AgentOptions(
-            timeout_s=definition.timeout_s, max_concurrency=definition.max_concurrency
+            timeout_s=definition.timeout_s or TIMEOUT_S, max_concurrency=definition.max_concurrency
         )
         self._card = Card.of(_card(definition, self.version))
 
@@ -93,21 +97,20 @@ class Workflow:
     async def _run(self, grant: Grant) -> Ending:
         """Starts or resumes a run, which keeps to the definition that it began with."""
         run, recorder = grant.run, grant.recorder
-        began = next((e.body for e in run.entries if e.body and e.body.get("key") == BEGIN), None)
-        graph = self.graph
-        if began and began["value"]["digest"] != self.definition.digest:
-            graph = await stored_graph(recorder.store, began["value"]["digest"])
+        graph, began = self.graph, began_with(run.entries)
+        if began and began["digest"] != self.definition.digest:
+            graph = await stored_graph(recorder.store, began["digest"])
         definition = graph.definition
         await recorder.keep("workflow", definition.digest, definition.document)
         world = Governed(definition, grant, lambda step: _router(step, grant))
         journal = Journal(world, run.entries)
         if run.case.keyed_input_hash:  # a step's input may hold what was redacted from this one
             journal.digest = lambda value: grant.storable(content_hash(value))
-        world.recall(journal.values)
+        world.recall(journal)
         cited = {"source_id": run.case.input_ref, "content_hash": run.case.input_hash}
         engine = Engine(graph, journal, run.case.input, cited)
         run.report = engine.report
-        await journal.decide(BEGIN, {"digest": definition.digest})
+        await journal.decide(BEGIN, Begin(digest=definition.digest))
         ending = await engine.run()
         if ending.status == "waiting":
             run.pause = Pause(str(ending.why), world.waiting)
@@ -126,7 +129,7 @@ class Workflow:
 
 
 async def stored_graph(store: Reader, digest: str) -> Graph:
-    entry = await store.holder(document_key(digest))
+    entry = await DOCUMENT.holder(store, document_key(digest))
     if entry is None or entry.body is None:
         raise Refused("not-found", "the ledger does not hold the workflow's definition")
     return Graph(Definition.model_validate(entry.body))

@@ -8,14 +8,20 @@ from decimal import Decimal
 from typing import Any
 
 from dd_harness.checks.grounding import is_own
+from dd_harness.ledger.feature_kinds import (
+    HALT,
+    PaidReply,
+    Plan,
+    Seen,
+    Survey,
+    answer_key,
+    plan_key,
+)
 from dd_harness.workflows import pools
 from dd_harness.workflows.definition import Definition, Limits, Member, Step
 from dd_harness.workflows.journal import Journal, Waiting
 from dd_sdk.documents import DocumentError, Json, check_contract, parse
 from dd_sdk.hashing import content_hash
-
-HALT = "halt"
-"""The journal's key for the end of a required step without an answer. No call begins after it."""
 
 
 def before(
@@ -96,12 +102,20 @@ def closed(gate: Json) -> Ending:
     return Ending("failed", explain(gate), "gate-closed")
 
 
+@dataclass(frozen=True)
+class Callee:
+    name: str
+    survey: Survey
+    untried: bool
+    """Its pool has no record of it yet."""
+
+
 @dataclass
 class Called:
     ending: Ending
     receipt: Json
-    member: Json | None = None
-    """The survey of whoever was called. `None` if nobody was."""
+    member: Callee | None = None
+    """`None` if nobody was called."""
     problem: Json = field(default_factory=dict)
     unjudged: Ending | None = None
     """Of a judge that gave no answer, which is not the fault of whoever was called."""
@@ -122,28 +136,34 @@ class Calls:
         sent: Json,
         tried: Set[str] = frozenset(),
     ) -> Called:
-        retry = bool(tried)
+        journal = self._journal
         async with self._places:
-            known = self._journal.values
-            planned = known.get(f"{key}/plan", {}).get("chosen")
-            if planned and HALT in known and f"{key}/answer" not in known:
+            earlier = journal.get(plan_key(key))
+            if earlier and earlier["chosen"] and HALT in journal and answer_key(key) not in journal:
                 raise Waiting  # an earlier attempt planned it, and it ends with the run
-            seen = await self._look(key, step, members, sent)
+            seen = earlier["seen"] if earlier else await self._look(step, members, sent)
             chosen, passed, refusal = self._choose(step, members, seen, tried)
             most = seen["members"][chosen.name]["most"] if chosen else None
-            plan = {"seen": seen, "chosen": chosen and chosen.name, "reserved": most or "0"}
-            await self._journal.decide(f"{key}/plan", plan | {"retry": retry and bool(chosen)})
+            plan: Plan = {
+                "seen": seen,
+                "chosen": chosen.name if chosen else None,
+                "reserved": most or "0",
+                "retry": bool(tried and chosen),
+            }
+            await journal.decide(plan_key(key), plan)
             receipt: Json = {"call": key, "gates": passed}
             if chosen is None:
                 return Called(refusal, receipt)
-            answer = await self._journal.once(
-                f"{key}/answer", lambda: self._ask(key, step, chosen, sent, most)
+            answer = await journal.once(
+                answer_key(key), lambda: self._ask(key, step, chosen, sent, most)
             )
         envelope = answer.get("envelope") or await self._world.envelope(answer["invocation_id"])
-        ending, digest = _ending(chosen.name, envelope), self._journal.digest
+        ending, digest = _ending(chosen.name, envelope), journal.digest
         receipt |= {
             "agent": chosen.agent,
-            **{name: answer.get(name) for name in ("invocation_id", "model", "tokens")},
+            "invocation_id": answer.get("invocation_id"),
+            "model": answer.get("model"),
+            "tokens": answer["tokens"],
             "input_hash": digest({"schema_class": answer["schema_class"], **sent}),
             "output_hash": digest(envelope["payload"]) if "payload" in envelope else None,
             "cost": answer["cost"],
@@ -152,27 +172,24 @@ class Calls:
         }
         if unknown := answer.get("unmetered"):
             receipt |= dict.fromkeys(unknown) | {"unmetered": unknown}
-        member = {"name": chosen.name, **seen["members"][chosen.name]}
-        member["untried"] = "standings" in seen and chosen.name not in seen["standings"]
+        untried = "standings" in seen and chosen.name not in seen["standings"]
+        member = Callee(chosen.name, seen["members"][chosen.name], untried)
         return Called(ending, receipt, member, envelope.get("problem", {}))
 
-    async def _look(self, key: str, step: Step, members: Sequence[Member], sent: Json) -> Json:
+    async def _look(self, step: Step, members: Sequence[Member], sent: Json) -> Seen:
         """Nothing is awaited between reading the budgets here and taking from them."""
-        journal = self._journal
-        if plan := journal.values.get(f"{key}/plan"):
-            return dict(plan["seen"])
-        await self._world.meet(step, members)
-        known = {"standings": await self._world.standings(step)} if len(members) > 1 else {}
-        return {
-            **known,
+        await self._world.read_cards(step, members)
+        standings = await self._world.standings(step) if len(members) > 1 else None
+        seen: Seen = {
             "members": {member.name: self._world.survey(step, member, sent) for member in members},
-            "committed": money(journal.committed),
-            "retries": journal.retries,
-            "halted": HALT in journal.values,
+            "committed": money(self._journal.committed),
+            "retries": self._journal.retries,
+            "halted": HALT in self._journal,
         }
+        return seen if standings is None else {"standings": standings, **seen}
 
     def _choose(
-        self, step: Step, members: Sequence[Member], seen: Json, tried: Set[str]
+        self, step: Step, members: Sequence[Member], seen: Seen, tried: Set[str]
     ) -> tuple[Member | None, list[Json], Ending]:
         if seen["halted"]:
             return None, [], Ending("blocked", "a required step had ended without an answer")
@@ -201,10 +218,10 @@ class Calls:
 
     async def _ask(
         self, key: str, step: Step, member: Member, sent: Json, most: str | None
-    ) -> Json:
+    ) -> PaidReply:
         """Where the cost is unknown, the reservation is what is paid."""
         answer = await self._world.ask(key, step, member, sent)
-        return answer | {"paid": answer["cost"] or most or "0"}
+        return {**answer, "paid": answer["cost"] or most or "0"}
 
 
 def _ending(name: str, envelope: Json) -> Ending:

@@ -10,8 +10,9 @@ from importlib.metadata import entry_points
 from itertools import islice
 
 from dd_harness.domain.expressions import Unevaluable
+from dd_harness.ledger.feature_kinds import Findings, StepKey, receipt_key
 from dd_harness.workflows import calls, pools
-from dd_harness.workflows.calls import Called, Calls, Ending, closed
+from dd_harness.workflows.calls import Called, Callee, Calls, Ending, closed
 from dd_harness.workflows.definition import Definition, Member, Step, Verifier
 from dd_harness.workflows.graph import fill, fill_object, is_true, uses
 from dd_harness.workflows.journal import Journal
@@ -96,16 +97,16 @@ class Tries:
                 await self._record(step, called, called.ending)
                 spent = number > 1 and called.ending.status == "blocked"
                 return ending if spent else called.ending
-            ending, found = await self._judged(step, called, sent, facts)
-            if not _may_try_again(step, called, ending):
+            ending, found = await self._judged(step, called, called.member, sent, facts)
+            if not _may_try_again(step, called, called.member, ending):
                 break
-            tried.add(called.member["name"])
+            tried.add(called.member.name)
             if called.ending.succeeded:
                 findings, previous = found, called.ending.payload
         return ending
 
     async def _judged(
-        self, step: Step, called: Called, sent: Json, facts: Json
+        self, step: Step, called: Called, member: Callee, sent: Json, facts: Json
     ) -> tuple[Ending, list[str]]:
         ending, findings, confidence = called.ending, list[str](), None
         if ending.succeeded:
@@ -128,8 +129,8 @@ class Tries:
                 ending, findings = closed(gate), findings or [calls.explain(gate)]
             if called.unjudged:
                 ending.why = f"{ending.why}; as for its judge, {called.unjudged.why}"
-        if step.pool and _tells_of_member(called):
-            await self._learn(step, called, pools.quality(ending.succeeded, confidence))
+        if step.pool and _tells_of_member(called, member):
+            await self._learn(step, called, member, pools.quality(ending.succeeded, confidence))
         await self._record(step, called, ending)
         return ending, findings
 
@@ -140,7 +141,9 @@ class Tries:
         if verifier.holds:
             return by_predicate(verifier.holds, verifier.finding, facts)
         if name := verifier.python:
-            kept = await self._journal.once(key, lambda: world.verify(name, payload, sent))
+            kept = await self._journal.once(
+                StepKey[Findings](key), lambda: world.verify(name, payload, sent)
+            )
             return list(kept["findings"])
         if verifier.judge is None:
             return by_schema(verifier, payload)
@@ -156,22 +159,22 @@ class Tries:
             called.unjudged = judge.ending
         return by_judge(judge.ending.payload or {})
 
-    async def _learn(self, step: Step, called: Called, quality: float) -> None:
-        receipt, member = called.receipt, called.member or {}
-        if f"{receipt['call']}/receipt" in self._journal.values:
+    async def _learn(self, step: Step, called: Called, member: Callee, quality: float) -> None:
+        receipt, risk = called.receipt, member.survey["risk"]
+        if receipt_key(receipt["call"]) in self._journal:
             return
-        pull = pools.Pull(member["name"], 0, risk=member["risk"])  # failing fast saves nothing
+        pull = pools.Pull(member.name, 0, risk=risk)  # failing fast saves nothing
         if not called.problem:
             cost = None if receipt["cost"] is None else float(receipt["cost"])
             measured = receipt["latency_ms"] / 1000, receipt["tokens"], cost
-            pull = pools.Pull(member["name"], quality, *measured, member["risk"])
+            pull = pools.Pull(member.name, quality, *measured, risk)
         await self._journal.world.learn(receipt["call"], step, pull, receipt["invocation_id"])
 
     async def _record(self, step: Step, called: Called, ending: Ending) -> None:
         verdict = "passed" if ending.succeeded else ending.slug or ending.status
         receipt = called.receipt | {"verdict": verdict, "why": ending.why}
         self.receipts.setdefault(step.id, []).append(receipt)
-        await self._journal.decide(f"{receipt['call']}/receipt", receipt)
+        await self._journal.decide(receipt_key(called.receipt["call"]), receipt)
 
 
 def _input(step: Step, facts: Json) -> Json:
@@ -197,19 +200,20 @@ def _confidence(step: Step, facts: Json) -> float | None:
     return said if is_number and 0 <= said <= 1 else None  # type: ignore[operator]
 
 
-def _tells_of_member(called: Called) -> bool:
+def _tells_of_member(called: Called, member: Callee) -> bool:
     """A refusal counts only for an untried member, which would otherwise stay first for ever."""
-    slug, untried = called.ending.slug, (called.member or {})["untried"]
-    refused_at_first = untried and slug != "run-cancelled"
+    slug = called.ending.slug
+    refused_at_first = member.untried and slug != "run-cancelled"
     return not called.unjudged and (slug is None or slug in _FAULTS or refused_at_first)
 
 
-def _may_try_again(step: Step, called: Called, ending: Ending) -> bool:
-    member = called.member or {}
-    if ending.succeeded or member["acts"] or called.unjudged:
+def _may_try_again(step: Step, called: Called, member: Callee, ending: Ending) -> bool:
+    if ending.succeeded or member.survey["acts"] or called.unjudged:
         return False
     if called.ending.succeeded or ending.slug == "grounding-violation":  # it answered, and badly
         return True
     if ending.status == "abstained":
         return step.pool is not None
-    return ending.slug in _FAULTS and (member["idempotent"] or "effect" not in called.problem)
+    return ending.slug in _FAULTS and (
+        member.survey["idempotent"] or "effect" not in called.problem
+    )

@@ -281,7 +281,8 @@ class Definition(Section):
     retries: int = Field(3, ge=0, le=1000)
     max_parallel: int = Field(16, ge=1, le=256)
     max_concurrency: int = Field(128, ge=1, le=100_000)
-    timeout_s: float = Field(600, gt=0, le=86400)
+    timeout_s: float | None = Field(None, gt=0, le=86400)
+    """Its default is not stated here, where changing it would change stored digests."""
 
     @cached_property
     def document(self) -> Json:

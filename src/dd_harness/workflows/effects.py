@@ -19,12 +19,22 @@ from dd_harness.conductor.snapshot import Snapshot
 from dd_harness.domain.card import Card
 from dd_harness.domain.events import AgentFailed
 from dd_harness.domain.usage import Usage, usage_of
+from dd_harness.ledger import kinds
+from dd_harness.ledger.feature_kinds import (
+    STEP,
+    Findings,
+    Shares,
+    StepReply,
+    Survey,
+    sent_key,
+)
 from dd_harness.ledger.record import WAITING, Record
 from dd_harness.ledger.view import tenant_of
 from dd_harness.upstream.models import Target
-from dd_harness.workflows import critique, journal
+from dd_harness.workflows import critique
 from dd_harness.workflows.calls import money
 from dd_harness.workflows.definition import Definition, Member, Step
+from dd_harness.workflows.journal import Journal, Waiting
 from dd_harness.workflows.pools import Pull, Standing, Standings
 from dd_harness.workflows.routing import Router
 from dd_sdk.documents import Json
@@ -94,14 +104,14 @@ class Governed:
         self._earlier: set[str] = set()
         self._delegating: set[str] = set()
 
-    def recall(self, values: dict[str, Json]) -> None:
-        """Make what earlier attempts did this attempt's own."""
-        self._earlier = set(values)
-        for key, value in values.items():
-            if key.endswith("/answer") and "spans" in value:
-                self._grant.spans += value["spans"]
+    def recall(self, journal: Journal) -> None:
+        """Counts the calls of the run's earlier attempts against this attempt's grant."""
+        self._earlier = journal.keys()
+        for reply in journal.replies:
+            if "spans" in reply:
+                self._grant.spans += reply["spans"]
                 self._count("model_calls")
-            elif key.endswith("/answer") and "invocation_id" in value:
+            elif "invocation_id" in reply:
                 self._count("children")
 
     def _count(self, what: Literal["model_calls", "children"]) -> None:
@@ -110,9 +120,9 @@ class Governed:
 
     async def write(self, key: str, value: Json) -> None:
         self._grant.check_alive()
-        await self._grant.recorder.note(self._run, journal.KIND, {}, {"key": key, "value": value})
+        await self._grant.recorder.note(self._run, STEP, {}, {"key": key, "value": value})
 
-    async def meet(self, step: Step, members: Sequence[Member]) -> None:
+    async def read_cards(self, step: Step, members: Sequence[Member]) -> None:
         """Only an agent's card says that it can spend through other agents."""
         limited = step.gates.cost is not None or self._definition.gates.cost is not None
         for member in members if limited and step.reserve is None else ():
@@ -122,16 +132,20 @@ class Governed:
                     if spec and spec.grounding_mode == "delegation":
                         self._delegating.add(member.agent)
 
-    def survey(self, step: Step, member: Member, sent: Json) -> Json:
+    def survey(self, step: Step, member: Member, sent: Json) -> Survey:
         snapshot, profile = self._run.snapshot, self._run.case.profile
-        about: Json = {"ready": True, "idempotent": True, "acts": step.side_effect}
         if member.agent is None:
             target, most = self._target(member), None
             with suppress(Refused):
                 usage = target and target.estimate(target.request(_chat(step, member, sent)))
                 most = of_estimate(usage, self._definition.currency) if usage else None
-            risk = APPROVAL_RISK if target and target.external else 0
-            return about | {"ready": target is not None, "risk": risk, "most": _money(most)}
+            return {
+                "ready": target is not None,
+                "idempotent": True,
+                "acts": step.side_effect,
+                "risk": APPROVAL_RISK if target and target.external else 0,
+                "most": _money(most),
+            }
         agent, terms = snapshot.agents.get(member.agent), profile.agents.get(member.agent)
         approved = terms is not None and terms.action_class in profile.actions_requiring_approval
         stated = terms.risk if terms else None
@@ -152,15 +166,13 @@ class Governed:
     async def learn(self, key: str, step: Step, pull: Pull, invocation_id: str | None) -> None:
         self._grant.check_alive()
         runs = [self._run.id, *filter(None, [invocation_id])]
-        about = {"workflow": self._definition.name, "step": step.id, "runs": runs}
-        await self._standings(step).add(
-            self._grant.recorder.scoped_key(self._run, key), pull, about
-        )
+        once = self._grant.recorder.scoped_key(self._run, key)
+        await self._standings(step).add(once, pull, runs)
 
-    async def route(self, step: Step, goal: str) -> Json:
+    async def route(self, step: Step, goal: str) -> Shares:
         return {"shares": self._router(step).shares(goal)}
 
-    async def ask(self, key: str, step: Step, member: Member, sent: Json) -> Json:
+    async def ask(self, key: str, step: Step, member: Member, sent: Json) -> StepReply:
         try:
             if member.agent is None:
                 return await self._ask_model(key, step, member, sent)
@@ -168,10 +180,11 @@ class Governed:
         except Refused as refused:
             if refused.slug == "ledger-unavailable":
                 raise
-            nothing = {"schema_class": None, "cost": "0", "tokens": 0, "latency_ms": 0}
-            return {**nothing, "envelope": _failed(refused)}
+            return StepReply(
+                schema_class=None, cost="0", tokens=0, latency_ms=0, envelope=_failed(refused)
+            )
 
-    async def _ask_agent(self, key: str, name: str, sent: Json) -> Json:
+    async def _ask_agent(self, key: str, name: str, sent: Json) -> StepReply:
         sent = await self._fitted(name, sent)
         self._grant.use("children")
         child = await self._grant.step(key, name, sent)
@@ -179,24 +192,25 @@ class Governed:
         assert record, "a run that has answered is on disk"
         if record.state == WAITING:
             self.waiting.append(record)
-            raise journal.Waiting
+            raise Waiting
         envelope = await self._adopted(record)
         tokens, cost = of_child(envelope, self._definition.currency)
-        if cost is not None and record.of_kind("intent"):
+        if cost is not None and record.called:
             cost += self._definition.prices.get(name, 0)
         terms, priced = self._run.case.profile.agents.get(name), name in self._definition.prices
-        metered = bool(terms and terms.models) or not record.of_kind("intent")
+        metered = bool(terms and terms.models) or not record.called
         unknown = unmetered(envelope, metered=metered, priced=priced)
-        spans = record.ending.get("spans", ())
+        spans = record.spans
         models = {s["attributes"]["gen_ai.request.model"] for s in spans if _is_our_chat(s)}
-        return {
+        reply: StepReply = {
             "invocation_id": record.id,
             "schema_class": sent.get("schema_class"),
             "model": ", ".join(sorted(models)) or None,
             "tokens": tokens,
             "cost": _money(cost),
             "latency_ms": _latency_ms(record),
-        } | ({"unmetered": unknown} if unknown else {})
+        }
+        return {**reply, "unmetered": unknown} if unknown else reply
 
     async def _fitted(self, name: str, sent: Json) -> Json:
         """An agent that takes one class need not have it named. A plain judge reads JSON text."""
@@ -216,13 +230,14 @@ class Governed:
             return {"schema_class": own, **sent}
         return {"schema_class": classes[0], **sent} if len(classes) == 1 else sent
 
-    async def _ask_model(self, key: str, step: Step, member: Member, sent: Json) -> Json:
-        begun = f"{key}/sent"
+    async def _ask_model(self, key: str, step: Step, member: Member, sent: Json) -> StepReply:
+        begun = str(sent_key(key))
         if begun in self._earlier:
             # It was paid for, and its answer is lost.
             lost = _failed(Refused("run-interrupted", "the model's answer was lost"))
-            unknown = {"cost": None, "tokens": None, "latency_ms": 0}
-            return {"schema_class": "Message", **unknown, "envelope": lost}
+            return StepReply(
+                schema_class="Message", cost=None, tokens=None, latency_ms=0, envelope=lost
+            )
         body, spans, start = _chat(step, member, sent), list[Json](), time.monotonic()
         await self.write(begun, {})
         try:
@@ -250,13 +265,12 @@ class Governed:
 
     async def _adopted(self, child: Record | None) -> Json:
         """A child of an earlier attempt is the run's own too, for rule D2."""
-        if child is None or "envelope" not in child.ending:
+        if child is None or not child.envelope:
             raise AgentFailed("agent-error", "the run of one of its steps was erased", acted=True)
-        envelope: Json = child.ending["envelope"]
-        self._run.children[child.id] = envelope
-        return envelope
+        self._run.children[child.id] = child.envelope
+        return child.envelope
 
-    async def verify(self, name: str, payload: Json, sent: Json) -> Json:
+    async def verify(self, name: str, payload: Json, sent: Json) -> Findings:
         findings = await asyncio.to_thread(critique.by_function, name, payload, sent)
         policy = self._run.case.profile.privacy.stored
         return {"findings": (await asyncio.to_thread(screen, policy, findings)).value}
@@ -312,9 +326,9 @@ def _latency_ms(record: Record) -> int:
     """From the last intent to what followed, so that no wait for a steward counts."""
     began = ended = record.entries[-1].at
     for entry in reversed(record.entries):
-        if entry.kind in ("result", "referral"):
+        if entry.kind in (kinds.RESULT, kinds.REFERRAL):
             ended = entry.at
-        elif entry.kind == "intent":
+        elif entry.kind == kinds.INTENT:
             began = entry.at
             break
     taken = datetime.fromisoformat(ended) - datetime.fromisoformat(began)

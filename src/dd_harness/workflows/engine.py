@@ -8,8 +8,9 @@ from decimal import Decimal
 from typing import Any, Literal
 
 from dd_harness.domain.expressions import Unevaluable
+from dd_harness.ledger.feature_kinds import HALT, Halt, route_key
 from dd_harness.workflows import routing
-from dd_harness.workflows.calls import HALT, Ending, money
+from dd_harness.workflows.calls import Ending, money
 from dd_harness.workflows.critique import Tries
 from dd_harness.workflows.definition import Consensus, Member, Route, Step
 from dd_harness.workflows.graph import Graph, fill, fill_object, is_true
@@ -131,8 +132,8 @@ class Engine:
     async def _halting(self, step: Step, work: Coroutine[Any, Any, Ending]) -> Ending:
         """One item without an answer is enough, since its step needs them all."""
         ending = await _caught(work)
-        if ending.status in _NO_ANSWER and not step.optional and HALT not in self._journal.values:
-            await self._journal.decide(HALT, {"step": step.id})
+        if ending.status in _NO_ANSWER and not step.optional and HALT not in self._journal:
+            await self._journal.decide(HALT, Halt(step=step.id))
         return ending
 
     def _held_back(self, step: Step) -> Ending | None:
@@ -176,9 +177,8 @@ class Engine:
         if not isinstance(goal, str):
             raise Unevaluable("the goal is not text")
         world = self._journal.world
-        shares = (await self._journal.once(f"{key}/route", lambda: world.route(step, goal)))[
-            "shares"
-        ]
+        routed = await self._journal.once(route_key(key), lambda: world.route(step, goal))
+        shares = routed["shares"]
         name = routing.chosen(shares, route.threshold)
         self._note(
             step, {"of": key, "shares": shares, "threshold": route.threshold, "chosen": name}
@@ -220,7 +220,7 @@ class Engine:
     def _conclusion(self) -> Ending:
         steps = self._graph.steps
         endings = {name: self._endings[name] for name in steps}
-        if halt := self._journal.values.get(HALT):
+        if halt := self._journal.get(HALT):
             ending = endings[halt["step"]]
             status = ending.status if ending.status in _NO_ANSWER else "failed"
             return Ending(status, f"at the step {halt['step']!r}, {ending.why}", ending.slug)

@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections import deque
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from weakref import WeakKeyDictionary
@@ -11,9 +11,8 @@ from weakref import WeakKeyDictionary
 from pydantic import Field
 
 from dd_harness.base.config import Section
-from dd_harness.ledger.entries import Draft, Entry
+from dd_harness.ledger.feature_kinds import FEEDBACK_STEP, PULL, PullBody, pull_key
 from dd_harness.ledger.store import Conflict, Reader, Store
-from dd_sdk.documents import Json
 
 MAX_WINDOW = 2000
 
@@ -93,36 +92,28 @@ def _share(used: float | None, full: float) -> float:
     return 1 if used is None else min(used / full, 1)
 
 
-KIND = "pull"
-FEEDBACK = "feedback-step"
-
-
 class _Recent:
     """The newest tries of each pool with their runs, and the runs with a verified correction."""
 
     def __init__(self) -> None:
         self.pulls: dict[str, deque[tuple[Pull, list[str]]]] = {}
         self.corrections: dict[str, str] = {}
-        self._cursors = {KIND: 0, FEEDBACK: 0}
+        self._pulls_read = self._steps_read = 0
         self._reading = asyncio.Lock()
 
     async def catch_up(self, store: Reader) -> None:
         async with self._reading:
-            async for entry in self._new(store, KIND):
+            async for cursor, entry in PULL.scan(store, self._pulls_read):
+                self._pulls_read = cursor
                 kept = self.pulls.setdefault(entry.facts["pool"], deque(maxlen=MAX_WINDOW))
                 if entry.body:
                     kept.append((Pull(**entry.body["pull"]), entry.body["runs"]))
-            async for entry in self._new(store, FEEDBACK):
-                if entry.facts["action"] == "verify":
-                    self.corrections[entry.facts["id"]] = entry.facts["about"]
-                elif entry.facts["action"] == "retire":
-                    self.corrections.pop(entry.facts["id"], None)
-
-    async def _new(self, store: Reader, kind: str) -> AsyncIterator[Entry]:
-        while batch := await store.scan(kind, after=self._cursors[kind]):
-            self._cursors[kind] = batch[-1][0]
-            for _, entry in batch:
-                yield entry
+            async for cursor, step in FEEDBACK_STEP.scan(store, self._steps_read):
+                self._steps_read = cursor
+                if step.facts["action"] == "verify":
+                    self.corrections[step.facts["id"]] = step.facts["about"]
+                elif step.facts["action"] == "retire":
+                    self.corrections.pop(step.facts["id"], None)
 
 
 _RECENT: WeakKeyDictionary[Reader, _Recent] = WeakKeyDictionary()
@@ -130,10 +121,12 @@ _RECENT: WeakKeyDictionary[Reader, _Recent] = WeakKeyDictionary()
 
 
 class Standings:
-    """Of one pool, for one tenant."""
+    """Reads and records the tries of one pool, for one tenant."""
 
     def __init__(self, store: Store, tenant: str, workflow: str, step: str) -> None:
         self._store = store
+        self._workflow = workflow
+        self._step = step
         self._pool = store.keys.pseudonym("pool", tenant, workflow, step)
 
     async def read(self, weights: Weights) -> dict[str, Standing]:
@@ -147,7 +140,8 @@ class Standings:
         )
         return standings(pulls, weights)
 
-    async def add(self, once: str, pull: Pull, about: Json) -> None:
-        facts = {"pool": self._pool, "keys": [f"{KIND}:{once}"]}
+    async def add(self, once: str, pull: Pull, runs: list[str]) -> None:
+        body = PullBody(pull=asdict(pull), workflow=self._workflow, step=self._step, runs=runs)
+        draft = PULL.draft({"pool": self._pool, "keys": [pull_key(once)]}, body)
         with suppress(Conflict):  # an attempt that was cut off had written it
-            await self._store.append(Draft(KIND, None, facts, {"pull": asdict(pull), **about}))
+            await self._store.append(draft)

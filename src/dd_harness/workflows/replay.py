@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from dd_harness.base.errors import HarnessError
+from dd_harness.ledger.feature_kinds import BEGIN
 from dd_harness.ledger.record import Record
 from dd_harness.ledger.store import Reader
 from dd_harness.workflows.agent import stored_graph
 from dd_harness.workflows.definition import Member, Step
 from dd_harness.workflows.engine import Engine
-from dd_harness.workflows.journal import BEGIN, Journal, Waiting
+from dd_harness.workflows.journal import Journal, Waiting
 from dd_harness.workflows.pools import Pull
 from dd_sdk.documents import Json
 from dd_sdk.hashing import content_hash
@@ -35,14 +36,14 @@ class _Recorded:
 
     async def envelope(self, invocation_id: str) -> Json:
         child = await Record.load(self._store, invocation_id)
-        if child is None or "envelope" not in child.ending:
+        if child is None or not child.envelope:
             raise HarnessError(f"the step's run {invocation_id} has been erased")
-        return dict(child.ending["envelope"])
+        return dict(child.envelope)
 
     async def write(self, key: str, value: Json) -> NoReturn:
         raise _Unrecorded(key)
 
-    async def meet(self, step: Step, members: Sequence[Member]) -> NoReturn:
+    async def read_cards(self, step: Step, members: Sequence[Member]) -> NoReturn:
         raise _Unrecorded(step.id)
 
     def survey(self, step: Step, member: Member, sent: Json) -> NoReturn:
@@ -70,19 +71,17 @@ class _Recorded:
 async def replay(store: Reader, record: Record) -> Replayed:
     """Raises `HarnessError` for a run that is no workflow's, or that did not get to its end."""
     journal = Journal(_Recorded(store), record.entries)
-    if BEGIN not in journal.values:
+    if (began := journal.get(BEGIN)) is None:
         why = "has been erased" if record.erased else "took no step of a workflow"
         raise HarnessError(f"the run {record.id} {why}")
-    recorded = record.ending.get("envelope", {}).get("workflow")
+    recorded = record.envelope.get("workflow")
     if not recorded or not recorded["finished"]:
         raise HarnessError(f"the run {record.id} did not get to its end; it is {record.state}")
-    if record.ending["envelope"].get("redactions", {}).get("stored"):
+    if record.envelope.get("redactions", {}).get("stored"):
         raise HarnessError(f"the privacy gate kept part of the run {record.id} out of the ledger")
-    given = record.opening["request"]["input"]
+    given = record.request.input
     cited = {"source_id": f"input:{record.id}", "content_hash": content_hash(given)}
-    engine = Engine(
-        await stored_graph(store, journal.values[BEGIN]["digest"]), journal, given, cited
-    )
+    engine = Engine(await stored_graph(store, began["digest"]), journal, given, cited)
     try:
         await engine.run()
     except _Unrecorded as missing:

@@ -51,7 +51,7 @@ class Showing(Given):
 def routes(site: http.Site) -> list[BaseRoute]:
     api, store, running = Operations(site), site.harness.store, Background()
     site.harness.lifetime.attach(close=running.close)
-    define_job(site.harness)
+    define_job(site.harness.jobs, site.harness.store)
     lives = site.harness.replicas.holds if site.harness.replicas else None
 
     def begin(caller: Principal, order: Order, progress: Progress) -> asyncio.Task[Report]:

@@ -18,7 +18,6 @@ from dd_harness.transport import http
 from dd_harness.transport.rest.admin import WRITES
 from dd_harness.transport.rest.operations import Given, Operations
 from dd_harness.transport.rest.releases import STEWARD
-from dd_sdk.documents import Json
 
 _STORING = (*WRITES, "privacy-refused")
 
@@ -100,12 +99,12 @@ def routes(site: http.Site) -> list[BaseRoute]:
     async def resolve_feedback(caller: Principal, id: str, body: Fix) -> Feedback:
         """The release must have been published, and the evaluation must show it pass this case."""
 
-        async def proof() -> Json:
+        async def proof() -> tuple[str, str]:
             if caller.tenant != site.settings.release_tenant:
                 detail = "releases are evaluated on the corrections of the release_tenant alone"
                 raise Refused("not-shown", detail)
             release = await check_fix(store, caller, id, body.release, body.evaluation)
-            return {"release": release, "evaluation": body.evaluation}
+            return release, body.evaluation
 
         profile = harness.snapshot.profile
         return await feedback.decide(store, profile, caller, id, "resolve", None, proof)

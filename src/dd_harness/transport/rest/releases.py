@@ -8,8 +8,9 @@ from dd_harness.ledger import manifests
 from dd_harness.ledger.erasure import Reason
 from dd_harness.ledger.listing import Name, Paging
 from dd_harness.releases import history
+from dd_harness.releases.differences import differences
 from dd_harness.releases.history import ReleasePage
-from dd_harness.releases.proposals import Proposal, differences
+from dd_harness.releases.proposals import Proposal
 from dd_harness.releases.publishing import Evaluated, Publisher, Switched, WholeRelease
 from dd_harness.transport import http
 from dd_harness.transport.rest.admin import WRITES, Nothing
@@ -43,12 +44,12 @@ class Rollback(Given):
 
 def routes(site: http.Site) -> list[BaseRoute]:
     api, store, one = Operations(site), site.harness.store, "/releases/{id}"
-    office = Publisher(site.harness, site.settings)
+    publisher = Publisher(site.harness, site.settings)
 
     @api.route("GET", "/releases", "List releases", who=READERS, reply=ReleasePage)
     async def list_releases(caller: Principal, query: Paging) -> ReleasePage:
         """Newest first. Like every release route, it is for the `release_tenant` alone."""
-        office.admit(caller)
+        publisher.admit(caller)
         return await history.page(store, query)
 
     @api.route(
@@ -61,18 +62,18 @@ def routes(site: http.Site) -> list[BaseRoute]:
     )
     async def propose_release(caller: Principal, body: Proposal) -> WholeRelease:
         """A sent document can name no address, secret, path or code that the server lacks."""
-        office.admit(caller)
-        return await office.propose(caller, body)
+        publisher.admit(caller)
+        return await publisher.propose(caller, body)
 
     @api.route("GET", one, "Read a release", who=READERS, reply=WholeRelease)
     async def get_release(caller: Principal, id: str) -> WholeRelease:
         """Here and below, the id `current` stands for the published release."""
-        office.admit(caller)
-        return await office.show(caller, id)
+        publisher.admit(caller)
+        return await publisher.show(caller, id)
 
     @api.route("GET", f"{one}/diff", "Say what a release changes", who=READERS, reply=Difference)
     async def diff_release(caller: Principal, id: str, query: Against) -> Difference:
-        office.admit(caller)
+        publisher.admit(caller)
         new, old = (
             manifests.manifest_in(await history.find(store, id)),
             await manifests.published(store),
@@ -92,8 +93,8 @@ def routes(site: http.Site) -> list[BaseRoute]:
     )
     async def evaluate_release(caller: Principal, id: str, body: Nothing) -> Evaluated:
         """On the deployment's cases, beside the published release. Answers when it has ended."""
-        office.admit(caller)
-        return await office.evaluate(caller, id)
+        publisher.admit(caller)
+        return await publisher.evaluate(caller, id)
 
     @api.route(
         "POST",
@@ -105,8 +106,8 @@ def routes(site: http.Site) -> list[BaseRoute]:
     )
     async def publish_release(caller: Principal, id: str, body: Publication) -> Switched:
         """Answers once new runs use it."""
-        office.admit(caller)
-        return await office.publish(caller, id, body.reason)
+        publisher.admit(caller)
+        return await publisher.publish(caller, id, body.reason)
 
     @api.route(
         "POST",
@@ -118,7 +119,7 @@ def routes(site: http.Site) -> list[BaseRoute]:
     )
     async def roll_back_release(caller: Principal, id: str, body: Rollback) -> Switched:
         """The id is that of the release to leave, so that asking twice goes back once."""
-        office.admit(caller)
-        return await office.roll_back(caller, id, body.reason, body.withdraw)
+        publisher.admit(caller)
+        return await publisher.roll_back(caller, id, body.reason, body.withdraw)
 
     return api.routes
