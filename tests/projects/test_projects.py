@@ -14,11 +14,11 @@ import pytest
 import yaml
 from pydantic import SecretStr
 from support.issuer import issuer
+from support.parts import build_conductor
 from support.processes import ROOT, Deployment, keys_of, shared_file
 
 import dd_agents
 from dd_harness.base.errors import Refused
-from dd_harness.build import build_conductor
 from dd_harness.cli.init import write_starter
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.request import Request
@@ -402,7 +402,7 @@ async def test_agents_get_the_summary_and_the_ledger_shows_a_cut_chain(home, she
         assert ME.id not in json.dumps(await projects.summary_for(ME, id))
         await harness.invoke(Request("description-checker", asked))
         await harness.invoke(Request("description-checker", asked | {"title": 1}, project=id))
-        runs = (await projects.show(ME, id, harness.store))["runs"]
+        runs = (await projects.show(ME, id, harness.parts.store))["runs"]
         assert [run["status"] for run in runs] == ["failed", "succeeded"]
         with pytest.raises(Refused, match="no project"):
             await harness.invoke(
@@ -416,7 +416,7 @@ async def test_agents_get_the_summary_and_the_ledger_shows_a_cut_chain(home, she
         else:
             (log,) = (home / "projects").rglob("*.jsonl")
             log.write_bytes(log.read_bytes().splitlines(keepends=True)[0])
-        history = await projects.history(ME, id, service.KeptHead(), harness.store)
+        history = await projects.history(ME, id, service.KeptHead(), harness.parts.store)
         assert any(f"run {seen.id} saw" in finding for finding in history["findings"])
 
 

@@ -125,3 +125,13 @@ def test_the_manual_has_the_routing_benchmark_s_figures():
     assert subprocess.check_output([sys.executable, script], text=True) in (
         (ROOT / "docs" / "workflows.md").read_text()
     )
+
+
+def test_a_workflow_may_take_as_long_as_an_agent_and_stored_definitions_keep_their_digests():
+    stored = {"name": "flow", "accepts": {"Job": {"type": "object"}}, "output": {}}
+    stored["steps"] = [{"id": "a", "agent": "a"}]
+    assert Workflow.restored(stored).options.timeout_s == 3600
+    assert "timeout_s" not in Workflow.restored(stored).document
+    for seconds in (600, 3600):
+        stated = Workflow.restored(stored | {"timeout_s": seconds})
+        assert stated.options.timeout_s == stated.document["timeout_s"] == seconds
