@@ -24,9 +24,10 @@ from pydantic import ValidationError
 from dd_harness.base.config import explain
 from dd_harness.base.errors import ConfigError, HarnessError
 from dd_harness.base.files import replacing, sync_directory
+from dd_harness.base.urls import without_query
 from dd_harness.sources.chunks import chunks
 from dd_harness.sources.decoding import SavedFile
-from dd_harness.sources.library import download, file_hash, shown
+from dd_harness.sources.library import download, file_hash
 from dd_harness.sources.pins import (
     POSITION,
     Format,
@@ -432,7 +433,7 @@ def import_source(
     The pin is written last, so a failure at any step leaves the deployment as it was.
     `inherited` names the options that come from an earlier version, whose format may differ.
     """
-    name = shown(given) if is_url(given) else given
+    name = without_query(given) if is_url(given) else given
     keys = {"origin": name if is_url(given) else Path(given).resolve().name} | keys
     draft = _draft(keys)
     pins_in(sources)  # a mistake there should not wait for the end of a long import
