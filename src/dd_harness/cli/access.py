@@ -9,19 +9,19 @@ A command takes an `Access`, which gives it `--url` and `--config`, and names it
 
 import asyncio
 import getpass
+import json
 import os
-import ssl
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
-from urllib.parse import quote
+from typing import TYPE_CHECKING, Any, BinaryIO, Protocol, TypeVar
+from urllib.parse import quote, urlencode
 
 import orjson
 
 from dd_harness.base.errors import ConfigError, HarnessError
-from dd_harness.base.urls import http_url, is_loopback
+from dd_harness.base.urls import as_sent, http_url
 from dd_harness.cli.shared import Config, Url, plain, settings_from
 from dd_harness.domain.principal import Principal
 from dd_harness.ledger.erasure import Lives
@@ -35,12 +35,15 @@ from dd_sdk.documents import Json
 if TYPE_CHECKING:
     import httpx
 
+    from dd_harness.base.http import Response
+
 T = TypeVar("T")
+Step = TypeVar("Step")
 Opened = TypeVar("Opened", bound=Reader)
 
 SILENCE_S = 3660
 """By default a run may take an hour."""
-CONNECT_S = 10
+MAX_REPLY_BYTES = 2**30
 SIGN_IN = "run `dd-harness login`, or set DD_TOKEN to a valid token"
 
 _POLL_S = 0.05
@@ -193,12 +196,10 @@ class Remote:
     """A harness at a URL. The token is `DD_TOKEN`, or else the one that `login` keeps for it."""
 
     def __init__(self, url: str, *, token: str | None = None, if_forbidden: str = "") -> None:
-        import httpx
-
         try:
             self.url = http_url(url).rstrip("/")
-            self._local = is_loopback(httpx.URL(url).host) or httpx.URL(url).host == "0.0.0.0"
-        except (ValueError, httpx.InvalidURL) as error:
+            self._host = as_sent(self.url).host
+        except ValueError as error:
             raise ConfigError("--url", None, str(error)) from None
         self._token = token
         self._remedies = {401: SIGN_IN, 403: if_forbidden}
@@ -209,44 +210,72 @@ class Remote:
 
     def get(self, path: str, query: Json | None = None) -> Any:
         """The JSON at a path. Parameters that are `None` are left out."""
-        return self._json("GET", path, params=_sendable(query or {}))
+        given = urlencode(_sendable(query or {}))
+        return self.send("GET", f"{path}?{given}" if given else path, None, self._json)
 
     def post(self, path: str, body: Json) -> Any:
-        return self._json("POST", path, json=body)
+        return self.send("POST", path, body, self._json)
 
-    @contextmanager
-    def stream(self, method: str, path: str, **request: Any) -> Iterator["httpx.Response"]:
-        """A successful response, with its body still unread."""
-        import httpx
+    def download(self, path: str, body: Json | None, file: BinaryIO) -> Mapping[str, str]:
+        """Copies the answer into a file as it comes, and gives its headers. A body is POSTed."""
+
+        async def copy(reply: "Response") -> Mapping[str, str]:
+            async for chunk in reply.chunks:
+                file.write(chunk)
+            return reply.headers
+
+        return self.send("GET" if body is None else "POST", path, body, copy)
+
+    def send(
+        self, method: str, path: str, body: Json | None, read: Callable[["Response"], Awaitable[T]]
+    ) -> T:
+        """What `read` makes of a successful response. Any other is a `RemoteRefusal`."""
+        from dd_harness.base import http  # slow to import
 
         headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
-        timeout = httpx.Timeout(SILENCE_S, connect=CONNECT_S)
-        # Plain HTTP is spared reading the authorities' certificates, by a context that trusts none.
-        verify = httpx.URL(self.url).scheme == "https" or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        try:
-            with (
-                httpx.Client(timeout=timeout, verify=verify, trust_env=not self._local) as client,
-                client.stream(method, self.url + path, headers=headers, **request) as reply,
-            ):
-                if not reply.is_success:
-                    raise self._refusal(reply)
-                yield reply
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
-            cause = f"{self.url} gave no whole answer ({plain(error) or type(error).__name__})"
-            raise HarnessError(cause, "check --url, and that the server is up") from None
+        headers |= {} if body is None else {"Content-Type": "application/json"}
+        content = (
+            None
+            if body is None
+            else json.dumps(body, ensure_ascii=False).encode(errors="backslashreplace")
+        )
 
-    def _json(self, method: str, path: str, **request: Any) -> Any:
-        with self.stream(method, path, **request) as reply:
+        async def patiently(step: Awaitable[Step]) -> Step:
             try:
-                return orjson.loads(reply.read())
-            except orjson.JSONDecodeError:
-                raise HarnessError(f"{self.url} did not answer in JSON", "check --url") from None
+                async with asyncio.timeout(SILENCE_S):
+                    return await step
+            except http.NETWORK_ERRORS as error:
+                cause = f"{self.url} gave no whole answer ({http.describe(error)})"
+                raise HarnessError(plain(cause), "check --url, and that the server is up") from None
 
-    def _refusal(self, reply: "httpx.Response") -> RemoteRefusal:
-        cause = f"{self.url} answered {reply.status_code}: {_detail(reply.read())}"
-        refusal = RemoteRefusal(cause, self._remedies.get(reply.status_code, ""))
-        refusal.status = reply.status_code
-        return refusal
+        async def chunks(arriving: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+            while chunk := await patiently(anext(arriving, b"")):
+                yield chunk
+
+        async def exchange() -> T:
+            async with aclosing(http.Client(proxied=self._host != "0.0.0.0")) as client:
+                reply = await patiently(client.send(method, self.url + path, headers, content))
+                reply.chunks = chunks(aiter(reply.chunks))
+                if reply.is_success:
+                    return await read(reply)
+                detail = _detail(await http.read(reply, MAX_REPLY_BYTES))
+                cause = f"{self.url} answered {reply.status_code}: {detail}"
+                refusal = RemoteRefusal(cause, self._remedies.get(reply.status_code, ""))
+                refusal.status = reply.status_code
+                raise refusal
+
+        try:
+            return asyncio.run(exchange())
+        except (http.TooLarge, http.Compressed) as error:
+            raise HarnessError(f"{self.url} answered, but {error}", "check --url") from None
+
+    async def _json(self, reply: "Response") -> Any:
+        from dd_harness.base import http
+
+        try:
+            return orjson.loads(await http.read(reply, MAX_REPLY_BYTES))
+        except orjson.JSONDecodeError:
+            raise HarnessError(f"{self.url} did not answer in JSON", "check --url") from None
 
 
 def _detail(problem: bytes, otherwise: str = "it does not look like a harness") -> str:

@@ -1,5 +1,6 @@
 """`dd-harness demo`: the reference deployment, as real processes, with every result checked."""
 
+import io
 import os
 import re
 import signal
@@ -13,13 +14,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-import httpx
 import orjson
 import typer
 import yaml
 
 from dd_harness.base.config import ConfigFile
 from dd_harness.base.errors import HarnessError
+from dd_harness.cli.access import Remote
 from dd_harness.cli.call import summary
 from dd_harness.cli.init import program, write_starter
 from dd_harness.cli.shared import print_marked
@@ -170,11 +171,13 @@ def _crate(stage: "Stage", url: str, result: Result | None) -> bool:
         return False
     path = f"/runs/{result.invocation_id}/crate"
     folder = stage.folder / "crates" / result.invocation_id
-    first, second = (httpx.get(url + path, trust_env=False).content for _ in range(2))
+    first, second = io.BytesIO(), io.BytesIO()
     try:
-        names = unpack(first, folder)
+        for copy in (first, second):
+            Remote(url, token="").download(path, None, copy)
+        names = unpack(first.getvalue(), folder)
         envelope = (folder / "envelope.json").read_bytes()
-        held = first == second and envelope == canonical(result.document)
+        held = first.getvalue() == second.getvalue() and envelope == canonical(result.document)
         said = ("files", ", ".join(names))
     except HarnessError as error:
         held, said = False, ("error", str(error))

@@ -12,10 +12,11 @@ from typing import Annotated, Any, TypeVar
 import orjson
 import typer
 
+from dd_harness.base import http
 from dd_harness.base.errors import ConfigError, HarnessError
 from dd_harness.base.files import replacing
 from dd_harness.build import build_harness, live_snapshot
-from dd_harness.cli.access import Access, Remote, path_of
+from dd_harness.cli.access import MAX_REPLY_BYTES, Access, Remote, path_of
 from dd_harness.cli.shared import (
     AsJson,
     Commands,
@@ -210,19 +211,18 @@ def list_(
 
 
 def _run_there(server: Remote, order: Order, progress: Progress) -> Report:
-    body = order.model_dump(mode="json", exclude_defaults=True)
-    with server.stream("POST", "/evaluations", json=body | {"stream": True}) as reply:
-        # Not `iter_lines`, which also breaks at the line separators that a case may hold.
-        rest = b""
-        for chunk in reply.iter_bytes():
-            *lines, rest = (rest + chunk).split(b"\n")
-            for event in (orjson.loads(line[6:]) for line in lines if line.startswith(b"data: ")):
-                if "report" in event:
+    async def followed(reply: http.Response) -> Report:
+        async with aclosing(http.sse_data(reply, MAX_REPLY_BYTES)) as events:
+            async for data in events:
+                if "report" in (event := orjson.loads(data)):
                     return Report.model_validate(event["report"])
                 if "problem" in event:
                     raise HarnessError(plain(event["problem"]["detail"]))
                 progress(event["progress"]["done"], event["progress"]["of"])
-    raise HarnessError(f"{server.url} stopped before the evaluation ended", "see `eval show`")
+        raise HarnessError(f"{server.url} stopped before the evaluation ended", "see `eval show`")
+
+    body = order.model_dump(mode="json", exclude_defaults=True) | {"stream": True}
+    return server.send("POST", "/evaluations", body, followed)
 
 
 async def _run_here(at: Access, order: Order, progress: Progress) -> Report:

@@ -1,6 +1,7 @@
 """`dd-harness feedback`."""
 
 import asyncio
+import io
 import json
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -154,8 +155,8 @@ def export(
     with output_file(out) as file:
         held: object
         if at.server:
-            with at.server.stream("POST", "/feedback/export", json={"agent": agent}) as reply:
-                lines, held = reply.read(), reply.headers.get(HELD_BACK, 0)
+            headers = at.server.download("/feedback/export", {"agent": agent}, got := io.BytesIO())
+            lines, held = got.getvalue(), headers.get(HELD_BACK, 0)
         else:
             lines, held = at.write(here)
         file.write(lines)

@@ -1,5 +1,6 @@
 """`dd-harness runs`: list, show, export, erase and replay. Also `dd-harness crate`."""
 
+import io
 import re
 import sys
 from collections import Counter
@@ -141,8 +142,8 @@ def crate(
         return crates.zipped(await listing.find(store, None, invocation_id))
 
     if at.named:
-        with at.named.stream("GET", path_of("runs", invocation_id, "crate")) as reply:
-            zipped = reply.read()
+        at.named.download(path_of("runs", invocation_id, "crate"), None, fetched := io.BytesIO())
+        zipped = fetched.getvalue()
     else:
         zipped = at.read(built)
     for name in crates.unpack(zipped, out):
@@ -172,8 +173,7 @@ def export(
 
     with output_file(out) as file:
         if at.server:
-            with at.server.stream("POST", "/exports", json=wanted.model_dump()) as reply:
-                file.writelines(reply.iter_bytes())
+            at.server.download("/exports", wanted.model_dump(), file)
         else:
             at.write(write)
 
