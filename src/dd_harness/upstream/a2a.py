@@ -36,11 +36,24 @@ from dd_harness.upstream.redaction import Pieces as Pieces
 from dd_harness.upstream.redaction import scrubbed as scrubbed
 from dd_sdk.documents import DocumentError, Json
 
+Health = Literal["disabled", "unknown", "up", "down", "open", "half-open"]
+
+SIDE_CALL_S = 5.0
+"""The time for a cancellation, or for the extended card."""
+MAX_REMEMBERED_TASKS = 1024
+_SECRET_HEADER = re.compile("key|token|secret|pass|auth|session|signature|credential")
+_SHORTEST_SECRET = 8
+
 _NONSENSE = (DocumentError, Malformed, http.TooLarge, http.Compressed)
 ERRORS = (ErrorReply, http.NoCredentials, *_NONSENSE, *http.NETWORK_ERRORS)
 
 _REFUSALS = frozenset({-32700, -32600, -32601, -32602, -32001, -32004, -32005, -32008, -32009})
 """The errors with which an agent turns a request away before it does anything."""
+_END_OF_STREAM_S = 0.05
+_FIRST_POLL_S, _SLOWEST_POLL_S = 0.002, 1.0
+_NOT_THE_AGENTS = REFUSED | LOST | {401}
+"""Statuses that mean the same whatever error the body holds."""
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 
 
 class Fault(AgentFailed):
@@ -114,14 +127,6 @@ def of_status(reply: http.Response, found: Json) -> Fault:
     )
 
 
-_END_OF_STREAM_S = 0.05
-_FIRST_POLL_S, _SLOWEST_POLL_S = 0.002, 1.0
-_NOT_THE_AGENTS = REFUSED | LOST | {401}
-"""Statuses that mean the same whatever error the body holds."""
-_FAILURES = (Fault, *ERRORS)
-_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
-
-
 class Client:
     """For one call. Every way in which it fails is a `Fault`."""
 
@@ -139,7 +144,7 @@ class Client:
         self._link = link
         self._endpoint = endpoint
         self._cap = cap
-        self._headers = {name: _as_sent(value) for name, value in headers.items()}
+        self._headers = {name: _header_value(value) for name, value in headers.items()}
         self._again = again
 
     def send(self, call: Call) -> AsyncGenerator[Event, None]:
@@ -150,7 +155,7 @@ class Client:
             params["metadata"] = metadata
         self._headers["traceparent"] = call.traceparent
         if extensions := call.options.get("extensions"):
-            self._headers["A2A-Extensions"] = _as_sent(", ".join(extensions))
+            self._headers["A2A-Extensions"] = _header_value(", ".join(extensions))
             if self._endpoint.dialect.version == "0.3":
                 self._headers["X-A2A-Extensions"] = self._headers["A2A-Extensions"]
         follow = self._streamed if self._endpoint.card.can("streaming") else self._polled
@@ -166,7 +171,7 @@ class Client:
                         async with aclosing(self._results_in(operation, reply)) as results:
                             return await anext(results, None)
                     return self._result(operation, await http.read(reply, self._cap))
-            except _FAILURES as error:
+            except (Fault, *ERRORS) as error:
                 failures.append(_as_fault(error))
             await self._before_another(failures, repeatable, heard=False)
 
@@ -222,7 +227,7 @@ class Client:
                             heard = True
                             yield result
                 return
-            except _FAILURES as error:
+            except (Fault, *ERRORS) as error:
                 failures.append(_as_fault(error))
             await self._before_another(failures, repeatable, heard=heard)
 
@@ -282,20 +287,11 @@ def _as_fault(error: Exception) -> Fault:
     return error if isinstance(error, Fault) else of_error(error)
 
 
-def _as_sent(value: str) -> str:
+def _header_value(value: str) -> str:
     """A header arrives read as Latin-1 and leaves as UTF-8, so UTF-8 must be read again."""
     with suppress(UnicodeError):
         value = value.encode("latin-1").decode()
     return _CONTROL.sub(" ", value)
-
-
-Health = Literal["disabled", "unknown", "up", "down", "open", "half-open"]
-
-SIDE_CALL_S = 5.0
-"""The time for a cancellation, or for the extended card."""
-MAX_REMEMBERED_TASKS = 1024
-_SECRET_HEADER = re.compile("key|token|secret|pass|auth|session|signature|credential")
-_SHORTEST_SECRET = 8
 
 
 class RemoteAgent:
