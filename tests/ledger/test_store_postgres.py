@@ -172,7 +172,9 @@ async def test_an_erasure_reaches_every_chain_while_they_are_written(stores, dat
     erasure, *_ = await asyncio.gather(stores[0].erase(["r"], [], {}, {}), *map(write, stores[1:]))
     entries = await stores[1].entries("r")
     blank = {(entry.chain, entry.seq) for entry in entries if entry.body is None}
-    assert blank == {(c, seq) for c in erasure.facts["erases"] for seq in erasure.erases(c)}
+    assert blank == {
+        (c, seq) for c in erasure.facts["erases"] for seq in erasure.facts["erases"][c]
+    }
     assert (len(entries), len(erasure.facts["erases"])) == (23, 3)
     assert sql(database, "SELECT seq FROM dd_entries WHERE position('secret' IN line) > 0") == []
 
@@ -262,7 +264,7 @@ async def test_service_resumes_by_itself_after_a_restart(stores, postgres):
     postgres.stop(crash=True)
     try:
         for call in (stores[0].append(draft("r")), stores[0].entries("r")):
-            with pytest.raises(Refused, match="database is away"):
+            with pytest.raises(Refused, match="database is unavailable"):
                 await call
         assert not await stores[0].writable()
     finally:

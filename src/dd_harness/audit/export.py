@@ -12,8 +12,8 @@ import orjson
 from dd_harness.base.clock import stamp
 from dd_harness.domain.principal import Principal
 from dd_harness.ledger import listing
-from dd_harness.ledger.entries import Draft
 from dd_harness.ledger.erasure import deed
+from dd_harness.ledger.kinds import EXPORT, ExportBody
 from dd_harness.ledger.store import Query, Store
 from dd_harness.ledger.view import OVERSEERS
 from dd_sdk.documents import Json
@@ -43,8 +43,9 @@ async def export(
     query = replace(query, until=min(filter(None, (query.until, stamp()))))
     # The query holds pseudonyms where the filters name people.
     chosen = {name: value for name, value in vars(query).items() if value is not None}
-    facts, body = deed(store, who, format=wanted.format, chosen=chosen)
-    await store.append(Draft("export", None, facts | {"count": await store.count(query)}, body))
+    (facts, body), count = deed(store, who), await store.count(query)
+    said: ExportBody = {**body, "format": wanted.format, "chosen": chosen}
+    await store.append(EXPORT.draft({**facts, "count": count}, said))
     return _lines(store, viewer, query, wanted.format)
 
 

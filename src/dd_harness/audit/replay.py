@@ -24,8 +24,9 @@ from dd_harness.domain.failure import Failure, Referral
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.profile import GuardStage, Profile
 from dd_harness.domain.request import Request
+from dd_harness.ledger.kinds import DOCUMENT, INTENT, PAUSE, REFERRAL, Ending, Opening, Review
 from dd_harness.ledger.manifests import ReleaseFiles
-from dd_harness.ledger.record import WORKING, Record
+from dd_harness.ledger.record import WORKING, Record, answer_in, opening_in
 from dd_harness.ledger.store import Reader
 from dd_harness.ledger.view import as_compared
 from dd_harness.sources.library import Sources
@@ -51,13 +52,12 @@ class Outcome:
     """Of what is released."""
 
 
-def as_recorded(ending: Json | None) -> Outcome:
-    """From the body of a result or a referral."""
-    if ending is None:
+def as_recorded(attempt: "_Attempt") -> Outcome:
+    if attempt.ending is None:
         return Outcome(ADMITTED)
-    envelope = ending["envelope"]
-    checks, withheld = envelope["checks"], ending.get("withheld", {})
-    if review := ending.get("review"):
+    envelope = attempt.ending["envelope"]
+    checks, withheld = envelope["checks"], attempt.ending.get("withheld")
+    if review := attempt.review:
         outcome, why = f"referred-{review['stage']}", review["reason"]
     elif problem := envelope.get("problem"):
         outcome, why = problem["type"].rpartition("/")[2], problem["detail"]
@@ -67,8 +67,8 @@ def as_recorded(ending: Json | None) -> Outcome:
         outcome,
         why,
         checks.get("rules", []),
-        withheld.get("findings", checks["grounding"]),
-        withheld.get("sources", checks["sources"]),
+        withheld["findings"] if withheld else checks["grounding"],
+        withheld["sources"] if withheld else checks["sources"],
         _hash(envelope.get("payload")),
     )
 
@@ -142,10 +142,11 @@ class _Unreplayable(Exception):
 class _Attempt:
     """One pass through the steps. A run has another after each approval or recovery."""
 
-    opening: Json
+    opening: Opening
     called: bool = False
-    ending: Json | None = None
+    ending: Ending | None = None
     """`None` where the attempt was cut off."""
+    review: Review | None = None
 
     def checks(self, name: str) -> list[Json]:
         return list(self.ending["envelope"]["checks"].get(name, ())) if self.ending else []
@@ -169,7 +170,7 @@ class _Recorded:
         self._attempt = attempt
         self._reply = reply
         self._notes = notes
-        self._recorded = as_recorded(attempt.ending)
+        self._recorded = as_recorded(attempt)
 
     def timing(self, step: str) -> AbstractContextManager[None]:
         return nullcontext()
@@ -236,12 +237,12 @@ class Replayer:
 
     async def replay(self, record: Record, profile: Profile | None = None) -> Replayed:
         """Under the run's own profile every verdict must agree; under another, the outcome."""
-        done = Replayed(record.id, record.facts["agent"], record.entries[0].at)
+        done = Replayed(record.id, record.agent_id, record.entries[0].at)
         try:
             if record.erased or record.state == WORKING:
                 raise _Unreplayable("it is erased" if record.erased else "it is still under way")
             for attempt in _attempts(record):
-                done.recorded = as_recorded(attempt.ending)
+                done.recorded = as_recorded(attempt)
                 done.replayed = await self._again(attempt, profile, done.notes)
                 done.differences = differences(done.recorded, done.replayed, exact=not profile)
                 if done.differences and await self._reply_was_redacted(attempt):
@@ -256,9 +257,9 @@ class Replayer:
 
     async def _again(self, attempt: _Attempt, other: Profile | None, notes: list[str]) -> Outcome:
         """The pipeline, with the record in place of agents and guards."""
-        case, recorded = await self._case(attempt, other, notes), as_recorded(attempt.ending)
-        ending = attempt.ending or {}
-        reply = await reply_in(self._store, ending) if "reply" in ending else None
+        case, recorded = await self._case(attempt, other, notes), as_recorded(attempt)
+        ending = attempt.ending
+        reply = await reply_in(self._store, ending) if ending and "reply" in ending else None
         if reply and case.is_plain and not recorded.sources:  # older releases listed no reads
             reply = replace(
                 reply, witnessed=[s for s in reply.witnessed if s["name"] != "retrieval"]
@@ -277,7 +278,7 @@ class Replayer:
                 return Outcome(ADMITTED, "the agent gave no card then, so no rule was applied")
             notes.append("that the agent gave no card is taken as recorded")
             return recorded
-        if decision.reply:
+        if decision.reply and ending:
             await self._check_sources_at_hand(decision, attempt.opening["sources_digest"])
             if case.answers_outward and attempt.redacted("external") and not decision.withheld:
                 await self._outward(decision, attempt, notes)
@@ -289,7 +290,7 @@ class Replayer:
         own: Profile = await self._document(attempt.opening["policy_digest"], "profile")
         if own.privacy.external != decision.case.profile.privacy.external:
             raise _Unreplayable(_KEPT_OUT)
-        if (recorded := as_recorded(attempt.ending)).outcome == "privacy-refused":
+        if (recorded := as_recorded(attempt)).outcome == "privacy-refused":
             notes.append("the privacy gate's refusal of the answer is taken as recorded")
             decision.stop(Failure(recorded.outcome, recorded.why))
 
@@ -298,7 +299,7 @@ class Replayer:
         changed = attempt.redacted("external") and "reply" in (attempt.ending or {})
         return changed and await self._answers_outward(attempt.opening)
 
-    async def _answers_outward(self, opening: Json) -> bool:
+    async def _answers_outward(self, opening: Opening) -> bool:
         """Whether an external agent delegated the run."""
         if "parent" not in opening or Request(**opening["request"]).guard_s is not None:
             return False
@@ -365,7 +366,7 @@ class Replayer:
 
     async def _document(self, digest: str, what: str) -> Any:
         if digest not in self._held:
-            entry = await self._store.holder(document_key(digest))
+            entry = await DOCUMENT.holder(self._store, document_key(digest))
             if entry is None or entry.body is None or content_hash(entry.body) != digest:
                 raise _Unreplayable(f"the ledger lacks its {what}")
             if len(self._held) >= MAX_HELD:
@@ -399,7 +400,7 @@ class Replayer:
         return Sources(found), lost
 
 
-def _join_as_then(answer: Answer, ending: Json) -> None:
+def _join_as_then(answer: Answer, ending: Ending) -> None:
     """Older releases gave each piece of a plain agent's text a line. That is the same answer."""
     turn, then = answer.turn, ending["envelope"].get("payload") or {}
     if turn is None or answer.payload is None:
@@ -414,14 +415,15 @@ def _join_as_then(answer: Answer, ending: Json) -> None:
 def _attempts(record: Record) -> Iterator[_Attempt]:
     attempt = None
     for entry in record.entries:
-        body = entry.body or {}
-        if "run" in body:
+        if opening := opening_in(entry):
             if attempt:
                 yield attempt
-            attempt = _Attempt(body["run"], called=entry.kind == "intent")
+            attempt = _Attempt(opening, called=entry.kind == INTENT)
+        answer, referral = answer_in(entry), REFERRAL.of(entry)
         # A rejection or an expiry also writes a result, but takes no steps and so has no spans.
-        if attempt and entry.kind in ("result", "referral") and "spans" in body:
-            attempt.ending = body
+        if attempt and answer and answer.kind != PAUSE and answer.body and "spans" in answer.body:
+            attempt.ending = answer.body
+            attempt.review = referral.body["review"] if referral and referral.body else None
     if attempt:
         yield attempt
 

@@ -56,7 +56,7 @@ async def citing_runs(ledger: Reader, change: Change, source: Source) -> AsyncIt
     query, after = Query(tag=citing(ledger.keys, change.source_id)), None
     while rows := await ledger.runs(query, limit=500, after=after, order="oldest"):
         for row in rows:
-            envelope = Record(await ledger.entries(row.id)).ending.get("envelope", {})
+            envelope = Record(await ledger.entries(row.id)).envelope
             run = {"invocation_id": row.id, "agent_id": row.agent, "started": row.started}
             if refs := _refs(envelope, change, source):
                 yield run | {"status": row.status, "snapshot_ref": refs[0]}

@@ -1,6 +1,7 @@
 """What a run's own entries say of its reviews. No I/O."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from dd_harness.checks.case import Case
 from dd_harness.domain.card import Card
@@ -8,6 +9,7 @@ from dd_harness.domain.principal import Principal
 from dd_harness.domain.profile import Profile
 from dd_harness.domain.request import Request
 from dd_harness.ledger.entries import Entry
+from dd_harness.ledger.kinds import DECISION, Binding, DecisionBody, DecisionFacts, Review
 from dd_harness.ledger.record import Record
 from dd_sdk.documents import Json
 from dd_sdk.hashing import content_hash
@@ -30,42 +32,54 @@ def governing(profile: Profile, agent: str, principal: Principal) -> Json:
     }
 
 
-def binding(case: Case, request: Request) -> Json:
+def binding(case: Case, request: Request) -> Binding:
     """What an approval is of."""
     version = case.card.version if isinstance(case.card, Card) else None
-    bound = bound_to(case.profile, case.agent_id, case.principal)
-    return {"request_digest": request.digest(), "agent_version": version, **bound}
+    return bound_to(request.digest(), version, case.profile, case.agent_id, case.principal)
 
 
-def bound_to(profile: Profile, agent: str, principal: Principal) -> Json:
-    terms = content_hash(governing(profile, agent, principal))
-    return {"policy_digest": profile.digest, "terms_digest": terms}
+def bound_to(
+    request_digest: str, version: str | None, profile: Profile, agent: str, principal: Principal
+) -> Binding:
+    return {
+        "request_digest": request_digest,
+        "agent_version": version,
+        "policy_digest": profile.digest,
+        "terms_digest": content_hash(governing(profile, agent, principal)),
+    }
 
 
-def lapsed(then: Json, now: Json) -> list[str]:
+def lapsed(then: Binding, now: Binding) -> list[str]:
     """What differs between two bindings of one run, whose request cannot change.
 
     An early ledger has no `terms_digest`, and there the whole profile is bound.
     """
-    part = "terms_digest" if "terms_digest" in then and "terms_digest" in now else "policy_digest"
-    compared = {"agent_version": "agent_version", "policy_digest": part}
-    return [name for name, key in compared.items() if then[key] != now[key]]
+    changed = ["agent_version"] if then["agent_version"] != now["agent_version"] else []
+    by_terms = "terms_digest" in then and "terms_digest" in now
+    part: Literal["terms_digest", "policy_digest"] = "terms_digest" if by_terms else "policy_digest"
+    return [*changed, "policy_digest"] if then[part] != now[part] else changed
 
 
-def last_referral(record: Record) -> Entry | None:
-    return next(reversed(record.of_kind("referral")), None)
+def pending_review(record: Record) -> Review:
+    assert record.review, "only a run that waits for a steward has one"
+    return record.review
 
 
-def unspent_decision(record: Record) -> Entry | None:
+def holds_reply(record: Record) -> bool:
+    """Whether the run's newest referral is of an answer, so that the agent is not asked again."""
+    referral = record.referral
+    return bool(referral and referral.body and "reply" in referral.body)
+
+
+def unspent_decision(record: Record) -> Entry[DecisionFacts, DecisionBody] | None:
     """The decision that the run has yet to act on. Whatever the run writes next spends it."""
-    last = record.entries[-1]
-    return last if last.kind == "decision" else None
+    return DECISION.of(record.entries[-1])
 
 
-def approved_stages(record: Record, bound: Json) -> tuple[str, ...]:
+def approved_stages(record: Record, bound: Binding) -> tuple[str, ...]:
     decision = unspent_decision(record)
-    said = (decision.body if decision else None) or {}
-    if said.get("decision") != "approve":
+    said = decision.body if decision else None
+    if not said or said["decision"] != "approve":
         return ()
     holds = not lapsed(said["binds"], bound)
     if said["stage"] == "request":
@@ -74,6 +88,6 @@ def approved_stages(record: Record, bound: Json) -> tuple[str, ...]:
     return ("request", "result") if holds else ("request",)
 
 
-def reviews_of(entries: Sequence[Entry]) -> list[Json]:
+def reviews_of(entries: Sequence[Entry]) -> list[DecisionBody]:
     """The decisions, as an envelope names them."""
-    return [entry.body for entry in entries if entry.kind == "decision" and entry.body]
+    return [entry.body for entry in DECISION.among(entries) if entry.body]

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import aclosing, suppress
 from dataclasses import replace
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dd_harness.base.errors import Refused
 from dd_harness.base.jobs import Background
@@ -28,15 +28,12 @@ from dd_harness.domain.events import (
     Status,
 )
 from dd_harness.domain.failure import Failure
+from dd_harness.ledger.kinds import INTENT, RELEASE
 from dd_harness.ledger.store import Conflict
 from dd_harness.ledger.view import unnamed
 from dd_harness.upstream.a2a import Pieces, scrubbed
 from dd_sdk.documents import Json
 from dd_sdk.hashing import content_hash
-
-if TYPE_CHECKING:
-    pass
-
 
 log = logging.getLogger(__name__)
 
@@ -144,7 +141,7 @@ class Exchange:
         elif isinstance(change, Status) and self._announced and _repeats(change, run.shown):
             return
         elif not run.shown_content and _has_content(change):
-            await self._recorder.note(run, "release", {}, {})
+            await self._recorder.write(run, RELEASE.draft({}, {}))
             if run.stopped.done():
                 return
             run.shown_content = True
@@ -295,7 +292,7 @@ class Caller:
         if run.agent.options.idempotent:
             with suppress(Refused):
                 later = (await self._recorder.store.entries(run.id))[len(run.entries) :]
-                return any(entry.kind == "intent" for entry in later)
+                return bool(INTENT.among(later))
         return False
 
 

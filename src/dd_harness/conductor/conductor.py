@@ -10,7 +10,7 @@ from dd_harness.base.errors import HarnessError, Refused, Unanswered, once_begun
 from dd_harness.base.trace import enter
 from dd_harness.checks.decision import Decision
 from dd_harness.conductor import sealing
-from dd_harness.conductor.approvals import last_referral, unspent_decision
+from dd_harness.conductor.approvals import holds_reply, unspent_decision
 from dd_harness.conductor.calling import Caller
 from dd_harness.conductor.effects import LiveEffects
 from dd_harness.conductor.grants import Invoke
@@ -186,18 +186,13 @@ class Conductor:
     async def _resumed(
         self, record: Record, watch: Watcher | None, parent: Run | None = None
     ) -> Record:
-        opening = record.opening
-        enter(opening["trace_id"])
-        trace = f"00-{opening['trace_id']}-{opening['span_id']}-01"
-        agent = (parent.snapshot if parent else self._snapshots.current).agents.get(
-            record.facts["agent"]
-        )
-        asked = await sealing.request_of(self._store, record, agent)
-        referral = last_referral(record)
-        if asked is None and not (referral and "reply" in (referral.body or {})):
+        enter(record.trace_id or "")
+        snapshot = parent.snapshot if parent else self._snapshots.current
+        asked = await sealing.request_of(self._store, record, snapshot.agents.get(record.agent_id))
+        if asked is None and not holds_reply(record):
             return await self._recorder.settle(record, sealing.not_kept(record))
-        request = replace(asked or Request(**opening["request"]), traceparent=trace)
-        caller = self._acting(Principal.restored(opening["principal"]))
+        request = replace(asked or record.request, traceparent=record.traceparent)
+        caller = self._acting(record.principal)
         return await self._if_assessed(
             await self._attempt(request, caller, watch, parent, record), watch, parent
         )

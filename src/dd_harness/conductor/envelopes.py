@@ -14,12 +14,13 @@ from dd_harness.domain.finding import public_place
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.usage import usage_of
 from dd_harness.ledger.entries import Entry
-from dd_harness.ledger.record import Record
+from dd_harness.ledger.kinds import RESULT, Opening
+from dd_harness.ledger.record import Record, answer_in
 from dd_sdk.contract import Envelope
 from dd_sdk.documents import Json
 
 
-def of_decision(opening: Json, run: Run, decision: Decision) -> Json:
+def of_decision(opening: Opening, run: Run, decision: Decision) -> Json:
     outcome = decision.answer.outcome
     if decision.failure:
         remark = None if decision.withheld else outcome.get("statement")
@@ -32,14 +33,14 @@ def of_decision(opening: Json, run: Run, decision: Decision) -> Json:
     return _of_run(opening, run, decision, answer, _checks(decision))
 
 
-def of_referral(opening: Json, run: Run, decision: Decision, referral: Referral) -> Json:
+def of_referral(opening: Opening, run: Run, decision: Decision, referral: Referral) -> Json:
     outcome = {"status": "referred", "final": False, "statement": referral.reason}
     return _of_run(opening, run, decision, {"outcome": outcome}, {"grounding": [], "sources": []})
 
 
-def of_pause(opening: Json, run: Run, decision: Decision, pause: Pause) -> Json:
+def of_pause(opening: Opening, run: Run, decision: Decision, pause: Pause) -> Json:
     """`awaits` names the reviews themselves, however deep in other workflows they lie."""
-    awaits = [one for s in pause.steps for one in s.ending["envelope"].get("awaits", [s.id])]
+    awaits = [one for s in pause.steps for one in s.envelope.get("awaits", [s.id])]
     outcome = {"status": "referred", "final": False, "statement": pause.statement}
     answer = {"outcome": outcome, "awaits": awaits}
     return _of_run(opening, run, decision, answer, {"grounding": [], "sources": []})
@@ -47,19 +48,16 @@ def of_pause(opening: Json, run: Run, decision: Decision, pause: Pause) -> Json:
 
 def of_failure(record: Record, failure: Failure) -> Json:
     """For a run that is not under way. What its last referral had established still stands."""
-    waits = (entry for entry in record.entries if entry.kind in ("referral", "pause"))
-    referred = [entry.body["envelope"] for entry in waits if entry.body]
+    waits = (answer_in(entry) for entry in record.entries if entry.kind != RESULT)
+    referred = [entry.body["envelope"] for entry in waits if entry and entry.body]
     before = referred[-1] if referred else {"checks": {"grounding": [], "sources": []}}
     lasting = "usage", "children", "redactions", "workflow"
     kept = {name: before[name] for name in lasting if name in before}
-    said, who = (
-        _failed(record.opening, failure, None) | kept,
-        Principal.restored(record.opening["principal"]),
-    )
-    return _envelope(record.opening, who, said, before["checks"], record.entries)
+    said = _failed(record.opening, failure, None) | kept
+    return _envelope(record.opening, record.principal, said, before["checks"], record.entries)
 
 
-def _of_run(opening: Json, run: Run, decision: Decision, answer: Json, checks: Json) -> Json:
+def _of_run(opening: Opening, run: Run, decision: Decision, answer: Json, checks: Json) -> Json:
     reply, judged = decision.reply, {"guards": decision.judgements, "rules": decision.rulings}
     more = {
         "usage": usage_of(reply.witnessed) if reply else None,
@@ -71,7 +69,7 @@ def _of_run(opening: Json, run: Run, decision: Decision, answer: Json, checks: J
     return _envelope(opening, who, said, checks | _given(judged), run.entries)
 
 
-def _failed(opening: Json, failure: Failure, remark: str | None) -> Json:
+def _failed(opening: Opening, failure: Failure, remark: str | None) -> Json:
     outcome = {"status": "failed", "final": True, "statement": remark or failure.detail}
     idempotent = "idempotent" in opening
     why = problem(failure.slug, failure.detail, acted=failure.acted, idempotent=idempotent)
@@ -96,7 +94,7 @@ def _checks(decision: Decision) -> Json:
 
 
 def _envelope(
-    opening: Json, who: Principal, answer: Json, checks: Json, entries: Sequence[Entry]
+    opening: Opening, who: Principal, answer: Json, checks: Json, entries: Sequence[Entry]
 ) -> Json:
     envelope = {
         "invocation_id": opening["invocation_id"],

@@ -22,6 +22,7 @@ from dd_harness.conductor.run import Run, Watcher
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.request import Request
 from dd_harness.domain.usage import AT_MOST, COUNTED, Tokens, Usage
+from dd_harness.ledger.kinds import GRANT, GrantBody
 from dd_harness.ledger.view import View, keyed_hash
 from dd_harness.sources.table import Pinned, SearchTooSlow, Source
 from dd_harness.upstream.chat import DATA_URL, ChatRequest, Emit, ModelReply
@@ -316,10 +317,10 @@ async def _before(grant: Grant, target: Target, request: ChatRequest, start: str
         "dd.model.messages_hash": grant.storable(content_hash(request.conversation)),
     }
     estimate = target.estimate(request)
-    body = {"attributes": attributes | estimate.attributes(*AT_MOST)}
+    body: GrantBody = {"attributes": attributes | estimate.attributes(*AT_MOST)}
     charge = budgets.for_model(grant.recorder.keys, grant.run.case, now(), estimate)
-    facts = {"use": "chat", "target": target.name}
-    await grant.recorder.note(grant.run, "grant", facts, body, charge)
+    draft = GRANT.draft({"use": "chat", "target": target.name}, body)
+    await grant.recorder.write(grant.run, draft, charge)
     return _Call(target, request, start, attributes, charge)
 
 
@@ -368,7 +369,7 @@ async def _after(
         spans.append(grant.spans[-1])
     if call.charge.counts:
         settled = call.charge.settled(used)
-        await grant.recorder.note(grant.run, "grant", {"use": "settled"}, {}, settled)
+        await grant.recorder.write(grant.run, GRANT.draft({"use": "settled"}, {}), settled)
 
 
 def _is_whole(counted: Usage, reply: ModelReply) -> bool:

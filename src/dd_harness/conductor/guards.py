@@ -15,6 +15,7 @@ from dd_harness.domain.failure import Referral
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.profile import Guard, GuardStage
 from dd_harness.domain.request import Request
+from dd_harness.ledger.kinds import Verdict
 from dd_sdk.documents import DocumentError, Json, check_contract, parse
 from dd_sdk.hashing import content_hash
 
@@ -109,10 +110,15 @@ def _spelt_out(payload: Json) -> Json:
     return {}
 
 
-def decision_of(assessment: Json | None) -> Json | None:
-    """The caller is told the harness's words, never the assessor's."""
+def decision_of(assessment: Json | None) -> Verdict | None:
+    """The decision that an assessment makes, if any. The caller is told the harness's words."""
     if assessment is None or assessment["verdict"] not in ("approve", "reject"):
         return None
-    kept = {key: assessment[key] for key in ("assessor", "asked_digest", "assessment_digest")}
-    reason = f"Settled by the assessor {assessment['assessor']!r}."
-    return {"decision": assessment["verdict"], "reason": reason, **kept, "second_person": "none"}
+    return {
+        "decision": assessment["verdict"],
+        "reason": f"Settled by the assessor {assessment['assessor']!r}.",
+        "assessor": assessment["assessor"],
+        "asked_digest": assessment["asked_digest"],
+        "assessment_digest": assessment["assessment_digest"],
+        "second_person": "none",
+    }

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING
 from dd_harness.base import trace
 from dd_harness.base.clock import now, stamp
 from dd_harness.base.errors import Refused, once_begun
+from dd_harness.conductor.approvals import unspent_decision
 from dd_harness.conductor.relay import Tail
 from dd_harness.conductor.run import Live, Run, Watcher
 from dd_harness.domain.events import Agent
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.request import Request
 from dd_harness.ledger.keys import Keys
-from dd_harness.ledger.record import WAITING, WORKING, Record
+from dd_harness.ledger.record import WAITING, WORKING, Record, opening_in
 from dd_harness.ledger.store import Query, Store
 from dd_harness.ledger.view import owner_of
 
@@ -76,8 +77,8 @@ class Repeats:
         """A run that somebody else began or took over, once it has an envelope."""
         with once_begun(invocation_id):
             record = Record(await self._store.entries(invocation_id))
-        if not record.erased:
-            trace.join(record.opening["trace_id"])
+        if record.trace_id:
+            trace.join(record.trace_id)
         with once_begun(invocation_id, idempotent=record.idempotent):
             if self._replicas:
                 return await Tail(self._replicas, self._store, self._live, watch).run(record)
@@ -88,7 +89,7 @@ class Repeats:
         if run := self._live.runs.get(record.id):
             await run.ended.wait()
             record = Record(await self._store.entries(record.id))
-        decided = record.entries[-1].kind == "decision"
+        decided = unspent_decision(record)
         if not decided and self._replicas and await self._replicas.held_elsewhere(record):
             raise Refused("overloaded", "the step is under way on another replica")
         return record
@@ -101,7 +102,7 @@ class Repeats:
         holder = await self._store.holder(key)
         if holder is None:
             return Claim((key,))
-        first = holder.body["run"] if holder.body else None
+        first = opening_in(holder)
         asked = first and (
             first.get("request_digest") or fingerprint(keys, Request(**first["request"]), None)
         )

@@ -17,7 +17,8 @@ from dd_harness.conductor.approvals import (
     binding,
     bound_to,
     governing,
-    last_referral,
+    holds_reply,
+    pending_review,
     unspent_decision,
 )
 from dd_harness.conductor.circuits import Circuits
@@ -36,6 +37,7 @@ from dd_harness.domain.limits import Limits
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.profile import Policy, Profile
 from dd_harness.domain.request import Request
+from dd_harness.ledger.kinds import DECISION, DOCUMENT, Binding, Earlier
 from dd_harness.ledger.record import Record
 from dd_harness.ledger.store import Reader, Store
 from dd_harness.ledger.view import keyed_hash, owner_of
@@ -49,8 +51,7 @@ CARD_S = 3
 
 async def answering_card(store: Reader, record: Record) -> Card | None:
     """The card of the agent that gave a held answer. It may be down or upgraded by now."""
-    referral = last_referral(record)
-    if referral is None or "reply" not in (referral.body or {}):
+    if not holds_reply(record):
         return None
     document = await _document(store, record.opening["card_digest"])
     return Card.of(document) if document else None
@@ -60,7 +61,7 @@ async def answering_card(store: Reader, record: Record) -> Card | None:
 class Present:
     """What an approval would bind now, and how that differs from what was referred."""
 
-    binds: Json
+    binds: Binding
     changes: list[str]
 
     @property
@@ -71,7 +72,7 @@ class Present:
 
 
 async def present(store: Reader, record: Record, profile: Profile, agent: Agent | None) -> Present:
-    review = record.ending["review"]
+    review = pending_review(record)
     then, changes = review["binds"], await profile_changes(store, record, profile)
     version = was = then["agent_version"]
     if agent and review["stage"] == "request":  # a held answer stays that of its version
@@ -81,12 +82,12 @@ async def present(store: Reader, record: Record, profile: Profile, agent: Agent 
                 version = (await asking).version
     if version != was:
         changes.append(f"the agent's version, from {was} to {version}")
-    return Present(then | bound_to(profile, *_call(record)) | {"agent_version": version}, changes)
+    return Present(bound_to(then["request_digest"], version, profile, *_call(record)), changes)
 
 
 async def profile_changes(store: Reader, record: Record, profile: Profile) -> list[str]:
     """Of a run that waits: which of the parts that govern it are not as they were."""
-    digest = record.ending["review"]["binds"]["policy_digest"]
+    digest = pending_review(record)["binds"]["policy_digest"]
     if digest == profile.digest:
         return []
     try:
@@ -97,11 +98,11 @@ async def profile_changes(store: Reader, record: Record, profile: Profile) -> li
 
 
 def _call(record: Record) -> tuple[str, Principal]:
-    return record.facts["agent"], Principal.restored(record.opening["principal"])
+    return record.agent_id, record.principal
 
 
 async def _document(store: Reader, digest: str) -> Json:
-    entry = await store.holder(document_key(digest))
+    entry = await DOCUMENT.holder(store, document_key(digest))
     return (entry.body if entry else None) or {}
 
 
@@ -255,12 +256,12 @@ class Opener:
         """Give a new attempt what the run already has: its entries, approval and held answer."""
         run.entries = list(record.entries)
         decided = record
-        if run.durable and (decisions := record.of_kind("decision")):
+        if run.durable and (decisions := record.of_kind(DECISION)):
             # A workflow is one action, however often it goes on, so its approval lasts.
             decided = Record(record.entries[: record.entries.index(decisions[-1]) + 1])
         approved = approved_stages(decided, binding(run.case, run.kept))
         run.case = replace(run.case, standing=replace(run.case.standing, approved=approved))
-        referral = last_referral(record)
+        referral = record.referral
         if referral and referral.body:
             redacted = referral.body["envelope"].get("redactions", {})
             run.redactions = {where: Counter(counts) for where, counts in redacted.items()}
@@ -277,7 +278,7 @@ def _as_stored(principal: Principal, policy: Policy) -> Principal:
     return replace(principal, name=screen(policy, principal.name).value, via=via)
 
 
-def own_messages(earlier: Json, message: Json) -> tuple[Json, ...]:
+def own_messages(earlier: Earlier, message: Json) -> tuple[Json, ...]:
     """What the caller has said in a task so far."""
     before = (m for m in earlier.get("history", ()) if m["role"] == "ROLE_USER")
     return (*before, message) if "parts" in message else tuple(before)

@@ -14,7 +14,7 @@ from dd_harness.base.jobs import RETRY_S, Background, Jobs
 from dd_harness.conductor.recorder import PAUSE, Recorder
 from dd_harness.conductor.run import WITH_PARENT, Live, Update
 from dd_harness.domain.failure import Failure
-from dd_harness.ledger import listing
+from dd_harness.ledger import kinds, listing
 from dd_harness.ledger.record import WAITING, WORKING, Record
 from dd_harness.ledger.store import Conflict, Query, Store
 
@@ -23,7 +23,7 @@ _OPEN = (WORKING, WAITING)
 
 def is_paused(record: Record) -> bool:
     """It waits for its steps' reviews, and is no review itself."""
-    return record.state == WAITING and record.answer is not None and record.answer.kind == PAUSE
+    return record.state == WAITING and kinds.PAUSE.of(record.answer) is not None
 
 
 class Pauses:
@@ -36,62 +36,63 @@ class Pauses:
         jobs: Jobs,
     ) -> None:
         jobs.define("workflow", self._keep_looking)
-        jobs.define("workflows", self._stir_all, on_loss=True)
+        jobs.define("workflows", self._wake_all, on_loss=True)
         self._jobs = jobs
         self._store = store
         self._live = live
         self._recorder = recorder
         self._resume = resume
-        self._stirring = Background()
+        self._waking = Background()
         self._open = False
 
     async def start(self) -> None:
         self._open = True
-        self._stirring.spawn(self._stir_all())
+        self._waking.spawn(self._wake_all())
 
     async def close(self) -> None:
         self._open = False
-        await self._stirring.close(grace_s=1)
+        await self._waking.close(grace_s=1)
 
     def hear(self, _: str, update: Update) -> None:
         if isinstance(update, Record):
             if update.kind == "step":
-                self._stir(update.facts["parent"])
-            if "durable" in update.facts:
-                self._stir(update.id)
+                self.hand_to_parent(update)
+            if update.durable:
+                self._wake(update.id)
 
     def hand_to_parent(self, step: Record) -> Record:
-        self._stir(step.facts["parent"])
+        if step.parent:
+            self._wake(step.parent)
         return step
 
     async def may_go_on(self, record: Record) -> bool:
         if not is_paused(record):
             return False
-        for name in record.facts["awaits"]:
+        for name in record.awaits:
             step = await Record.load(self._store, name)
             if step is None or step.state != WAITING or await self.may_go_on(step):
                 return True
         return False
 
-    def _stir(self, invocation_id: str) -> None:
+    def _wake(self, invocation_id: str) -> None:
         run = self._live.runs.get(invocation_id)
-        if self._open and not (run and run.takes_children):  # its own ending will stir it
-            self._stirring.spawn(_insisting(partial(self._defer, invocation_id)))
+        if self._open and not (run and run.takes_children):  # its own ending will wake it
+            self._waking.spawn(_retrying(partial(self._defer, invocation_id)))
 
-    async def _stir_all(self) -> None:
+    async def _wake_all(self) -> None:
         """A process may have ended between a step's ending and its workflow's job."""
 
         async def one_by_one() -> None:
             async for row in listing.rows(self._store, Query(states=[WAITING], tag=PAUSE)):
                 await self._defer(row.id)
 
-        await _insisting(one_by_one)
+        await _retrying(one_by_one)
 
     async def _defer(self, invocation_id: str) -> None:
         await self._jobs.defer("workflow", invocation_id, id=invocation_id)
 
     async def _keep_looking(self, id: str) -> None:
-        await _insisting(partial(self._look, id))
+        await _retrying(partial(self._look, id))
 
     async def _look(self, invocation_id: str) -> None:
         if run := self._live.runs.get(invocation_id):
@@ -117,12 +118,12 @@ class Pauses:
         async for row in listing.rows(self._store, Query(parent=parent.id, states=_OPEN)):
             step = await Record.load(self._store, row.id)
             if step and step.state in _OPEN and step.id not in self._live.runs:
-                why = Failure(WITH_PARENT.slug, WITH_PARENT.detail, bool(step.of_kind("intent")))
+                why = Failure(WITH_PARENT.slug, WITH_PARENT.detail, step.called)
                 with suppress(Conflict):
                     await self._recorder.settle(step, why)
 
 
-async def _insisting(work: Callable[[], Awaitable[None]]) -> None:
+async def _retrying(work: Callable[[], Awaitable[None]]) -> None:
     while True:
         try:
             return await work()

@@ -1,7 +1,6 @@
 """Writes every entry of a run, and reads their bodies back. docs/ledger.md lists the kinds."""
 
 import asyncio
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime, timedelta
@@ -24,7 +23,21 @@ from dd_harness.domain.events import PAUSED
 from dd_harness.domain.failure import Failure, Referral
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.profile import Profile
+from dd_harness.ledger import kinds
 from dd_harness.ledger.entries import Draft
+from dd_harness.ledger.kinds import (
+    ClosedFacts,
+    Ending,
+    FirstFacts,
+    Observed,
+    Opening,
+    PauseFacts,
+    ReferralBody,
+    ResultFacts,
+    Review,
+    StateFacts,
+    WaitingFacts,
+)
 from dd_harness.ledger.record import WAITING, WORKING, Record
 from dd_harness.ledger.store import Conflict, Reader, Store
 from dd_harness.ledger.view import citing, context_of, in_project, owner_of, tenant_of
@@ -33,10 +46,10 @@ from dd_sdk.documents import Json
 _TYPED_ERRORS = frozenset({*range(-32009, -32000), -32602})
 
 
-def opening_of(run: Run) -> Json:
+def opening_of(run: Run) -> Opening:
     """What an attempt began with."""
     case, place = run.case, run.place
-    opening = {
+    opening: Opening = {
         "invocation_id": run.id,
         "at": stamp(case.at),
         "request": run.kept.stored(),
@@ -50,18 +63,24 @@ def opening_of(run: Run) -> Json:
         "trace_id": run.trace.trace_id,
         "span_id": run.trace.span_id,
     }
-    optional = {
-        "parent": run.parent.id if run.parent else None,
-        "release": run.snapshot.release,
-        "lineage": list(case.lineage),
-        "parent_span_id": run.trace.parent_span_id,
-        "earlier": place.earlier,
-        "standing": case.standing.stored(),
-        "external": run.agent.options.boundary == "external",
-        "request_digest": run.asked_digest,
-        "idempotent": run.agent.options.idempotent,
-    }
-    opening |= {name: value for name, value in optional.items() if value}
+    if run.parent:
+        opening["parent"] = run.parent.id
+    if run.snapshot.release:
+        opening["release"] = run.snapshot.release
+    if case.lineage:
+        opening["lineage"] = list(case.lineage)
+    if run.trace.parent_span_id:
+        opening["parent_span_id"] = run.trace.parent_span_id
+    if place.earlier:
+        opening["earlier"] = place.earlier
+    if standing := case.standing.stored():
+        opening["standing"] = standing
+    if run.agent.options.boundary == "external":
+        opening["external"] = True
+    if run.asked_digest:
+        opening["request_digest"] = run.asked_digest
+    if run.agent.options.idempotent:
+        opening["idempotent"] = True
     if run.forwarded is not None:
         opening["forwarded"] = run.forwarded
     if isinstance(case.card, Card):
@@ -71,10 +90,11 @@ def opening_of(run: Run) -> Json:
     return opening
 
 
-def body_of(run: Run, decision: Decision) -> Json:
+def body_of(run: Run, decision: Decision) -> Observed:
     """The trace, the agent's reply, and what is released: the `envelope`, `reply` or nothing."""
     reply, answer, failure = decision.reply, decision.answer, decision.failure
-    body: Json = {"spans": [*run.trace.spans, *(reply.witnessed if reply else ()), *answer.claimed]}
+    spans = [*run.trace.spans, *(reply.witnessed if reply else ()), *answer.claimed]
+    body: Observed = {"spans": spans}
     if decision.withheld or (failure and failure.found):
         body["withheld"] = {
             "findings": [finding.in_full() for finding in decision.findings],
@@ -97,12 +117,12 @@ def body_of(run: Run, decision: Decision) -> Json:
     return body
 
 
-async def reply_in(store: Reader, body: Json) -> Reply:
+async def reply_in(store: Reader, body: Observed) -> Reply:
     """The reply that a result or a referral keeps."""
     children: Json = {}
     for child_id in body.get("children", ()):
-        if (child := await Record.load(store, child_id)) and "envelope" in child.ending:
-            children[child_id] = child.ending["envelope"]
+        if (child := await Record.load(store, child_id)) and child.envelope:
+            children[child_id] = child.envelope
     failure = Failure(**body["failure"]) if "failure" in body else None
     witnessed = [span for span in body["spans"] if span["origin"] == "witnessed"]
     return Reply(Output(**body["reply"]), failure, witnessed, children)
@@ -111,7 +131,7 @@ async def reply_in(store: Reader, body: Json) -> Reply:
 REFERRED = "referred"
 """The tag of every run that has waited for a steward."""
 PAUSE = "pause"
-"""The kind of entry, and the tag, of a workflow that waits for its steps."""
+"""The tag of a workflow that has waited for its steps."""
 PAUSE_MARGIN_S = 60
 """A pause outlasts its steps' reviews, so that the workflow sees them expire."""
 
@@ -122,16 +142,16 @@ class Recorder:
         self.keys = store.keys
         self.store = store
         self._live = live
-        self._noting = Background()
+        self._writing = Background()
         self._kept: set[str] = set()
 
     async def intent(self, run: Run, grant_digest: str | None) -> Failure | None:
         """Take the call from the budgets, or say which is spent."""
-        goes_on = run.entries and run.durable and any(e.kind == "intent" for e in run.entries)
+        goes_on = run.durable and kinds.INTENT.among(run.entries)
         charge = budgets.Charge() if goes_on else budgets.for_call(self.keys, run.case)
-        facts = {"state": WORKING, "status": None, "expires": None, **charge.facts}
+        facts: StateFacts = {"state": WORKING, "status": None, "expires": None}
         try:
-            await self._append(run, "intent", facts, {"grant": grant_digest}, charge.limits)
+            await self._append(run, kinds.INTENT.draft(facts, {"grant": grant_digest}), charge)
         except Conflict as conflict:
             if conflict.what != "counter":
                 raise
@@ -139,18 +159,18 @@ class Recorder:
         self._live.publish(run.place.task_id, run.began(), run)
         return None
 
-    async def note(
-        self, run: Run, kind: str, facts: Json, body: Json, charge: budgets.Charge | None = None
-    ) -> None:
-        """An entry in the course of a call. It is written even if its writer is interrupted."""
-        await asyncio.shield(self._noting.spawn(self._note(run, kind, facts, body, charge)))
+    async def note(self, run: Run, kind: str, facts: Json, body: Json) -> None:
+        await self.write(run, Draft(str(kind), run.id, facts, body))
 
-    async def _note(
-        self, run: Run, kind: str, facts: Json, body: Json, charge: budgets.Charge | None
-    ) -> None:
-        charge = charge or budgets.Charge()
+    async def write(self, run: Run, draft: Draft, charge: budgets.Charge | None = None) -> None:
+        """Write an entry in the course of a call, even if its writer is interrupted."""
+        await asyncio.shield(
+            self._writing.spawn(self._write(run, draft, charge or budgets.Charge()))
+        )
+
+    async def _write(self, run: Run, draft: Draft, charge: budgets.Charge) -> None:
         try:
-            await self._append(run, kind, facts | charge.facts, body, charge.limits)
+            await self._append(run, draft, charge)
         except Conflict as conflict:
             if conflict.what != "counter":
                 raise
@@ -161,36 +181,45 @@ class Recorder:
         return self.store.keys.pseudonym("scoped", run.id, str(key))
 
     async def late(self, run: Run, output: Output) -> None:
-        """Only beside an ending: a run that another replica has taken up is not to be moved."""
+        """Keep a reply that came after the run's end, unless another replica now has the run."""
         kept = await screen_output(run.case.profile.privacy.stored, output)
         if Record(await self.store.entries(run.id)).state != WORKING:
-            await self.store.append(Draft("late", run.id, {}, {"reply": kept.stored()}))
+            await self.store.append(kinds.LATE.draft({}, {"reply": kept.stored()}, run.id))
 
     async def referral(
         self, run: Run, decision: Decision, referral: Referral, assessment: Json | None
     ) -> Record:
         """The run waits. A reply is kept, and nothing of it is released."""
         expires = stamp(referral.expires)
-        review = {**vars(referral), "expires": expires, "binds": binding(run.case, run.kept)}
-        envelope = envelopes.of_referral(run.opening or opening_of(run), run, decision, referral)
-        body = body_of(run, replace(decision, withheld=decision.reply is not None))
-        more = {
+        review: Review = {
+            "reason": referral.reason,
+            "expires": expires,
+            "stage": referral.stage,
+            "grounds": list(referral.grounds),
+            "binds": binding(run.case, run.kept),
+        }
+        body: ReferralBody = {
+            **body_of(run, replace(decision, withheld=decision.reply is not None)),
             "held": decision.answer.released if decision.reply else None,
             "assessment": assessment,
+            "review": review,
+            "envelope": envelopes.of_referral(
+                run.opening or opening_of(run), run, decision, referral
+            ),
         }
-        facts = {"state": WAITING, "status": "referred", "expires": expires, "tags": [REFERRED]}
-        await self._append(
-            run, "referral", facts, {**body, **more, "review": review, "envelope": envelope}
-        )
+        await self._append(run, kinds.REFERRAL.draft(_waiting(expires, REFERRED), body))
         return Record(run.entries)
 
     async def pause(self, run: Run, decision: Decision, pause: Pause) -> Record:
-        last = datetime.fromisoformat(max(step.facts["expires"] for step in pause.steps))
+        last = datetime.fromisoformat(max(step.expires or "" for step in pause.steps))
         expires = stamp(last + timedelta(seconds=PAUSE_MARGIN_S))
-        facts = {"state": WAITING, "status": "referred", "expires": expires, "tags": [PAUSE]}
-        facts["awaits"] = [step.id for step in pause.steps]
+        facts: PauseFacts = {
+            **_waiting(expires, PAUSE),
+            "awaits": [step.id for step in pause.steps],
+        }
         envelope = envelopes.of_pause(run.opening or opening_of(run), run, decision, pause)
-        await self._append(run, PAUSE, facts, {"envelope": envelope, "spans": run.trace.spans})
+        body: Ending = {"envelope": envelope, "spans": run.trace.spans}
+        await self._append(run, kinds.PAUSE.draft(facts, body))
         return self.announce(run, Record(run.entries))
 
     def progress(self, run: Run, text: str, metadata: Json) -> None:
@@ -203,19 +232,20 @@ class Recorder:
 
     async def result(self, run: Run, decision: Decision) -> Record:
         envelope = envelopes.of_decision(run.opening or opening_of(run), run, decision)
-        body = {"envelope": envelope, **body_of(run, decision)}
+        body: Ending = {"envelope": envelope, **body_of(run, decision)}
         facts, reply = _ending(envelope), decision.reply
         if reply and (body.get("released") == "reply" and not reply.failure):
             facts["state"] = reply.output.state
         if facts["state"] in PAUSED:
             facts["expires"] = stamp(now() + timedelta(seconds=run.case.profile.paused_expires_s))
         if run.place.earlier and _not_taken(decision.failure, body):
-            facts |= run.place.earlier["paused"]
+            paused = run.place.earlier["paused"]
+            facts["state"], facts["expires"] = paused["state"], paused["expires"]
         if cited := {item.source_id for item in decision.answer.evidence if item.kind == "record"}:
             facts["tags"] = sorted(citing(self.store.keys, name) for name in cited)
-        if run.asked and (run.durable or any(e.kind == "referral" for e in run.entries)):
+        if run.asked and (run.durable or kinds.REFERRAL.among(run.entries)):
             await sealing.discard(self.store, run.id)  # first, so that no crash can leave it
-        await self._append(run, "result", facts, body)
+        await self._append(run, kinds.RESULT.draft(facts, body))
         if run.parent and run.case.kind != "guard":
             run.parent.children[run.id] = envelope
         record = Record(run.entries)
@@ -228,68 +258,70 @@ class Recorder:
     ) -> Record:
         """End a run that is not under way. Raises `Conflict` if it has moved on."""
         envelope = envelopes.of_failure(record, failure)
-        if "request_digest" in record.opening:
+        if record.request_is_partial:
             await sealing.discard(self.store, record.id)
-        record = await self._continue(record, "result", _ending(envelope), {"envelope": envelope})
+        draft = kinds.RESULT.draft(_ending(envelope), {"envelope": envelope}, record.id)
+        record = await self._continue(record, draft)
         if profile:
             await self._count_denial(record, profile)
         return record
 
     async def close(self, record: Record, detail: str) -> Record:
         """End a paused task without another turn. Raises `Conflict` if it has had one."""
-        facts = {"state": "canceled", "expires": None, "keys": [turn_key(record.id)]}
-        return await self._continue(record, "closed", facts, {"detail": detail})
+        facts: ClosedFacts = {"state": "canceled", "expires": None, "keys": [turn_key(record.id)]}
+        return await self._continue(
+            record, kinds.CLOSED.draft(facts, {"detail": detail}, record.id)
+        )
 
     async def _count_denial(self, record: Record, profile: Profile) -> None:
         """A step's denial counts once, as that of its workflow."""
-        denied = record.facts.get("problem") in DENIALS and record.kind != "step"
-        if denied and profile.denial_circuit.counts(
-            Principal.restored(record.opening["principal"]), self._shared
-        ):
+        denied = record.problem in DENIALS and record.kind != "step"
+        if denied and profile.denial_circuit.counts(record.principal, self._shared):
             await Circuits(self.store).denied(profile.denial_circuit, record.facts, record.id)
 
-    async def _continue(self, record: Record, kind: str, facts: Json, body: Json) -> Record:
-        entry = await self.store.append(Draft(kind, record.id, facts, body), expect=record.version)
-        record = Record([*record.entries, entry])
-        self._live.publish(record.facts["task"], record)
+    async def _continue(self, record: Record, draft: Draft) -> Record:
+        record = await record.extended(self.store, draft)
+        self._live.publish(record.task_id, record)
         return record
 
-    async def _append(
-        self, run: Run, kind: str, facts: Json, body: Json, reserve: Mapping[str, int] | None = None
-    ) -> None:
+    async def _append(self, run: Run, draft: Draft, charge: budgets.Charge | None = None) -> None:
         """An attempt's first entry carries its opening, and a run's first entry its facts."""
-        opening = run.opening
+        facts, body, opening = (
+            draft.facts | (charge.facts if charge else {}),
+            draft.body,
+            run.opening,
+        )
         if opening is None:
             await self._keep_configuration(run)
-            body = {"run": (opening := opening_of(run)), **body}
+            body = {**kinds.RunBody(run=(opening := opening_of(run))), **body}
         if not run.entries:
-            facts = self._first_facts(run) | facts
-            project = [in_project(self.keys, run.request.project)] if run.request.project else []
-            if tags := [*facts.get("tags", ()), *run.place.tags, *project]:
-                facts["tags"] = tags
-        draft = Draft(kind, run.id, facts, body)
+            facts |= self._first_facts(run, facts.get("tags", []))
+        whole, limits = Draft(draft.kind, run.id, facts, body), charge.limits if charge else None
         async with run.writing:
-            entry = await self.store.append(draft, expect=len(run.entries), reserve=reserve)
+            entry = await self.store.append(whole, expect=len(run.entries), reserve=limits)
             run.entries.append(entry)
         run.opening = opening
-        if run.asked and (kind == "referral" or (kind == "intent" and run.durable)):
+        may_wait = draft.kind == kinds.REFERRAL or (draft.kind == kinds.INTENT and run.durable)
+        if run.asked and may_wait:
             await sealing.seal(self.store, run.id, run.asked)
 
-    def _first_facts(self, run: Run) -> Json:
+    def _first_facts(self, run: Run, tags: list[str]) -> Json:
         keys, principal, place = self.store.keys, run.case.principal, run.place
-        facts = {
+        project = [in_project(keys, run.request.project)] if run.request.project else []
+        facts: FirstFacts = {
             "tenant": tenant_of(keys, principal),
             "owner": owner_of(keys, principal),
-            "app": owner_of(keys, principal.via) if principal.via else None,
-            "evaluation": principal.evaluation,
+            "app": owner_of(keys, principal.via) if principal.via else "",
+            "evaluation": principal.evaluation or "",
             "agent": run.case.agent_id,
             "task": place.task_id,
             "context": context_of(keys, place.context_id),
-            "parent": run.parent.id if run.parent else None,
+            "parent": run.parent.id if run.parent else "",
             "step": run.case.kind == "step",
             "durable": run.durable,
-            "previous": place.previous,
+            "previous": place.previous or "",
             "keys": list(place.keys),
+            "tags": [*tags, *place.tags, *project],
         }
         return {name: value for name, value in facts.items() if value}
 
@@ -305,9 +337,9 @@ class Recorder:
 
     async def keep(self, what: str, digest: str, document: Json) -> None:
         if digest not in self._kept:
-            facts = {"what": what, "keys": [document_key(digest)]}
+            draft = kinds.DOCUMENT.draft({"what": what, "keys": [document_key(digest)]}, document)
             with suppress(Conflict):
-                await self.store.append(Draft("document", None, facts, document))
+                await self.store.append(draft)
             self._kept.add(digest)
 
 
@@ -315,17 +347,23 @@ def document_key(digest: str) -> str:
     return f"document:{digest}"
 
 
-def _not_taken(failure: Failure | None, body: Json) -> bool:
+def _not_taken(failure: Failure | None, body: Observed) -> bool:
     """Whether the agent never took a turn, so that the caller may send it again or correct it."""
-    if code := body.get("agent_error", {}).get("code"):
-        return code not in (-32001, -32004)  # these say that its task is gone
+    if error := body.get("agent_error"):
+        return error["code"] not in (-32001, -32004)  # these say that its task is gone
     return failure is not None and failure.slug == "agent-unavailable" and not failure.acted
 
 
-def _ending(envelope: Json) -> Json:
+def _waiting(expires: str, tag: str) -> WaitingFacts:
+    return {"state": WAITING, "status": "referred", "expires": expires, "tags": [tag]}
+
+
+def _ending(envelope: Json) -> ResultFacts:
     status = envelope["outcome"]["status"]
     if status != "failed":
         state = "input-required" if status == "suspended" else "completed"
         return {"state": state, "status": status, "expires": None}
     slug = envelope["problem"]["type"].rpartition("/")[2]
-    return {"state": PROBLEMS[slug].state, "status": status, "problem": slug, "expires": None}
+    ended = PROBLEMS[slug].state
+    assert ended, "a problem with no state refuses a request, and makes no run"
+    return {"state": ended, "status": status, "problem": slug, "expires": None}

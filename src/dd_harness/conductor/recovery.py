@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from dd_harness.base.clock import stamp
 from dd_harness.base.errors import HarnessError, Refused
 from dd_harness.base.jobs import Background, Jobs
-from dd_harness.conductor.approvals import unspent_decision
+from dd_harness.conductor.approvals import holds_reply, unspent_decision
 from dd_harness.conductor.calling import cancel_upstream
 from dd_harness.conductor.recorder import Recorder
 from dd_harness.conductor.run import Live, Run, is_durable
@@ -18,6 +18,7 @@ from dd_harness.conductor.tasks import own_task, paused_task
 from dd_harness.domain.events import PAUSED
 from dd_harness.domain.failure import Failure
 from dd_harness.ledger import listing
+from dd_harness.ledger.kinds import INTENT, RELEASE
 from dd_harness.ledger.record import WAITING, WORKING, Record
 from dd_harness.ledger.store import Conflict, Query, Store
 
@@ -78,7 +79,7 @@ class Recovery:
         replicas = self._replicas
         while True:
             record = await own_task(self._store, owner, task_id, agent)
-            why = cancelled(called=bool(record.of_kind("intent")))
+            why = cancelled(called=record.called)
             with suppress(Conflict):  # it moved on meanwhile, so look again
                 if run := self._live.runs.get(record.id):
                     run.stop(why)
@@ -124,10 +125,10 @@ class Recovery:
             return Failure("review-rejected", decision.body["reason"], acted)
         if decision.facts["use_by"] <= stamp():
             return Failure("review-expired", "the approval expired before it could be used", acted)
-        if record.facts["agent"] not in self._snapshot().agents:
+        if record.agent_id not in self._snapshot().agents:
             return Failure("agent-not-permitted", "the agent is no longer registered", acted)
-        app, profile = record.opening["principal"].get("via"), self._snapshot().profile
-        if app and app["id"] not in profile.apps:
+        app, profile = record.principal.via, self._snapshot().profile
+        if app and app.id not in profile.apps:
             return Failure("policy-denied", f"{profile.ref} no longer lists the app", acted)
         return None
 
@@ -139,7 +140,9 @@ class Recovery:
             except Refused:
                 continue  # the store has said why
             except Exception as error:
-                log.error("upkeep failed: %s", error, exc_info=not isinstance(error, HarnessError))
+                log.error(
+                    "recovery failed: %s", error, exc_info=not isinstance(error, HarnessError)
+                )
 
     async def _sweep(self) -> None:
         if self._replicas:
@@ -175,7 +178,7 @@ class Recovery:
         with suppress(Conflict, Refused):  # the next sweep sees what is left
             if record.state == WAITING:
                 detail = "no steward decided before the review expired"
-                why = Failure("review-expired", detail, acted="reply" in record.ending)
+                why = Failure("review-expired", detail, acted=holds_reply(record))
                 await self._recorder.settle(record, why)
             elif record.state in PAUSED:
                 await self._close(record, "the task expired while it waited for an answer")
@@ -187,18 +190,18 @@ class Recovery:
                 await self._recorder.settle(record, INTERRUPTED)
 
     def may_repeat(self, record: Record) -> bool:
-        agent = self._snapshot().agents.get(record.facts["agent"])
-        if "evaluation" in record.facts:  # it would go on without its evaluation's restraint
+        agent = self._snapshot().agents.get(record.agent_id)
+        if record.evaluation:  # it would go on without its evaluation's restraint
             return False
         if record.kind in ("child", "guard"):
             return False
         if is_durable(agent):  # as long as it gets further
-            return any(entry.kind != "intent" for entry in record.entries[-MAX_ATTEMPTS:]) or (
+            return any(entry.kind != INTENT for entry in record.entries[-MAX_ATTEMPTS:]) or (
                 record.version < MAX_ATTEMPTS
             )
         # A referral means an approved action, and a release that the caller has seen output.
-        unseen = not record.of_kind("referral") and not record.of_kind("release")
-        tries_left = len(record.of_kind("intent")) < MAX_ATTEMPTS
+        unseen = not record.referral and not record.of_kind(RELEASE)
+        tries_left = len(record.of_kind(INTENT)) < MAX_ATTEMPTS
         return unseen and tries_left and agent is not None and agent.options.idempotent
 
     async def _take_up(self, record: Record) -> None:
@@ -221,7 +224,7 @@ class Recovery:
 
     async def _close(self, record: Record, detail: str) -> Record:
         closed = await self._recorder.close(record, detail)
-        agent = self._snapshot().agents.get(record.facts["agent"])
+        agent = self._snapshot().agents.get(record.agent_id)
         if agent and (task_id := paused_task(record)):
             self._background.spawn(cancel_upstream(agent, task_id))
         return closed

@@ -11,9 +11,9 @@ from dd_harness.base.jobs import Background, Grouped
 from dd_harness.conductor.calling import LATE_ANSWER_S
 from dd_harness.conductor.snapshot import Snapshot
 from dd_harness.ledger import manifests
-from dd_harness.ledger.entries import Draft, Entry
+from dd_harness.ledger.entries import Entry
+from dd_harness.ledger.kinds import RELOAD, ActorBody, ActorFacts
 from dd_harness.ledger.store import Store
-from dd_sdk.documents import Json
 
 LOOK_EVERY_S = 1.0
 """How soon an idle replica begins to load a change, and one that could not tries again."""
@@ -94,12 +94,12 @@ class Snapshots:
         finally:
             await old.close(keeping=self.current)
 
-    async def announce_reload(self, facts: Json, body: Json) -> None:
+    async def announce_reload(self, facts: ActorFacts, body: ActorBody) -> None:
         """Have the other replicas do as this one just has."""
         if self._in_force.shared:
-            counted = facts | {"counts": {manifests.SWITCHES: 1}}
+            draft = RELOAD.draft({**facts, "counts": {manifests.SWITCHES: 1}}, body)
             before = self._in_force.switches
-            await self._store.append(Draft("reload", None, counted, body))
+            await self._store.append(draft)
             if (
                 await self._store.counter(manifests.SWITCHES) == before + 1
             ):  # its own, which is done

@@ -409,16 +409,17 @@ class Replicas:
         return url_of(host, port)
 
     async def held_elsewhere(self, record: Record) -> bool:
-        name = record.facts.get("replica")
+        name = record.replica
         if record.state != WORKING or name is None or not await self.holds(name):
             return False
         # A step goes with its workflow, which may have left a replica that lives on.
-        flow = record.kind == "step" and await Record.load(self._store, record.facts["parent"])
-        return not (flow and flow.state == WORKING and flow.facts.get("replica") == self.name)
+        parent = record.parent if record.kind == "step" else None
+        flow = await Record.load(self._store, parent) if parent else None
+        return not (flow and flow.state == WORKING and flow.replica == self.name)
 
     async def for_another(self, record: Record) -> bool:
         """Whether it is another replica's business to recover the run, or to let it expire."""
-        ours = record.facts.get("replica") == self.name
+        ours = record.replica == self.name
         return (self.roster.stands_back and not ours) or await self.held_elsewhere(record)
 
     async def not_held_elsewhere(self) -> list[tuple[str, int]]:
@@ -458,6 +459,6 @@ class Replicas:
                 pass
 
     def _ask(self, record: Record, method: str) -> AbstractAsyncContextManager[http.Response]:
-        name = record.facts["replica"]
+        name = record.replica or ""
         headers = {"Authorization": f"Bearer {self.peers.pass_for(name, method, record.id)}"}
         return self.peers.ask(name, method, f"{RUNS_PATH}/{record.id}", headers)

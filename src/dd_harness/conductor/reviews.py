@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 from dd_harness.base.clock import now, stamp
 from dd_harness.base.errors import Refused
 from dd_harness.checks.second_person import Assurance, second_person
-from dd_harness.conductor.approvals import lapsed, last_referral, reviews_of
+from dd_harness.conductor.approvals import lapsed, pending_review, reviews_of
 from dd_harness.conductor.opening import Present, present, profile_changes
 from dd_harness.conductor.pauses import is_paused
 from dd_harness.conductor.recorder import REFERRED
@@ -20,8 +20,8 @@ from dd_harness.domain.events import Agent
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.profile import Profile
 from dd_harness.domain.request import Request
-from dd_harness.ledger import listing
-from dd_harness.ledger.entries import Draft
+from dd_harness.ledger import kinds, listing
+from dd_harness.ledger.kinds import CLAIM, DECISION, REFERRAL
 from dd_harness.ledger.listing import State
 from dd_harness.ledger.record import WAITING, WORKING, Record
 from dd_harness.ledger.store import Conflict, Store
@@ -78,16 +78,16 @@ class Review(ReviewSummary):
 
 def summary_of(record: Record, seen: View, profile_changed: bool, why_not: str | None) -> Json:
     """A `ReviewSummary` of a run that was referred."""
-    referral, claim = record.of_kind("referral")[-1], claim_on(record)
-    review = (referral.body or {}).get("review", {})
+    referral, claim = record.of_kind(REFERRAL)[-1], claim_on(record)
+    review = referral.body["review"] if referral.body else None
     return {
         "invocation_id": record.id,
         "agent_id": seen.agent_id,
         "review": _standing(record),
         "state": record.state,
-        "problem": record.facts.get("problem"),
-        "stage": review.get("stage"),
-        "reason": review.get("reason"),
+        "problem": record.problem,
+        "stage": review["stage"] if review else None,
+        "reason": review["reason"] if review else None,
         "asked_at": referral.at,
         "expires_at": referral.facts["expires"],
         "acting_for": seen.acting_for,
@@ -100,16 +100,16 @@ def summary_of(record: Record, seen: View, profile_changed: bool, why_not: str |
 
 def particulars_of(record: Record, seen: View) -> Json:
     """What a `Review` has beyond its summary."""
-    referral, request = last_referral(record), seen.request or {}
-    asked = (referral.body if referral else None) or {}
-    overseen = asked if seen.withheld is not None else {}
-    held = overseen.get("held")
-    if held and seen.is_plain:  # its messages on the way are released with its answer
-        held = {**held, "messages": asked["reply"].get("history", [])}
+    referral, request = record.referral, seen.request or {}
+    asked = referral.body if referral else None
+    overseen = asked if seen.withheld is not None else None
+    held = overseen["held"] if overseen else None
+    if overseen and held and seen.is_plain:  # its messages on the way are released with its answer
+        held = {**held, "messages": overseen["reply"].get("history", [])}
     return {
         "parent": seen.parent,
-        "grounds": asked.get("review", {}).get("grounds", []),
-        "binds": asked.get("review", {}).get("binds"),
+        "grounds": asked["review"]["grounds"] if asked else [],
+        "binds": asked["review"]["binds"] if asked else None,
         "input": request.get("input"),
         "parts": request.get("message", {}).get("parts"),
         "metadata": (Request(**request).metadata or None) if request else None,
@@ -117,30 +117,29 @@ def particulars_of(record: Record, seen: View) -> Json:
         "project_as_asked": request.get("options", {}).get("project"),
         "decisions": reviews_of(record.entries),
         "held": held,
-        "assessment": overseen.get("assessment"),
+        "assessment": overseen["assessment"] if overseen else None,
     }
 
 
-def claim_on(record: Record) -> Json | None:
-    last = record.entries[-1]
-    claim = last.body if last.kind == "claim" else None
-    return claim if claim and claim["until"] > stamp() else None
+def claim_on(record: Record) -> kinds.ClaimBody | None:
+    last = CLAIM.of(record.entries[-1])
+    return last.body if last and last.body and last.body["until"] > stamp() else None
 
 
 def _standing(record: Record) -> Standing:
-    last = next(e for e in reversed(record.entries) if e.kind in ("referral", "decision"))
-    if last.kind == "decision":
-        return "approved" if last.facts["decision"] == "approve" else "rejected"
-    if record.state == WAITING and last.facts["expires"] > stamp():
+    last = next(e for e in reversed(record.entries) if e.kind in (REFERRAL, DECISION))
+    if decision := DECISION.of(last):
+        return "approved" if decision.facts["decision"] == "approve" else "rejected"
+    if record.state == WAITING and record.of_kind(REFERRAL)[-1].facts["expires"] > stamp():
         return "waiting"
     return "cancelled" if record.state == "canceled" else "expired"
 
 
 def _changed(record: Record) -> list[str]:
     """Why the approval before the newest referral did not serve."""
-    referral = record.of_kind("referral")[-1]
+    referral = record.of_kind(REFERRAL)[-1]
     before = reviews_of(record.entries[: record.entries.index(referral)])
-    review = (referral.body or {}).get("review")
+    review = referral.body["review"] if referral.body else None
     if not (before and review) or before[-1]["stage"] != review["stage"]:
         return []
     return lapsed(before[-1]["binds"], review["binds"])
@@ -199,7 +198,7 @@ class Reviews:
     async def referred(self, invocation_id: str, viewer: Principal) -> Record:
         """A run that was referred, if the viewer may see it."""
         record = await Record.load(self._store, invocation_id) if invocation_id.isascii() else None
-        if not record or not view(self._store, record, viewer) or not last_referral(record):
+        if not record or not view(self._store, record, viewer) or not record.referral:
             raise Refused("not-found", "there is no review with this id")
         return record
 
@@ -217,8 +216,8 @@ class Reviews:
             if release and not claim_on(record):
                 return record
             until = stamp(now() + timedelta(seconds=0 if release else CLAIM_S))
-            body = {"by": steward.acting_for(), "until": until}
-            return await self._add(record, "claim", {}, body)
+            draft = CLAIM.draft({}, {"by": steward.acting_for(), "until": until}, record.id)
+            return await record.extended(self._store, draft)
 
         return await self._act(invocation_id, steward, write)
 
@@ -238,50 +237,66 @@ class Reviews:
         """
         if not reason.strip():
             raise Refused("invalid-params", "a decision needs a reason")
-        said = {"decision": decision, "reason": reason, "by": steward.acting_for()}
 
         async def write(record: Record, assurance: Assurance) -> Record:
-            if asked_at not in (None, record.of_kind("referral")[-1].at):
+            if asked_at not in (None, record.of_kind(REFERRAL)[-1].at):
                 raise Refused("review-closed", "the run has been referred again; look at it again")
-            whole: Json = {**said, "second_person": assurance}
-            if decision == "approve":
-                whole |= await self._approving(record, accept)
-            return await self._decide(record, whole)
+            verdict: kinds.Verdict = {
+                "decision": decision,
+                "reason": reason,
+                "by": steward.acting_for(),
+                "second_person": assurance,
+            }
+            if decision == "reject":
+                return await self._decide(record, verdict)
+            approved = await self._approving(record, accept)
+            if approved.changes:
+                verdict["accepted"] = approved.changes
+            return await self._decide(record, verdict, approved.binds)
 
         decided = await self._act(invocation_id, steward, write)
         with suppress(Refused):  # the decision stands, and the next sweep acts on it
             await self._go_on(decided)
         return await self.referred(invocation_id, steward)
 
-    async def record(self, record: Record, decision: Json) -> Record:
+    async def record(self, record: Record, decision: kinds.Verdict) -> Record:
         """The assessor's decision. It gives way to whoever has touched the review first."""
         try:
             return await self._decide(record, decision)
         except Conflict:
             return record
 
-    async def _approving(self, record: Record, accept: str | None) -> Json:
+    async def _approving(self, record: Record, accept: str | None) -> Present:
         """An approval binds the present, so the steward must have seen how that differs."""
         now = await self._present(record)
-        if not now.changes:
-            return {"binds": now.binds}
-        if accept != now.token:
+        if now.changes and accept != now.token:
             told = f"since this was referred, these have changed: {'; '.join(now.changes)}"
             remedy = f"to approve it as it now stands, add `accept` (--accept {now.token})"
             raise Refused("review-changed", f"{told}. Nothing was decided; {remedy}")
-        return {"binds": now.binds, "accepted": now.changes}
+        return now
 
     async def _present(self, record: Record) -> Present:
-        agent = self._agents().get(record.facts["agent"])
+        agent = self._agents().get(record.agent_id)
         return await present(self._store, record, self._profile(), agent)
 
-    async def _decide(self, record: Record, decision: Json) -> Record:
-        review = record.ending["review"]
-        use_by = stamp(now() + timedelta(seconds=self._profile().approval_expires_s))
-        body = {"stage": review["stage"], "binds": review["binds"], **decision, "at": stamp()}
-        facts = {"state": WORKING, "status": None, "expires": None}
-        facts |= {"decision": decision["decision"], "use_by": use_by}
-        return await self._add(record, "decision", facts, body)
+    async def _decide(
+        self, record: Record, verdict: kinds.Verdict, binds: kinds.Binding | None = None
+    ) -> Record:
+        review = pending_review(record)
+        facts: kinds.DecisionFacts = {
+            "state": WORKING,
+            "status": None,
+            "expires": None,
+            "decision": verdict["decision"],
+            "use_by": stamp(now() + timedelta(seconds=self._profile().approval_expires_s)),
+        }
+        body: kinds.DecisionBody = {
+            "stage": review["stage"],
+            "binds": binds or review["binds"],
+            **verdict,
+            "at": stamp(),
+        }
+        return await record.extended(self._store, DECISION.draft(facts, body, record.id))
 
     async def _act(
         self,
@@ -299,8 +314,7 @@ class Reviews:
     def _check(self, record: Record, steward: Principal) -> Assurance:
         if not _waits(record):
             raise Refused("review-closed", "the review has been decided, cancelled or has expired")
-        asker = Principal.restored(record.opening["principal"])
-        assurance = second_person(steward, "steward", asker)
+        assurance = second_person(steward, "steward", record.principal)
         if (claim := claim_on(record)) and claim["by"]["principal_id"] != steward.id:
             held = f"{claim['by']['name']} has claimed this review until {claim['until']}"
             raise Refused("review-claimed", held)
@@ -320,12 +334,8 @@ class Reviews:
         assert seen, "`referred` gives only what the viewer may see"
         return seen
 
-    async def _add(self, record: Record, kind: str, facts: Json, body: Json) -> Record:
-        entry = await self._store.append(Draft(kind, record.id, facts, body), expect=record.version)
-        return Record([*record.entries, entry])
-
 
 def _waits(record: Record) -> bool:
     if record.state != WAITING or record.erased or is_paused(record):
         return False
-    return bool(record.facts["expires"] > stamp())
+    return (record.expires or "") > stamp()

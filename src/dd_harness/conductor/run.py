@@ -16,6 +16,7 @@ from dd_harness.domain.events import Agent, Chunk, Status
 from dd_harness.domain.failure import Failure
 from dd_harness.domain.request import Request
 from dd_harness.ledger.entries import Entry
+from dd_harness.ledger.kinds import Earlier, Opening
 from dd_harness.ledger.record import Record
 from dd_sdk.documents import Json
 
@@ -53,7 +54,7 @@ class Place:
     """The agent's own `contextId` and, to resume, `taskId`; and its `referenceTaskIds`."""
     turn: int = 1
     previous: str | None = None
-    earlier: Json = field(default_factory=dict)
+    earlier: Earlier = field(default_factory=Earlier)
     keys: tuple[str, ...] = ()
     """What the run's first entry claims."""
     tags: tuple[str, ...] = ()
@@ -96,7 +97,7 @@ class Run:
     forwarded: list[str] | None = None
     """The names of those headers, for an agent that is ever sent any."""
     redactions: dict[str, Counter[str]] = field(default_factory=dict)
-    opening: Json | None = None
+    opening: Opening | None = None
     """Once this attempt has written it."""
     held: Reply | None = None
     """An answer that waited for a steward. The agent is not asked again."""

@@ -16,7 +16,7 @@ from dd_harness.conductor.idempotency import forwarded
 from dd_harness.domain.events import Agent
 from dd_harness.domain.failure import Failure
 from dd_harness.domain.request import Request
-from dd_harness.ledger.entries import Draft
+from dd_harness.ledger.kinds import SEALED, SealedBody
 from dd_harness.ledger.record import Record
 from dd_harness.ledger.store import Conflict, Reader, Store
 
@@ -27,18 +27,18 @@ async def seal(store: Store, invocation_id: str, request: Request) -> None:
     nonce = os.urandom(_NONCE_BYTES)
     whole = orjson.dumps(request.stored() | {"headers": request.headers})
     sealed = nonce + _cipher(store, invocation_id).encrypt(nonce, whole, None)
-    body = {"request": base64.b64encode(sealed).decode()}
+    body: SealedBody = {"request": base64.b64encode(sealed).decode()}
     with suppress(Conflict):  # an earlier attempt has sealed it
-        await store.append(Draft("sealed", None, {"keys": [_key(invocation_id)]}, body))
+        await store.append(SEALED.draft({"keys": [_key(invocation_id)]}, body))
 
 
 async def request_of(store: Reader, record: Record, agent: Agent | None) -> Request | None:
     """The request as it was asked, or `None` where that was not kept."""
-    stored = Request(**record.opening["request"])
+    stored = record.request
     headers_known = "forwarded" in record.opening or forwarded(stored, agent) is None
-    if "request_digest" not in record.opening:
+    if not record.request_is_partial:
         return stored if headers_known else None
-    entry = await store.holder(_key(record.id))
+    entry = await SEALED.holder(store, _key(record.id))
     if entry is None or entry.body is None:
         return None
     sealed = base64.b64decode(entry.body["request"])
@@ -53,7 +53,7 @@ async def request_of(store: Reader, record: Record, agent: Agent | None) -> Requ
 
 def not_kept(record: Record) -> Failure:
     detail = "the request was not kept as it was asked, so it was not sent; ask again"
-    if acted := bool(record.of_kind("intent")):
+    if acted := record.called:
         detail = "the harness stopped during the call, and does not have the request to send again"
     return Failure("run-interrupted", detail, acted)
 

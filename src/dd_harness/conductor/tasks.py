@@ -7,6 +7,7 @@ from dd_harness.base.errors import Refused
 from dd_harness.conductor.run import Place
 from dd_harness.domain.events import PAUSED
 from dd_harness.domain.request import Request
+from dd_harness.ledger.kinds import Earlier
 from dd_harness.ledger.record import WAITING, Record
 from dd_harness.ledger.store import Query, Reader
 from dd_harness.ledger.view import View, context_of
@@ -49,16 +50,15 @@ async def place(store: Reader, request: Request, owner: str, invocation_id: str)
 
 def place_of(record: Record) -> Place:
     """Where a stored run stands."""
-    opening, facts = record.opening, record.facts
-    where = facts["task"], opening["context_id"], opening["upstream"]
-    return Place(*where, opening["turn"], facts.get("previous"), opening.get("earlier", {}))
+    where = record.task_id, record.context_id, record.upstream
+    return Place(*where, record.turn, record.previous, record.earlier)
 
 
 def paused_task(record: Record) -> str | None:
     """The agent's own task, if it waits there for an answer."""
-    reply = record.ending.get("reply", {})
-    if "problem" in record.facts:  # a turn that the agent never took leaves its task as it was
-        return record.opening["upstream"].get("taskId") if record.state in PAUSED else None
+    reply = record.reply
+    if record.problem:  # a turn that the agent never took leaves its task as it was
+        return record.upstream.get("taskId") if record.state in PAUSED else None
     return reply.get("task_id") if reply.get("state") in PAUSED else None
 
 
@@ -66,7 +66,7 @@ async def _next_turn(
     store: Reader, request: Request, owner: str, task_id: str, upstream: Json
 ) -> Place:
     last = await own_task(store, owner, task_id, request.agent_id)
-    if last.facts["owner"] != owner:
+    if last.owner != owner:
         raise Refused("invalid-params", "name the task's user in dd.on_behalf_of")
     seen = View(store, last)
     if request.context_id not in (None, seen.context_id):
@@ -79,12 +79,13 @@ async def _next_turn(
     if theirs := paused_task(last):
         upstream["taskId"] = theirs
     said = seen.output.messages if seen.output else []
-    earlier = {
-        "history": [*seen.earlier.get("history", ()), seen.message, *said],
+    asked = [seen.message] if seen.message else []
+    earlier: Earlier = {
+        "history": [*seen.earlier.get("history", ()), *asked, *said],
         "artifacts": seen.output.artifacts if seen.output else seen.earlier.get("artifacts", []),
         "paused": {"state": last.state, "expires": seen.expires},
     }
-    turn = last.opening["turn"] + 1
+    turn = last.turn + 1
     return Place(task_id, seen.context_id, upstream, turn, last.id, earlier, (turn_key(last.id),))
 
 
@@ -98,12 +99,12 @@ async def _references(store: Reader, request: Request, owner: str) -> Json:
         record = await Record.newest(
             store, Query(task=task_id, owner=owner, agent=request.agent_id)
         )
-        if record and (known := record.ending.get("reply", {}).get("task_id")):
+        if record and (known := record.reply.get("task_id")):
             theirs.append(known)
     return {"referenceTaskIds": theirs} if theirs else {}
 
 
 def _upstream(record: Record) -> Json:
-    sent: Json = record.opening["upstream"]
-    answered = record.ending.get("reply", {}).get("context_id")
+    sent = record.upstream
+    answered = record.reply.get("context_id")
     return {**sent, "contextId": answered} if answered else sent

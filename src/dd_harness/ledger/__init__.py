@@ -1,7 +1,8 @@
 """The record of every run: hash-chained entries, in files or in PostgreSQL.
 
-`entries` is the stored form and `store` the interface, which `jsonl` (over `segments`, `index` and
-`runs_directory`) and `postgres` implement; `backends` opens either. `keys`, `receipts` and `verify`
-prove what was written. `record`, `view` and `listing` read runs, `crates` packs them, and `erasure`
-removes them. `manifests` holds what a release froze.
+`entries` is the stored form. `kinds` gives the types of the entries of runs and of the ledger's
+own, and `feature_kinds` those of the rest. `store` is the interface, which `jsonl` (over
+`segments`, `index` and `runs_directory`) and `postgres` implement; `backends` opens either. `keys`,
+`receipts` and `verify` prove what was written. `record`, `view` and `listing` read runs, `crates`
+packs them, and `erasure` removes them. `manifests` holds what a release froze.
 """

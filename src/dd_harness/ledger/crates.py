@@ -29,6 +29,7 @@ import orjson
 from dd_harness.base.errors import HarnessError, Refused
 from dd_harness.base.files import PRIVATE, private_directory, replacing
 from dd_harness.base.jobs import Background
+from dd_harness.ledger.kinds import ERASURE
 from dd_harness.ledger.record import Record
 from dd_harness.ledger.runs_directory import crate_path
 from dd_harness.ledger.store import Query, Reader
@@ -400,7 +401,7 @@ class CrateWriter:
     async def _erased_among(self, built: list[_Built]) -> list[_Built]:
         """Erasures are rare, so runs are looked up only if one has come since they began."""
         since = min(crate.first_seq for crate in built)
-        if not await self._store.scan("erasure", after=since, limit=1):
+        if not await self._store.scan(ERASURE, after=since, limit=1):
             return []
         return [c for c in built if await self._store.count(Query(id=c.run, erased=True))]
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple
+from typing import Generic, NamedTuple
 
 import orjson
 from typing_extensions import TypeVar
@@ -39,7 +39,7 @@ class Damaged(HarnessError):
 class BodyDamaged(Damaged):
     """A line whose header holds, and whose body is neither whole nor wholly blank."""
 
-    def __init__(self, entry: "Entry") -> None:
+    def __init__(self, entry: "AnyEntry") -> None:
         super().__init__("the body does not match its digest")
         self.entry = entry
 
@@ -65,8 +65,8 @@ class Draft:
     body: Json
 
 
-F_co = TypeVar("F_co", covariant=True, default=Any)
-B_co = TypeVar("B_co", covariant=True, default=Any)
+F_co = TypeVar("F_co", covariant=True, default=object)
+B_co = TypeVar("B_co", covariant=True, default=object)
 
 
 @dataclass(frozen=True)
@@ -89,10 +89,9 @@ class Entry(Generic[F_co, B_co]):
     def head(self) -> Head:
         return Head(self.seq, self.hash)
 
-    def erases(self: "Entry[Any, Any]", chain: str) -> list[int]:
-        """The entries of a chain whose bodies this one removes."""
-        named: list[int] = self.facts["erases"].get(chain, []) if self.kind == "erasure" else []
-        return named
+
+AnyEntry = Entry[Json, Json]
+"""An entry as a store handles it: of any kind, known to this release or not."""
 
 
 Mac = Callable[[str, str, str], str]
@@ -101,7 +100,7 @@ Mac = Callable[[str, str, str], str]
 
 def seal(
     draft: Draft, chain: str, after: Head, at: str, mac: Mac | None = None
-) -> tuple[Entry, bytes]:
+) -> tuple[AnyEntry, bytes]:
     """Give a draft the place after a head: the entry, and its line."""
     salt, body = random_hex().encode(), orjson.dumps(draft.body)
     body_digest, facts = _sha256(salt + body), draft.facts
@@ -128,7 +127,7 @@ def seal(
     return Entry(chain, seq, prev, at, *said, digest, draft.body, body_digest), line
 
 
-def unseal(line: bytes) -> Entry:
+def unseal(line: bytes) -> AnyEntry:
     """Read a line, checking every byte of it against its hashes."""
     fields, body_digest, tail = _split(line)
     if not tail.strip(b" "):

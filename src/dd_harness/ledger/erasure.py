@@ -21,12 +21,24 @@ from dd_harness.domain.events import PAUSED
 from dd_harness.domain.principal import Principal
 from dd_harness.ledger import listing
 from dd_harness.ledger.crates import hold_crates
-from dd_harness.ledger.entries import Draft, Entry
-from dd_harness.ledger.record import WAITING, WORKING, Record
+from dd_harness.ledger.feature_kinds import (
+    EVALUATION,
+    EVALUATION_END,
+    EVALUATION_REVISION,
+    FEEDBACK_STEP,
+    EvaluationEnd,
+    EvaluationEndFacts,
+    EvaluationStart,
+    StoredCase,
+    StoredResult,
+    evaluation_key,
+    feedback_prefix,
+)
+from dd_harness.ledger.kinds import ActorBody, ActorFacts
+from dd_harness.ledger.record import WAITING, WORKING, Record, facts_in
 from dd_harness.ledger.runs_directory import TornLine, remove, remove_crates, torn_lines
 from dd_harness.ledger.store import Conflict, Query, Reader, Row, Store
 from dd_harness.ledger.view import owner_of, tenant_of
-from dd_sdk.documents import Json
 
 MAX_OFFERED = 10
 _LIKE_ENOUGH = 0.75
@@ -42,8 +54,8 @@ async def namesakes(store: Reader, given: str, tenant: str | None) -> list[Princ
         if row.owner not in met:
             met.add(row.owner)
             record = await Record.load(store, row.id)
-            if record and (stored := record.opening.get("principal")):
-                one = Principal.restored(stored)
+            if record and not record.erased:
+                one = record.principal
                 if not one.evaluation and (likeness := _likeness(given, one)) >= _LIKE_ENOUGH:
                     found.append((likeness, one))
     found.sort(key=lambda pair: -pair[0])
@@ -86,14 +98,13 @@ def under_way(name: str) -> Iterator[None]:
         running_here.discard(name)
 
 
-def key(name: str, part: str) -> str:
-    return f"evaluation:{name}:{part}"
+key = evaluation_key
 
 
-async def ending(store: Reader, name: str) -> Entry | None:
+async def ending(store: Reader, name: str) -> EvaluationEnd | None:
     """The entry that holds an ended evaluation's report now."""
-    entry = await store.holder(key(name, "end"))
-    while entry and (revised := await store.holder(_next_key(entry))):
+    entry = await EVALUATION_END.holder(store, evaluation_key(name, "end"))
+    while entry and (revised := await EVALUATION_REVISION.holder(store, _next_key(entry))):
         entry = revised
     return entry
 
@@ -102,19 +113,19 @@ async def ending(store: Reader, name: str) -> Entry | None:
 class Copies:
     """An index of every evaluation, without the reports' text."""
 
-    starts: list[Entry] = field(default_factory=list)
+    starts: list[EvaluationStart] = field(default_factory=list)
     replays: dict[str, list[str]] = field(default_factory=dict)
     """For each run that became a case, the runs in which evaluations sent its input again."""
     reports: dict[str, set[str]] = field(default_factory=dict)
     """For each run, the evaluations whose reports have a case that it was, or that came of it."""
-    running: list[Entry] = field(default_factory=list)
-    cut_off: list[Entry] = field(default_factory=list)
+    running: list[EvaluationStart] = field(default_factory=list)
+    cut_off: list[EvaluationStart] = field(default_factory=list)
     """These starts have runs that no report lists."""
 
     @classmethod
     async def of(cls, store: Reader, lives: Lives) -> "Copies":
         copies = cls()
-        async for start in _starts(store):
+        async for _, start in EVALUATION.scan(store):
             name, replica = start.facts["id"], start.facts.get("replica")
             running = name in running_here or bool(lives and replica and await lives(replica))
             end = await ending(store, name)
@@ -124,8 +135,8 @@ class Copies:
             elif not end or end.facts["ended"] != "finished":
                 copies.cut_off.append(start)
             for case in _cases(end) if end else ():
-                if case.get("run"):
-                    copies.replays.setdefault(case["run"], []).extend(_tries(case))
+                if original := case.get("run"):
+                    copies.replays.setdefault(original, []).extend(_tries(case))
                 for run in _runs(case):
                     copies.reports.setdefault(run, set()).add(name)
         return copies
@@ -140,50 +151,48 @@ async def revise(store: Store, name: str, runs: Collection[str]) -> list[str]:
         number = last.facts.get("revision", 0)
         if cases == _cases(last):  # a crash may have come between a revision and its erasure
             return [_key_of(name, earlier) for earlier in range(number)]
-        facts = last.facts | {"revision": number + 1, "keys": [_next_key(last)]}
-        body = (last.body or {}) | {"cases": cases}
+        facts: EvaluationEndFacts = {
+            **last.facts,
+            "revision": number + 1,
+            "keys": [_next_key(last)],
+        }
         with suppress(Conflict):
-            await store.append(Draft("evaluation-revision", None, facts, body))
-
-
-async def _starts(store: Reader) -> AsyncIterator[Entry]:
-    position = 0
-    while batch := await store.scan("evaluation", after=position):
-        position = batch[-1][0]
-        for _, start in batch:
-            yield start
+            await store.append(
+                EVALUATION_REVISION.draft(facts, {**(last.body or {}), "cases": cases})
+            )
 
 
 def _key_of(name: str, revision: int) -> str:
     """None begins another, as an erasure takes keys by their prefixes."""
-    return key(name, f"revision:{revision}:" if revision else "end")
+    return evaluation_key(name, f"revision:{revision}:" if revision else "end")
 
 
-def _next_key(report: Entry) -> str:
+def _next_key(report: EvaluationEnd) -> str:
     return _key_of(report.facts["id"], report.facts.get("revision", 0) + 1)
 
 
-def _cases(report: Entry) -> list[Json]:
+def _cases(report: EvaluationEnd) -> list[StoredCase]:
     return (report.body or {}).get("cases") or []
 
 
-def _sides(case: Json) -> dict[str, Json]:
-    return {side: case[side] for side in ("candidate", "baseline") if case.get(side)}
+def _tries(case: StoredCase) -> list[str]:
+    results = filter(None, (case.get("candidate"), case.get("baseline")))
+    return [run for result in results if (run := result.get("invocation_id"))]
 
 
-def _tries(case: Json) -> list[str]:
-    return [side["invocation_id"] for side in _sides(case).values() if side.get("invocation_id")]
+def _runs(case: StoredCase) -> list[str]:
+    return _tries(case) + ([run] if (run := case.get("run")) else [])
 
 
-def _runs(case: Json) -> list[str]:
-    return _tries(case) + ([case["run"]] if case.get("run") else [])
-
-
-def _bare(case: Json) -> Json:
-    """The verdicts and figures stay, so the scores and the release gate's answer do too."""
-    missed = {name: side for name, side in _sides(case).items() if side.get("misses")}
-    sides = {name: side | {"misses": [_ERASED_MISS]} for name, side in missed.items()}
-    return {name: value for name, value in case.items() if name != "input"} | sides
+def _bare(case: StoredCase) -> StoredCase:
+    """A case without its values. Verdicts and figures stay, so scores and the gate's answer do."""
+    bare = case.copy()
+    bare.pop("input", None)
+    if (candidate := case.get("candidate")) and candidate.get("misses"):
+        bare["candidate"] = {**candidate, "misses": [_ERASED_MISS]}
+    if (baseline := case.get("baseline")) and baseline.get("misses"):
+        bare["baseline"] = {**baseline, "misses": [_ERASED_MISS]}
+    return bare
 
 
 RUNS_PER_ENTRY = 200
@@ -237,10 +246,12 @@ class Erased(BaseModel):
     stays: list[str] = Field([*STAYS], description="What no erasure reaches, and where.")
 
 
-def deed(store: Store, who: Principal, **particulars: object) -> tuple[Json, Json]:
-    """The facts and body with which the ledger records who did something to it."""
-    facts = {"by": owner_of(store.keys, who)}
-    return facts, {"by": who.acting_for() | {"tenant": who.tenant}, **particulars}
+def deed(store: Store, who: Principal, reason: str | None = None) -> tuple[ActorFacts, ActorBody]:
+    """The facts and body with which the ledger records who did something to it, and why."""
+    body: ActorBody = {"by": who.acting_for() | {"tenant": who.tenant}}
+    if reason is not None:
+        body["reason"] = reason
+    return {"by": owner_of(store.keys, who)}, body
 
 
 async def erase(
@@ -267,7 +278,8 @@ async def erase(
     )
     # The principal is recorded by pseudonym: the record of an erasure must not undo it.
     chosen = {"run": wanted.run, "owner": query.owner, "before": wanted.before}
-    record = deed(store, who, reason=wanted.reason, chosen=chosen)
+    facts, body = deed(store, who, wanted.reason)
+    record: tuple[ActorFacts, ActorBody] = facts, {**body, "chosen": chosen}
     sweep = _Sweep(store, runs_dir, await Copies.of(store, lives), record, wanted.dry_run)
     queries = [query, *sweep.evaluations_within(query, who)]
     torn = await asyncio.to_thread(list, torn_lines(runs_dir) if runs_dir else ())
@@ -275,11 +287,6 @@ async def erase(
         await _check_known(store, wanted, queries, who)
     await sweep.through(queries, [line.path for line in torn if _is_among(line, query)])
     return sweep.done
-
-
-def feedback_prefix(run: str) -> str:
-    """Begins the key of every entry about a run's feedback."""
-    return f"feedback:{run}:"
 
 
 async def _check_known(store: Store, wanted: Erasure, queries: list[Query], who: Principal) -> None:
@@ -313,7 +320,7 @@ class _Sweep:
         store: Store,
         runs_dir: Path | None,
         copies: Copies,
-        record: tuple[Json, Json],
+        record: tuple[ActorFacts, ActorBody],
         dry_run: bool,
     ) -> None:
         self.done = Erased(dry_run=dry_run)
@@ -391,7 +398,7 @@ class _Sweep:
     async def _why_in_use(self, family: list[Row]) -> str | None:
         for start in self._copies.running:
             name, first = start.facts["id"], (await self._store.entries(family[0].id))[0]
-            if first.facts.get("evaluation") == name or await self._may_replay(start, family):
+            if facts_in(first).get("evaluation") == name or await self._may_replay(start, family):
                 return f"the evaluation {name} is using it; wait, or cancel that"
         return None
 
@@ -410,21 +417,21 @@ class _Sweep:
                     found += [] if row.parent or row.id in self._copies.reports else [row]
         return found
 
-    async def _runs_of(self, start: Entry) -> Query:
+    async def _runs_of(self, start: EvaluationStart) -> Query:
         """Its tenant's pseudonym cannot be worked out from the start, but its first run has it."""
         async for row in listing.rows(self._store, Query(since=start.at), order="oldest"):
-            if (await self._store.entries(row.id))[0].facts.get("evaluation") == start.facts["id"]:
+            if Record(await self._store.entries(row.id)).evaluation == start.facts["id"]:
                 return Query(tenant=row.tenant)
         return Query(states=[])
 
-    async def _may_replay(self, start: Entry, family: list[Row]) -> bool:
+    async def _may_replay(self, start: EvaluationStart, family: list[Row]) -> bool:
         """Whether a correction had made a case of one of the runs when the evaluation began."""
         for row in (row for row in family if row.tenant == start.facts["tenant"]):
             for number in count(1):
                 key = f"{feedback_prefix(row.id)}{number}"
                 if not await self._store.holder(key):
                     break
-                step = await self._store.holder(f"{key}:decided")
+                step = await FEEDBACK_STEP.holder(self._store, f"{key}:decided")
                 if step and step.facts["action"] == "verify" and step.at <= start.at:
                     return True
         return False

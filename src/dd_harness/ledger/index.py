@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from dd_harness.base.files import PRIVATE
-from dd_harness.ledger.entries import Entry, Head
+from dd_harness.ledger.entries import AnyEntry, Head
+from dd_harness.ledger.kinds import ERASURE
 from dd_harness.ledger.segments import START, Location
 from dd_harness.ledger.store import MERGED, Query, Row, row_changes
 
@@ -182,7 +183,7 @@ class Index:
         ).fetchone()
         return (Head(*found[:2]), Location(*found[2:])) if found else (Head(), START)
 
-    def add(self, placed: Iterable[tuple[Entry, Location]], *, save: bool = True) -> None:
+    def add(self, placed: Iterable[tuple[AnyEntry, Location]], *, save: bool = True) -> None:
         """Index entries, all or none. Unsaved, they are known here alone, until `forget`."""
         try:
             if not isinstance(placed, list):  # read from files, its bodies may not fit in memory
@@ -199,7 +200,7 @@ class Index:
         self._counters.clear()
         self._db.rollback()
 
-    def _add(self, placed: list[tuple[Entry, Location]]) -> None:
+    def _add(self, placed: list[tuple[AnyEntry, Location]]) -> None:
         """Each statement is run once, for all the entries that need it."""
         execute, many = self._db.execute, self._db.executemany
         rows = [(entry.seq, entry.run, entry.kind, *location) for entry, location in placed]
@@ -221,15 +222,16 @@ class Index:
                 if "previous" in facts:
                     changes.append((_FOLLOWED, (facts["previous"],)))
                 tags += [(tag, entry.run) for tag in facts.get("tags", ())]
-            elif entry.kind == "erasure":
-                many("UPDATE runs SET erased = 1 WHERE id = ?", [(run,) for run in facts["runs"]])
+            elif erasure := ERASURE.of(entry):
+                runs = [(run,) for run in erasure.facts["runs"]]
+                many("UPDATE runs SET erased = 1 WHERE id = ?", runs)
         for statement, alike in groupby(changes, itemgetter(0)):
             many(statement, map(itemgetter(1), alike))
         if tags:
             many("INSERT OR IGNORE INTO tags SELECT ?, position FROM runs WHERE id = ?", tags)
         execute("REPLACE INTO head (rowid, seq, hash) VALUES (1, ?, ?)", placed[-1][0].head)
 
-    def _begin(self, entries: list[Entry]) -> None:
+    def _begin(self, entries: list[AnyEntry]) -> None:
         """Make the rows of runs from their first entries."""
         (newest,) = self._db.execute("SELECT max(started) FROM runs WHERE in_order = 1").fetchone()
         rows = []
@@ -306,11 +308,11 @@ class Index:
         return int(row[0]) if row else None
 
 
-def _begins_run(entry: Entry) -> bool:
+def _begins_run(entry: AnyEntry) -> bool:
     return entry.run is not None and entry.facts["version"] == 1
 
 
-def _change(entry: Entry) -> tuple[str, tuple[object, ...]]:
+def _change(entry: AnyEntry) -> tuple[str, tuple[object, ...]]:
     """The statement that merges a later entry into its run's row, and its values."""
     row = row_changes(entry)
     return f"UPDATE runs SET {' = ?, '.join(row)} = ? WHERE id = ?", (*row.values(), entry.run)

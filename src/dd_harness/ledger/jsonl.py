@@ -20,6 +20,7 @@ from dd_harness.base.files import PRIVATE, private_directory, replacing
 from dd_harness.base.jobs import Background, Grouped
 from dd_harness.ledger import receipts, segments
 from dd_harness.ledger.entries import (
+    AnyEntry,
     BodyDamaged,
     Damaged,
     Draft,
@@ -33,6 +34,17 @@ from dd_harness.ledger.entries import (
 )
 from dd_harness.ledger.index import Index, is_damage
 from dd_harness.ledger.keys import Keys
+from dd_harness.ledger.kinds import (
+    CHAIN_START,
+    ERASURE,
+    KEY,
+    UNANCHORED,
+    ActorBody,
+    ActorFacts,
+    ErasureFacts,
+    KeyFacts,
+    erased_by,
+)
 from dd_harness.ledger.runs_directory import (
     TORN_DIR,
     check_not_retired,
@@ -109,7 +121,7 @@ class JsonlReader:
     async def count(self, query: Query) -> int:
         return await self._ask(lambda index: index.count(query))
 
-    async def holder(self, key: str) -> Entry | None:
+    async def holder(self, key: str) -> AnyEntry | None:
         location = await self._ask(lambda index: index.holder(key))
         return self._read(location) if location else None
 
@@ -135,7 +147,8 @@ class JsonlReader:
         self._catch_up()
 
     def _public_keys(self) -> list[Json]:
-        return [self._read(at).facts["jwk"] for at in self._index.of_kind("key", 0, -1)]
+        found = map(self._read, self._index.of_kind(KEY, 0, -1))
+        return [entry.facts["jwk"] for entry in KEY.among(found)]
 
     def _read_ledger_id(self) -> None:
         first = self._index.at(1)
@@ -143,7 +156,7 @@ class JsonlReader:
             raise Damaged(f"the ledger in {self.directory} has no first entry")
         self.ledger_id = self._read(first).facts["ledger"]
 
-    def _read(self, location: Location) -> Entry:
+    def _read(self, location: Location) -> AnyEntry:
         try:
             return unseal(self._segments.read(location))
         except (Damaged, FileNotFoundError) as error:
@@ -171,7 +184,7 @@ class JsonlReader:
             some = itertools.chain([first], itertools.islice(unindexed, _INDEXED_AT_ONCE))
             self._index.add(some, save=save)
 
-    def _unindexed(self) -> Iterator[tuple[Entry, Location]]:
+    def _unindexed(self) -> Iterator[tuple[AnyEntry, Location]]:
         head, last = self._index.head()
         self._torn = None
         being_erased: set[int] = set()
@@ -201,7 +214,7 @@ class JsonlReader:
         for _, line in self._segments.lines(after):
             if b'"kind":"erasure"' in line:
                 with suppress(Damaged):
-                    named = unseal(line).erases(CHAIN) or named
+                    named = erased_by(unseal(line), CHAIN) or named
         return set(named)
 
 
@@ -224,14 +237,14 @@ class Batch:
         full = last.end >= segments.SEGMENT_BYTES
         self.segment, self.offset = (self.head.seq + 1, 0) if full else (last.segment, last.end)
         self.data = bytearray()
-        self.placed: list[tuple[Entry, Location]] = []
+        self.placed: list[tuple[AnyEntry, Location]] = []
         self._standing: dict[str, tuple[int, bool]] = {}
         self._keys: set[str] = set()
         self._counts: Counter[str] = Counter()
 
     def add(
         self, draft: Draft, expect: int | None = None, reserve: Mapping[str, int] | None = None
-    ) -> Entry:
+    ) -> AnyEntry:
         """Place a draft, or raise and leave the batch as it was."""
         check_indexable(draft.facts)
         keys, counts = draft.facts.get("keys", ()), draft.facts.get("counts", {})
@@ -250,7 +263,7 @@ class Batch:
         self._standing[run] = version + 1, erased
         return entry
 
-    def _place(self, draft: Draft, standing: tuple[int, bool] = (0, False)) -> Entry:
+    def _place(self, draft: Draft, standing: tuple[int, bool] = (0, False)) -> AnyEntry:
         entry, line = sealed(draft, self._chain, self.head, standing, self._mac)
         self.placed.append((entry, Location(self.segment, self.offset + len(self.data), len(line))))
         self.data += line
@@ -262,7 +275,7 @@ class Batch:
 
 def sealed(
     draft: Draft, chain: str, after: Head, standing: tuple[int, bool], mac: Mac | None
-) -> tuple[Entry, bytes]:
+) -> tuple[AnyEntry, bytes]:
     """`standing` is the version of the draft's run so far, and whether that run is erased."""
     if draft.run is not None:
         version, erased = standing
@@ -355,12 +368,12 @@ class LockedLedger(JsonlReader):
 
         No erasure is recorded before the one before it is finished, so no other can be open.
         """
-        last = self._index.last_of_kind("erasure")
-        if last is None:
+        last = self._index.last_of_kind(ERASURE)
+        erasure = ERASURE.of(self._read(last)) if last else None
+        if erasure is None:
             return set()
-        erasure = self._read(last)
         marks, touched = set(erasure.facts["runs"]), set()
-        for location in filter(None, map(self._index.at, erasure.erases(CHAIN))):
+        for location in filter(None, map(self._index.at, erased_by(erasure, CHAIN))):
             line = self._segments.read(location)
             try:
                 blank = blanked(line)
@@ -369,10 +382,10 @@ class LockedLedger(JsonlReader):
             if blank != line:
                 self._segments.overwrite(location, blank)
             touched.add(location.segment)
-            marks.update(map(unseal(blank).facts.get, ("task", "owner")))
+            marks.update(filter(None, map(unseal(blank).facts.get, ("task", "owner"))))
         if erasure.facts["runs"] or "by" in erasure.facts:  # else it only ends a sealed request
             remove_crates(self.directory, erasure.facts["runs"])
-            self._remove_torn_lines([*filter(None, marks)], erasure.at)
+            self._remove_torn_lines(list(marks), erasure.at)
         return touched
 
     def _remove_torn_lines(self, marks: list[str], before: str) -> None:
@@ -386,7 +399,7 @@ class LockedLedger(JsonlReader):
         self.keys.create_missing(new_ledger=batch.head.seq == 0)
         check = self.keys.pseudonym("check")
         if batch.head.seq == 0:
-            batch.add(Draft("chain", None, {"ledger": uuid7(), "pseudonyms": check}, {}))
+            batch.add(CHAIN_START.draft({"ledger": uuid7(), "pseudonyms": check}, {}))
         elif (first := self._index.at(1)) and self._read(first).facts.get(
             "pseudonyms", check
         ) != check:
@@ -394,11 +407,11 @@ class LockedLedger(JsonlReader):
             raise ConfigError(self.keys.directory, None, "holds another ledger's keys", remedy)
         elif not anchored:
             log.warning("the checkpoint is missing, so entries may have been lost unnoticed")
-            batch.add(Draft("unanchored", None, {}, {}))
+            batch.add(UNANCHORED.draft({}, {}))
         if self.keys.public_jwk not in published:
             if published:
                 log.warning("the signing key is new, and no earlier key vouches for it")
-            batch.add(Draft("key", None, {"jwk": self.keys.public_jwk}, {}))
+            batch.add(KEY.draft({"jwk": self.keys.public_jwk}, {}))
         if batch.placed:
             self._segments.write(batch.segment, batch.offset, bytes(batch.data))
             self._index.add(batch.placed)
@@ -436,7 +449,7 @@ class JsonlStore(LockedLedger):
     def _open(self) -> None:
         self._turn = asyncio.Lock()
         self._background = Background()
-        self._waiting = Grouped[Append, Entry](self._commit, self._background)
+        self._waiting = Grouped[Append, AnyEntry](self._commit, self._background)
         self._checkpointing: asyncio.Task[None] | None = None
         self._mending: asyncio.Task[None] | None = None
         self._saving: asyncio.Task[None] | None = None
@@ -450,34 +463,36 @@ class JsonlStore(LockedLedger):
 
     async def append(
         self, draft: Draft, *, expect: int | None = None, reserve: Mapping[str, int] | None = None
-    ) -> Entry:
+    ) -> AnyEntry:
         self._check_open()
         return await self._waiting.ask(Append(draft, expect, reserve))
 
     async def erase(
-        self, runs: Sequence[str], key_prefixes: Sequence[str], facts: Json, body: Json
-    ) -> Entry:
-        async def work() -> Entry:
+        self, runs: Sequence[str], key_prefixes: Sequence[str], facts: ActorFacts, body: ActorBody
+    ) -> AnyEntry:
+        async def work() -> AnyEntry:
             async with self._writing():
                 erases = {CHAIN: self._index.positions(runs, key_prefixes)}
-                named = {**facts, "runs": list(runs), "erases": erases}
-                entry = await self._write_one(Draft("erasure", None, named, body))
+                named: ErasureFacts = {**facts, "runs": list(runs), "erases": erases}
+                entry = await self._write_one(ERASURE.draft(named, body))
                 # Blanked on the loop, so that no read meets half a line.
                 await asyncio.to_thread(self._segments.sync, self._finish_erasure())
                 return entry
 
         return await self._to_its_end(work())
 
-    async def rotate_key(self, facts: Json, body: Json) -> Entry:
-        async def work() -> Entry:
+    async def rotate_key(self, facts: ActorFacts, body: ActorBody) -> Entry[KeyFacts, ActorBody]:
+        async def work() -> AnyEntry:
             async with self._writing():
                 jwk = await asyncio.to_thread(self.keys.make_successor)
-                vouched = {"jwk": jwk, "vouch": receipts.succession(self.keys, self.ledger_id, jwk)}
-                entry = await self._write_one(Draft("key", None, facts | vouched, body))
+                vouch = receipts.succession(self.keys, self.ledger_id, jwk)
+                entry = await self._write_one(
+                    KEY.draft({**facts, "jwk": jwk, "vouch": vouch}, body)
+                )
                 self.keys.settle_succession([jwk])
                 return entry
 
-        return await self._to_its_end(work())
+        return KEY.among([await self._to_its_end(work())])[0]
 
     async def checkpoint(self) -> str:
         return self._sign_checkpoint()
@@ -596,7 +611,7 @@ class JsonlStore(LockedLedger):
         self.keys.settle_succession(self._public_keys())
         await asyncio.to_thread(self._segments.sync, self._finish_erasure())
 
-    async def _commit(self, waiting: list[Append]) -> list[Entry | Exception]:
+    async def _commit(self, waiting: list[Append]) -> list[AnyEntry | Exception]:
         async with self._writing():
             try:
                 batch, outcomes = self._batch_of(waiting)
@@ -608,9 +623,9 @@ class JsonlStore(LockedLedger):
             await self._write(batch)
         return outcomes
 
-    def _batch_of(self, waiting: list[Append]) -> tuple[Batch, list[Entry | Exception]]:
+    def _batch_of(self, waiting: list[Append]) -> tuple[Batch, list[AnyEntry | Exception]]:
         batch = Batch(CHAIN, self._index, self.keys.mac)
-        outcomes: list[Entry | Exception] = []
+        outcomes: list[AnyEntry | Exception] = []
         for one in waiting:
             try:
                 outcomes.append(batch.add(*one))
@@ -618,7 +633,7 @@ class JsonlStore(LockedLedger):
                 outcomes.append(error)
         return batch, outcomes
 
-    async def _write_one(self, draft: Draft) -> Entry:
+    async def _write_one(self, draft: Draft) -> AnyEntry:
         batch = Batch(CHAIN, self._index)
         entry = batch.add(draft)
         await self._write(batch, save=True)

@@ -6,11 +6,13 @@ Nothing is checked or converted at run time. A key that an earlier release did n
 """
 
 from collections.abc import AsyncIterator, Iterable
-from typing import Generic, Literal, NotRequired, TypedDict, TypeVar, cast
+from typing import TYPE_CHECKING, Generic, Literal, NotRequired, TypedDict, TypeVar, cast
 
 from dd_harness.ledger.entries import Draft, Entry
-from dd_harness.ledger.store import Reader
 from dd_sdk.documents import Json
+
+if TYPE_CHECKING:
+    from dd_harness.ledger.store import Reader
 
 F = TypeVar("F")
 B = TypeVar("B")
@@ -31,12 +33,12 @@ class EntryKind(str, Generic[F, B]):
     def among(self, entries: Iterable[Entry]) -> list[Entry[F, B]]:
         return cast("list[Entry[F, B]]", [entry for entry in entries if entry.kind == self])
 
-    async def holder(self, store: Reader, key: str) -> Entry[F, B] | None:
+    async def holder(self, store: "Reader", key: str) -> Entry[F, B] | None:
         """The entry of this kind that holds a key."""
         return self.of(await store.holder(key))
 
     async def scan(
-        self, store: Reader, after: int = 0, page: int = 1000
+        self, store: "Reader", after: int = 0, page: int = 1000
     ) -> AsyncIterator[tuple[int, Entry[F, B]]]:
         """Every entry of this kind that belongs to no run, oldest first, each with its cursor."""
         while batch := await store.scan(str(self), after=after, limit=page):
@@ -129,7 +131,7 @@ class Opening(TypedDict):
     idempotent: NotRequired[bool]
     forwarded: NotRequired[list[str]]
     card_digest: NotRequired[str]
-    agent_version: NotRequired[str]
+    agent_version: NotRequired[str | None]
     grounding_mode: NotRequired[str]
     """Only a contract agent has one."""
 
@@ -314,6 +316,8 @@ class ActorFacts(Facts, total=False):
 class ActorBody(TypedDict, total=False):
     by: Json
     reason: str
+    chosen: Json
+    """Which runs were erased or exported."""
 
 
 class KeyFacts(ActorFacts):
@@ -327,23 +331,24 @@ class ErasureFacts(ActorFacts):
     """For each chain, the entries whose bodies go."""
 
 
-class ErasureBody(ActorBody, total=False):
-    chosen: Json
-
-
 class ExportFacts(ActorFacts):
     count: int
 
 
 class ExportBody(ActorBody):
     format: str
-    chosen: Json
 
 
 DOCUMENT = EntryKind[DocumentFacts, Json]("document")
 CHAIN_START = EntryKind[ChainFacts, Empty]("chain")
 KEY = EntryKind[KeyFacts, ActorBody]("key")
-ERASURE = EntryKind[ErasureFacts, ErasureBody]("erasure")
+ERASURE = EntryKind[ErasureFacts, ActorBody]("erasure")
 EXPORT = EntryKind[ExportFacts, ExportBody]("export")
 RELOAD = EntryKind[ActorFacts, ActorBody]("reload")
 UNANCHORED = EntryKind[Facts, Empty]("unanchored")
+
+
+def erased_by(entry: Entry, chain: str) -> list[int]:
+    """The entries of a chain whose bodies this one removes."""
+    erasure = ERASURE.of(entry)
+    return erasure.facts["erases"].get(chain, []) if erasure else []

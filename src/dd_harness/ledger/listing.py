@@ -218,7 +218,7 @@ async def page_of_rows(
 
 async def is_trial(store: Reader, row: Row) -> bool:
     """An evaluation's runs are in no tenant, so only the operator has to leave them out."""
-    return "evaluation" in (await store.entries(row.id))[0].facts
+    return Record(await store.entries(row.id)).evaluation is not None
 
 
 async def find(store: Reader, viewer: Principal | None, invocation_id: str) -> View:

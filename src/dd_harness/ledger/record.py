@@ -7,9 +7,9 @@ from typing import cast
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.request import Kind, Request
 from dd_harness.ledger import kinds
-from dd_harness.ledger.entries import Entry
-from dd_harness.ledger.kinds import Earlier, Ending, Opening, Review, RunBody, RunFacts
-from dd_harness.ledger.store import Query, Reader
+from dd_harness.ledger.entries import Draft, Entry
+from dd_harness.ledger.kinds import B, Earlier, Ending, F, Opening, Review, RunBody, RunFacts
+from dd_harness.ledger.store import Query, Reader, Store
 from dd_sdk.documents import Json
 from dd_sdk.hashing import canonical
 
@@ -18,6 +18,11 @@ WAITING = "waiting"
 """For a steward. Every other state of a run is that of its A2A task."""
 ANSWERS = (kinds.RESULT, kinds.REFERRAL, kinds.PAUSE)
 """The kinds of entry that hold an envelope."""
+
+
+def facts_in(entry: Entry) -> RunFacts:
+    """The facts of an entry of a run, whatever its kind."""
+    return cast(RunFacts, entry.facts)
 
 
 def opening_in(entry: Entry) -> Opening | None:
@@ -36,22 +41,18 @@ class Record:
     def __init__(self, entries: Sequence[Entry]) -> None:
         self.entries = tuple(entries)
         self.id = str(entries[0].run)
-        self.facts: Json = {}
-        self.opening: Json = {}
+        self.facts: RunFacts = {}
+        self.opening = cast(Opening, {})
         """What the run's newest attempt began with. Empty once erased."""
         answer = None
         for entry in entries:
-            self.facts |= entry.facts
-            if entry.body and "run" in entry.body:
-                self.opening = entry.body["run"]
-            if entry.kind in ANSWERS:
-                answer = entry
+            self.facts |= facts_in(entry)
+            self.opening = opening_in(entry) or self.opening
+            answer = answer_in(entry) or answer
         self.answer = None if self.facts.get("state") == WORKING else answer
         """The entry with the envelope that now stands, final or interim."""
-        self.ending: Json = (self.answer.body or {}) if self.answer else {}
-        self._facts = cast(RunFacts, self.facts)
-        self._opening = cast(Opening, self.opening)
-        self._ending = cast(Ending, self.ending)
+        self.ending = (self.answer and self.answer.body) or cast(Ending, {})
+        """The body of that entry. Empty while the run works, and once it is erased."""
         self._envelope: tuple[bytes, str] | None = None
 
     @classmethod
@@ -64,13 +65,17 @@ class Record:
         rows = await store.runs(query, limit=1)
         return await cls.load(store, rows[0].id) if rows else None
 
+    async def extended(self, store: Store, draft: Draft) -> "Record":
+        """Write the run's next entry. Raises `Conflict` if the run has moved on."""
+        return Record([*self.entries, await store.append(draft, expect=self.version)])
+
     @property
     def version(self) -> int:
         return len(self.entries)
 
     @property
     def state(self) -> str:
-        return str(self.facts["state"])
+        return self.facts["state"]
 
     @property
     def erased(self) -> bool:
@@ -93,7 +98,7 @@ class Record:
     @property
     def did_nothing(self) -> bool:
         """It failed, and neither its agent nor any other can have acted."""
-        envelope = self.ending.get("envelope", {})
+        envelope = self.envelope
         failed_first = "problem" in envelope and "effect" not in envelope["problem"]
         return failed_first and not (envelope.get("children") or envelope.get("usage"))
 
@@ -107,7 +112,7 @@ class Record:
     @property
     def updated(self) -> str:
         """When the state last changed."""
-        return [entry.at for entry in self.entries if "state" in entry.facts][-1]
+        return next(entry.at for entry in reversed(self.entries) if "state" in facts_in(entry))
 
     def belongs_to(self, owner: str) -> bool:
         """An app, which could name any of its users, reads their runs without naming them."""
@@ -117,110 +122,125 @@ class Record:
 
     @property
     def agent_id(self) -> str:
-        return self._facts["agent"]
+        return self.facts["agent"]
 
     @property
     def task_id(self) -> str:
-        return self._facts["task"]
+        return self.facts["task"]
 
     @property
     def tenant(self) -> str:
         """A pseudonym, as `owner` is."""
-        return self._facts["tenant"]
+        return self.facts["tenant"]
 
     @property
     def owner(self) -> str:
-        return self._facts["owner"]
+        return self.facts["owner"]
 
     @property
     def parent(self) -> str | None:
-        return self._facts.get("parent")
+        return self.facts.get("parent")
 
     @property
     def previous(self) -> str | None:
         """The run of its task's turn before."""
-        return self._facts.get("previous")
+        return self.facts.get("previous")
 
     @property
     def evaluation(self) -> str | None:
         """The evaluation that it is part of, at whatever depth."""
-        return self._facts.get("evaluation")
+        return self.facts.get("evaluation")
 
     @property
     def durable(self) -> bool:
         """Whether it is a workflow's run, which can go on from its own entries."""
-        return "durable" in self._facts
+        return "durable" in self.facts
 
     @property
     def status(self) -> str | None:
         """That of its envelope's outcome."""
-        return self._facts.get("status")
+        return self.facts.get("status")
 
     @property
     def problem(self) -> str | None:
         """The slug of the problem with which it failed."""
-        return self._facts.get("problem")
+        return self.facts.get("problem")
 
     @property
     def expires(self) -> str | None:
         """Until when it waits for a steward or for its next turn."""
-        return self._facts.get("expires")
+        return self.facts.get("expires")
 
     @property
     def awaits(self) -> list[str]:
         """The steps for which a workflow last paused."""
-        return self._facts.get("awaits", [])
+        return self.facts.get("awaits", [])
 
     @property
     def replica(self) -> str | None:
         """The replica that last worked on it."""
-        return self._facts.get("replica")
+        return self.facts.get("replica")
 
     # From the newest attempt's opening. Those with no default raise `KeyError` once it is erased.
 
     @property
     def request(self) -> Request:
         """As it was stored: after redaction, and without headers."""
-        return Request(**self._opening["request"])
+        return Request(**self.opening["request"])
+
+    @property
+    def request_is_partial(self) -> bool:
+        """Whether `request` is less than what was asked, which is then sealed while it waits."""
+        return "request_digest" in self.opening
 
     @property
     def principal(self) -> Principal:
-        return Principal.restored(self._opening["principal"])
+        return Principal.restored(self.opening["principal"])
 
     @property
     def turn(self) -> int:
-        return self._opening["turn"]
+        return self.opening["turn"]
+
+    @property
+    def upstream(self) -> Json:
+        """The ids by which the agent knows the conversation and the task."""
+        return self.opening["upstream"]
 
     @property
     def trace_id(self) -> str | None:
-        return self._opening.get("trace_id")
+        return self.opening.get("trace_id")
+
+    @property
+    def traceparent(self) -> str:
+        """Makes a later attempt a child of this one's span."""
+        return f"00-{self.opening['trace_id']}-{self.opening['span_id']}-01"
 
     @property
     def context_id(self) -> str:
-        return self._opening.get("context_id", "")
+        return self.opening.get("context_id", "")
 
     @property
     def earlier(self) -> Earlier:
-        return self._opening.get("earlier", {})
+        return self.opening.get("earlier", {})
 
     @property
     def is_plain(self) -> bool:
-        return "grounding_mode" not in self._opening
+        return "grounding_mode" not in self.opening
 
     # From the answer that stands. They are empty while the run works, and once it is erased.
 
     @property
     def envelope(self) -> Json:
-        return self._ending.get("envelope", {})
+        return self.ending.get("envelope", {})
 
     @property
     def reply(self) -> Json:
         """The agent's own `Output`, as stored."""
-        return self._ending.get("reply", {})
+        return self.ending.get("reply", {})
 
     @property
     def spans(self) -> list[Json]:
-        return self._ending.get("spans", [])
+        return self.ending.get("spans", [])
 
     @property
     def review(self) -> Review | None:
@@ -232,18 +252,18 @@ class Record:
     @property
     def called(self) -> bool:
         """Whether its agent may have been called: an intent is on disk."""
-        return bool(kinds.INTENT.among(self.entries))
+        return bool(self.of_kind(kinds.INTENT))
 
     @property
     def referral(self) -> Entry[kinds.WaitingFacts, kinds.ReferralBody] | None:
         """Its newest referral, whether or not that has been decided."""
-        return next(reversed(kinds.REFERRAL.among(self.entries)), None)
+        return next(reversed(self.of_kind(kinds.REFERRAL)), None)
 
     @property
     def held(self) -> kinds.ReferralBody | None:
         """The newest referral that held an agent's reply for a steward."""
-        bodies = (entry.body for entry in reversed(kinds.REFERRAL.among(self.entries)))
+        bodies = (entry.body for entry in reversed(self.of_kind(kinds.REFERRAL)))
         return next((body for body in bodies if body and "reply" in body), None)
 
-    def of_kind(self, kind: str) -> list[Entry]:
-        return [entry for entry in self.entries if entry.kind == kind]
+    def of_kind(self, kind: kinds.EntryKind[F, B]) -> list[Entry[F, B]]:
+        return kind.among(self.entries)

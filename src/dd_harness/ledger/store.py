@@ -14,8 +14,9 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
 from dd_harness.base.errors import HarnessError
-from dd_harness.ledger.entries import Draft, Entry
+from dd_harness.ledger.entries import AnyEntry, Draft, Entry
 from dd_harness.ledger.keys import Keys
+from dd_harness.ledger.kinds import ActorBody, ActorFacts, KeyFacts
 from dd_sdk.documents import MAX_INTEGER, Json
 
 
@@ -124,14 +125,14 @@ class Store(Reader, Protocol):
         """
 
     async def erase(
-        self, runs: Sequence[str], key_prefixes: Sequence[str], facts: Json, body: Json
+        self, runs: Sequence[str], key_prefixes: Sequence[str], facts: ActorFacts, body: ActorBody
     ) -> Entry:
         """Record an erasure, then remove the bodies of the runs' entries and of the keys' holders.
 
         An entry that one of the runs gets later is stored with an empty body.
         """
 
-    async def rotate_key(self, facts: Json, body: Json) -> Entry:
+    async def rotate_key(self, facts: ActorFacts, body: ActorBody) -> Entry[KeyFacts, ActorBody]:
         """Publish a new signing key, vouched for by the old one, and sign with it from now on."""
 
     async def checkpoint(self) -> str:
@@ -159,7 +160,7 @@ def check_indexable(facts: Json) -> None:
             raise ValueError(f"the fact {name!r} has a value that the index cannot hold")
 
 
-def row_changes(entry: Entry) -> Json:
+def row_changes(entry: AnyEntry) -> Json:
     """The fields of its run's `Row` that an entry sets."""
     facts = entry.facts
     row = {name: facts[name] for name in MERGED if name in facts}

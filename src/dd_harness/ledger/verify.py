@@ -11,8 +11,9 @@ from typing import NamedTuple, Protocol
 
 from dd_harness.base.errors import HarnessError
 from dd_harness.ledger import receipts
-from dd_harness.ledger.entries import BodyDamaged, Damaged, Entry, Head, check_link, unseal
+from dd_harness.ledger.entries import AnyEntry, BodyDamaged, Damaged, Head, check_link, unseal
 from dd_harness.ledger.jsonl import CHAIN, INDEX_FILE, LEDGER_DIR
+from dd_harness.ledger.kinds import CHAIN_START, ERASURE, KEY, UNANCHORED
 from dd_harness.ledger.receipts import CHECKPOINT_FILE
 from dd_harness.ledger.runs_directory import LOCK_FILE, is_locked
 from dd_harness.ledger.segments import SEGMENT_NAME, START, Location, Segments
@@ -98,7 +99,7 @@ class Files:
     def is_written(self) -> bool:
         return is_locked(self._directory)
 
-    def entries(self, chain: str, report: Report) -> Iterator[Entry]:
+    def entries(self, chain: str, report: Report) -> Iterator[AnyEntry]:
         segments = Segments(self._directory / LEDGER_DIR / chain)
         self._chain, self._segment, self._line = chain, 0, 0
         last, torn = START, None
@@ -118,7 +119,7 @@ class Files:
         if torn and last != START and not self.is_written():
             report.note(f"{self._name(torn.segment)} ends in a torn line, which is no entry")
 
-    def check_place(self, entry: Entry) -> None:
+    def check_place(self, entry: AnyEntry) -> None:
         if self._line == 1 and self._segment != entry.seq:
             raise Damaged("the file is not named for its first entry")
 
@@ -145,7 +146,7 @@ class Files:
     def _name(self, segment: int) -> str:
         return str(Segments(Path(LEDGER_DIR, self._chain)).path(segment))
 
-    def _unsealed(self, segments: Segments, location: Location, line: bytes) -> Entry:
+    def _unsealed(self, segments: Segments, location: Location, line: bytes) -> AnyEntry:
         try:
             return unseal(line)
         except BodyDamaged:
@@ -182,10 +183,10 @@ class Source(Protocol):
 
     def is_written(self) -> bool: ...
 
-    def entries(self, chain: str, report: Report) -> Iterator[Entry]:
+    def entries(self, chain: str, report: Report) -> Iterator[AnyEntry]:
         """In their stored order, each checked against its own hashes. Raises `Damaged`."""
 
-    def check_place(self, entry: Entry) -> None:
+    def check_place(self, entry: AnyEntry) -> None:
         """Raise `Damaged` if the entry last read, which fits its chain, is filed wrongly."""
 
     def place(self) -> tuple[str | None, int | None]:
@@ -196,7 +197,7 @@ class Source(Protocol):
 
 
 class _Key(NamedTuple):
-    entry: Entry
+    entry: AnyEntry
     place: tuple[str | None, int | None]
 
 
@@ -290,25 +291,25 @@ class _Audit:
             self._broken.add(chain)
         self._report.chains[chain] = head
 
-    def _take_in(self, entry: Entry) -> None:
+    def _take_in(self, entry: AnyEntry) -> None:
         report, facts = self._report, entry.facts
         try:
             self._source.check_place(entry)
             if entry.seq == 1:
                 report.ledger = report.ledger or facts["ledger"]
-                if entry.kind != "chain" or facts["ledger"] != report.ledger:
+                if entry.kind != CHAIN_START or facts["ledger"] != report.ledger:
                     raise Damaged("the chain does not begin as one of this ledger")
-            elif entry.kind == "key":
+            elif entry.kind == KEY:
                 if not (isinstance(facts["jwk"]["kid"], str) and isinstance(_vouch(entry), str)):
                     raise TypeError
                 self._keys.setdefault(entry.chain, deque()).append(
                     _Key(entry, self._source.place())
                 )
-            elif entry.kind == "erasure":
-                by = entry.chain, entry.seq
-                named = [(c, seq, *by) for c in facts["erases"] for seq in entry.erases(c)]
+            elif erasure := ERASURE.of(entry):
+                by, erases = (entry.chain, entry.seq), erasure.facts["erases"]
+                named = [(c, seq, *by) for c, seqs in erases.items() for seq in seqs]
                 self._scratch.executemany("INSERT INTO named VALUES (?, ?, ?, ?)", named)
-            elif entry.kind == "unanchored":
+            elif entry.kind == UNANCHORED:
                 self._note(entry.chain, entry.seq, "the harness started without its checkpoint")
         except (AttributeError, KeyError, TypeError, ValueError, sqlite3.ProgrammingError):
             raise Damaged(f"the entry lacks the facts of its kind, {entry.kind!r}") from None
@@ -341,7 +342,7 @@ class _Audit:
                 self._fault(Fault(cause, entry.chain, entry.seq, *place))
             report.keys.append(jwk)
 
-    def _is_vouched(self, entry: Entry, keys: Sequence[Json]) -> bool:
+    def _is_vouched(self, entry: AnyEntry, keys: Sequence[Json]) -> bool:
         try:
             claims = receipts.claims_of(_vouch(entry), receipts.SUCCESSION, keys)
         except receipts.BadSignature:
@@ -378,6 +379,6 @@ class _Audit:
                 self._fault(Fault(cause, chain, at.seq))
 
 
-def _vouch(entry: Entry) -> str:
+def _vouch(entry: AnyEntry) -> str:
     token: str = entry.facts.get("vouch") or ""
     return token

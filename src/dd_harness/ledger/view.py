@@ -7,6 +7,7 @@ from dd_harness.domain.answer import Output
 from dd_harness.domain.principal import Principal
 from dd_harness.ledger import receipts
 from dd_harness.ledger.keys import Keys
+from dd_harness.ledger.kinds import CLOSED, LATE, AgentError
 from dd_harness.ledger.record import Record
 from dd_harness.ledger.store import Query, Reader
 from dd_sdk.contract import Envelope
@@ -75,7 +76,7 @@ def visible_to(keys: Keys, principal: Principal) -> Query:
 
 def view(store: Reader, record: Record, principal: Principal) -> "View | None":
     """`None` where the run is not theirs to see."""
-    if principal.roles & OVERSEERS and record.facts["tenant"] == tenant_of(store.keys, principal):
+    if principal.roles & OVERSEERS and record.tenant == tenant_of(store.keys, principal):
         return View(store, record, overseer=True)
     if record.belongs_to(owner_of(store.keys, principal)):
         return View(store, record)
@@ -92,19 +93,22 @@ class View:
         self.id = record.id
         self.state = record.state
         self.erased = record.erased
-        self.agent_id: str = record.facts["agent"]
-        self.task_id: str = record.facts["task"]
-        self.parent: str | None = record.facts.get("parent")
-        self.expires: str | None = record.facts.get("expires")
-        self.context_id: str = record.opening.get("context_id", "")
-        self.request: Json | None = record.opening.get("request")
-        self.document: Json | None = record.ending.get("envelope")
+        self.agent_id = record.agent_id
+        self.task_id = record.task_id
+        self.parent = record.parent
+        self.expires = record.expires
+        self.context_id = record.context_id
+        self.trace_id = record.trace_id
+        self.is_plain = record.is_plain
+        self.earlier = record.earlier
+        self.request = record.opening.get("request")
+        self.document = record.ending.get("envelope")
         """The envelope as JSON. `None` while the run works, and once it is erased."""
         self.canonical_envelope = record.canonical_envelope
         self.output: Output | None = None
         """A plain agent's own messages and artifacts, as far as they were released."""
         if record.ending.get("released") == "reply":
-            self.output = Output(**record.ending["reply"])
+            self.output = Output(**record.reply)
             self.output.task_id = self.output.context_id = None
 
     def as_caller(self) -> "View":
@@ -142,10 +146,6 @@ class View:
     def answered(self) -> str | None:
         return self._record.answer.at if self._record.answer else None
 
-    @property
-    def trace_id(self) -> str | None:
-        return self._record.opening.get("trace_id")
-
     @cached_property
     def receipt(self) -> str | None:
         if self._record.answer is None or self.document is None:
@@ -160,16 +160,6 @@ class View:
         )
 
     @property
-    def is_plain(self) -> bool:
-        return "grounding_mode" not in self._record.opening
-
-    @property
-    def earlier(self) -> Json:
-        """The `history` and `artifacts` that the task had before this turn."""
-        earlier: Json = self._record.opening.get("earlier", {})
-        return earlier
-
-    @property
     def message(self) -> Json | None:
         """The caller's message."""
         if self.request is None:
@@ -181,18 +171,17 @@ class View:
     @property
     def closure(self) -> str | None:
         """Why a paused task was ended without another turn."""
-        closed = self._record.of_kind("closed")
+        closed = self._record.of_kind(CLOSED)
         return closed[-1].body["detail"] if closed and closed[-1].body else None
 
     @property
-    def agent_error(self) -> Json | None:
+    def agent_error(self) -> AgentError | None:
         """A plain agent's typed error: its code, and its message where no check holds its text."""
-        error: Json | None = self._record.ending.get("agent_error")
-        return error
+        return self._record.ending.get("agent_error")
 
     @property
     def spans(self) -> list[Json]:
-        spans: list[Json] = self._record.ending.get("spans", [])
+        spans = self._record.spans
         if self._overseer or self._record.ending.get("released"):
             return spans
         return [span for span in spans if span["origin"] == "harness"]
@@ -203,14 +192,11 @@ class View:
         if not self._overseer:
             return None
         ending = self._record.ending
-        late = [entry.body["reply"] for entry in self._record.of_kind("late") if entry.body]
+        late = [entry.body["reply"] for entry in self._record.of_kind(LATE) if entry.body]
         reply = None if ending.get("released") else ending.get("reply")
         if reply is None and not ending.get("released"):  # a held result that was never approved
-            held = [
-                e.body for e in self._record.of_kind("referral") if e.body and "reply" in e.body
-            ]
-            reply = held[-1]["reply"] if held else None
-        kept = dict(ending.get("withheld", {}))
-        if "sources" in kept:
-            kept["sources"] = as_compared(kept["sources"], kept["findings"])
-        return {"reply": reply, **kept, "late": late}
+            reply = held["reply"] if (held := self._record.held) else None
+        if (kept := ending.get("withheld")) is None:
+            return {"reply": reply, "late": late}
+        sources = as_compared(kept["sources"], kept["findings"])
+        return {"reply": reply, **kept, "sources": sources, "late": late}

@@ -22,7 +22,7 @@ STATEMENT_S = 5.0
 """The server ends a statement after this long. One that stays silent is cut off `GRACE_S` later."""
 GRACE_S = 1.0
 RETURN_S = 1.0
-"""While the database is away, how long a call waits to see whether it is back."""
+"""While the database is unavailable, how long a call waits to see whether it is back."""
 BLOCKING_S = 60.0
 """For each statement of a start-up or a command."""
 
@@ -192,7 +192,7 @@ class Database:
 
     async def _note_away(self, error: psycopg.Error) -> None:
         if not self._away:
-            log.error("the database is away: %s", _said(error))
+            log.error("the database is unavailable: %s", _said(error))
         self._away = True
         await self._drop_idle()
 
@@ -235,7 +235,7 @@ def _said(error: psycopg.Error) -> str:
 
 
 def _unavailable() -> Refused:
-    return Refused("ledger-unavailable", "the ledger's database is away; try again later")
+    return Refused("ledger-unavailable", "the ledger's database is unavailable; try again later")
 
 
 MIGRATIONS = Path(__file__).with_name("migrations")

@@ -19,6 +19,7 @@ from dd_harness.ledger import receipts, segments
 from dd_harness.ledger.entries import Damaged, Head, check_link, unseal
 from dd_harness.ledger.jsonl import CHAIN, LEDGER_DIR, holds_ledger
 from dd_harness.ledger.keys import PSEUDONYM_FILE, SIGNING_FILE, Keys
+from dd_harness.ledger.kinds import erased_by
 from dd_harness.ledger.postgres import reader, store
 from dd_harness.ledger.postgres.database import Connection, Database, alone, streamed, upgrade
 from dd_harness.ledger.postgres.reader import (
@@ -207,7 +208,7 @@ def _copy(connection: Connection, runs: Path, end: Head, show: Show) -> None:
             except ValueError as error:
                 raise HarnessError(f"entry {entry.seq} cannot be moved: {error}") from None
             head = entry.head
-            erased += entry.erases(CHAIN)
+            erased += erased_by(entry, CHAIN)
         with connection.transaction():
             connection.cursor().executemany(store.INSERT, values)
             if erased:  # a crash may have left that erasure unfinished

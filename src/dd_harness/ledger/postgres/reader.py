@@ -17,8 +17,10 @@ from psycopg.rows import TupleRow
 
 from dd_harness.base.errors import ConfigError, HarnessError
 from dd_harness.base.jobs import Background, Grouped
-from dd_harness.ledger.entries import Damaged, Draft, Entry, Head, Mac, unseal
+from dd_harness.ledger.entries import AnyEntry, Damaged, Draft, Entry, Head, Mac, unseal
+from dd_harness.ledger.feature_kinds import PUBLICATION
 from dd_harness.ledger.keys import VOUCHED_FILE, Keys
+from dd_harness.ledger.kinds import ERASURE, KEY
 from dd_harness.ledger.postgres.database import (
     Connection,
     Database,
@@ -62,12 +64,12 @@ def row_of(fields: Sequence[Any]) -> Row:
     return Row._make(unescaped(f) if isinstance(f, str) and "\\" in f else f for f in fields)
 
 
-def derived(entry: Entry) -> Json:
+def derived(entry: AnyEntry) -> Json:
     """What `dd_derive` makes of an entry."""
     facts = entry.facts
     made: Json = {"seq": entry.seq, "kind": _name(entry.kind)}
     if keys := facts.get("keys"):
-        made["keys"] = [_name(key) for key in keys]
+        made["keys"] = list(map(_name, keys))
     if counts := facts.get("counts"):
         made["counts"] = {_name(name): amount for name, amount in counts.items()}
     if entry.run is not None:
@@ -78,10 +80,10 @@ def derived(entry: Entry) -> Json:
             made["tags"] = [_name(tag) for tag in tags]
         if previous := facts.get("previous"):
             made["previous"] = _name(previous)
-    elif entry.kind == "erasure":
-        made["erased_runs"] = [_name(run) for run in facts["runs"]]
-    elif entry.kind == "key":
-        made["kid"] = facts["jwk"]["kid"]
+    elif erasure := ERASURE.of(entry):
+        made["erased_runs"] = [_name(run) for run in erasure.facts["runs"]]
+    elif key := KEY.of(entry):
+        made["kid"] = key.facts["jwk"]["kid"]
     return made
 
 
@@ -125,35 +127,35 @@ GOVERNING = ("release", "publication", "document", "exception")
 """How the kinds of such entries begin, and the keys that they hold."""
 
 
-def needs_vouching(entry: Draft | Entry) -> bool:
-    return entry.run is None and (entry.kind == "key" or entry.kind.startswith(GOVERNING))
+def needs_vouching(entry: Draft | AnyEntry) -> bool:
+    return entry.run is None and (entry.kind == KEY or entry.kind.startswith(GOVERNING))
 
 
 def mac_for(keys: Keys, draft: Draft) -> Mac:
     return partial(_mac, keys, draft.kind, draft.facts)
 
 
-def vouch_for(keys: Keys, entries: Iterable[Entry]) -> None:
+def vouch_for(keys: Keys, entries: Iterable[AnyEntry]) -> None:
     """List those that need it. Once there is a list, even an empty one, no start adds to it."""
     listed = set(keys.vouched() if keys.has(VOUCHED_FILE) else ())
     newest = 0, ""
     for entry in filter(needs_vouching, entries):
         listed.add(entry.hash)
-        if entry.kind == "publication":
-            newest = max(newest, (entry.facts["number"], entry.hash))
+        if publication := PUBLICATION.of(entry):
+            newest = max(newest, (publication.facts["number"], entry.hash))
     if newest[0]:
         keys.note_publication(*newest)
     keys.list_vouched(listed)
 
 
-def is_vouched(keys: Keys, entry: Entry) -> bool:
+def is_vouched(keys: Keys, entry: Entry[Mapping[str, object]]) -> bool:
     facts = dict(entry.facts)
     given = str(facts.pop("mac", ""))
     made = _mac(keys, entry.kind, facts, entry.run or "", entry.prev, entry.body_digest)
     return compare_digest(given.encode(), made.encode()) or entry.hash in keys.vouched()
 
 
-def check(keys: Keys, entry: Entry, *, as_asked: bool) -> None:
+def check(keys: Keys, entry: AnyEntry, *, as_asked: bool) -> None:
     """`as_asked` says that it has the kind or the key by which a look-up table gave it."""
     if not keys.has(VOUCHED_FILE):
         remedy = "restore it or, after an upgrade, start a server once"
@@ -222,7 +224,7 @@ def whole_ledger_in(connection: Connection) -> Ledger:
     return ledger
 
 
-def entry_of(line: bytes) -> Entry:
+def entry_of(line: bytes) -> AnyEntry:
     try:
         return unseal(line)
     except Damaged as error:
@@ -260,7 +262,7 @@ class PostgresReader:
         if kind.startswith(GOVERNING):
             for _, entry in entries:
                 check(self.keys, entry, as_asked=entry.kind == kind)
-        return entries
+        return list(entries)
 
     async def runs(
         self,
@@ -282,7 +284,7 @@ class PostgresReader:
         where, values = matching(query)
         return int((await self._select(query, f"SELECT count(*) {where}", values))[0][0])
 
-    async def holder(self, key: str) -> Entry | None:
+    async def holder(self, key: str) -> AnyEntry | None:
         _, line = await self._look_ups.ask(("holder", escaped(key)))
         entry = entry_of(line) if line is not None else None
         if entry and key.startswith(GOVERNING):
@@ -294,7 +296,7 @@ class PostgresReader:
         return int(value or 0)
 
     async def public_keys(self) -> list[Json]:
-        return [entry.facts["jwk"] for _, entry in await self.scan("key", limit=2**31)]
+        return [entry.facts["jwk"] async for _, entry in KEY.scan(self)]
 
     async def close(self) -> None:
         await self._background.finish()

@@ -17,7 +17,8 @@ from dd_harness.base.clock import stamp, uuid7
 from dd_harness.base.errors import ConfigError, HarnessError, Refused
 from dd_harness.base.jobs import Grouped
 from dd_harness.ledger import receipts
-from dd_harness.ledger.entries import Draft, Entry, Head, seal
+from dd_harness.ledger.entries import AnyEntry, Draft, Entry, Head, seal
+from dd_harness.ledger.feature_kinds import PUBLICATION
 from dd_harness.ledger.jsonl import CHAIN, Append, sealed
 from dd_harness.ledger.keys import (
     PSEUDONYM_FILE,
@@ -27,6 +28,15 @@ from dd_harness.ledger.keys import (
     Keys,
     new_signing_key,
     public_half,
+)
+from dd_harness.ledger.kinds import (
+    CHAIN_START,
+    ERASURE,
+    KEY,
+    UNANCHORED,
+    ActorBody,
+    ActorFacts,
+    KeyFacts,
 )
 from dd_harness.ledger.postgres import reader
 from dd_harness.ledger.postgres.database import (
@@ -87,17 +97,18 @@ def _start(connection: Connection, keys: Keys) -> str:
             raise HarnessError(cause, f"give every replica the current {SIGNING_FILE}")
         if ledger.checkpoint is not None:
             _check_against(connection, ledger.checkpoint)
-        for last in _of_kind(connection, "publication")[-1:]:  # a restore leaves none noted
-            if last.kind == "publication" and reader.is_vouched(keys, last):
+        for last in PUBLICATION.among(_of_kind(connection, PUBLICATION)[-1:]):
+            # A restore leaves none noted.
+            if reader.is_vouched(keys, last):
                 keys.note_publication(last.facts["number"], last.hash)
     return ledger.id
 
 
 def first_entry(ledger_id: str, keys: Keys) -> Draft:
-    return Draft("chain", None, {"ledger": ledger_id, "pseudonyms": keys.pseudonym("check")}, {})
+    return CHAIN_START.draft({"ledger": ledger_id, "pseudonyms": keys.pseudonym("check")}, {})
 
 
-def check_pseudonyms(first: Entry, keys: Keys) -> None:
+def check_pseudonyms(first: AnyEntry, keys: Keys) -> None:
     if first.facts.get("pseudonyms") != keys.pseudonym("check"):
         remedy = "set DD_KEYS_DIR to where this ledger's keys are"
         raise ConfigError(keys.directory, None, "holds another ledger's keys", remedy)
@@ -117,7 +128,7 @@ def _found(connection: Connection, keys: Keys) -> None:
     reader.vouch_for(keys, ())
     ledger_id, head = uuid7(), Head()
     register(connection, ledger_id, moving=False)
-    for draft in (first_entry(ledger_id, keys), Draft("key", None, {"jwk": keys.public_jwk}, {})):
+    for draft in (first_entry(ledger_id, keys), KEY.draft({"jwk": keys.public_jwk}, {})):
         head = _insert(connection, keys, draft, CHAIN, head)
     token = receipts.checkpoint(keys, ledger_id, {CHAIN: head}, stamp())
     connection.execute("UPDATE dd_ledger SET checkpoint = %s", [token])
@@ -130,7 +141,7 @@ def _replace_lost_key(connection: Connection, keys: Keys) -> None:
     log.warning("the signing key is new, and no earlier key vouches for it")
     keys.stage(secret := new_signing_key())
     ((chain, *head),) = connection.execute("SELECT * FROM dd_claim('')")
-    draft = Draft("key", None, {"jwk": public_half(secret)}, {})
+    draft = KEY.draft({"jwk": public_half(secret)}, {})
     _insert(connection, keys, draft, chain, Head(*head))
 
 
@@ -165,7 +176,7 @@ def _settle_keys(connection: Connection, keys: Keys) -> None:
     if secrets:
         keys.take({n: s for n, s in secrets.items() if first_time or keys.has(n)}, "the database")
     keys.pseudonym("readable")
-    for first in _of_kind(connection, "chain")[:1]:
+    for first in _of_kind(connection, CHAIN_START)[:1]:
         check_pseudonyms(first, keys)
     if first_time:
         kinds = ["key", *(f"{start}%" for start in reader.GOVERNING)]
@@ -185,14 +196,14 @@ def _check_against(connection: Connection, token: str) -> None:
         heads = heads_as_json(receipts.heads_named(token, receipts.CHECKPOINT))
         if connection.execute("SELECT dd_holds(%s::jsonb)", [heads]).fetchone() != (True,):
             raise HarnessError(LOST_ENTRIES, ACCEPT_LOSS)
-        published = [entry.facts["jwk"] for entry in _of_kind(connection, "key")]
+        published = [entry.facts["jwk"] for entry in KEY.among(_of_kind(connection, KEY))]
         receipts.claims_of(token, receipts.CHECKPOINT, published)
     except receipts.BadSignature as error:
         cause = f"the stored checkpoint does not fit the ledger: {error}"
         raise HarnessError(cause, ACCEPT_LOSS) from None
 
 
-def _of_kind(connection: Connection, kind: str) -> list[Entry]:
+def _of_kind(connection: Connection, kind: str) -> list[AnyEntry]:
     select = "SELECT line FROM dd_entries WHERE run IS NULL AND kind = %s ORDER BY position"
     return [entry_of(line) for (line,) in connection.execute(select, [kind])]
 
@@ -272,7 +283,7 @@ _APPEND = "SELECT dd_append(%s, %s, %s, %s::integer[], %b, %s::jsonb)"
 
 
 class Sealed(NamedTuple):
-    entry: Entry
+    entry: AnyEntry
     line: bytes
     terms: Json
     """What is derived from it, and the conditions that `dd_objection` checks."""
@@ -355,7 +366,7 @@ class Chain:
                 return bool(found[0][0])
             if time.monotonic() >= until:
                 log.error("chain %s may or may not reach entry %d", self.name, head.seq)
-                detail = "the ledger's database went away in the middle of a write; try again later"
+                detail = "the ledger's database became unavailable during a write; try again later"
                 raise Refused("ledger-unavailable", detail)
             await asyncio.sleep(0.1)
 
@@ -389,15 +400,15 @@ class PostgresStore(PostgresReader):
         """Names this process in the runs that it works on."""
         self._chain = Chain(self.database)
         self._anchor = Anchor(self.database, self.ledger_id, self.keys)
-        self._appends = Grouped[Append, Entry](self._commit, self._background, BATCH)
+        self._appends = Grouped[Append, AnyEntry](self._commit, self._background, BATCH)
         self._turn = asyncio.Lock()
         self._watching: asyncio.Task[None] | None = None
         self._closing = asyncio.Event()
 
     async def append(
         self, draft: Draft, *, expect: int | None = None, reserve: Mapping[str, int] | None = None
-    ) -> Entry:
-        """If the database goes away in mid-write and stays away, a `Refused` entry may be there."""
+    ) -> AnyEntry:
+        """After an outage that began in mid-write, a `Refused` entry may have been written."""
         self._check_open()
         check_indexable(draft.facts)
         if draft.facts.get("state") == "working":
@@ -406,7 +417,7 @@ class PostgresStore(PostgresReader):
 
     async def public_keys(self) -> list[Json]:
         """Whoever fetches these believes what they sign, so one that was slipped in is left out."""
-        found = (entry for _, entry in await self.scan("key", limit=2**31) if entry.kind == "key")
+        found = KEY.among([entry async for _, entry in KEY.scan(self)])
         return [entry.facts["jwk"] for entry in found if reader.is_vouched(self.keys, entry)]
 
     async def working(self, *, except_of: Sequence[str]) -> list[tuple[str, int]]:
@@ -417,8 +428,8 @@ class PostgresStore(PostgresReader):
         return [(unescaped(run), version) for run, version in rows]
 
     async def erase(
-        self, runs: Sequence[str], key_prefixes: Sequence[str], facts: Json, body: Json
-    ) -> Entry:
+        self, runs: Sequence[str], key_prefixes: Sequence[str], facts: ActorFacts, body: ActorBody
+    ) -> AnyEntry:
         ids, prefixes = [escaped(run) for run in runs], [escaped(p) for p in key_prefixes]
 
         async def erasure() -> tuple[Draft, Json]:
@@ -427,12 +438,12 @@ class PostgresStore(PostgresReader):
             erases: dict[str, list[int]] = {}
             for chain, seq in places:
                 erases.setdefault(chain, []).append(seq)
-            draft = Draft("erasure", None, {**facts, "runs": list(runs), "erases": erases}, body)
+            draft = ERASURE.draft({**facts, "runs": list(runs), "erases": erases}, body)
             return draft, {"prefixes": prefixes, "blanks": len(places)}
 
         return await self._write_alone(erasure)
 
-    async def rotate_key(self, facts: Json, body: Json) -> Entry:
+    async def rotate_key(self, facts: ActorFacts, body: ActorBody) -> Entry[KeyFacts, ActorBody]:
         secret = new_signing_key()
         jwk = public_half(secret)
         try:
@@ -442,11 +453,11 @@ class PostgresStore(PostgresReader):
             raise Refused("ledger-unavailable", detail) from None
 
         async def rotation() -> tuple[Draft, Json]:
-            vouched = {"jwk": jwk, "vouch": receipts.succession(self.keys, self.ledger_id, jwk)}
-            draft = Draft("key", None, facts | vouched, body)
+            vouch = receipts.succession(self.keys, self.ledger_id, jwk)
+            draft = KEY.draft({**facts, "jwk": jwk, "vouch": vouch}, body)
             return draft, {"replaces": self.keys.public_jwk["kid"]}
 
-        return await self._write_alone(rotation)
+        return KEY.among([await self._write_alone(rotation)])[0]
 
     async def checkpoint(self) -> str:
         self._check_open()
@@ -514,16 +525,16 @@ class PostgresStore(PostgresReader):
         drafts = [] if self._chain.head.seq else [first_entry(self.ledger_id, self.keys)]
         if (await self._anchor.look())[1] is None:
             log.warning("the checkpoint is missing, so entries may have been lost unnoticed")
-            drafts.append(Draft("unanchored", None, {}, {}))
+            drafts.append(UNANCHORED.draft({}, {}))
         for draft in drafts:
             if not await self._chain.write([self._seal(Append(draft), self._chain.head, {})]):
                 return
         await self._anchor.store(anew=True)
 
-    async def _write_alone(self, make: Callable[[], Awaitable[tuple[Draft, Json]]]) -> Entry:
+    async def _write_alone(self, make: Callable[[], Awaitable[tuple[Draft, Json]]]) -> AnyEntry:
         """An entry that is made again if another writer changes what it was made from."""
 
-        async def work() -> Entry:
+        async def work() -> AnyEntry:
             async with self._turn:
                 until = time.monotonic() + STATEMENT_S
                 while True:
@@ -539,8 +550,8 @@ class PostgresStore(PostgresReader):
         self._check_open()
         return await asyncio.shield(self._background.spawn(work()))
 
-    async def _commit(self, appends: list[Append]) -> list[Entry | Exception]:
-        outcomes: dict[int, Entry | Exception] = {}
+    async def _commit(self, appends: list[Append]) -> list[AnyEntry | Exception]:
+        outcomes: dict[int, AnyEntry | Exception] = {}
         async with self._turn:
             try:
                 while left := {n: one for n, one in enumerate(appends) if n not in outcomes}:
@@ -549,12 +560,12 @@ class PostgresStore(PostgresReader):
                 return [outcomes.get(n, error) for n in range(len(appends))]
         return [outcomes[n] for n in range(len(appends))]
 
-    async def _write_some(self, left: dict[int, Append]) -> dict[int, Entry | Exception]:
+    async def _write_some(self, left: dict[int, Append]) -> dict[int, AnyEntry | Exception]:
         """Drop the losers and seal again, until a batch is written or none is left."""
         until = time.monotonic() + STATEMENT_S
         known: Standing = {}
-        unfit: dict[int, Entry | Exception] = {}
-        losers: dict[int, Entry | Exception] = {}
+        unfit: dict[int, AnyEntry | Exception] = {}
+        losers: dict[int, AnyEntry | Exception] = {}
         while left:
             await self._hold_chain(until)
             batch: dict[int, Sealed] = {}

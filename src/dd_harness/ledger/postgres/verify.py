@@ -10,7 +10,7 @@ import orjson
 import psycopg
 
 from dd_harness.base.errors import HarnessError
-from dd_harness.ledger.entries import Damaged, Entry, unseal
+from dd_harness.ledger.entries import AnyEntry, Damaged, unseal
 from dd_harness.ledger.postgres.database import (
     Connection,
     Database,
@@ -172,10 +172,10 @@ class Snapshot:
             self._filed = seq, run, kind
             yield seq, line
 
-    def entries(self, chain: str, report: Report) -> Iterator[Entry]:
+    def entries(self, chain: str, report: Report) -> Iterator[AnyEntry]:
         return (unseal(line) for _, line in self.lines(chain))
 
-    def check_place(self, entry: Entry) -> None:
+    def check_place(self, entry: AnyEntry) -> None:
         made = derived(entry)
         if self._filed != (entry.seq, made.get("run"), made["kind"]):
             raise Damaged("its row in dd_entries has another seq, run or kind than its line")
