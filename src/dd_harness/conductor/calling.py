@@ -198,6 +198,8 @@ class Caller:
         """Once the grant has ended, so that its spans and the run's children are complete."""
         if run.children and not run.durable:
             output = _citing_as_stored(output, run.children.values())
+            # Whatever the agent says of its failure, it has had others act.
+            failure = failure and replace(failure, acted=True)
         paused = run.pause is not None and not failure
         return Reply(output, failure, grant.spans if grant else (), run.children, paused=paused)
 
@@ -217,6 +219,8 @@ class Caller:
         exchange = Exchange(run, call, self._recorder, self._live, secret, hold_stream)
         listening = asyncio.create_task(exchange.listen())
         detail = f"no answer within the deadline ({run.timeout_s:g} s, set by timeout_s)"
+        if run.parent and run.deadline == run.parent.deadline:
+            detail = f"no answer within the deadline of {run.parent.case.agent_id!r}, which asked"
         try:
             if await _fell_silent(run, exchange, grant, listening):
                 detail = f"no progress for {run.agent.options.patience_s:g} s (set by silence_s)"
@@ -263,7 +267,7 @@ class Caller:
             request.headers,
             repeatable=run.agent.options.idempotent and not case.standing.approved,
             stopped=run.stopped,
-            caller=case.principal.key,
+            caller=(case.principal.via or case.principal).key,
             grant=LocalGrant(grant) if grant else None,
         )
 

@@ -103,7 +103,7 @@ class Conductor:
     async def _refer(self, run: Run, decision: Decision, referral: Referral) -> Record:
         """Have the run wait for a steward, unless the profile's assessor settles it."""
         held = decision.answer.all_said if decision.reply else None
-        assessment = await assess(run, self.invoke, referral, held)
+        assessment = await assess(run, self.invoke, self._recorder, referral, held)
         waiting = await self._recorder.referral(run, decision, referral, assessment)
         if settled := decision_of(assessment):
             return await self._reviews.record(waiting, settled)

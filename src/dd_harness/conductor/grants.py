@@ -23,7 +23,7 @@ from dd_harness.domain.principal import Principal
 from dd_harness.domain.request import Request
 from dd_harness.domain.usage import AT_MOST, COUNTED, Tokens, Usage
 from dd_harness.ledger.kinds import GRANT, GrantBody
-from dd_harness.ledger.view import View, keyed_hash
+from dd_harness.ledger.view import View
 from dd_harness.sources.table import Pinned, SearchTooSlow, Source
 from dd_harness.upstream.chat import DATA_URL, ChatRequest, Emit, ModelReply
 from dd_harness.upstream.models import Target, model_call_of, reachable
@@ -139,10 +139,7 @@ class Grant:
         return asyncio.get_running_loop().time() if busy else self._used_at
 
     def storable(self, digest: str) -> str:
-        """The hash of some of the run's text, in the form that the ledger may keep."""
-        if self.run.case.profile.privacy.stored:
-            return keyed_hash(self.recorder.keys, self.run.id, digest)
-        return digest
+        return self.recorder.storable(self.run, digest)
 
     def witness(self, name: str, start: str, attributes: Json) -> None:
         self._used_at = asyncio.get_running_loop().time()

@@ -9,6 +9,7 @@ import orjson
 
 from dd_harness.base.errors import Refused
 from dd_harness.conductor.grants import Invoke
+from dd_harness.conductor.recorder import Recorder
 from dd_harness.conductor.run import Run
 from dd_harness.domain.events import AgentFailed
 from dd_harness.domain.failure import Referral
@@ -72,7 +73,9 @@ def _status(envelope: Json) -> str:
 _PARTS = ("verdict", "findings", "risk", "rationale")
 
 
-async def assess(run: Run, invoke: Invoke, referral: Referral, held: Json | None) -> Json | None:
+async def assess(
+    run: Run, invoke: Invoke, recorder: Recorder, referral: Referral, held: Json | None
+) -> Json | None:
     """The assessment, for stewards. It is asked only of a referral, so it overturns no denial."""
     case, assessor = run.case, run.case.profile.assessor
     named = assessor and case.terms.action_class in assessor.action_classes
@@ -88,7 +91,7 @@ async def assess(run: Run, invoke: Invoke, referral: Referral, held: Json | None
     with run.slot.lent():
         envelope = await consult(run, invoke, assessor.agent, assessor.timeout_s, asked)
     about = {"assessor": assessor.agent, "invocation_id": envelope.get("invocation_id")}
-    about["asked_digest"] = content_hash(asked)
+    about["asked_digest"] = recorder.storable(run, content_hash(asked))
     payload = _spelt_out(envelope.get("payload") or {})
     answered = envelope.get("outcome", {}).get("status") == "succeeded"
     if not answered or any(part not in payload for part in _PARTS):

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
@@ -16,6 +16,7 @@ from dd_harness.domain.events import Agent
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.request import Request
 from dd_harness.ledger.keys import Keys
+from dd_harness.ledger.kinds import Opening
 from dd_harness.ledger.record import WAITING, WORKING, Record, opening_in
 from dd_harness.ledger.store import Query, Store
 from dd_harness.ledger.view import owner_of
@@ -52,6 +53,22 @@ def fingerprint(keys: Keys, request: Request, headers: Mapping[str, str] | None)
     """Keyed, since a plain hash would let a reader of the ledger test guesses at the request."""
     telling = {name: text for name, text in (headers or {}).items() if name not in _OF_THE_TRACE}
     return keys.pseudonym("request", request.digest(telling))
+
+
+def _repeats(keys: Keys, first: Opening, request: Request, agent: Agent | None) -> bool:
+    """Whether a request is the one with which a stored run began."""
+    kept = Request(**first["request"])
+    asked = first.get("request_digest") or fingerprint(keys, kept, None)
+    if asked == fingerprint(keys, request, forwarded(request, agent)):
+        return True
+    # An early ledger's digest leaves out options and metadata, even of a request that had them.
+    had_more = kept.digest() != _bare(kept).digest()
+    return had_more and asked == fingerprint(keys, _bare(request), None)
+
+
+def _bare(request: Request) -> Request:
+    parts = {name: value for name, value in request.message.items() if name == "parts"}
+    return replace(request, options={}, message=parts)
 
 
 class Repeats:
@@ -103,10 +120,7 @@ class Repeats:
         if holder is None:
             return Claim((key,))
         first = opening_in(holder)
-        asked = first and (
-            first.get("request_digest") or fingerprint(keys, Request(**first["request"]), None)
-        )
-        if not request.step and asked != fingerprint(keys, request, forwarded(request, agent)):
+        if not request.step and not (first and _repeats(keys, first, request, agent)):
             detail = "this idempotency key was used for another request; use a new key"
             raise Refused("idempotency-conflict", detail)
         with once_begun(str(holder.run)):

@@ -40,7 +40,7 @@ from dd_harness.ledger.kinds import (
 )
 from dd_harness.ledger.record import WAITING, WORKING, Record
 from dd_harness.ledger.store import Conflict, Reader, Store
-from dd_harness.ledger.view import citing, context_of, in_project, owner_of, tenant_of
+from dd_harness.ledger.view import citing, context_of, in_project, keyed_hash, owner_of, tenant_of
 from dd_sdk.documents import Json
 
 _TYPED_ERRORS = frozenset({*range(-32009, -32000), -32602})
@@ -175,6 +175,10 @@ class Recorder:
             if conflict.what != "counter":
                 raise
             raise Refused("budget-exceeded", charge.refusal(conflict.name).detail) from None
+
+    def storable(self, run: Run, digest: str) -> str:
+        """The hash of some of the run's text, in the form that the ledger may keep."""
+        return keyed_hash(self.keys, run.id, digest) if run.case.profile.privacy.stored else digest
 
     def scoped_key(self, run: Run, key: object) -> str:
         """An idempotency key that has a meaning only within one run."""

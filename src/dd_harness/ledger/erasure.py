@@ -30,7 +30,6 @@ from dd_harness.ledger.feature_kinds import (
     EvaluationEndFacts,
     EvaluationStart,
     StoredCase,
-    StoredResult,
     evaluation_key,
     feedback_prefix,
 )

@@ -266,4 +266,4 @@ class Record:
         return next((body for body in bodies if body and "reply" in body), None)
 
     def of_kind(self, kind: kinds.EntryKind[F, B]) -> list[Entry[F, B]]:
-        return kind.among(self.entries)
+        return kinds.EntryKind.among(kind, self.entries)

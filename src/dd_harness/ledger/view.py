@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 from dd_harness.domain.answer import Output
 from dd_harness.domain.principal import Principal
@@ -51,10 +52,34 @@ def keyed_hash(keys: Keys, invocation_id: str, digest: str) -> str:
 
 
 def unnamed(envelope: Json) -> Json:
-    """A child's envelope as the agent that delegated gets it."""
+    """A child's envelope as the agent that delegated gets it, with the caller's name nowhere.
+
+    The envelopes that it quotes lose the name too, and are cited by their new hashes, since
+    guesses at the name could be tested against the old ones.
+    """
     who = {"principal_id": "urn:dd-harness:caller", "name": "The caller"}
-    like = {name: envelope["acting_for"][name] for name in ("principal_kind", "assurance")}
-    return envelope | {"acting_for": who | like}
+    who |= {name: envelope["acting_for"][name] for name in ("principal_kind", "assurance")}
+    if not envelope.get("children"):
+        return envelope | {"acting_for": who}
+    hashes: dict[str, str] = {}
+
+    def renamed(value: Any) -> Any:
+        if isinstance(value, list):
+            return [renamed(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        made = {name: renamed(item) for name, item in value.items()}
+        if "acting_for" in value and "invocation_id" in value:
+            made["acting_for"] = who
+        if isinstance(old := value.get("content_hash"), str):
+            if made.get("content") != value.get("content"):
+                hashes[old] = content_hash(made["content"])
+            made["content_hash"] = hashes.get(old, old)
+        return made
+
+    renamed(envelope)  # a citation may come before the content, which gives its new hash
+    whole: Json = renamed(envelope)
+    return whole
 
 
 def citing(keys: Keys, source_id: str) -> str:
