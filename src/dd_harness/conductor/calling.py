@@ -31,7 +31,7 @@ from dd_harness.domain.failure import Failure
 from dd_harness.ledger.kinds import INTENT, RELEASE
 from dd_harness.ledger.store import Conflict
 from dd_harness.ledger.view import unnamed
-from dd_harness.upstream.a2a import Pieces, scrubbed
+from dd_harness.upstream.redaction import Pieces, scrubbed
 from dd_sdk.documents import Json
 from dd_sdk.hashing import content_hash
 
@@ -267,6 +267,7 @@ class Caller:
             request.headers,
             repeatable=run.agent.options.idempotent and not case.standing.approved,
             stopped=run.stopped,
+            delegated=lambda: bool(run.children or run.live_children),
             caller=(case.principal.via or case.principal).key,
             grant=LocalGrant(grant) if grant else None,
         )

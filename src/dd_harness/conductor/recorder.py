@@ -281,7 +281,7 @@ class Recorder:
         """A step's denial counts once, as that of its workflow."""
         denied = record.problem in DENIALS and record.kind != "step"
         if denied and profile.denial_circuit.counts(record.principal, self._shared):
-            await Circuits(self.store).denied(profile.denial_circuit, record.facts, record.id)
+            await Circuits(self.store).count_denial(profile.denial_circuit, record)
 
     async def _continue(self, record: Record, draft: Draft) -> Record:
         record = await record.extended(self.store, draft)

@@ -11,7 +11,7 @@ from dd_harness.base.jobs import Background, Grouped
 from dd_harness.conductor.calling import LATE_ANSWER_S
 from dd_harness.conductor.snapshot import Snapshot
 from dd_harness.ledger import manifests
-from dd_harness.ledger.entries import Entry
+from dd_harness.ledger.feature_kinds import Publication
 from dd_harness.ledger.kinds import RELOAD, ActorBody, ActorFacts
 from dd_harness.ledger.store import Store
 
@@ -58,7 +58,7 @@ class Snapshots:
         if cause := await self._looks.ask(None):
             raise Behind(cause)
 
-    async def follow(self, publication: Entry) -> None:
+    async def follow(self, publication: Publication) -> None:
         """Switch to a publication that this process has just recorded."""
         self._due = max(self._due, manifests.number_of(publication))
         if self._in_force.shared:

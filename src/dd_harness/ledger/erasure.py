@@ -97,9 +97,6 @@ def under_way(name: str) -> Iterator[None]:
         running_here.discard(name)
 
 
-key = evaluation_key
-
-
 async def ending(store: Reader, name: str) -> EvaluationEnd | None:
     """The entry that holds an ended evaluation's report now."""
     entry = await EVALUATION_END.holder(store, evaluation_key(name, "end"))

@@ -1,18 +1,36 @@
 """Signed statements about the ledger: receipts, checkpoints, and one key's word for the next."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
-import jwt
+import orjson
+from joserfc import jws
+from joserfc.errors import JoseError
+from joserfc.jwk import OKPKey
 
 from dd_harness.base.errors import HarnessError
 from dd_harness.ledger.entries import FORMAT, Entry, Head
 from dd_harness.ledger.keys import Keys
+from dd_harness.ledger.kinds import Facts
 from dd_sdk.documents import Json
 
 RECEIPT = "dd-receipt+jwt"
 CHECKPOINT = "dd-checkpoint+jwt"
 SUCCESSION = "dd-key+jwt"
 CHECKPOINT_FILE = "checkpoint.jws"
+
+_MALFORMED = (JoseError, AttributeError, KeyError, TypeError, ValueError)
+
+
+class _Registry(jws.JWSRegistry):
+    max_payload_length = 2**24  # a checkpoint names every chain
+
+    def get_alg(self, name: str) -> Any:
+        """The ledger's tokens say `EdDSA`, an older name for which joserfc prints a warning."""
+        return super().get_alg("Ed25519" if name == "EdDSA" else name)
+
+
+_REGISTRY = _Registry(algorithms=["Ed25519"])
 
 
 class BadSignature(HarnessError):
@@ -25,9 +43,9 @@ def receipt(keys: Keys, ledger_id: str, entry: Entry, released: Mapping[str, str
     return keys.sign({"v": FORMAT, "ledger": ledger_id, **place, **released}, RECEIPT)
 
 
-def is_ours(keys: Keys, entry: Entry) -> bool:
+def is_ours(keys: Keys, entry: Entry[Facts]) -> bool:
     """A receipt is signed whenever it is read, so it must not vouch for whatever the disk holds."""
-    return bool(entry.facts.get("mac") == keys.mac(entry.run or "", entry.prev, entry.body_digest))
+    return entry.facts.get("mac") == keys.mac(entry.run or "", entry.prev, entry.body_digest)
 
 
 def checkpoint(keys: Keys, ledger_id: str, heads: Mapping[str, Head], at: str) -> str:
@@ -42,28 +60,32 @@ def succession(keys: Keys, ledger_id: str, successor: Json) -> str:
 def heads_named(token: str, typ: str) -> dict[str, Head]:
     """The entries that a receipt or checkpoint names. Its signature is not looked at."""
     try:
-        _check_type(token, typ)
-        claims = jwt.decode(token.strip(), options={"verify_signature": False})
+        claims = orjson.loads(_parts(token, typ).payload)
         chains = {claims["chain"]: claims} if typ == RECEIPT else claims["chains"]
         return {str(name): Head(int(at["seq"]), str(at["hash"])) for name, at in chains.items()}
-    except (jwt.PyJWTError, AttributeError, KeyError, TypeError, ValueError):
+    except _MALFORMED:
         raise BadSignature("it is not a whole signed token") from None
 
 
 def claims_of(token: str, typ: str, public_keys: Sequence[Json]) -> Json:
     """The claims of a receipt or checkpoint, once its signature holds."""
     try:
-        kid = _check_type(token, typ).get("kid")
+        signed = _parts(token, typ)
+        kid = signed.headers().get("kid")
         key = next((key for key in public_keys if key.get("kid") == kid), None)
         if key is None:
             raise BadSignature(f"it is signed by an unknown key, {kid!r}")
-        return jwt.decode(token.strip(), jwt.PyJWK(key), algorithms=["EdDSA"])
-    except (jwt.PyJWTError, TypeError, ValueError) as error:
+        public = OKPKey.import_key({name: key[name] for name in ("kty", "crv", "x")})
+        if not jws.validate_compact(signed, public, registry=_REGISTRY):
+            raise BadSignature("its signature does not hold")
+        claims: Json = orjson.loads(signed.payload)
+        return claims
+    except _MALFORMED as error:
         raise BadSignature(f"its signature does not hold ({error})") from None
 
 
-def _check_type(token: str, typ: str) -> Json:
-    header = jwt.get_unverified_header(token.strip())
-    if header.get("typ") != typ:
-        raise BadSignature(f"its type is {header.get('typ')!r}, not {typ!r}")
-    return header
+def _parts(token: str, typ: str) -> jws.CompactSignature:
+    signed = jws.extract_compact(token.strip().encode(), registry=_REGISTRY)
+    if (found := signed.headers().get("typ")) != typ:
+        raise BadSignature(f"its type is {found!r}, not {typ!r}")
+    return signed
