@@ -53,8 +53,22 @@ class _OnDemand(TyperGroup):
             module = import_module(f"{__name__}.{COMMANDS[args[0]][0]}")
             command = typer.main.get_group(module.app).commands[args[0]]
             command.help = command.help or COMMANDS[args[0]][1]
+            _hide_flag_types(command, ctx)
             self.add_command(command)
         return super().resolve_command(ctx, args)
+
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        _hide_flag_types(self, ctx)
+        super().format_help(ctx, formatter)
+
+
+def _hide_flag_types(command: Any, ctx: Any) -> None:
+    """Typer's help would show `<bool>` beside a flag, which takes no value."""
+    for option in command.get_params(ctx):
+        if getattr(option, "is_flag", False):
+            option.metavar = ""
+    for below in getattr(command, "commands", {}).values():
+        _hide_flag_types(below, ctx)
 
 
 app = typer.Typer(

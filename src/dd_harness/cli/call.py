@@ -75,7 +75,8 @@ def summary(envelope: Envelope) -> Iterator[tuple[str, str]]:
         status = outcome.status if outcome.final else "waiting"
         yield status, (outcome.statement or "") + " (degraded)" * outcome.degraded
     for finding in envelope.checks.grounding:
-        yield f"rule {finding.rule}", f"{finding.place}: {finding.cause}"
+        said = problem and finding.cause in problem.detail
+        yield f"rule {finding.rule}", f"at {finding.place}" + ("" if said else f": {finding.cause}")
     for cited in envelope.checks.sources:
         if cited.source_id:
             how = f", retrieval {cited.retrieval}" if cited.retrieval else ""
