@@ -32,8 +32,6 @@ from dd_harness.domain.failure import Failure
 from dd_harness.upstream.agents_file import AgentEntry
 from dd_harness.upstream.breaker import Breaker
 from dd_harness.upstream.discovery import Discovery, Endpoint, Link
-from dd_harness.upstream.redaction import Pieces as Pieces
-from dd_harness.upstream.redaction import scrubbed as scrubbed
 from dd_sdk.documents import DocumentError, Json
 
 Health = Literal["disabled", "unknown", "up", "down", "open", "half-open"]
