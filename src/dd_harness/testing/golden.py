@@ -29,6 +29,7 @@ from dd_harness.domain.failure import Failure
 from dd_harness.domain.request import Request
 from dd_harness.ledger import listing
 from dd_harness.ledger.jsonl import INDEX_FILE, LEDGER_DIR
+from dd_harness.ledger.kinds import DOCUMENT
 from dd_harness.ledger.record import WAITING, Record
 from dd_harness.ledger.store import Query, Reader
 from dd_harness.ledger.view import View, owner_of
@@ -479,10 +480,10 @@ async def _beyond_replay(store: Reader, record: Record) -> str | None:
 
 
 async def _document(store: Reader, digest: str) -> Json:
-    entry = await store.holder(document_key(digest))
+    entry = await DOCUMENT.holder(store, document_key(digest))
     if entry is None or entry.body is None:
         raise HarnessError(f"the ledger lacks the document {digest}", "run `dd-harness verify`")
-    return dict(entry.body)
+    return entry.body
 
 
 def _spans(record: Record) -> list[Json]:
