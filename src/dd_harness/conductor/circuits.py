@@ -57,9 +57,6 @@ class Circuits:
         _, until = await self._last(owner, agent)
         return until if until and until > stamp() else None
 
-    async def denied(self, options: DenialCircuit, facts: object, invocation_id: str) -> None:
-        await self.count_denial(options, Record(await self._store.entries(invocation_id)))
-
     async def count_denial(self, options: DenialCircuit, run: Record) -> None:
         """Trips the circuit of a denied run, if it has had too many denials since it closed."""
         number, since = await self._last(run.owner, run.agent_id)

@@ -22,7 +22,6 @@ from dd_harness.ledger.feature_kinds import (
     StoredReport,
     evaluation_key,
 )
-from dd_harness.ledger.kinds import ActorBody
 from dd_harness.ledger.store import Conflict, Query, Reader, Store
 from dd_harness.ledger.view import owner_of, tenant_of
 from dd_harness.releases.report import Report, side_by_side
@@ -62,9 +61,7 @@ async def cancel(store: Store, caller: Principal, name: str, lives: Lives) -> Re
         keys = [evaluation_key(name, "stop")]
         with suppress(Conflict):
             await store.append(
-                EVALUATION_STOP.draft(
-                    {"by": who["by"], "id": name, "keys": keys}, cast(ActorBody, body)
-                )
+                EVALUATION_STOP.draft({"by": who["by"], "id": name, "keys": keys}, body)
             )
     while report.state == "running" and time.monotonic() < deadline:
         await asyncio.sleep(0.2)

@@ -120,7 +120,7 @@ class Governed:
 
     async def write(self, key: str, value: Json) -> None:
         self._grant.check_alive()
-        await self._grant.recorder.note(self._run, STEP, {}, {"key": key, "value": value})
+        await self._grant.recorder.write(self._run, STEP.draft({}, {"key": key, "value": value}))
 
     async def read_cards(self, step: Step, members: Sequence[Member]) -> None:
         """Only an agent's card says that it can spend through other agents."""
