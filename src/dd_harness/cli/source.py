@@ -17,6 +17,7 @@ import typer
 from dd_harness.audit.source_changes import Change, changes, citing_runs
 from dd_harness.base.clock import now
 from dd_harness.base.errors import HarnessError
+from dd_harness.base.urls import without_query
 from dd_harness.cli.access import Access, Remote, path_of
 from dd_harness.cli.shared import (
     AsJson,
@@ -33,7 +34,7 @@ from dd_harness.cli.shared import (
 )
 from dd_harness.ledger.store import Reader
 from dd_harness.settings import Settings
-from dd_harness.sources.library import Sources, shown
+from dd_harness.sources.library import Sources
 from dd_harness.sources.pins import Format, Pin, Reading, pin_named
 from dd_harness.sources.table import MAX_HITS, Pinned, Source
 from dd_sdk.documents import Json
@@ -397,7 +398,7 @@ def opened(settings: Settings) -> Iterator[Sources]:
 
 
 def _described(pin: Pin, records: int) -> Json:
-    url = shown(pin.url) if pin.url else None
+    url = without_query(pin.url) if pin.url else None
     about = pin.model_dump(mode="json", exclude={"read_as"}) | {"url": url, "records": records}
     return {"snapshot_ref": pin.snapshot_refs[0], **about}
 
