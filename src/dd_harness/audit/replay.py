@@ -306,7 +306,7 @@ class Replayer:
         parent = await Record.load(self._store, opening["parent"])
         if parent is None or parent.erased:
             raise _Unreplayable("the run that delegated it is erased")
-        return "external" in parent.opening
+        return parent.external
 
     async def _case(self, attempt: _Attempt, other: Profile | None, notes: list[str]) -> Case:
         opening = attempt.opening

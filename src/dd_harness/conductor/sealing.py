@@ -35,7 +35,7 @@ async def seal(store: Store, invocation_id: str, request: Request) -> None:
 async def request_of(store: Reader, record: Record, agent: Agent | None) -> Request | None:
     """The request as it was asked, or `None` where that was not kept."""
     stored = record.request
-    headers_known = "forwarded" in record.opening or forwarded(stored, agent) is None
+    headers_known = record.forwarded is not None or forwarded(stored, agent) is None
     if not record.request_is_partial:
         return stored if headers_known else None
     entry = await SEALED.holder(store, _key(record.id))

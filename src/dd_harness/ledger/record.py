@@ -224,6 +224,16 @@ class Record:
         return self.opening.get("earlier", {})
 
     @property
+    def external(self) -> bool:
+        """Whether its agent was outside the institution's boundary."""
+        return "external" in self.opening
+
+    @property
+    def forwarded(self) -> list[str] | None:
+        """The names of the headers that its agent was sent, if it is ever sent any."""
+        return self.opening.get("forwarded")
+
+    @property
     def is_plain(self) -> bool:
         return "grounding_mode" not in self.opening
 
