@@ -159,9 +159,6 @@ class Recorder:
         self._live.publish(run.place.task_id, run.began(), run)
         return None
 
-    async def note(self, run: Run, kind: str, facts: Json, body: Json) -> None:
-        await self.write(run, Draft(str(kind), run.id, facts, body))
-
     async def write(self, run: Run, draft: Draft, charge: budgets.Charge | None = None) -> None:
         """Write an entry in the course of a call, even if its writer is interrupted."""
         await asyncio.shield(
