@@ -25,18 +25,13 @@ SILENCE_S = 30
 DEADLINE_S = 1800
 
 
-def shown(url: str) -> str:
-    """A URL without its query, where a signed one has its secret."""
-    return without_query(url)
-
-
 def download(url: str, to: Path, sha256: str | None = None, cap: int = MAX_BYTES) -> None:
     """Write the whole file, and with `sha256` the right one, or nothing."""
     private_directory(to.parent)
     with replacing(to, mode=PRIVATE) as file:
         found = http.blocking(_fetch(url, file.write, cap))
         if sha256 not in (None, found):
-            cause = f"{shown(url)} has the sha256 {found}, not its pin {sha256}"
+            cause = f"{without_query(url)} has the sha256 {found}, not its pin {sha256}"
             raise HarnessError(cause, "if it has changed, pin it under a new snapshot ref")
 
 
@@ -77,7 +72,7 @@ async def _fetch(url: str, write: Callable[[bytes], object], cap: int) -> str:
 
 
 def _failed(url: str, cause: str) -> HarnessError:
-    return HarnessError(f"{shown(url)} cannot be downloaded ({cause})", "check the URL")
+    return HarnessError(f"{without_query(url)} cannot be downloaded ({cause})", "check the URL")
 
 
 class Sources:

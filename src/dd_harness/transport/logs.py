@@ -52,20 +52,20 @@ class Log(logging.Handler):
         """A line for each envelope. It skips `logging`, which would cost several times as much."""
         if not isinstance(update, Record) or update.entries[-1].kind not in ANSWERS:
             return
-        facts, opening, at = update.facts, update.opening, update.entries[-1].at
-        fields = {
+        opening, at = update.opening, update.entries[-1].at
+        fields: dict[str, object] = {
             "time": at,
             "level": "info",
             "logger": "dd_harness.runs",
-            "message": f"run {facts['status']}",
-            "trace_id": opening.get("trace_id"),
+            "message": f"run {update.status}",
+            "trace_id": update.trace_id,
             "invocation_id": update.id,
-            "agent": facts["agent"],
-            "outcome": facts["status"],
+            "agent": update.agent_id,
+            "outcome": update.status,
         }
-        for name in ("problem", "parent"):
-            if name in facts:
-                fields[name] = facts[name]
+        for name, value in (("problem", update.problem), ("parent", update.parent)):
+            if value:
+                fields[name] = value
         if opening:
             took = time.time() - datetime.fromisoformat(opening["at"]).timestamp()
             fields["duration_ms"] = round(took * 1000, 1)

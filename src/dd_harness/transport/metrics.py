@@ -21,6 +21,7 @@ from dd_harness.conductor.harness import Harness
 from dd_harness.conductor.recorder import REFERRED
 from dd_harness.conductor.run import Update
 from dd_harness.domain.usage import COUNTED, Usage
+from dd_harness.ledger.kinds import Opening
 from dd_harness.ledger.record import WAITING, Record
 from dd_harness.ledger.store import Query
 from dd_harness.ledger.view import tenant_of
@@ -85,17 +86,14 @@ class Metrics:
     def hear(self, task_id: str, update: Update) -> None:
         if not isinstance(update, Record) or update.entries[-1].kind != "result":
             return
-        facts = update.facts
-        if "evaluation" in facts:
+        if update.evaluation:
             return
-        known = facts["tenant"] in self._tallies or len(self._tallies) < MAX_TENANTS
-        tally, agent = self._tallies[facts["tenant"] if known else ""], facts["agent"]
-        tally.counts["dd_runs", agent, facts["status"], facts.get("problem") or ""] += 1
-        spans = (update.entries[-1].body or {}).get("spans", ())
-        _time_steps(tally, agent, update.opening, spans)
+        known = update.tenant in self._tallies or len(self._tallies) < MAX_TENANTS
+        tally, agent = self._tallies[update.tenant if known else ""], update.agent_id
+        tally.counts["dd_runs", agent, update.status or "", update.problem or ""] += 1
+        _time_steps(tally, agent, update.opening, update.spans)
         # A held answer's model calls are in its referral, and again in an approved result.
-        held = [e.body for e in update.of_kind("referral") if e.body and "reply" in e.body]
-        for span in held[-1]["spans"] if held else spans:
+        for span in held["spans"] if (held := update.held) else update.spans:
             if span["name"] == "chat" and span["origin"] == "witnessed":
                 _count_usage(tally, agent, span["attributes"])
 
@@ -120,7 +118,7 @@ class Metrics:
             (run.agent.name,)
             for run in harness.live.runs.values()
             if tenant is None or tenant == tenant_of(store.keys, run.case.principal)
-            if not (run.entries and "evaluation" in run.entries[0].facts)
+            if not (run.entries and run.case.principal.evaluation)
         )
         health: dict[Series, float] = {
             (agent.name, state): getattr(agent, "health", "up") == state
@@ -159,7 +157,7 @@ class _Collected:
         return self.families
 
 
-def _time_steps(tally: _Tally, agent: str, opening: Json, spans: Sequence[Json]) -> None:
+def _time_steps(tally: _Tally, agent: str, opening: Opening, spans: Sequence[Json]) -> None:
     read, end = datetime.fromisoformat, None
     for span in spans:
         if span["origin"] == "harness":

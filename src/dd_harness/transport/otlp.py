@@ -25,7 +25,8 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from dd_harness.conductor.guards import decision_of
 from dd_harness.conductor.run import Live, Update
-from dd_harness.ledger.record import ANSWERS, Record
+from dd_harness.ledger.kinds import REFERRAL, RESULT, RunFacts
+from dd_harness.ledger.record import ANSWERS, Record, answer_in, opening_in
 from dd_sdk.documents import Json
 
 _SCOPE = InstrumentationScope("dd-harness", version("dd-harness"))
@@ -42,7 +43,7 @@ class Attempt:
     invocation_id: str
     agent: str
     opening: Json
-    facts: Json
+    facts: RunFacts
     spans: Sequence[Json]
     end: str
     durable_ns: int | None = None
@@ -51,21 +52,25 @@ class Attempt:
 
 def new_attempts(record: Record) -> list[Attempt]:
     """That of the newest entry, and any that nobody heard of because an assessor settled it."""
-    attempts, opening, held = [], {}, False
+    attempts: list[Attempt] = []
+    opening: Json = {}
+    held = False
     for entry in record.entries:
-        body = entry.body or {}
-        if "run" in body:
-            opening = {name: body["run"].get(name) for name in _OPENING}
-        if entry.kind not in ANSWERS or not opening:
+        if began := opening_in(entry):
+            opening = {name: began.get(name) for name in _OPENING}
+        answer, referral = answer_in(entry), REFERRAL.of(entry)
+        if answer is None or not opening:
             continue
-        spans = [s for s in body.get("spans", ()) if not held or s["origin"] == "harness"]
-        attempt = Attempt(record.id, record.facts["agent"], opening, entry.facts, spans, entry.at)
+        spans = answer.body.get("spans", []) if answer.body else []
+        spans = [s for s in spans if not held or s["origin"] == "harness"]
+        attempt = Attempt(record.id, record.agent_id, opening, answer.facts, spans, entry.at)
         if entry is record.entries[-1]:
             attempt.durable_ns = time.time_ns()
-        if attempt.durable_ns or decision_of(body.get("assessment")):
+        assessment = referral.body["assessment"] if referral and referral.body else None
+        if attempt.durable_ns or decision_of(assessment):
             attempts.append(attempt)
-        held = held or "reply" in body
-        if entry.kind != "result":  # a rejection or an expiry has no opening of its own
+        held = held or "reply" in (answer.body or ())
+        if entry.kind != RESULT:  # a rejection or an expiry has no opening of its own
             after = {"parent_span_id": opening["span_id"], "span_id": _new_id(), "at": entry.at}
             opening = opening | after
     return attempts
@@ -202,10 +207,8 @@ class Exporter:
             entries = tuple(run.entries)
         if not entries:
             return run.request.traceparent if run else None
-        given: str | None = (
-            (entries[0].body or {}).get("run", {}).get("request", {}).get("traceparent")
-        )
-        return given
+        first = opening_in(entries[0])
+        return first["request"].get("traceparent") if first else None
 
     def _work(self) -> None:
         while not self._closing or self._waiting:
