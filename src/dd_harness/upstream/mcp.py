@@ -1,0 +1,408 @@
+"""One connection to an MCP server, through the official SDK, over streamable HTTP or stdio.
+
+The harness declares no capability, so a server can ask it for no sampling, elicitation or roots.
+As for agents, a failure's `detail` quotes nothing, and what the server said goes in `found`.
+"""
+
+import asyncio
+import logging
+import os
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from importlib.metadata import version
+from typing import Any, cast
+
+import anyio
+import httpx2
+import orjson
+from mcp import (
+    Client,
+    ConnectionClosedError,
+    MCPError,
+    SessionNotFoundError,
+    StdioServerParameters,
+    stdio_client,
+    types,
+)
+from mcp.client.streamable_http import streamable_http_client
+from mcp.types.version import MODERN_PROTOCOL_VERSIONS
+from pydantic import TypeAdapter, ValidationError
+
+from dd_harness.base import http
+from dd_harness.base.config import Mistake
+from dd_harness.base.retry import REFUSED
+from dd_harness.base.scrub import scrub
+from dd_harness.domain import a2a
+from dd_harness.domain.events import AgentFailed, Call
+from dd_harness.upstream.agents_file import AgentEntry
+from dd_harness.upstream.discovery import Link
+from dd_harness.upstream.tools import artifact_of
+from dd_harness.upstream.tools_file import ServerEntry
+from dd_sdk.documents import DocumentError, Json, parse
+
+MAX_TOOLS = 10_000
+MAX_PAGES = 1000
+CLOSE_S = 1.0
+"""How long a server has to hear that its session has ended."""
+STDERR_BYTES = 2000
+
+_WATCHED = (
+    '(while kill -0 "$PPID" && kill -0 "$$"; do sleep 1; done; kill -s KILL -- "-$$")'
+    ' </dev/null >/dev/null 2>&1 & exec "$@"'
+)
+"""Runs a command, and ends its process group once it or the harness is gone, however that came."""
+
+_NOT_BEGUN = frozenset({types.METHOD_NOT_FOUND, types.INVALID_PARAMS, types.HEADER_MISMATCH})
+"""The errors with which a server turns a call away before its tool runs."""
+_ASKS_BACK = frozenset({types.MISSING_REQUIRED_CLIENT_CAPABILITY, types.URL_ELICITATION_REQUIRED})
+_NEEDS_INPUT = "the tool asks for sampling, elicitation or roots, which the harness does not pass"
+_AS_SENT = TypeAdapter[Any](Json)
+
+# The SDK logs what it cannot parse, secrets and all. Each such failure is recorded from here.
+logging.getLogger("mcp.client").setLevel(logging.CRITICAL)
+
+
+class Connection:
+    """The SDK's client must be entered and left in one task, which is the one that runs `hold`."""
+
+    def __init__(self, entry: ServerEntry) -> None:
+        self.in_doubt = False
+        """Its tools may have changed, or the server may have gone, since they were listed."""
+        self._entry = entry
+        self._client = asyncio.Future[Client | AgentFailed]()
+        self._calls: list[Call] = []
+        self._retired = False
+        self._released = asyncio.Event()
+        self._scope = anyio.CancelScope()  # unlike a task's cancellation, it lets the SDK clean up
+        self._secrets: Callable[[], tuple[str, ...]] = tuple
+        self._stderr = b""
+
+    @property
+    def awaited(self) -> bool:
+        """Whether a call is under way for whose answer somebody still waits."""
+        return any(not call.stopped.done() for call in self._calls)
+
+    async def hold(self) -> None:
+        """Connect, and stay connected until `retire`."""
+        try:
+            with self._failing(), self._scope:
+                async with AsyncExitStack() as stack:
+                    await self._connect(stack)
+                    await self._released.wait()
+        except AgentFailed as failed:
+            if not self._client.done():
+                self._client.set_result(failed)
+        finally:
+            self.in_doubt = True
+            if not self._client.done():
+                self._client.set_result(AgentFailed("agent-unavailable", "the harness is stopping"))
+
+    def retire(self, *, at_once: bool = False) -> None:
+        """Close, once the calls under way have been answered."""
+        self._retired = True
+        if not self._client.done():
+            self._scope.cancel()
+        if at_once or not self.awaited:
+            self._released.set()
+
+    async def tools(self) -> list[Json]:
+        """Raises `AgentFailed`."""
+        tools: list[Json] = []
+        with self._failing():
+            async with asyncio.timeout(self._entry.list_timeout_s):
+                client = await asyncio.shield(self._client)
+                if isinstance(client, AgentFailed):
+                    raise client
+                self.in_doubt, cursor = False, None
+                for _ in range(MAX_PAGES if client.server_capabilities.tools is not None else 0):
+                    page = await client.list_tools(cursor=cursor)
+                    tools += self._checked(
+                        [t.model_dump(by_alias=True, exclude_none=True) for t in page.tools]
+                    )
+                    if not (cursor := page.next_cursor) or len(tools) > MAX_TOOLS:
+                        break
+        if cursor or len(tools) > MAX_TOOLS:
+            detail = f"the tool server lists over {MAX_TOOLS} tools or {MAX_PAGES} pages"
+            raise AgentFailed("agent-error", detail)
+        return tools
+
+    async def call(self, tool: str, call: Call) -> Json:
+        """The result as the server sent it. The SDK's `call_tool` might send a call again."""
+        client = self._client.result()
+        assert isinstance(client, Client)
+        meta = cast(types.RequestParamsMeta, {"traceparent": call.traceparent})
+        arguments = call.message["parts"][0]["data"]
+        params = types.CallToolRequestParams(name=tool, arguments=arguments, _meta=meta)
+        self._calls.append(call)
+        call.stopped.add_done_callback(self._given_up)
+        try:
+            with self._failing(acting=True):
+                request = types.CallToolRequest(params=params)
+                return self._result(await client.session.send_request(request, _AS_SENT))
+        finally:
+            call.secrets.update(self._secrets())
+            call.stopped.remove_done_callback(self._given_up)
+            self._calls = [other for other in self._calls if other is not call]
+            if self._retired:
+                self.retire()
+
+    def _given_up(self, _: object) -> None:
+        self._doubt()
+        if self._retired:
+            self.retire()
+
+    def _doubt(self) -> None:
+        self.in_doubt = True
+
+    def _result(self, sent: Json) -> Json:
+        result: Json = self._checked(sent)
+        if result.pop("resultType", "complete") != "complete" or "content" not in result:
+            raise AgentFailed("agent-error", _NEEDS_INPUT, acted=True)
+        meta = result.pop("_meta", None) or {}
+        ours = ("dd.", types.SERVER_INFO_META_KEY)
+        if kept := {key: value for key, value in meta.items() if not key.startswith(ours)}:
+            result["_meta"] = kept
+        parts = artifact_of(result)["parts"]  # the SDK does not check that files are in base64
+        a2a.message({"messageId": "-", "role": "ROLE_AGENT", "parts": parts}, "content")
+        return result
+
+    def _checked(self, value: Any) -> Any:
+        """As strict JSON within the cap, and without the server's own credentials."""
+        written = orjson.dumps(value)
+        if len(written) > self._entry.max_reply_bytes:
+            raise http.TooLarge(self._entry.max_reply_bytes)
+        return scrub(parse(written), self._secrets())
+
+    async def _connect(self, stack: AsyncExitStack) -> None:
+        async def hear(message: object) -> None:
+            if isinstance(message, types.ToolListChangedNotification):
+                self._doubt()
+
+        client = Client(
+            self._over_http() if self._entry.url else self._over_stdio(),
+            client_info=types.Implementation(name="dd-harness", version=version("dd-harness")),
+            message_handler=hear,
+            cache=None,
+        )
+        await stack.enter_async_context(client)
+        offered = client.server_capabilities.tools
+        if offered and offered.list_changed and client.protocol_version in MODERN_PROTOCOL_VERSIONS:
+            stack.callback(asyncio.create_task(self._listen(client)).cancel)
+        self._client.set_result(client)
+
+    async def _listen(self, client: Client) -> None:
+        """Since 2026-07-28, a server tells of changes only to a client that subscribes."""
+        pause_s = 1.0
+        while True:
+            with suppress(Exception):  # the list is still refreshed by its age
+                async with client.listen(tools_list_changed=True) as changes:
+                    try:
+                        async for _ in changes:
+                            self._doubt()
+                    finally:
+                        self._doubt()
+            await asyncio.sleep(pause_s)
+            pause_s = min(2 * pause_s, self._entry.refresh_s)
+
+    @asynccontextmanager
+    async def _over_http(self) -> AsyncIterator[Any]:
+        entry = self._entry
+        assert entry.url
+        reached = {key: getattr(entry, key) for key in ("name", "url", "auth", "tls", "boundary")}
+        link = Link(AgentEntry(**reached), None)
+        self._secrets = lambda: link.secrets
+        transport = _Transport(link, entry.max_reply_bytes, self._doubt)
+        async with (
+            httpx2.AsyncClient(transport=transport, trust_env=False) as client,
+            streamable_http_client(
+                entry.url,
+                http_client=client,
+                max_sse_event_size=entry.max_reply_bytes,
+                keep_open_on_network_error=True,
+            ) as streams,
+        ):
+            yield streams
+
+    @asynccontextmanager
+    async def _over_stdio(self) -> AsyncIterator[Any]:
+        """The SDK adds only HOME, LOGNAME, PATH, SHELL, TERM and USER to the entry's `env`."""
+        entry, loop = self._entry, asyncio.get_running_loop()
+        assert entry.command
+        secrets = {k: v.read() for k, v in entry.env.items() if not isinstance(v, str)}
+        plain = {k: v for k, v in entry.env.items() if isinstance(v, str)}
+        self._secrets = lambda: tuple(secrets.values())
+        arguments = ["-c", _WATCHED, entry.name, *entry.command]
+        server = StdioServerParameters(
+            command="/bin/sh", args=arguments, env=plain | secrets, cwd=entry.cwd
+        )
+        reading, writing = os.pipe()
+        os.set_blocking(reading, False)
+
+        def keep_the_end() -> None:
+            with suppress(BlockingIOError):
+                self._stderr = (self._stderr + os.read(reading, 2**16))[-(2**16) :]
+
+        with open(reading, "rb"), open(writing, "w") as errors:
+            loop.add_reader(reading, keep_the_end)
+            try:
+                async with stdio_client(server, errors) as (read, write):
+                    yield _Noticed(read, self._doubt), write
+            finally:
+                loop.remove_reader(reading)
+                keep_the_end()
+
+    @contextmanager
+    def _failing(self, *, acting: bool = False) -> Iterator[None]:
+        """Raise whatever goes wrong as `AgentFailed`. `acting`: the block calls a tool."""
+        try:
+            yield
+        except AgentFailed:
+            raise
+        except Exception as error:
+            self._doubt()
+            slug, detail, sent, said = self._explained(error)
+            found = {"error": scrub(said, self._secrets())[-STDERR_BYTES:]}
+            raise AgentFailed(slug, detail, acted=acting and sent, found=found) from None
+
+    def _explained(self, error: BaseException) -> tuple[str, str, bool, str]:
+        """A problem's slug and detail, whether a tool may have run, and the cause."""
+        down, bad, server = "agent-unavailable", "agent-error", "the tool server"
+        match error:
+            case BaseExceptionGroup():
+                return self._explained(error.exceptions[0])
+            case ConnectionClosedError(__cause__=cause) | _Broken(__cause__=cause) if cause:
+                return self._explained(cause)
+            case TimeoutError() if not error.args:
+                limit = f"{self._entry.list_timeout_s:g} s (list_timeout_s)"
+                detail = f"{server} did not answer within {limit}"
+                return "agent-timeout", detail, True, self._with_stderr(detail)
+            case ConnectionClosedError():
+                said = "its program ended" if self._entry.command else error.message
+                return down, f"the connection to {server} broke", True, self._with_stderr(said)
+            case SessionNotFoundError():
+                return down, f"{server} has restarted", False, "it no longer knows the session"
+            case MCPError():
+                detail = f"{server} answered with error {error.code}"
+                detail = _NEEDS_INPUT if error.code in _ASKS_BACK else detail
+                said = f"error {error.code}: {error.message}"
+                return bad, detail, error.code not in _NOT_BEGUN, said
+            case _Status(status=status):
+                said = f"HTTP {status}" + "; check auth in tools.yaml" * (status in (401, 403))
+                sent = status >= 500 and status not in REFUSED
+                return down, f"{server} answered HTTP {status}", sent, said
+            case http.TooLarge():
+                return bad, f"{error} (max_reply_bytes)", True, str(error)
+            case ValidationError() | a2a.Malformed() | DocumentError() | orjson.JSONEncodeError():
+                return bad, f"the reply of {server} is not valid MCP", True, _fault_in(error)
+            case http.NoCredentials() | Mistake():
+                return down, f"the harness has no credentials for {server}", False, str(error)
+        if self._entry.command:
+            return down, f"{server} cannot be started", True, self._with_stderr(str(error))
+        sent = not http.never_sent(error)
+        detail = f"the connection to {server} broke" if sent else f"{server} cannot be reached"
+        return down, detail, sent, http.describe(error)
+
+    def _with_stderr(self, cause: str) -> str:
+        wrote = " ".join(scrub(self._stderr.decode(errors="replace"), self._secrets()).split())
+        return f"{cause}; it last wrote {wrote[-500:]!r}" if wrote else cause
+
+
+def _fault_in(error: Exception) -> str:
+    if isinstance(error, ValidationError):
+        first = error.errors()[0]
+        return f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+    return error.cause if isinstance(error, DocumentError) else str(error)
+
+
+class _Noticed:
+    """A read stream of the SDK's that tells when it has ended, as it does with its program."""
+
+    def __init__(self, stream: Any, ended: Callable[[], None]) -> None:
+        self._stream = stream
+        self._ended = ended
+
+    def __aiter__(self) -> "_Noticed":
+        return self
+
+    async def __anext__(self) -> Any:
+        return await anext(self._stream)
+
+    async def __aenter__(self) -> "_Noticed":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._ended()
+        await self._stream.aclose()
+
+
+class _Broken(httpx2.TransportError):
+    """Carries its cause through the SDK, which fails one request for it and stays open."""
+
+
+class _Status(httpx2.TransportError):
+    """An HTTP status that the SDK would report without its number."""
+
+    def __init__(self, status: int) -> None:
+        super().__init__(f"HTTP {status}")
+        self.status = status
+
+
+class _Transport(httpx2.AsyncBaseTransport):
+    """Sends the SDK's requests as an agent's are sent: same client, credentials and proxy rules."""
+
+    def __init__(self, link: Link, cap: int, lost: Callable[[], None]) -> None:
+        self._link = link
+        self._cap = cap
+        self._lost = lost
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        headers = {
+            name: value
+            for name, value in request.headers.items()
+            if name.startswith("mcp-") or name in ("accept", "content-type", "last-event-id")
+        }
+        try:
+            async with asyncio.timeout(CLOSE_S if request.method == "DELETE" else None):
+                url = str(request.url)
+                reply = await self._link.send(request.method, url, headers, request.content)
+        except (http.NoCredentials, *http.NETWORK_ERRORS) as error:
+            raise _Broken("it was not answered") from error
+        status = reply.status_code
+        # Some servers of 2025 answer 500 to the request that asks which versions they speak.
+        failed = status >= 500 and headers.get("mcp-method") != "server/discover"
+        if failed or status in (401, 403, 408, 413, 429):
+            reply.close()
+            raise _Status(status)
+        # A session's own stream lasts for as long as the server does.
+        lasting = request.method == "GET" and reply.is_success
+        body = _Body(reply, self._cap, self._lost if lasting else None)
+        kept = [(k, v) for k, v in reply.headers.items() if k.lower() in _OF_A_REPLY]
+        return httpx2.Response(status, headers=kept, stream=body)
+
+    async def aclose(self) -> None:
+        await self._link.close()
+
+
+_OF_A_REPLY = frozenset({"content-type", "location", "mcp-session-id"})
+
+
+class _Body(httpx2.AsyncByteStream):
+    def __init__(self, reply: http.Response, cap: int, ended: Callable[[], None] | None) -> None:
+        self._reply = reply
+        self._left = self._cap = cap
+        self._ended = ended
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        try:
+            async for chunk in self._reply.chunks:
+                self._left -= len(chunk)
+                if self._left < 0:
+                    raise http.TooLarge(self._cap)
+                yield chunk
+        except (http.TooLarge, *http.NETWORK_ERRORS) as error:
+            raise _Broken("its reply was cut off") from error
+
+    async def aclose(self) -> None:
+        self._reply.close()
+        if self._ended:
+            self._ended()
