@@ -33,14 +33,15 @@ from dd_harness.conductor.reviews import Reviews
 from dd_harness.conductor.run import Live
 from dd_harness.conductor.slots import Slots
 from dd_harness.conductor.snapshot import Snapshot
+from dd_harness.conductor.turns import Turns, takes_turns
 from dd_harness.domain.card import Card
 from dd_harness.domain.events import Agent
 from dd_harness.domain.profile import Profile
 from dd_harness.ledger import manifests
 from dd_harness.ledger.crates import CrateWriter
 from dd_harness.ledger.manifests import ReleaseFiles
-from dd_harness.ledger.record import Record
-from dd_harness.ledger.store import Store
+from dd_harness.ledger.record import WORKING, Record
+from dd_harness.ledger.store import Query, Store
 from dd_harness.settings import (
     Settings,
     has_ledger,
@@ -54,6 +55,7 @@ from dd_harness.upstream.a2a import RemoteAgent
 from dd_harness.upstream.agents_file import load_agents
 from dd_harness.upstream.local_agent import LocalAgent
 from dd_harness.upstream.models import Targets
+from dd_harness.upstream.tools import ToolServers
 from dd_harness.workflows.agent import Workflow, joined, load_workflows
 
 if TYPE_CHECKING:
@@ -111,12 +113,15 @@ def assemble(
     async def wake(record: Record) -> Record:
         return await recovery.act_on(record, lambda: resume(record))
 
-    grants = Grants(recorder, replicas)
+    grants = Grants(recorder, lambda: snapshots.current, replicas)
     caller = Caller(recorder, live, grants)
     recovery = Recovery(store, live, recorder, lambda: snapshots.current, resume, jobs, replicas)
     pauses = Pauses(store, live, recorder, wake, jobs)
     reviews = Reviews(
-        store, lambda: snapshots.current.profile, recovery.go_on, lambda: snapshots.current.agents
+        store,
+        lambda: snapshots.current.profile,
+        recovery.go_on,
+        lambda name, tool_of: snapshots.current.callee(name, tool_of),
     )
     conductor: Conductor = Conductor(
         _store=store,
@@ -143,6 +148,9 @@ def assemble(
         lifetime.attach(start=replicas.present, close=replicas.close)
     lifetime.attach(close=jobs.close)
     lifetime.attach(hear=pauses.hear, start=pauses.start, stop=pauses.close)
+    lifetime.attach(
+        start=partial(_suspect_busy, store, first, grants.turns), close=grants.turns.close
+    )
     lifetime.attach(start=recovery.start, stop=recovery.close)
     lifetime.attach(close=caller.close)
     if settings.write_crate:
@@ -171,6 +179,15 @@ def tell_of_reviews(harness: Harness, webhook: str | None, site_url: str | None)
         store, jobs = harness.store, harness.jobs
         notices = Notices(store, jobs, lambda: harness.snapshot.profile, webhook, site_url)
         harness.lifetime.attach(hear=notices.hear, chore=notices.keep_telling, close=notices.close)
+
+
+async def _suspect_busy(store: Store, snapshot: Snapshot, turns: Turns) -> None:
+    """An agent may still be at a run that the last process was cut off from."""
+    for agent in filter(takes_turns, snapshot.agents.values()):
+        working = await store.count(Query(agent=agent.name, states=[WORKING]))
+        last = await store.runs(Query(agent=agent.name), limit=1)
+        if working or (last and last[0].problem in ("run-interrupted", "agent-timeout")):
+            await turns.suspect(agent.name)
 
 
 def _replicas(settings: Settings, store: Store) -> "Replicas | None":
@@ -262,7 +279,15 @@ def snapshot_of(
     models = Targets.load(settings.models) if settings.models else Targets()
     if settings.workflows:
         agents |= load_workflows(settings.workflows, agents, models)
-    return Snapshot(profile, agents, sources, models)
+    tools = ToolServers.load(settings.tools) if settings.tools else ToolServers()
+    for agent in agents.values():
+        if tools.agent(agent.name):
+            raise HarnessError(f"the agent {agent.name!r} is named like a tool", "rename it")
+        if settings.database_url and takes_turns(agent):
+            cause = f"{agent.name!r} has a key and is not traced, so it takes one run at a time"
+            remedy = "start it under opentelemetry-instrument, and set `traced: true`"
+            raise HarnessError(f"{cause}, which replicas cannot ensure", remedy)
+    return Snapshot(profile, agents, sources, models, tools)
 
 
 def in_effect(snapshot: Snapshot, file: Path | None = None) -> Snapshot:
@@ -275,9 +300,18 @@ def in_effect(snapshot: Snapshot, file: Path | None = None) -> Snapshot:
 def _without_effect(snapshot: Snapshot) -> Iterator[tuple[Place, str, str]]:
     profile = snapshot.profile
     for position, budget in enumerate(profile.budgets):
-        if budget.agents and not profile.agents.keys() & set(budget.agents):
+        if budget.agents and not {*profile.agents, *profile.tools} & set(budget.agents):
             cause = f"budget {position + 1} names no agent that the profile permits"
             yield ("budgets", position, "agents"), cause, "check the names"
+    for name, terms in profile.agents.items():
+        for tool in terms.tools:
+            if snapshot.tools.agent(tool) is None:
+                cause = f"the tool {tool!r} of {name!r} is on no server of tools.yaml"
+                yield (
+                    ("agents", name, "tools", tool),
+                    cause,
+                    "add the server, or set `tools` in harness.yaml",
+                )
     if any(metering.coverage(snapshot, {})):
         for covered in metering.coverage(snapshot, wait_for(_cards(snapshot))):
             if not covered.seen:
@@ -294,7 +328,7 @@ async def _cards(snapshot: Snapshot) -> metering.Cards:
         name: RemoteAgent(agent.options) if isinstance(agent, RemoteAgent) else agent
         for name, agent in snapshot.agents.items()
     }
-    asking = replace(snapshot, agents=agents)
+    asking = replace(snapshot, agents=agents, tools=ToolServers())
     try:
         return await asking.cards()
     finally:
@@ -306,8 +340,9 @@ def idle_terms(snapshot: Snapshot, cards: metering.Cards) -> Iterator[str]:
     for name, terms in snapshot.profile.agents.items():
         if not isinstance(card := cards.get(name), Card):
             continue
-        if terms.models and not metering.has_grant(name, snapshot, cards):
-            yield f"{name!r} has models but no grant; set `grant: true` in agents.yaml"
+        if (terms.models or terms.tools) and not metering.has_grant(name, snapshot, cards):
+            given = "models" if terms.models else "tools"
+            yield f"{name!r} has {given} but no grant; give it a `key` in agents.yaml"
         if terms.witnessed and not card.spec:
             yield f"{name!r} is a plain agent, so `witnessed` does nothing; remove it"
 

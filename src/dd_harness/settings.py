@@ -39,6 +39,7 @@ class OidcOptions(Section):
 _IRREGULAR = {
     "models": "DD_MODELS_CONFIG",
     "agents": "DD_AGENTS_CONFIG",
+    "tools": "DD_TOOLS_CONFIG",
     "sources": "DD_SOURCES_CONFIG",
     "runs": "DD_RUNS_DIR",
 }
@@ -67,6 +68,7 @@ class Settings(Limits, OidcOptions):
     sources: FilePath | None = None
     runs: FilePath | None = None
     models: FilePath | None = None
+    tools: FilePath | None = None
     workflows: FilePath | None = None
     keys_dir: FilePath | None = None
     database_url: DatabaseUrl | None = None

@@ -332,7 +332,7 @@ class Replayer:
             has_parent="parent" in opening, in_evaluation=bool(principal.evaluation)
         )
         pinned, _ = await self._document(opening["sources_digest"], "sources")
-        terms = profile.agents.get(request.agent_id)
+        terms = profile.terms_of(request.agent_id, request.tool_of)
         return Case(
             invocation_id=opening["invocation_id"],
             at=datetime.fromisoformat(opening["at"]),
@@ -347,6 +347,7 @@ class Replayer:
             earlier_artifacts=opening.get("earlier", {}).get("artifacts", ()),
             lineage=tuple(opening.get("lineage", ())),
             kind=kind,
+            tool_of=request.tool_of,
             sources=pinned.of_tenant(principal.tenant).only(terms.sources if terms else None),
             answers_outward=bool(profile.privacy.external) and await self._answers_outward(opening),
             standing=standing,

@@ -1,6 +1,7 @@
 """W3C Trace Context: a run's trace, and the trace that the work in hand belongs to."""
 
 import re
+from collections.abc import Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass
 
@@ -36,6 +37,7 @@ def join(trace_id: str) -> None:
         current.trace_id = trace_id
 
 
+_ENTRY = re.compile(r"[a-z][a-z0-9_*/-]{0,255}=[!-+\--<>-~]{1,256}")
 TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-([0-9a-f]{16})-([0-9a-f]{2})")
 
 
@@ -66,3 +68,20 @@ class _Step:
     def __exit__(self, *_: object) -> None:
         self._span["end"] = stamp()
         self._spans.append(self._span)
+
+
+HANDLE = "dd="
+"""Begins the harness's entry in `tracestate`, whose value is a run's handle."""
+
+
+def handle_in(tracestates: Iterable[str]) -> str | None:
+    """The first handle in some `tracestate` values."""
+    entries = (entry.strip() for state in tracestates for entry in state.split(","))
+    return next((entry.removeprefix(HANDLE) for entry in entries if entry.startswith(HANDLE)), None)
+
+
+def without_handle(tracestate: str) -> list[str]:
+    """The entries of others, as many as leave room for ours. A reader drops a list that is bad."""
+    entries = (entry.strip() for entry in tracestate.split(","))
+    others = {e.partition("=")[0]: e for e in entries if _ENTRY.fullmatch(e)}
+    return [entry for entry in others.values() if not entry.startswith(HANDLE)][:31]

@@ -27,7 +27,9 @@ def read_answer(case: Case, reply: Reply) -> Answer:
     answer.evidence += citations.records_named(case, answer)
     answer.evidence.append(Evidence("input", case.input_ref, case.input, "witnessed"))
     for name, envelope in reply.children.items():
-        answer.evidence.append(Evidence("child", f"invocation:{name}", envelope, "witnessed"))
+        if envelope["agent_id"] not in case.terms.tools:
+            answer.evidence.append(Evidence("child", f"invocation:{name}", envelope, "witnessed"))
+    answer.evidence += reply.tool_results
     if case.terms.model_call == "hybrid" and _succeeded(answer) and not _model_answered(answer):
         answer.outcome["degraded"] = True
     return answer
@@ -89,7 +91,7 @@ def _of_plain(case: Case, reply: Reply) -> Answer:
         outcome={"status": "suspended" if output.state in PAUSED else "succeeded"},
         payload=payload,
         evidence=records,
-        listed=citations.listing_of(records),
+        listed=citations.listing_of([*records, *reply.tool_results]),
         mentions=citations.mentions_in_output(case, output, records),
         failure=_gave_up(output.state),
         turn=turn,

@@ -27,6 +27,8 @@ class Standing:
     refusal: Failure | None = None
     may_wait: bool = False
     """A step of a workflow: it may wait for a steward although it has a parent."""
+    tool_calls: Mapping[str, str] = field(default_factory=dict)
+    """The action class of each tool that the run above has called so far."""
     unapproved: str | None = None
     """Only in stored evaluations: why the profile in force would have referred the call."""
     unperformed: str | None = None
@@ -60,6 +62,8 @@ class Case:
     lineage: tuple[str, ...] = ()
     """The agents of the runs above this one, the topmost first."""
     kind: Kind = "call"
+    tool_of: str | None = None
+    """Of a tool call: the agent that makes it."""
     sources: Sources = field(default_factory=Sources)
     """The pinned sources that this run may rest on."""
     answers_outward: bool = False
@@ -97,7 +101,9 @@ class Case:
         if self.kind == "guard" and self.agent_id not in self.profile.agents:
             spec = self.spec
             return Terms(action_class=spec.action_class if spec else "guard")
-        return self.profile.agents[self.agent_id]
+        terms = self.profile.terms_of(self.agent_id, self.tool_of)
+        assert terms, "a call that is not permitted stops before its terms are read"
+        return terms
 
     def guards(self, stage: str) -> list[Guard]:
         """The guards of one stage. A guard's own run has none."""

@@ -20,9 +20,10 @@ from dd_harness.domain.finding import Finding
 from dd_harness.ledger.view import OF_CONTENT
 from dd_harness.sources.table import Source
 from dd_sdk.documents import Json
+from dd_sdk.hashing import content_hash
 
 MAX_LISTED_BYTES = 2**20
-"""Of the records that a plain agent read, its envelope has so much content. The rest are named."""
+"""The content of what a plain agent read that its envelope holds. The rest is only named."""
 
 
 def records_cited(account: Account) -> list[Evidence]:
@@ -60,16 +61,20 @@ def records_named(case: Case, answer: Answer) -> list[Evidence]:
     return named
 
 
-def listing_of(records: Sequence[Evidence]) -> list[Json]:
-    """The records as an envelope lists them."""
+def listing_of(evidence: Sequence[Evidence]) -> list[Json]:
+    """Records and tools' results, as an envelope lists them."""
     room, listed = MAX_LISTED_BYTES, []
-    for record in records:
-        item = {
-            name: getattr(record, name) for name in ("source_id", "content_hash", "snapshot_ref")
-        }
-        if room > 0 and record.content is not None:
-            room -= len(orjson.dumps(record.content))
-            item |= {"content": record.content} if room >= 0 else {}
+    for one in evidence:
+        item: Json = {"source_id": one.source_id}
+        item["content_hash"] = one.content_hash or content_hash(one.content)
+        item |= (
+            {"tool": one.tool, "retrieval": one.known}
+            if one.tool
+            else {"snapshot_ref": one.snapshot_ref}
+        )
+        if room > 0 and one.content is not None:
+            room -= len(orjson.dumps(one.content))
+            item |= {"content": one.content} if room >= 0 else {}
         listed.append(item)
     return listed
 

@@ -40,7 +40,7 @@ class Answer:
     outcome: Json = field(default_factory=dict)
     payload: Json | None = None
     evidence: list[Evidence] = field(default_factory=list)
-    """All that the answer may rest on: the input, pinned records and children."""
+    """All that the answer may rest on: the input, pinned records, children and tools' results."""
     listed: list[Json] = field(default_factory=list)
     """The records that the envelope lists under `evidence`."""
     mentions: list[Mention] = field(default_factory=list)
@@ -98,6 +98,8 @@ class Decision:
     referral: Referral | None = None
     withheld: bool = False
     """The agent said something that the caller may not see."""
+    unredacted: Output | None = None
+    """The reply's output before the privacy gate changed it for the ledger."""
     stream_held: bool = True
     """The agent's text had to wait for a check."""
 

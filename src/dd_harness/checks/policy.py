@@ -1,10 +1,11 @@
 """Applies the profile: whether a call may go to its agent and its result be released, and why."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
 from dd_harness.checks.case import Case
-from dd_harness.domain.card import MESSAGE_SCHEMAS
+from dd_harness.domain.card import MESSAGE_SCHEMAS, Card, Schema
 from dd_harness.domain.expressions import Unevaluable, holds, variables
 from dd_harness.domain.failure import Failure, Referral
 from dd_harness.domain.profile import Rule, Stage
@@ -70,7 +71,14 @@ def facts_of(case: Case) -> Json:
         "input": case.input,
         "parts": list(case.parts),
         "now": case.at,
+        "parent": case.lineage[-1] if case.lineage else "",
+        "tool_calls": tool_calls_of(case.standing.tool_calls),
     }
+
+
+def tool_calls_of(called: Mapping[str, str]) -> list[Json]:
+    """As a rule reads them."""
+    return [{"tool": name, "action_class": action} for name, action in called.items()]
 
 
 def _way_forward(rule: Rule) -> str | None:
@@ -125,7 +133,10 @@ def _permitted(case: Case) -> Failure | None:
         return Failure("policy-denied", f"{profile.ref} is not in effect at this time")
     if (app := case.principal.via) and app.id not in profile.apps:  # it was listed when it asked
         return Failure("policy-denied", f"{profile.ref} does not let the app act for others")
-    if name not in profile.agents and case.kind != "guard":
+    if case.tool_of and not profile.terms_of(name, case.tool_of):
+        detail = f"{profile.ref} does not give {case.tool_of!r} the tool {name!r}"
+        return Failure("agent-not-permitted", detail)
+    if name not in profile.agents and case.kind not in ("guard", "tool"):
         return Failure("agent-not-permitted", f"{profile.ref} does not list the agent {name!r}")
     if case.turn > profile.max_turns:
         limit = f"{profile.ref} allows {profile.max_turns} turns in one task (max_turns)"
@@ -143,6 +154,8 @@ def _permitted(case: Case) -> Failure | None:
 
 def _check_input(case: Case) -> Failure | None:
     """The input is of a class that the agent accepts, and fits that class's schema."""
+    if case.kind == "tool" and isinstance(case.card, Card):
+        return _check_arguments(case, case.card)
     spec = case.spec
     accepts = spec.accepts if spec else MESSAGE_SCHEMAS
     schema = accepts.of(case.input)
@@ -150,7 +163,18 @@ def _check_input(case: Case) -> Failure | None:
         wanted = f"{case.agent_id!r} accepts {accepts.names}"
         found = repr(case.input.get("schema_class"))[:80]
         return Failure("input-not-accepted", f"the input's schema_class is {found}; {wanted}")
-    if faults := schema.faults(case.input):
+    return _misfit(schema, case.input)
+
+
+def _check_arguments(case: Case, tool: Card) -> Failure | None:
+    try:
+        return _misfit(tool.arguments, case.input)
+    except (ValueError, RuntimeError):
+        return Failure("agent-error", "the tool's schema does not compile, so nothing can be sent")
+
+
+def _misfit(schema: Schema, document: Json) -> Failure | None:
+    if faults := schema.faults(document):
         listed = "; ".join(f"{fault.pointer('/input')}: {fault.message}" for fault in faults)
         return Failure("input-not-accepted", listed)
     return None
@@ -164,6 +188,8 @@ def _refer(
     if not grounds or stage in case.standing.approved:
         return None
     reason, acted = " ".join(grounds.values()), stage == "result"
+    if case.kind == "tool" and acted:  # the agent cannot wait for it
+        return Failure("policy-denied", f"{reason} So the tool's result is withheld.", acted)
     if (case.lineage and not case.standing.may_wait) or case.kind == "guard":
         return Failure("policy-denied", f"{reason} So it cannot be delegated.", acted)
     expires = case.at + timedelta(seconds=case.profile.review_expires_s)
@@ -172,7 +198,7 @@ def _refer(
 
 def _bad_lineage(case: Case) -> str | None:
     profile, name = case.profile, case.agent_id
-    if not case.lineage or case.kind == "guard":
+    if not case.lineage or case.kind in ("guard", "tool"):
         return None
     if name in case.lineage:
         return f"delegating to {name!r} would be a cycle"

@@ -12,6 +12,7 @@ from typing import Any
 import orjson
 
 from dd_harness.base.scrub import replaced
+from dd_harness.checks.citations import listing_of
 from dd_harness.checks.decision import Decision, Redactions
 from dd_harness.checks.privacy import Screened, screen, screen_parts
 from dd_harness.domain.answer import Output, answer_text, bytes_of, rewritten, text_of
@@ -153,7 +154,13 @@ def _screen_reply(decision: Decision, policy: Policy, where: str) -> None:
     payload = result.value(payload)
     answer.outcome = result.value(answer.outcome)
     answer.payload = {**payload, **result.holder({"parts": parts})} if parts else payload
-    answer.listed = [_evidence(item, pinned, result) for item in answer.listed]
+    # A tool's result has passed the gate in its own run, so here it is redacted and never refused.
+    given = _Pass(policy)
+    tool_results = [replace(one, content=given.value(one.content)) for one in reply.tool_results]
+    if plain and answer.listed:
+        answer.listed = listing_of([*answer.records, *tool_results])
+    else:
+        answer.listed = [_evidence(item, pinned, result) for item in answer.listed]
     answer.claimed = repeated.value(answer.claimed)
     decision.findings = [
         replace(f, found=repeated.value(f.found), path=repeated.value(f.path))
@@ -162,8 +169,13 @@ def _screen_reply(decision: Decision, policy: Policy, where: str) -> None:
     decision.failure = _failure(decision.failure, repeated.value)
     if not plain and not decision.withheld and pinned:
         output = _with_evidence(output, answer.listed)
-    decision.reply = replace(reply, output=output, failure=_failure(reply.failure, repeated.value))
-    decision.redactions.setdefault(where, Counter()).update(counted.counts)
+    decision.reply = replace(
+        reply,
+        output=output,
+        tool_results=tool_results,
+        failure=_failure(reply.failure, repeated.value),
+    )
+    decision.redactions.setdefault(where, Counter()).update(counted.counts + given.counts)
     if not decision.withheld:
         barred = "be stored" if where == "stored" else "go to an external agent"
         decision.stop(counted.refusal("the answer", barred, acted=True))

@@ -15,12 +15,12 @@ from dd_sdk.documents import Json
 from dd_sdk.hashing import content_hash
 
 
-def governing(profile: Profile, agent: str, principal: Principal) -> Json:
+def governing(profile: Profile, agent: str, principal: Principal, tool_of: str | None) -> Json:
     """The parts of a profile that shape one call, by the words that a steward is told.
 
     What can only stop the call, such as a budget, is applied after the approval in any case.
     """
-    terms = profile.agents.get(agent)
+    terms = profile.terms_of(agent, tool_of)
     rules = (r for r in profile.rules if r.mode == "enforce" and r.covers(r.on, agent))
     return {
         "the agent's terms": terms and terms.model_dump(mode="json", exclude_defaults=True),
@@ -35,17 +35,24 @@ def governing(profile: Profile, agent: str, principal: Principal) -> Json:
 def binding(case: Case, request: Request) -> Binding:
     """What an approval is of."""
     version = case.card.version if isinstance(case.card, Card) else None
-    return bound_to(request.digest(), version, case.profile, case.agent_id, case.principal)
+    return bound_to(
+        request.digest(), version, case.profile, case.agent_id, case.principal, case.tool_of
+    )
 
 
 def bound_to(
-    request_digest: str, version: str | None, profile: Profile, agent: str, principal: Principal
+    request_digest: str,
+    version: str | None,
+    profile: Profile,
+    agent: str,
+    principal: Principal,
+    tool_of: str | None,
 ) -> Binding:
     return {
         "request_digest": request_digest,
         "agent_version": version,
         "policy_digest": profile.digest,
-        "terms_digest": content_hash(governing(profile, agent, principal)),
+        "terms_digest": content_hash(governing(profile, agent, principal, tool_of)),
     }
 
 

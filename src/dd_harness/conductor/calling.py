@@ -10,9 +10,12 @@ from typing import Any
 
 from dd_harness.base.errors import Refused
 from dd_harness.base.jobs import Background
-from dd_harness.conductor.grants import Grant, Grants, LocalGrant
+from dd_harness.base.trace import HANDLE
+from dd_harness.conductor.grants import Grant, Grants
+from dd_harness.conductor.local_grant import LocalGrant
 from dd_harness.conductor.recorder import Recorder
 from dd_harness.conductor.run import Live, Run
+from dd_harness.conductor.turns import takes_turns
 from dd_harness.domain.a2a import without_reserved
 from dd_harness.domain.answer import Output, Reply, text_of
 from dd_harness.domain.events import (
@@ -39,10 +42,7 @@ log = logging.getLogger(__name__)
 
 
 class Exchange:
-    def __init__(
-        self, run: Run, call: Call, recorder: Recorder, live: Live, secret: str | None, hold: bool
-    ) -> None:
-        call.secrets.update([secret] if secret else ())
+    def __init__(self, run: Run, call: Call, recorder: Recorder, live: Live, hold: bool) -> None:
         self._pieces = Pieces(call.secrets)
         self._bare: list[Status] = []
         """Messages outside a task, which are one answer if nothing else follows them."""
@@ -182,6 +182,8 @@ CANCEL_TIMEOUT_S = 5.0
 LATE_ANSWER_S = 30.0
 """How long the harness listens for an answer that it will no longer release."""
 MAX_LATE_LISTENERS = 256
+MAX_STOPPING_S = 300.0
+"""How long it listens to an agent that takes one run at a time, to learn that it has stopped."""
 
 
 class Caller:
@@ -197,11 +199,22 @@ class Caller:
     ) -> Reply:
         """Once the grant has ended, so that its spans and the run's children are complete."""
         if run.children and not run.durable:
-            output = _citing_as_stored(output, run.children.values())
+            if run.case.spec:
+                output = _citing_as_stored(output, run.children.values())
             # Whatever the agent says of its failure, it has had others act.
             failure = failure and replace(failure, acted=True)
         paused = run.pause is not None and not failure
-        return Reply(output, failure, grant.spans if grant else (), run.children, paused=paused)
+        if grant is None:
+            return Reply(output, failure)
+        return Reply(
+            output,
+            failure,
+            grant.spans,
+            run.children,
+            tool_results=grant.tool_results,
+            tool_calls=dict(run.tool_calls),
+            paused=paused,
+        )
 
     def drop_question(self, run: Run, reply: Reply) -> None:
         """Nobody will answer a question that was withheld, so the agent need not wait."""
@@ -215,8 +228,9 @@ class Caller:
         self, run: Run, grant: Grant | None, hold_stream: bool
     ) -> tuple[Output, Failure | None]:
         """What the agent said until it settled, failed, ran out of time or was stopped."""
-        call, secret = self._outgoing(run, grant), grant.token if grant else None
-        exchange = Exchange(run, call, self._recorder, self._live, secret, hold_stream)
+        exchange = Exchange(
+            run, self._outgoing(run, grant), self._recorder, self._live, hold_stream
+        )
         listening = asyncio.create_task(exchange.listen())
         detail = f"no answer within the deadline ({run.timeout_s:g} s, set by timeout_s)"
         if run.parent and run.deadline == run.parent.deadline:
@@ -231,6 +245,9 @@ class Caller:
             # A paused task that gave no sign of life is still paused, and may be answered again.
             if not finished or (exchange.heard and exchange.output.state not in SETTLED):
                 self._abandoned.spawn(self._abandon(run, exchange, listening))
+            elif takes_turns(run.agent):
+                lost = listening.result()
+                self._grants.turns.release(run.agent.name, idle=not (lost and lost.acted))
         failure = listening.result() if finished else run.stopped.result()
         if failure and run.shown_content:
             return run.shown, failure
@@ -246,11 +263,13 @@ class Caller:
             message["parts"] = [{"data": data}]
             metadata = {"dd.input_ref": case.input_ref, "dd.input_hash": case.input_hash}
             metadata["traceparent"] = run.trace.traceparent
+        elif case.kind == "tool":
+            message["parts"] = [{"data": case.input}]
         elif "parts" in given:
             message = {name: value for name, value in given.items() if name != "referenceTaskIds"}
         else:
             message["parts"] = [{"text": case.input["message_text"]}]
-        if grant and self._grants.url:
+        if grant and self._grants.url and (case.spec or run.agent.options.grant):
             metadata |= {"dd.grant_url": self._grants.url, "dd.grant_token": grant.token}
         if "project" in request.options:
             metadata["dd.project"] = request.options["project"]
@@ -270,6 +289,8 @@ class Caller:
             delegated=lambda: bool(run.children or run.live_children),
             caller=(case.principal.via or case.principal).key,
             grant=LocalGrant(grant) if grant else None,
+            tracestate=f"{HANDLE}{grant.handle}" if grant and grant.handle else None,
+            secrets=set(grant.secrets) if grant else set(),
         )
 
     async def _abandon(
@@ -278,6 +299,8 @@ class Caller:
         """Tell the agent to stop, and record an answer that comes all the same."""
         was_listening = run.stopped.done()
         patience = LATE_ANSWER_S if len(self._abandoned) <= MAX_LATE_LISTENERS else 0
+        if takes_turns(run.agent):  # its next run must wait until it has stopped
+            patience = max(LATE_ANSWER_S, min(run.agent.options.patience_s, MAX_STOPPING_S))
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(patience):
@@ -288,6 +311,9 @@ class Caller:
             await asyncio.wait([listening], timeout=patience)
         finally:
             listening.cancel()
+            if takes_turns(run.agent):  # an agent may say `canceled` and go on working
+                idle = exchange.output.state in SETTLED - {"canceled"}
+                self._grants.turns.release(run.agent.name, idle=idle)
         if was_listening and exchange.output.state in SETTLED - {"canceled"}:
             await run.ended.wait()
             await self._recorder.late(run, exchange.output)

@@ -98,6 +98,9 @@ class Conductor:
             return await self._refer(run, decision, decision.referral)
         if decision.reply and decision.withheld:
             self._caller.drop_question(run, decision.reply)
+        if run.parent and run.case.kind == "tool" and decision.reply and not decision.withheld:
+            # The agent works with the true result, as it does with the true request.
+            run.parent.tool_outputs[run.id] = decision.unredacted or decision.reply.output
         return await self._recorder.result(run, decision)
 
     async def _refer(self, run: Run, decision: Decision, referral: Referral) -> Record:
@@ -160,6 +163,8 @@ class Conductor:
         agent = (snapshot or self._snapshots.current).agents.get(request.agent_id)
         for _ in range(3):
             found = await self._repeats.find(request, caller, agent, parent)
+            if isinstance(found, Record) and request.tool_of:
+                return found
             if isinstance(found, Record) and not request.step:
                 return await self._repeats.outcome(found.id, watch)
             try:
@@ -188,7 +193,9 @@ class Conductor:
     ) -> Record:
         enter(record.trace_id or "")
         snapshot = parent.snapshot if parent else self._snapshots.current
-        asked = await sealing.request_of(self._store, record, snapshot.agents.get(record.agent_id))
+        asked = await sealing.request_of(
+            self._store, record, snapshot.callee(record.agent_id, record.tool_of)
+        )
         if asked is None and not holds_reply(record):
             return await self._recorder.settle(record, sealing.not_kept(record))
         request = replace(asked or record.request, traceparent=record.traceparent)

@@ -11,6 +11,7 @@ from dd_harness.conductor.grants import Grant, Grants, Invoke
 from dd_harness.conductor.guards import ask_guards
 from dd_harness.conductor.recorder import Recorder
 from dd_harness.conductor.run import Run
+from dd_harness.conductor.turns import takes_turns
 from dd_harness.domain.answer import Reply
 from dd_harness.domain.failure import Failure
 from dd_harness.domain.profile import GuardStage
@@ -53,7 +54,7 @@ class LiveEffects:
 
     async def reserve(self) -> Failure | None:
         run = self._run
-        if run.case.spec or run.agent.options.grant:
+        if run.case.spec or run.agent.options.grant or run.agent.options.key_value:
             self._grant = self._grants.issue(run, self._invoke)
         return await self._recorder.intent(run, self._grant.digest if self._grant else None)
 
@@ -65,6 +66,8 @@ class LiveEffects:
         run, grant = self._run, self._grant
         if run.stopped.done():
             return replace(run.stopped.result(), acted=False)
+        if takes_turns(run.agent) and (busy := await self._grants.turns.take(run)):
+            return busy
         with run.trace.step("call"):
             output, failure = await self._caller.call(run, grant, hold_stream)
         await self.aclose()

@@ -1,7 +1,7 @@
 """Writes the envelope. Everything in it but the agent's checked answer is the harness's word."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jsonschema_rs
 
@@ -62,11 +62,17 @@ def _of_run(opening: Opening, run: Run, decision: Decision, answer: Json, checks
     more = {
         "usage": usage_of(reply.witnessed) if reply else None,
         "children": list(reply.children) if reply else None,
+        "awaits": answer.get("awaits") or (reply and _waiting(reply.children)),
         "workflow": run.report() if run.report else None,
         "redactions": {where: dict(counts) for where, counts in run.redactions.items() if counts},
     }
     said, who = answer | _given(more), run.case.principal
     return _envelope(opening, who, said, checks | _given(judged), run.entries)
+
+
+def _waiting(children: Mapping[str, Json]) -> list[str]:
+    """The tool calls that were left waiting for a steward."""
+    return [name for name, envelope in children.items() if not envelope["outcome"]["final"]]
 
 
 def _failed(opening: Opening, failure: Failure, remark: str | None) -> Json:

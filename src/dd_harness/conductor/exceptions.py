@@ -94,7 +94,9 @@ class Exceptions:
         if not _within(rule.exceptions, proposal):
             ceiling = f"{rule.exceptions.max_days} days and {rule.exceptions.max_uses} uses"
             raise Refused("invalid-params", f"the profile's ceiling for this rule is {ceiling}")
-        if proposal.agent and proposal.agent not in (rule.agents or profile.agents):
+        if proposal.agent and proposal.agent not in (
+            rule.agents or {*profile.agents, *profile.tools}
+        ):
             raise Refused("invalid-params", f"the rule does not cover the agent {proposal.agent!r}")
         name = uuid7()
         facts: ExceptionFacts = {

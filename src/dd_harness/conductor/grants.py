@@ -1,36 +1,35 @@
-"""Grants: an agent reads sources, calls models and delegates through the harness, on record."""
+"""Grants: an agent reads sources, calls models and tools, and delegates, all on record."""
 
 import asyncio
 import hashlib
+import logging
 import secrets
 from collections import Counter
-from collections.abc import AsyncGenerator, Coroutine, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Coroutine, Iterable
+from contextlib import suppress
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
 import orjson
 
-from dd_harness.base.clock import now, stamp
+from dd_harness.base.clock import stamp
 from dd_harness.base.errors import Refused
 from dd_harness.base.jobs import Background
 from dd_harness.base.scrub import scrub
-from dd_harness.checks import budgets
-from dd_harness.checks.privacy import screen_chat
+from dd_harness.base.trace import handle_in
 from dd_harness.conductor.recorder import Recorder
 from dd_harness.conductor.run import Run, Watcher
+from dd_harness.conductor.snapshot import Snapshot
+from dd_harness.conductor.turns import Turns
+from dd_harness.domain.answer import MAX_TOOL_EVIDENCE, Output, strings_in, tool_result
+from dd_harness.domain.events import Agent
+from dd_harness.domain.evidence import Evidence
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.request import Request
-from dd_harness.domain.usage import AT_MOST, COUNTED, Tokens, Usage
-from dd_harness.ledger.kinds import GRANT, GrantBody
+from dd_harness.ledger.record import WAITING, WORKING
 from dd_harness.ledger.view import View
 from dd_harness.sources.table import Pinned, SearchTooSlow, Source
-from dd_harness.upstream.chat import DATA_URL, ChatRequest, Emit, ModelReply
-from dd_harness.upstream.models import Target, model_call_of, reachable
-from dd_harness.upstream.models_file import DEFAULT
 from dd_sdk.documents import Json
-from dd_sdk.grant import GrantError
-from dd_sdk.hashing import content_hash
 
 if TYPE_CHECKING:
     from dd_harness.conductor.replicas import Replicas
@@ -39,6 +38,13 @@ if TYPE_CHECKING:
 MAX_HITS = 50
 MAX_QUERY_LENGTH = 1000
 BUSY_WAIT_S = 0.2
+MAX_TOOL_RESULTS = 200
+"""Beyond so many results, those that an agent only reports are no longer kept as evidence."""
+
+log = logging.getLogger(__name__)
+
+_TIE: ContextVar["tuple[Grant, str] | None"] = ContextVar("tie", default=None)
+"""The grant that the request in hand was tied to by an agent's key, and in which way."""
 
 T = TypeVar("T")
 
@@ -55,11 +61,19 @@ class Invoke(Protocol):
 
 
 class Grant:
-    def __init__(self, run: Run, recorder: Recorder, invoke: Invoke, token: str) -> None:
+    def __init__(
+        self, run: Run, recorder: Recorder, invoke: Invoke, token: str, handle: str | None
+    ) -> None:
         self.run = run
         self.recorder = recorder
         self.token = token
         self.digest = _digest(self.token)
+        self.handle = handle
+        """Names the run in `tracestate`, for an agent that has a key."""
+        key = run.agent.options.key_value or ""
+        self.secrets = [secret for secret in (token, handle, key) if secret and len(secret) > 11]
+        """What the agent must not repeat. A key so short that it may be a word is left alone."""
+        self.tool_results: list[Evidence] = []
         self.spans: list[Json] = []
         """What the harness did for the agent. The run's result keeps them."""
         self._invoke = invoke
@@ -67,6 +81,7 @@ class Grant:
         self._serving = Background()
         self._revoked = False
         self._used_at = 0.0
+        self._results_seen: set[str] = set()
 
     async def record(self, snapshot_ref: str, source_id: str) -> Json:
         start, source = stamp(), self._source(snapshot_ref)
@@ -108,6 +123,57 @@ class Grant:
         self._used_at = asyncio.get_running_loop().time()
         return answered.for_agent()
 
+    async def tool(self, name: str, arguments: Json) -> Output | str:
+        """Call a tool, in a child run. Gives its result, or says why there is none."""
+        run, start = self.run, stamp()
+        request = Request(name, scrub(arguments, self.secrets), tool_of=run.case.agent_id)
+        try:
+            self.use("tool_calls")
+            with run.slot.lent():
+                child = await self._invoke(request, run.case.principal, parent=run)
+        except Refused as refused:
+            self.witness("tool_refused", start, {"error.type": refused.slug})
+            if refused.slug == "unauthenticated":
+                raise
+            return f"The harness refused this call: {refused.detail}."
+        envelope, output = child.document or {}, run.tool_outputs.pop(child.id, None)
+        if envelope:
+            run.children[child.id] = envelope
+        about = {
+            "gen_ai.operation.name": "execute_tool",
+            "gen_ai.tool.name": name,
+            "dd.invocation_id": child.id,
+            "dd.tool.digest": envelope.get("agent_version"),
+            "dd.outcome": envelope.get("outcome", {}).get("status", "referred"),
+            "error.type": envelope.get("problem", {}).get("type", "").rpartition("/")[2],
+        }
+        self.witness("execute_tool", start, {key: told for key, told in about.items() if told})
+        if output is None:
+            return self._told(_why_no_result(child))
+        self.tool_results.append(tool_result(child.id, name, output))
+        for part in output.parts:
+            self._told(part.get("text", ""))
+        return output
+
+    def report_tool_result(self, tool: str, text: str) -> None:
+        """A tool's result in a model request. Unless it passed through here, it is `claimed`."""
+        text = text[:MAX_TOOL_EVIDENCE]
+        if len(self.tool_results) < MAX_TOOL_RESULTS and not self._passed_through(text):
+            name = f"invocation:{self.run.id}#{len(self.tool_results) + 1}"
+            content = {"text": self._told(text)}
+            self.tool_results.append(Evidence("tool", name, content, "claimed", tool=tool[:128]))
+
+    def _told(self, text: str) -> str:
+        self._results_seen.add(_gist(text))
+        return text
+
+    def _passed_through(self, text: str) -> bool:
+        """Frameworks wrap a result in JSON of their own, so its strings are compared too."""
+        inner: Iterable[str] = ()
+        with suppress(orjson.JSONDecodeError):
+            inner = (said for said in strings_in(orjson.loads(text)) if len(said) > 15)
+        return not text.strip() or any(_gist(t) in self._results_seen for t in (text, *inner))
+
     async def step(self, key: str, agent_id: str, document: Json) -> View:
         """A workflow's child run. One key is one run, in whichever attempt it is asked for."""
         run = self.run
@@ -122,7 +188,7 @@ class Grant:
             await asyncio.sleep(BUSY_WAIT_S)  # a full queue delays a workflow, until its deadline
             self.check_alive()
 
-    def use(self, what: Literal["reads", "model_calls", "children"]) -> None:
+    def use(self, what: Literal["reads", "model_calls", "tool_calls", "children"]) -> None:
         """Count one use against the profile's limit."""
         self.check_alive()
         terms = self.run.case.terms
@@ -143,6 +209,8 @@ class Grant:
 
     def witness(self, name: str, start: str, attributes: Json) -> None:
         self._used_at = asyncio.get_running_loop().time()
+        if (tie := _TIE.get()) and tie[0] is self:
+            attributes = attributes | {"dd.tied_by": tie[1]}
         times = {"start": start, "end": stamp()}
         self.spans.append({"name": name, "origin": "witnessed", **times, "attributes": attributes})
 
@@ -178,33 +246,109 @@ class Grant:
         return {**named, "content": pinned.content}
 
 
-class Grants:
-    """The grants that are alive, by the hash of their token."""
+def _gist(text: str) -> str:
+    return hashlib.sha256("".join(text[:MAX_TOOL_EVIDENCE].split()).encode()).hexdigest()
 
-    def __init__(self, recorder: Recorder, replicas: "Replicas | None") -> None:
+
+def _why_no_result(child: View) -> str:
+    """For a model to read, and to pass on to its user."""
+    if child.state == WORKING:
+        return f"A steward has decided on this call (review {child.id}). Do not call it again."
+    if child.state == WAITING:
+        why = child.envelope.outcome.statement
+        return (
+            f"This call has NOT been made: it waits for a steward's approval (review {child.id}). "
+            f"{why} If it is approved, the harness will make it. Do not call it again."
+        )
+    problem = child.envelope.problem
+    assert problem, "a tool's run gives a result, waits or fails"
+    effect = "The tool may have acted." if problem.effect else "The tool was not called."
+    instead = child.envelope.model_dump()["problem"].get("instead")
+    return f"The call failed: {problem.detail}. {effect}" + (
+        f" Instead: {instead}" if instead else ""
+    )
+
+
+class Grants:
+    """The grants that are alive. A call finds its own by a grant's token, or by an agent's key."""
+
+    def __init__(
+        self, recorder: Recorder, snapshot: Callable[[], Snapshot], replicas: "Replicas | None"
+    ) -> None:
         self.url: str | None = None
         """Where agents call back. Without it, only agents in this process can use a grant."""
+        self.turns = Turns()
         self._recorder = recorder
+        self._snapshot = snapshot
         self._replicas = replicas
-        self._alive: dict[str, Grant] = {}
+        self._by_token: dict[str, Grant] = {}
+        self._by_handle: dict[str, Grant] = {}
+        self._by_run: dict[Run, Grant] = {}
+        self._could_be_traced: set[str] = set()
 
     def issue(self, run: Run, invoke: Invoke) -> Grant:
-        token = f"ddg_{secrets.token_urlsafe(32)}"
-        if self._replicas:
-            token = self._replicas.peers.marked(token, self._replicas.name)
-        grant = Grant(run, self._recorder, invoke, token)
-        self._alive[grant.digest] = grant
+        handle = self._secret("ddh") if run.agent.options.key_value else None
+        grant = Grant(run, self._recorder, invoke, self._secret("ddg"), handle)
+        self._by_token[grant.digest] = grant
+        if handle:
+            self._by_handle[_digest(handle)] = self._by_run[run] = grant
         return grant
 
     async def revoke(self, grant: Grant) -> None:
-        del self._alive[grant.digest]
+        del self._by_token[grant.digest]
+        if grant.handle:
+            del self._by_handle[_digest(grant.handle)], self._by_run[grant.run]
         await grant.revoke()
 
-    def find(self, token: str | None) -> Grant:
-        grant = self._alive.get(_digest(token or ""))
-        if grant is None:
-            raise dead_grant()
+    def holder(self, token: str | None) -> str:
+        """The agent whose key or grant this is. That is enough to list its tools and models."""
+        grant = self._by_token.get(_digest(token or ""))
+        return grant.run.agent.name if grant else self._key_holder(token).name
+
+    def find(self, token: str | None, tracestates: Iterable[str] = ()) -> Grant:
+        """The grant of the run that a call belongs to. It never guesses."""
+        if grant := self._by_token.get(_digest(token or "")):
+            return grant
+        agent, handle = self._key_holder(token), handle_in(tracestates)
+        grant = self._by_its_handle(agent, handle) if handle else self._by_its_turn(agent)
+        _TIE.set((grant, "tracestate" if handle else "only-run"))
         return grant
+
+    def _key_holder(self, key: str | None) -> Agent:
+        if agent := self._snapshot().key_holder(key or ""):
+            return agent
+        detail = "this is neither an agent's key nor the grant of a run that is under way"
+        raise Refused("unauthenticated", detail)
+
+    def _by_its_handle(self, agent: Agent, handle: str) -> Grant:
+        grant = self._by_handle.get(_digest(handle))
+        if grant is None or grant.run.agent.name != agent.name:
+            detail = f"the call's tracestate names no run of {agent.name!r} that is under way"
+            raise Refused("forbidden", f"{detail}; a key can be used only during a run")
+        if not agent.options.traced and agent.name not in self._could_be_traced:
+            self._could_be_traced.add(agent.name)
+            log.info(
+                "the calls of %r carry their run's handle, so `traced: true` in agents.yaml would "
+                "lift its limit of one run at a time",
+                agent.name,
+            )
+        return grant
+
+    def _by_its_turn(self, agent: Agent) -> Grant:
+        if agent.options.traced:
+            cause = f"{agent.name!r} is `traced`, but this call has no handle in its tracestate"
+            remedy = "start it under opentelemetry-instrument, or remove `traced` from agents.yaml"
+            raise Refused("forbidden", f"{cause}; {remedy}")
+        if (run := self.turns.holder(agent.name)) and run in self._by_run:
+            return self._by_run[run]
+        cause = f"no run of {agent.name!r} is under way, and a key can be used only during one"
+        raise Refused("forbidden", f"{cause}; call the agent through the harness")
+
+    def _secret(self, kind: str) -> str:
+        secret = f"{kind}_{secrets.token_urlsafe(32)}"
+        return (
+            self._replicas.peers.marked(secret, self._replicas.name) if self._replicas else secret
+        )
 
 
 def _digest(token: str) -> str:
@@ -213,199 +357,3 @@ def _digest(token: str) -> str:
 
 def dead_grant() -> Refused:
     return Refused("unauthenticated", "this is not the grant of a run that is under way")
-
-
-@dataclass(frozen=True)
-class _Call:
-    """A call that has been let through."""
-
-    target: Target
-    request: ChatRequest
-    start: str
-    attributes: Json
-    charge: budgets.Charge
-
-
-def targets_of(grant: Grant) -> list[Target]:
-    case = grant.run.case
-    return reachable(case.terms, case.card, grant.run.snapshot.models)
-
-
-async def complete(grant: Grant, body: Json, spans: list[Json] | None = None) -> Json:
-    """The whole completion, whatever `body` says of streaming. `spans` gets this call's span."""
-    reply = await grant.serve(_chat(grant, {**body, "stream": False}, None, spans))
-    return reply.completion
-
-
-async def stream(grant: Grant, body: Json) -> AsyncGenerator[Json, None]:
-    """The completion's chunks. Closing the generator interrupts the call.
-
-    The model's reply is read as fast as it comes, so a slow agent holds no connection to it.
-    The reply's cap bounds the queue.
-    """
-    chunks: asyncio.Queue[Json | BaseException | None] = asyncio.Queue()
-    work = asyncio.create_task(
-        grant.serve(_chat(grant, {**body, "stream": True}, chunks.put_nowait))
-    )
-    work.add_done_callback(
-        lambda _: chunks.put_nowait(None if work.cancelled() else work.exception())
-    )
-    try:
-        while (chunk := await chunks.get()) is not None:
-            if isinstance(chunk, BaseException):
-                raise chunk
-            yield chunk
-    finally:
-        work.cancel()
-
-
-async def _chat(
-    grant: Grant, body: Json, emit: Emit | None, spans: list[Json] | None = None
-) -> ModelReply:
-    grant.use("model_calls")
-    start = stamp()
-    try:
-        target = _target(grant, body.get("model"))
-        call = await _before(grant, target, target.request(scrub(body, [grant.token])), start)
-    except Refused as refused:
-        # Not a `chat` span: the rules take that to mean that a model was called.
-        grant.witness("chat_refused", start, {"error.type": refused.slug})
-        raise
-    reply = ModelReply(target.model, target.entry.max_reply_bytes, emit)
-    error: str | None = "internal-error"
-    try:
-        await target.ask(call.request, reply, grant.run.deadline)
-        error = None
-    except (Refused, asyncio.CancelledError) as ended:
-        error = ended.slug if isinstance(ended, Refused) else "cancelled"
-        raise
-    finally:
-        await _after(grant, call, reply, error, spans)
-    return reply
-
-
-def _target(grant: Grant, name: object) -> Target:
-    allowed = targets_of(grant)
-    for target in allowed:
-        if name in (target.name, DEFAULT, None):
-            return target
-    case, models = grant.run.case, grant.run.snapshot.models
-    mode = model_call_of(case.terms, case.card, models)
-    if mode == "none":
-        raise Refused("forbidden", "this agent may call no model: its model_call is none")
-    if any(name == target.name for target in models.listed(case.terms)):
-        raise Refused("forbidden", f"{name!r} is external, and this agent's model_call is {mode}")
-    names = ", ".join(target.name for target in allowed) or "none"
-    raise Refused("forbidden", f"model names no target of this agent's, which are: {names}")
-
-
-async def _before(grant: Grant, target: Target, request: ChatRequest, start: str) -> _Call:
-    """The last step before a call leaves. It may change the request, or refuse it."""
-    if target.external and grant.run.case.profile.privacy.external:
-        request = await _screened(grant, target, request)
-    attributes = {
-        "gen_ai.operation.name": "chat",
-        "gen_ai.provider.name": target.entry.transport,
-        "gen_ai.request.model": target.model,
-        "gen_ai.request.max_tokens": request.max_tokens,
-        "gen_ai.request.stream": request.stream,
-        "dd.model.target": target.name,
-        "dd.model.boundary": target.entry.boundary,
-        "dd.model.messages_hash": grant.storable(content_hash(request.conversation)),
-    }
-    estimate = target.estimate(request)
-    body: GrantBody = {"attributes": attributes | estimate.attributes(*AT_MOST)}
-    charge = budgets.for_model(grant.recorder.keys, grant.run.case, now(), estimate)
-    draft = GRANT.draft({"use": "chat", "target": target.name}, body)
-    await grant.recorder.write(grant.run, draft, charge)
-    return _Call(target, request, start, attributes, charge)
-
-
-async def _screened(grant: Grant, target: Target, request: ChatRequest) -> ChatRequest:
-    """The privacy gate, on what the agent wrote. The deployment's own text and a seed stay."""
-    written = request.system.removeprefix(target.constraints), request.messages, request.params
-    policy = grant.run.case.profile.privacy.external
-    screened = await asyncio.to_thread(screen_chat, policy, *written)
-    if screened.refused:
-        kinds = ", ".join(screened.refused)
-        raise Refused("privacy-refused", f"no external model may be sent these: {kinds}")
-    grant.run.redactions.setdefault("external", Counter()).update(screened.counts)
-    system, messages, params = screened.value
-    for message in messages:
-        for part in message["content"] if isinstance(message["content"], list) else ():
-            if "image_url" in part and not DATA_URL.match(part["image_url"]["url"]):
-                part.update(type="text", text=part.pop("image_url")["url"])  # its marker
-    return replace(request, system=target.constraints + system, messages=messages, params=params)
-
-
-async def _after(
-    grant: Grant, call: _Call, reply: ModelReply, error: str | None, spans: list[Json] | None
-) -> None:
-    """Runs once for each call that `_before` let through, however it ended."""
-    attributes = call.attributes | {"dd.model.attempts": reply.attempts}
-    counted, worked = call.target.usage(reply.tokens), reply.attempts - reply.turned_away
-    attributes |= counted.attributes(*COUNTED)
-    used = counted
-    if not worked:
-        attributes["dd.model.turned_away"] = True
-        used = call.target.usage(Tokens(0, 0))
-    elif worked > 1 or not _is_whole(counted, reply):
-        used = call.target.estimate(call.request, worked)
-        attributes |= used.attributes(*AT_MOST)
-    if reply.tokens.cached:
-        attributes["gen_ai.usage.cache_read.input_tokens"] = reply.tokens.cached
-    if reply.begun:
-        attributes |= {f"gen_ai.response.{name}": reply.head[name] for name in ("id", "model")}
-        attributes["dd.model.text_hash"] = grant.storable(reply.text_hash.hexdigest())
-    if reply.finish_reason:
-        attributes["gen_ai.response.finish_reasons"] = [reply.finish_reason]
-    if error:
-        attributes["error.type"] = error
-    grant.witness("chat", call.start, attributes)
-    if spans is not None:
-        spans.append(grant.spans[-1])
-    if call.charge.counts:
-        settled = call.charge.settled(used)
-        await grant.recorder.write(grant.run, GRANT.draft({"use": "settled"}, {}), settled)
-
-
-def _is_whole(counted: Usage, reply: ModelReply) -> bool:
-    """Some servers count as they go, so a count without a finish is only a beginning."""
-    return None not in (counted.input_tokens, counted.output_tokens, reply.finish_reason)
-
-
-class LocalGrant:
-    def __init__(self, grant: Grant) -> None:
-        self.whole = grant
-        """For the harness's own workflows."""
-
-    async def record(self, snapshot_ref: str, source_id: str) -> Json:
-        with _as_the_sdk_says_it():
-            return await self.whole.record(snapshot_ref, source_id)
-
-    async def search(self, snapshot_ref: str, query: str, limit: int) -> list[Json]:
-        with _as_the_sdk_says_it():
-            return await self.whole.search(snapshot_ref, query, limit)
-
-    async def chat(self, body: Json) -> Json:
-
-        with _as_the_sdk_says_it():
-            return await complete(self.whole, body)
-
-    async def delegate(self, agent_id: str, document: Json) -> Json:
-        with _as_the_sdk_says_it():
-            child = await self.whole.delegate(Request(agent_id, _copy(document)))
-        return _copy(child.document)
-
-
-def _copy(document: Json | None) -> Json:
-    copied: Json = orjson.loads(orjson.dumps(document))
-    return copied
-
-
-@contextmanager
-def _as_the_sdk_says_it() -> Iterator[None]:
-    try:
-        yield
-    except Refused as refused:
-        raise GrantError(refused.slug, refused.detail) from None

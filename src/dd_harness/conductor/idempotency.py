@@ -84,6 +84,8 @@ class Repeats:
         self, request: Request, caller: Principal, agent: Agent | None, parent: Run | None
     ) -> Record | Claim:
         """The run that this request repeats, or what a new run for it must claim."""
+        if request.tool_of:
+            return await self._by_review(request, caller)
         if request.idempotency_key is not None:
             return await self._by_key(request, caller, agent)
         if "messageId" in request.message and not caller.evaluation:
@@ -126,20 +128,35 @@ class Repeats:
         with once_begun(str(holder.run)):
             return Record(await self._store.entries(str(holder.run)))
 
+    async def _by_review(self, request: Request, caller: Principal) -> Record | Claim:
+        """A tool call joins its equal while that waits. Only one that is referred makes a claim."""
+        keys = self._store.keys
+        asked = owner_of(keys, caller), str(request.tool_of), request.digest()
+        name = "review:" + keys.pseudonym("review", *asked)
+        last = await self._last(name)
+        if last is None:
+            return Claim((name,))
+        return last if last.state in (WORKING, WAITING) else Claim((f"{name}:{last.id}",), (name,))
+
+    async def _last(self, name: str) -> Record | None:
+        """The first run to claim a name holds it as a key. Later ones have it as a tag."""
+        first = await self._store.holder(name)
+        if first is None:
+            return None
+        with once_begun(str(first.run)):
+            later = await Record.newest(self._store, Query(tag=name))
+            return later or Record(await self._store.entries(str(first.run)))
+
     async def _by_message(
         self, request: Request, caller: Principal, agent: Agent | None, parent: Run | None
     ) -> Record | Claim:
-        """The first run of a message holds its name as a key. Later ones have it as a tag."""
         keys = self._store.keys
         content = fingerprint(keys, request, forwarded(request, agent))
         sender = parent.trace.span_id if parent else owner_of(keys, caller)
         name = "sent:" + keys.pseudonym("sent", sender, request.message["messageId"], content)
-        first = await self._store.holder(name)
-        if first is None:
+        last = await self._last(name)
+        if last is None:
             return Claim((name,))
-        with once_begun(str(first.run)):
-            later = await Record.newest(self._store, Query(tag=name))
-            last = later or Record(await self._store.entries(str(first.run)))
         if last.state not in (WORKING, WAITING) and (
             last.updated < stamp(now() - self._window) or last.did_nothing
         ):

@@ -12,7 +12,7 @@ from dd_harness.upstream.models import reachable
 Cards = Mapping[str, Card | Failure]
 """An agent whose card is not known is taken for one that has a grant and may delegate."""
 
-REMEDY = "give an agent `models` in the profile, and a plain one `grant: true` in agents.yaml too"
+REMEDY = "give an agent `models` in the profile, and a plain one a `key` in agents.yaml too"
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,8 @@ def coverage(snapshot: Snapshot, cards: Cards) -> Iterator[Coverage]:
 
 
 def has_grant(name: str, snapshot: Snapshot, cards: Cards) -> bool:
-    card = cards.get(name)
-    return not isinstance(card, Card) or bool(card.spec) or snapshot.agents[name].options.grant
+    card, options = cards.get(name), snapshot.agents[name].options
+    return not isinstance(card, Card) or bool(card.spec) or options.grant or bool(options.key_value)
 
 
 def _is_metered(name: str, snapshot: Snapshot, cards: Cards) -> bool:

@@ -42,6 +42,7 @@ from dd_harness.ledger.record import Record
 from dd_harness.ledger.store import Reader, Store
 from dd_harness.ledger.view import keyed_hash, owner_of
 from dd_harness.upstream.a2a import RemoteAgent
+from dd_harness.upstream.tools import Tool
 from dd_sdk.documents import Json
 from dd_sdk.hashing import content_hash
 
@@ -78,8 +79,7 @@ async def present(store: Reader, record: Record, profile: Profile, agent: Agent 
     if agent and review["stage"] == "request":  # a held answer stays that of its version
         with suppress(AgentFailed, TimeoutError):  # the run will find it down, and say so
             async with asyncio.timeout(CARD_S):
-                asking = agent.fresh_card() if isinstance(agent, RemoteAgent) else agent.card()
-                version = (await asking).version
+                version = (await _fresh_card(agent)).version
     if version != was:
         changes.append(f"the agent's version, from {was} to {version}")
     return Present(bound_to(then["request_digest"], version, profile, *_call(record)), changes)
@@ -97,8 +97,8 @@ async def profile_changes(store: Reader, record: Record, profile: Profile) -> li
     return [part for part, now in governing(profile, *_call(record)).items() if then[part] != now]
 
 
-def _call(record: Record) -> tuple[str, Principal]:
-    return record.agent_id, record.principal
+def _call(record: Record) -> tuple[str, Principal, str | None]:
+    return record.agent_id, record.principal, record.tool_of
 
 
 async def _document(store: Reader, digest: str) -> Json:
@@ -137,15 +137,20 @@ class Opener:
         resume: Record | None,
         claim: Claim,
     ) -> AsyncIterator[Run]:
-        agent = snapshot.agents.get(request.agent_id)
+        agent = snapshot.callee(request.agent_id, request.tool_of)
         if agent is None:
             raise Refused("unknown-agent", f"there is no agent named {request.agent_id[:128]!r}")
         profile, owner = snapshot.profile, owner_of(self._store.keys, caller)
         kind = request.kind(has_parent=parent is not None, in_evaluation=bool(caller.evaluation))
-        terms, is_guard = profile.agents.get(agent.name), kind == "guard"
+        terms, is_guard = profile.terms_of(agent.name, request.tool_of), kind == "guard"
         standing = Standing() if is_guard else await self._standing(profile, caller, agent, resume)
-        if kind == "step" and parent and (not parent.parent or parent.case.standing.may_wait):
+        may_wait = (
+            kind == "step" and parent and (not parent.parent or parent.case.standing.may_wait)
+        )
+        if may_wait or kind == "tool":
             standing = replace(standing, may_wait=True)
+        if parent and parent.tool_calls and not resume:
+            standing = replace(standing, tool_calls=dict(parent.tool_calls))
         callable_now = (terms is not None or is_guard) and not standing.circuit_open_until
         slots = self._trial_slots if caller.evaluation else self._slots
         with slots.slot(None if parent else owner) as slot:
@@ -169,7 +174,7 @@ class Opener:
             )
             external = agent.options.boundary == "external"
             screened = await screen_request(profile.privacy, request, external)
-            refusal = snapshot.objection(agent.name, card) or screened.refusal
+            refusal = snapshot.objection(agent.name, card, kind) or screened.refusal
             keys, headers = self._store.keys, forwarded(request, agent)
             redacted = screened.kept is not request
             case = Case(
@@ -183,8 +188,9 @@ class Opener:
                 turn=where.turn,
                 parts=screened.sent.other_parts,
                 said=own_messages(where.earlier, request.message),
-                lineage=(*parent.case.lineage, parent.case.agent_id) if parent else (),
+                lineage=_lineage(parent, resume),
                 kind=kind,
+                tool_of=request.tool_of,
                 sources=snapshot.sources.of_tenant(caller.tenant).only(
                     terms.sources if terms else None
                 ),
@@ -213,6 +219,8 @@ class Opener:
                 deadline=deadline,
                 slot=slot,
                 parent=parent,
+                parent_id=parent.id if parent else resume.parent if resume else None,
+                tool_calls=parent.tool_calls if parent else {},
                 shown=Output(artifacts=where.earlier.get("artifacts", [])).copy(),
                 watchers=[watch] if watch else [],
                 forwarded=None if headers is None else sorted(headers),
@@ -246,7 +254,7 @@ class Opener:
         for rule, name in before.exceptions.items():
             if resume and await self._exceptions.spent_by(name, resume.id, profile):
                 exceptions[rule] = name
-        return Standing(until, (), exceptions)
+        return Standing(until, (), exceptions, tool_calls=before.tool_calls)
 
     async def _place(self, request: Request, owner: str, run: str, claim: Claim) -> Place:
         where = await place(self._store, request, owner, run)
@@ -270,6 +278,12 @@ class Opener:
                 run.held = replace(held, checked=referral.body["held"])
 
 
+def _lineage(parent: Run | None, resume: Record | None) -> tuple[str, ...]:
+    if parent:
+        return *parent.case.lineage, parent.case.agent_id
+    return resume.lineage if resume else ()
+
+
 def _as_stored(principal: Principal, policy: Policy) -> Principal:
     """A name may be an address. The id stays, since the ledger must say who asked."""
     if not policy:
@@ -284,14 +298,17 @@ def own_messages(earlier: Earlier, message: Json) -> tuple[Json, ...]:
     return (*before, message) if "parts" in message else tuple(before)
 
 
+async def _fresh_card(agent: Agent) -> Card:
+    return await (agent.fresh_card() if isinstance(agent, RemoteAgent | Tool) else agent.card())
+
+
 async def _card(agent: Agent, deadline: float, approved: bool) -> Card | Failure:
     if isinstance(agent, RemoteAgent) and not approved and (card := agent.current_card):
         return card  # with no timer to set
     try:
         async with asyncio.timeout_at(deadline):
-            if approved and isinstance(agent, RemoteAgent):  # the approval is of one version
-                return await agent.fresh_card()
-            return await agent.card()
+            # An approval is of one version.
+            return await (_fresh_card(agent) if approved else agent.card())
     except AgentFailed as failed:
         return failed.failure
     except TimeoutError:

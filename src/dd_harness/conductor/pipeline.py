@@ -16,7 +16,7 @@ from dd_harness.checks import citations
 from dd_harness.checks.answers import account_is_sound, model_use_is_allowed, read_answer
 from dd_harness.checks.case import Case
 from dd_harness.checks.decision import Answer, Check, Decision, Redactions, Rule, check
-from dd_harness.checks.policy import Admission, admit_request, admit_result
+from dd_harness.checks.policy import Admission, admit_request, admit_result, tool_calls_of
 from dd_harness.checks.redaction import screen_failure, screen_reply
 from dd_harness.domain.answer import Reply
 from dd_harness.domain.failure import Failure
@@ -163,8 +163,9 @@ async def guards_on_output(decision: Decision, effects: Effects) -> None:
 )
 async def profile_on_result(decision: Decision, effects: Effects) -> None:
     """The profile's rules on results, and its reviews of them."""
-    if not decision.withheld:
-        said = decision.answer.all_said
+    if decision.reply and not decision.withheld:
+        called = {**decision.case.standing.tool_calls, **decision.reply.tool_calls}
+        said = decision.answer.all_said | {"tool_calls": tool_calls_of(called)}
         await _apply_profile(decision, effects, lambda case: admit_result(case, said))
 
 
@@ -177,6 +178,7 @@ async def privacy_for_parent(decision: Decision, effects: Effects) -> None:
 @check(applies=lambda case: case.profile.privacy.stored)
 async def privacy_for_ledger(decision: Decision, effects: Effects) -> None:
     """Last, since the other checks need the agent's own words. What is stored is released."""
+    decision.unredacted = decision.reply.output if decision.reply else None
     await screen_reply(decision, decision.case.profile.privacy.stored, "stored")
 
 

@@ -15,11 +15,12 @@ from dd_harness.checks.redaction import screen_output
 from dd_harness.conductor import envelopes, sealing
 from dd_harness.conductor.approvals import binding
 from dd_harness.conductor.circuits import DENIALS, Circuits
-from dd_harness.conductor.run import Live, Pause, Progress, Run
+from dd_harness.conductor.run import Live, Pause, Place, Progress, Run
 from dd_harness.conductor.tasks import turn_key
-from dd_harness.domain.answer import Output, Reply
+from dd_harness.domain.answer import Output, Reply, tool_result
 from dd_harness.domain.card import Card
 from dd_harness.domain.events import PAUSED
+from dd_harness.domain.evidence import Evidence
 from dd_harness.domain.failure import Failure, Referral
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.profile import Profile
@@ -63,8 +64,8 @@ def opening_of(run: Run) -> Opening:
         "trace_id": run.trace.trace_id,
         "span_id": run.trace.span_id,
     }
-    if run.parent:
-        opening["parent"] = run.parent.id
+    if run.parent_id:
+        opening["parent"] = run.parent_id
     if run.snapshot.release:
         opening["release"] = run.snapshot.release
     if case.lineage:
@@ -108,6 +109,10 @@ def body_of(run: Run, decision: Decision) -> Observed:
         body["failure"] = vars(reply.failure)
     if reply.children:
         body["children"] = list(reply.children)
+    if reply.tool_results:
+        body["tool_results"] = [_stored(result) for result in reply.tool_results]
+    if reply.tool_calls:
+        body["tool_calls"] = dict(reply.tool_calls)
     if run.shown_content or not decision.withheld:
         body["released"] = "reply" if run.case.is_plain else "envelope"
     found = (reply.failure and reply.failure.found) or {}
@@ -119,13 +124,31 @@ def body_of(run: Run, decision: Decision) -> Observed:
 
 async def reply_in(store: Reader, body: Observed) -> Reply:
     """The reply that a result or a referral keeps."""
-    children: Json = {}
-    for child_id in body.get("children", ()):
-        if (child := await Record.load(store, child_id)) and child.envelope:
-            children[child_id] = child.envelope
+    loaded = [await Record.load(store, child_id) for child_id in body.get("children", ())]
+    records = {f"invocation:{child.id}": child for child in loaded if child}
+    children = {child.id: child.envelope for child in records.values() if child.envelope}
+    results = []
+    for kept in body.get("tool_results", ()):
+        name, tool = kept["source_id"], kept["tool"]
+        if "content" in kept:
+            results.append(Evidence("tool", name, kept["content"], "claimed", tool=tool))
+        elif name in records:
+            results.append(tool_result(records[name].id, tool, Output(**records[name].reply)))
     failure = Failure(**body["failure"]) if "failure" in body else None
     witnessed = [span for span in body["spans"] if span["origin"] == "witnessed"]
-    return Reply(Output(**body["reply"]), failure, witnessed, children)
+    return Reply(
+        Output(**body["reply"]),
+        failure,
+        witnessed,
+        children,
+        tool_results=results,
+        tool_calls=body.get("tool_calls", {}),
+    )
+
+
+def _stored(result: Evidence) -> kinds.ToolResult:
+    stored: kinds.ToolResult = {"source_id": result.source_id, "tool": str(result.tool)}
+    return stored if result.known == "witnessed" else {**stored, "content": result.content}
 
 
 REFERRED = "referred"
@@ -156,6 +179,8 @@ class Recorder:
             if conflict.what != "counter":
                 raise
             return charge.refusal(conflict.name)
+        if run.case.kind == "tool":
+            run.tool_calls[run.case.agent_id] = run.case.terms.action_class
         self._live.publish(run.place.task_id, run.began(), run)
         return None
 
@@ -209,6 +234,8 @@ class Recorder:
             ),
         }
         await self._append(run, kinds.REFERRAL.draft(_waiting(expires, REFERRED), body))
+        if run.parent and run.case.kind == "tool":
+            run.parent.children[run.id] = body["envelope"]
         return Record(run.entries)
 
     async def pause(self, run: Run, decision: Decision, pause: Pause) -> Record:
@@ -296,7 +323,9 @@ class Recorder:
             await self._keep_configuration(run)
             body = {**kinds.RunBody(run=(opening := opening_of(run))), **body}
         if not run.entries:
-            facts |= self._first_facts(run, facts.get("tags", []))
+            claims = run.case.kind != "tool" or draft.kind == kinds.REFERRAL
+            place = run.place if claims else replace(run.place, keys=(), tags=())
+            facts |= self._first_facts(run, place, facts.get("tags", []))
         whole, limits = Draft(draft.kind, run.id, facts, body), charge.limits if charge else None
         async with run.writing:
             entry = await self.store.append(whole, expect=len(run.entries), reserve=limits)
@@ -306,8 +335,8 @@ class Recorder:
         if run.asked and may_wait:
             await sealing.seal(self.store, run.id, run.asked)
 
-    def _first_facts(self, run: Run, tags: list[str]) -> Json:
-        keys, principal, place = self.store.keys, run.case.principal, run.place
+    def _first_facts(self, run: Run, place: Place, tags: list[str]) -> Json:
+        keys, principal = self.store.keys, run.case.principal
         project = [in_project(keys, run.request.project)] if run.request.project else []
         facts: FirstFacts = {
             "tenant": tenant_of(keys, principal),
@@ -319,6 +348,7 @@ class Recorder:
             "context": context_of(keys, place.context_id),
             "parent": run.parent.id if run.parent else "",
             "step": run.case.kind == "step",
+            "tool": run.case.kind == "tool",
             "durable": run.durable,
             "previous": place.previous or "",
             "keys": list(place.keys),

@@ -125,7 +125,7 @@ class Recovery:
             return Failure("review-rejected", decision.body["reason"], acted)
         if decision.facts["use_by"] <= stamp():
             return Failure("review-expired", "the approval expired before it could be used", acted)
-        if record.agent_id not in self._snapshot().agents:
+        if self._snapshot().callee(record.agent_id, record.tool_of) is None:
             return Failure("agent-not-permitted", "the agent is no longer registered", acted)
         app, profile = record.principal.via, self._snapshot().profile
         if app and app.id not in profile.apps:
@@ -193,7 +193,7 @@ class Recovery:
         agent = self._snapshot().agents.get(record.agent_id)
         if record.evaluation:  # it would go on without its evaluation's restraint
             return False
-        if record.kind in ("child", "guard"):
+        if record.kind in ("child", "tool", "guard"):
             return False
         if is_durable(agent):  # as long as it gets further
             return any(entry.kind != INTENT for entry in record.entries[-MAX_ATTEMPTS:]) or (

@@ -1,7 +1,7 @@
 """Reviews: how stewards find, see, claim and decide what was referred."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
@@ -58,6 +58,9 @@ class ReviewPage(BaseModel):
 
 class Review(ReviewSummary):
     parent: str | None = Field(description="The run of which this is a step or a child.")
+    led_by: dict[str, Any] | None = Field(
+        description="The request that led to this one: its `invocation_id`, `agent_id` and `input`."
+    )
     grounds: list[str]
     binds: dict[str, Any] | None = Field(description="What an approval is of.")
     changes: list[str] = Field(
@@ -169,12 +172,12 @@ class Reviews:
         store: Store,
         profile: Callable[[], Profile],
         go_on: Callable[[Record], Awaitable[None]],
-        agents: Callable[[], Mapping[str, Agent]],
+        callee: Callable[[str, str | None], Agent | None],
     ) -> None:
         self._store = store
         self._profile = profile
         self._go_on = go_on
-        self._agents = agents
+        self._callee = callee
 
     async def page(self, viewer: Principal, search: ReviewSearch) -> Json:
         """A `ReviewPage`. The queue comes oldest first, and any other list newest first."""
@@ -207,7 +210,18 @@ class Reviews:
         seen = self._seen(record, viewer)
         now = await self._present(record) if _waits(record) and seen.withheld is not None else None
         news = {"changes": now.changes if now else [], "accept": now.token if now else None}
-        return await self._summary(record, viewer) | particulars_of(record, seen) | news
+        led_by = {"led_by": await self._first_request(record, viewer)}
+        return await self._summary(record, viewer) | particulars_of(record, seen) | news | led_by
+
+    async def _first_request(self, record: Record, viewer: Principal) -> Json | None:
+        """Of the topmost run above this one, which is what a person asked for."""
+        top = record
+        while top.parent and (above := await Record.load(self._store, top.parent)):
+            top = above
+        seen = view(self._store, top, viewer) if top is not record else None
+        if seen is None or seen.request is None:
+            return None
+        return {"invocation_id": seen.id, "agent_id": seen.agent_id, "input": seen.request["input"]}
 
     async def claim(self, invocation_id: str, steward: Principal, release: bool = False) -> Record:
         """Keep other stewards off a review for a while, or let go of it."""
@@ -276,7 +290,7 @@ class Reviews:
         return now
 
     async def _present(self, record: Record) -> Present:
-        agent = self._agents().get(record.agent_id)
+        agent = self._callee(record.agent_id, record.tool_of)
         return await present(self._store, record, self._profile(), agent)
 
     async def _decide(

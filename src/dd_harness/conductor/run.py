@@ -89,6 +89,12 @@ class Run:
     """Some of the agent's output has reached the caller, and the ledger says so."""
     children: dict[str, Json] = field(default_factory=dict)
     """The envelopes of the runs that the agent delegated, by id."""
+    tool_calls: dict[str, str] = field(default_factory=dict)
+    """The action class of each tool called so far, shared with the runs above and below."""
+    tool_outputs: dict[str, Output] = field(default_factory=dict)
+    """What its tool calls gave, by their ids, until the agent has been told."""
+    parent_id: str | None = None
+    """Also where the parent has ended, as it has for a tool call that was approved."""
     live_children: set["Run"] = field(default_factory=set)
     asked_digest: str | None = None
     """Of the request as it came, where the ledger keeps less."""

@@ -12,9 +12,15 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby, pairwise
 from typing import Any
 
+import orjson
+
 from dd_harness.domain.events import Chunk, Event, Result, Status
+from dd_harness.domain.evidence import Evidence
 from dd_harness.domain.failure import Failure
 from dd_sdk.documents import Json
+
+MAX_TOOL_EVIDENCE = 2**18
+"""The characters of one tool's result that count as evidence."""
 
 
 @dataclass
@@ -110,8 +116,21 @@ class Reply:
     """The envelopes of the runs that the agent delegated, by id."""
     checked: Json | None = None
     """Of a held reply that the privacy gate may have changed: the answer that passed before."""
+    tool_results: Sequence[Evidence] = ()
+    """What the agent's tools gave it."""
+    tool_calls: Mapping[str, str] = field(default_factory=dict)
+    """The action class of each tool that was called."""
     paused: bool = False
     """A workflow has gone as far as it can until a steward decides."""
+
+
+def tool_result(invocation_id: str, tool: str, output: Output) -> Evidence:
+    """The text and data that a tool gave, as evidence. Files are not read."""
+    text, data = text_of(output.parts), [part["data"] for part in output.parts if "data" in part]
+    content: Json = {"text": text[:MAX_TOOL_EVIDENCE]} if text else {}
+    if data and len(text) + len(orjson.dumps(data)) <= MAX_TOOL_EVIDENCE:
+        content["data"] = data[0] if len(data) == 1 else data
+    return Evidence("tool", f"invocation:{invocation_id}", content, "witnessed", tool=tool)
 
 
 def _copied(artifact: Json) -> Json:

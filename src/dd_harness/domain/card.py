@@ -139,6 +139,11 @@ class Card:
     def version(self) -> str | None:
         return self.document.get("version")
 
+    @cached_property
+    def arguments(self) -> Schema:
+        """Of a tool: the schema of its arguments. Raises `ValueError` if that does not compile."""
+        return Schema(self.document["tool"].get("inputSchema", True))
+
     def can(self, capability: str) -> bool:
         return bool(self.document.get("capabilities", {}).get(capability))
 

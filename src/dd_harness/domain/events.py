@@ -74,6 +74,8 @@ class Call:
     """For an agent in this process, which has no need of HTTP to reach its grant."""
     caller: tuple[str, ...] = ()
     """Tells callers apart, for the circuit breaker. It is not sent."""
+    tracestate: str | None = None
+    """The harness's own entry, which holds the run's handle."""
     secrets: set[str] = field(default_factory=set)
     """What the agent is given and must not repeat. Whoever sends it one adds it here."""
 
@@ -97,6 +99,10 @@ class Options(Protocol):
     def max_concurrency(self) -> int: ...
     @property
     def grant(self) -> bool: ...
+    @property
+    def key_value(self) -> str | None: ...
+    @property
+    def traced(self) -> bool: ...
     @property
     def pseudonym(self) -> bool: ...
     @property

@@ -14,7 +14,7 @@ names it, and the harness looked it up."""
 
 @dataclass(frozen=True, slots=True)
 class Evidence:
-    kind: Literal["input", "record", "child"]
+    kind: Literal["input", "record", "child", "tool"]
     source_id: str
     content: Any
     """The harness's own copy, or `None` where it has none."""
@@ -29,6 +29,8 @@ class Evidence:
     """Why the comparison failed."""
     path: Path = ()
     """Where the answer lists it."""
+    tool: str | None = None
+    """Of a tool's result: the tool's name."""
 
     @property
     def key(self) -> tuple[str, str | None]:

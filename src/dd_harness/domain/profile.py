@@ -3,7 +3,7 @@
 from dataclasses import replace
 from datetime import UTC, datetime
 from decimal import Decimal
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -80,7 +80,7 @@ Seconds = Annotated[float, Field(gt=0, le=366 * 86400)]
 Moment = Annotated[datetime, AfterValidator(lambda t: t if t.tzinfo else t.replace(tzinfo=UTC))]
 Stage = Literal["request", "result"]
 
-_FACTS = ("principal", "agent", "action_class", "input", "parts", "now")
+_FACTS = ("principal", "agent", "action_class", "input", "parts", "now", "parent", "tool_calls")
 _PRINCIPAL = ("id", "kind", "assurance", "tenant", "roles", "scopes", "app")
 FACTS = {"request": _FACTS, "result": (*_FACTS, "outcome", "payload", "evidence")}
 
@@ -118,8 +118,8 @@ class Rule(Section):
     agents: tuple[Name, ...] | None = Field(None, min_length=1)
     """Unset: every agent."""
     when: str
-    """CEL over principal, agent, action_class, input, parts and now; on a result also over
-    outcome, payload and evidence."""
+    """CEL over principal, agent, action_class, input, parts, now, parent and tool_calls; on a
+    result also over outcome, payload and evidence."""
     then: Literal["allow", "deny", "refer"]
     """`refer` waits for a steward."""
     reason: Sentence
@@ -229,6 +229,15 @@ class Guard(Section):
     timeout_s: float = Field(10, gt=0, le=3600)
 
 
+def _tool_name(name: str) -> str:
+    if not all(name.partition(".")):
+        raise ValueError("a tool is named as server.tool, such as library.search")
+    return name
+
+
+ToolName = Annotated[Name, AfterValidator(_tool_name)]
+
+
 class Terms(Section):
     """What the profile gives one agent. An action class alone is short for this."""
 
@@ -243,6 +252,8 @@ class Terms(Section):
     """Only what the agent read through its grant counts as retrieved."""
     models: tuple[Name, ...] = ()
     """The model targets that its grant may call."""
+    tools: dict[ToolName, Name] = Field(default_factory=dict)
+    """The tools that it may call, as `server.tool`, each with its action class."""
     model_call: Literal["none", "optional", "hybrid", "required", "external_optional"] | None = None
     """The part that models play in its answers. Unset: it follows from `models`."""
     delegates: tuple[Name, ...] | None = None
@@ -256,11 +267,18 @@ class Terms(Section):
     """For workflows' gates and pools. Unset: 0.5 if its action class needs approval, else 0."""
     max_reads: int = Field(1000, ge=0, le=100_000)
     max_model_calls: int = Field(20, ge=0, le=10_000)
+    max_tool_calls: int = Field(100, ge=0, le=10_000)
     max_children: int = Field(32, ge=0, le=10_000)
 
 
 def _spelt_out(given: Any) -> Any:
     return {"action_class": given} if given is None or isinstance(given, str) else given
+
+
+@lru_cache(maxsize=256)
+def _terms_of_tool(action_class: str) -> Terms:
+    """A tool's result is evidence, so it is not checked against any."""
+    return Terms(action_class=action_class, sources=(), identifiers="off")
 
 
 class Profile(Section):
@@ -321,6 +339,18 @@ class Profile(Section):
     def digest(self) -> str:
         return content_hash(self.document)
 
+    @cached_property
+    def tools(self) -> frozenset[str]:
+        """Those that any agent may call."""
+        return frozenset(name for terms in self.agents.values() for name in terms.tools)
+
+    def terms_of(self, name: str, tool_of: str | None = None) -> Terms | None:
+        """Of an agent, or of a tool that an agent calls. `None` if it is not permitted."""
+        if tool_of is None:
+            return self.agents.get(name)
+        action = self.agents[tool_of].tools.get(name) if tool_of in self.agents else None
+        return _terms_of_tool(action) if action else None
+
     def with_roles(self, principal: Principal) -> Principal:
         """The principal, with the roles that this profile gives it in place of an earlier one's."""
         given = {role for role, holders in self.roles.items() if principal.id in holders}
@@ -348,11 +378,12 @@ class Profile(Section):
     def warnings(self) -> list[str]:
         """What is allowed, but is more likely a slip."""
         classes = {terms.action_class for terms in self.agents.values()}
+        classes |= {action for terms in self.agents.values() for action in terms.tools.values()}
         parts: list[Rule | Budget] = [*self.rules, *self.budgets]
         named = {name for part in parts for name in part.agents or ()}
         return [
             f"a rule or budget names {name!r}, which the profile does not permit"
-            for name in sorted(named - self.agents.keys())
+            for name in sorted(named - self.agents.keys() - self.tools)
         ] + [
             f"{action!r} requires approval, but no agent has that action class"
             for action in self.actions_requiring_approval

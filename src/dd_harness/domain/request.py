@@ -8,9 +8,9 @@ from dd_harness.base.errors import Refused
 from dd_sdk.documents import MAX_DEPTH, DocumentError, Json, check_contract
 from dd_sdk.hashing import content_hash
 
-Kind = Literal["call", "child", "guard", "step", "evaluation"]
-"""Who asks for a run: a caller, an agent that delegates, the harness (of a guard or the assessor),
-a workflow, or an evaluation."""
+Kind = Literal["call", "child", "tool", "guard", "step", "evaluation"]
+"""Who asks for a run: a caller, an agent that delegates or calls a tool, the harness (of a guard
+or the assessor), a workflow, or an evaluation."""
 
 MAX_KEY_LENGTH = 256
 _OF_THE_TRACE = ("traceparent", "tracestate")
@@ -40,6 +40,9 @@ class Request:
     step: str | None = field(default=None, kw_only=True)
     """Set by the harness alone: which of its workflow's calls this is."""
 
+    tool_of: str | None = field(default=None, kw_only=True)
+    """Set by the harness alone: this calls a tool for that agent, and `input` is its arguments."""
+
     @property
     def other_parts(self) -> list[Json]:
         """The data and files that a plain agent is sent beside the text of its `input`."""
@@ -55,6 +58,8 @@ class Request:
     def kind(self, *, has_parent: bool, in_evaluation: bool) -> Kind:
         if self.guard_s is not None:
             return "guard"
+        if self.tool_of:
+            return "tool"
         if has_parent:
             return "child" if self.step is None else "step"
         return "evaluation" if in_evaluation else "call"

@@ -6,7 +6,7 @@ Nothing is checked or converted at run time. A key that an earlier release did n
 """
 
 from collections.abc import AsyncIterator, Iterable
-from typing import TYPE_CHECKING, Generic, Literal, NotRequired, TypedDict, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, Literal, NotRequired, TypedDict, TypeVar, cast
 
 from dd_harness.ledger.entries import Draft, Entry
 from dd_sdk.documents import Json
@@ -75,6 +75,7 @@ class FirstFacts(Facts, total=False):
     context: str
     parent: str
     step: bool
+    tool: bool
     durable: bool
     previous: str
 
@@ -178,6 +179,14 @@ class AgentError(TypedDict):
     message: str | None
 
 
+class ToolResult(TypedDict):
+    """What a tool gave the agent. A witnessed one has its content in the tool's own run."""
+
+    source_id: str
+    tool: str
+    content: NotRequired[Any]
+
+
 class Observed(RunBody, total=False):
     """What the harness saw of an attempt. A run that was ended from outside has none of it."""
 
@@ -186,6 +195,8 @@ class Observed(RunBody, total=False):
     reply: Json
     failure: Json
     children: list[str]
+    tool_results: list[ToolResult]
+    tool_calls: dict[str, str]
     released: Literal["reply", "envelope"]
     agent_error: AgentError
 

@@ -86,6 +86,8 @@ class Record:
         """Once its entries are erased, a guard's run cannot be told from another child."""
         if "step" in self.facts:
             return "step"
+        if "tool" in self.facts:
+            return "tool"
         if "parent" in self.facts:
             return "guard" if "guard_s" in self.opening.get("request", ()) else "child"
         return "evaluation" if "evaluation" in self.facts else "call"
@@ -196,6 +198,16 @@ class Record:
     @property
     def principal(self) -> Principal:
         return Principal.restored(self.opening["principal"])
+
+    @property
+    def tool_of(self) -> str | None:
+        """Of a tool call: the agent that made it."""
+        return self.request.tool_of if self.kind == "tool" else None
+
+    @property
+    def lineage(self) -> tuple[str, ...]:
+        """The agents of the runs above it, the topmost first."""
+        return tuple(self.opening.get("lineage", ()))
 
     @property
     def turn(self) -> int:

@@ -34,9 +34,9 @@ def safeguarded(
 
 
 def why_not_performed(case: Case, live: Profile, evaluable: Sequence[str]) -> str | None:
-    """Why an evaluation must not make this call: a case's, a child's, a step's or a guard's."""
+    """Why an evaluation must not make this call, whatever its kind."""
     name = case.agent_id
-    if name not in case.profile.agents and case.kind != "guard":
+    if not case.profile.terms_of(name, case.tool_of) and case.kind != "guard":
         return None  # its own profile denies it
     guards = {guard.agent for terms in live.agents.values() for guard in terms.guards}
     as_now = replace(

@@ -12,7 +12,7 @@ from starlette.routing import BaseRoute, Route
 
 from dd_harness.base.errors import Refused
 from dd_harness.base.problems import PROBLEMS
-from dd_harness.conductor import grants
+from dd_harness.conductor import model_calls
 from dd_harness.transport import http
 from dd_sdk.documents import Json
 
@@ -51,16 +51,18 @@ def model_routes(site: http.Site) -> list[BaseRoute]:
         if not isinstance(body := await site.body(request), dict):
             raise Refused("invalid-request", "the body is not a JSON object")
         if not body.get("stream"):
-            return http.json_response(await _while_there(request, grants.complete(grant, body)))
+            return http.json_response(
+                await _while_there(request, model_calls.complete(grant, body))
+            )
         # Until the first chunk, a failure can still have its own HTTP status.
-        chunks = grants.stream(grant, body)
+        chunks = model_calls.stream(grant, body)
         first = await _while_there(request, anext(chunks))
         return await http.event_stream(_events(first, chunks), _error)
 
     async def models(request: Request) -> Response:
         listed = [
             {"id": target.name, "object": "model", "created": 0, "owned_by": target.entry.boundary}
-            for target in grants.targets_of(site.grant(request))
+            for target in model_calls.targets_of(site.grant(request))
         ]
         return http.json_response({"object": "list", "data": listed})
 

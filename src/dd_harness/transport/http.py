@@ -54,7 +54,7 @@ class Site:
         return profile.with_roles(principal)
 
     def grant(self, request: Request) -> Grant:
-        grant = self.harness.grants.find(bearer(request))
+        grant = self.harness.grants.find(bearer(request), request.headers.getlist("tracestate"))
         trace.join(grant.run.trace.trace_id)
         return grant
 

@@ -15,6 +15,7 @@ import orjson
 
 from dd_harness.base import http
 from dd_harness.base.retry import LOST, REFUSED, retry_after
+from dd_harness.base.trace import without_handle
 from dd_harness.domain import a2a
 from dd_harness.domain.a2a import ErrorReply, Malformed
 from dd_harness.domain.card import BadCard, Card
@@ -152,6 +153,9 @@ class Client:
         if metadata := call.options.get("metadata"):
             params["metadata"] = metadata
         self._headers["traceparent"] = call.traceparent
+        if call.tracestate:  # ours replaces whatever of that name the caller sent
+            theirs = without_handle(self._headers.get("tracestate", ""))
+            self._headers["tracestate"] = ",".join([call.tracestate, *theirs])
         if extensions := call.options.get("extensions"):
             self._headers["A2A-Extensions"] = _header_value(", ".join(extensions))
             if self._endpoint.dialect.version == "0.3":

@@ -2,6 +2,7 @@
 
 import math
 import re
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -11,7 +12,7 @@ from dd_harness.base.config import ConfigFile, Mistake, Section, Words
 from dd_harness.base.retry import Retry
 from dd_harness.base.urls import HttpUrl
 from dd_harness.upstream.breaker import BreakerOptions
-from dd_harness.upstream.credentials import HEADER_NAME, Auth, Tls
+from dd_harness.upstream.credentials import HEADER_NAME, Auth, Secret, Tls
 
 _CALLERS_OWN = re.compile(
     r"(.*-)?(authorization|cookie2?|(access|auth|id|refresh)-?token)|x-goog-iap-.*|.*jwt-assertion"
@@ -47,6 +48,22 @@ class AgentOptions(Section):
     """Tell the agent a stable pseudonym of the caller."""
     boundary: Literal["local", "external"] = "local"
     """What leaves for an external agent passes the profile's privacy gate."""
+
+    key: Secret | None = None
+    """What the agent presents to the harness, for its models and tools."""
+    traced: bool = False
+    """Its calls carry the `tracestate` that it was sent, so it may have many runs at once."""
+
+    @cached_property
+    def key_value(self) -> str | None:
+        return self.key.read("key") if self.key and not getattr(self, "disabled", False) else None
+
+    @model_validator(mode="after")
+    def _key_is_there(self) -> Self:
+        if self.traced and not self.key:
+            raise Mistake("traced does nothing without a key; give the agent one", "traced")
+        _ = self.key_value
+        return self
 
     @property
     def patience_s(self) -> float:
@@ -107,11 +124,17 @@ class AgentsFile(Section):
     @model_validator(mode="after")
     def _names_differ(self) -> Self:
         names: set[str] = set()
+        keys: dict[str, str] = {}
         for position, entry in enumerate(self.agents):
             if entry.name in names:
                 cause = f"two agents are named {entry.name!r}; rename one"
                 raise Mistake(cause, "agents", position, "name")
             names.add(entry.name)
+            if entry.key_value and keys.setdefault(entry.key_value, entry.name) != entry.name:
+                cause = (
+                    f"{entry.name!r} has the key of {keys[entry.key_value]!r}; give each its own"
+                )
+                raise Mistake(cause, "agents", position, "key")
         return self
 
 

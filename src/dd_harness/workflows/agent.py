@@ -8,7 +8,8 @@ from pathlib import Path
 
 from dd_harness.base.config import ConfigFile, Mistake
 from dd_harness.base.errors import ConfigError, Refused
-from dd_harness.conductor.grants import Grant, LocalGrant
+from dd_harness.conductor.grants import Grant
+from dd_harness.conductor.local_grant import LocalGrant
 from dd_harness.conductor.recorder import document_key
 from dd_harness.conductor.run import Pause
 from dd_harness.domain.card import Card

@@ -13,7 +13,8 @@ import orjson
 from dd_harness.base.errors import Refused
 from dd_harness.base.problems import PROBLEMS, problem
 from dd_harness.checks.privacy import screen
-from dd_harness.conductor.grants import Grant, complete, targets_of
+from dd_harness.conductor.grants import Grant
+from dd_harness.conductor.model_calls import complete, targets_of
 from dd_harness.conductor.run import is_durable
 from dd_harness.conductor.snapshot import Snapshot
 from dd_harness.domain.card import Card

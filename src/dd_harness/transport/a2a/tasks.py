@@ -196,6 +196,8 @@ def _our_metadata(run: View) -> Json:
     if run.state == WAITING:
         review = (run.document or {}).get("awaits", [run.id])[0]
         metadata["dd.review"] = {"invocation_id": review, "expires_at": run.expires}
+    elif awaits := (run.document or {}).get("awaits"):  # tool calls, which outlast the run
+        metadata |= {"dd.review": {"invocation_id": awaits[0]}, "dd.awaits": awaits}
     return metadata
 
 

@@ -1,0 +1,197 @@
+"""A tool call is a child run: the profile, reviews, privacy and evidence apply to it."""
+
+import json
+from contextlib import asynccontextmanager
+
+import pytest
+from support import tool_server
+from support.accounts import say
+from support.doubles import serving
+from support.parts import make_conductor
+from support.stewards import ADA, SAM, Office, rule, slug
+
+from dd_harness import HarnessError, Refused, Request
+from dd_harness.domain.answer import text_of
+from dd_harness.testing import PERMISSIVE, ScriptedAgent
+
+EMAIL = "ada@uni-x.org"
+TOOLS = {
+    "library.search_policies": "read",
+    "library.repeat": "browse",
+    "library.delete_dataset": "delete",
+    "library.test_error_handling": "read",
+}
+SEARCH, DELETE = (
+    ["search_policies", {"query": "retention"}],
+    ["delete_dataset", {"dataset": "ds-2"}],
+)
+APPROVAL = {"actions_requiring_approval": ["delete"]}
+
+
+@pytest.fixture(scope="module")
+def served():
+    server = tool_server.library()
+    app = server.streamable_http_app()
+    with serving(lambda url: app) as url:
+        server.url = f"{url}/mcp"
+        yield server
+
+
+@pytest.fixture
+def library(served):
+    served.deleted.clear()
+    return served
+
+
+class Helpdesk(ScriptedAgent):
+    """Makes the tool calls that its message lists. `told` keeps what each gave it."""
+
+    def __init__(self):
+        super().__init__("agent", lambda call: self.work(call), grant=True)
+        self.told = []
+
+    async def work(self, call):
+        for name, arguments in json.loads(call.message["parts"][0]["text"]):
+            given = await call.grant.whole.tool(f"library.{name}", arguments)
+            self.told.append(given if isinstance(given, str) else text_of(given.parts))
+        return "Done."
+
+
+def calls(*listed):
+    return say(json.dumps(listed))
+
+
+@asynccontextmanager
+async def helpdesk(folder, library, server=None, terms=None, **profile):
+    entry = {"name": "library", "url": library.url, **(server or {})}
+    (folder / "tools.yaml").write_text(json.dumps({"servers": [entry]}))
+    own = {"agent": {"action_class": "advise", "tools": TOOLS, **(terms or {})}}
+    rules, agent = {**PERMISSIVE, "agents": own, **profile}, Helpdesk()
+    tools = folder / "tools.yaml"
+    async with make_conductor(folder / "runs", agent, profile=rules, tools=tools) as conductor:
+        site = Office(conductor)
+        site.told = agent.told
+        yield site
+
+
+async def children(site, run):
+    return [await site.conductor.read(child, ADA) for child in run.document["children"]]
+
+
+async def test_a_call_is_a_child_run_and_its_result_is_witnessed_evidence(tmp_path, library):
+    async with helpdesk(tmp_path, library) as site:
+        run = await site.call(calls(SEARCH))
+        [child] = await children(site, run)
+    assert site.told == ["Policy on retention of 2000: keep data for 10 years."]
+    assert (child.agent_id, child.request["input"]) == ("library.search_policies", SEARCH[1])
+    assert (child.parent, child.state, len(child.envelope.agent_version)) == (
+        run.id,
+        "completed",
+        64,
+    )
+    [item] = run.document["evidence"]
+    assert (item["source_id"], item["retrieval"]) == (f"invocation:{child.id}", "witnessed")
+    assert item["content"]["text"] == site.told[0]
+
+
+@pytest.mark.parametrize(
+    ("call", "problem"),
+    [
+        (["process", {}], "agent-not-permitted"),
+        (["no_such_tool", {}], "agent-not-permitted"),
+        (["delete_dataset", {"dataset": 2}], "input-not-accepted"),
+        (["delete_dataset", {}], "input-not-accepted"),
+    ],
+)
+async def test_what_is_not_given_or_does_not_fit_is_refused(tmp_path, library, call, problem):
+    async with helpdesk(tmp_path, library) as site:
+        [child] = await children(site, await site.call(calls(call)))
+    assert (slug(child), library.deleted) == (problem, [])
+    assert "was not called" in site.told[0]
+
+
+async def test_a_tool_s_own_error_reaches_the_agent(tmp_path, library):
+    async with helpdesk(tmp_path, library) as site:
+        [child] = await children(site, await site.call(calls(["test_error_handling", {}])))
+    assert (slug(child), "test_error_handling" in site.told[0]) == ("agent-error", True)
+
+
+async def test_no_caller_can_ask_for_a_tool_itself(tmp_path, library):
+    async with helpdesk(tmp_path, library) as site:
+        with pytest.raises(Refused, match="no agent named"):
+            await site.call(Request("library.delete_dataset", DELETE[1]))
+
+
+async def test_a_call_waits_joins_its_review_and_is_made_once_after_a_restart(tmp_path, library):
+    async with helpdesk(tmp_path, library, **APPROVAL) as site:
+        first, again = await site.call(calls(DELETE, DELETE)), await site.call(calls(DELETE))
+        other = await site.call(calls(["delete_dataset", {"dataset": "ds-3"}]))
+        [waiting] = await children(site, first)
+        review = await site.review(waiting)
+    assert first.document["awaits"] == again.document["awaits"] == [waiting.id]
+    assert other.document["awaits"] != [waiting.id] and library.deleted == []
+    assert all(waiting.id in told and "NOT been made" in told for told in site.told[:3])
+    assert (review["input"], review["led_by"]["input"]) == (DELETE[1], first.request["input"])
+    async with helpdesk(tmp_path, library, **APPROVAL) as site:
+        made = await site.decide(waiting)
+        later = await site.call(calls(DELETE))
+    assert (made.state, made.envelope.parent_invocation_id) == ("completed", first.id)
+    assert library.deleted == ["ds-2"] and later.document["awaits"] != [waiting.id]
+
+
+async def test_a_rejected_call_or_one_no_longer_given_is_never_made(tmp_path, library):
+    async with helpdesk(tmp_path, library, **APPROVAL) as site:
+        [rejected] = await children(site, await site.call(calls(DELETE)))
+        assert slug(await site.decide(rejected, "reject")) == "review-rejected"
+        [waiting] = await children(site, await site.call(calls(DELETE)))
+        site.amend(agents={"agent": "advise"})
+        with pytest.raises(Refused, match="have changed"):
+            await site.decide(waiting)
+    assert library.deleted == []
+
+
+async def test_a_rule_sees_the_earlier_tool_calls(tmp_path, library):
+    after_browsing = "action_class == 'delete' && tool_calls.exists(c, c.action_class == 'browse')"
+    async with helpdesk(tmp_path, library, rules=[rule("refer", after_browsing)]) as site:
+        await site.call(calls(SEARCH, DELETE))
+        run = await site.call(calls(["repeat", {"text": "a", "times": 1}], DELETE))
+        assert library.deleted == ["ds-2"]
+        await site.decide((await children(site, run))[1])
+    assert library.deleted == ["ds-2"] * 2
+
+
+async def test_limits_and_budgets_count_tool_calls(tmp_path, library):
+    budget = {
+        "per": "principal",
+        "window": "day",
+        "calls": 1,
+        "agents": ["library.search_policies"],
+    }
+    async with helpdesk(tmp_path, library, terms={"max_tool_calls": 2}, budgets=[budget]) as site:
+        await site.call(calls(SEARCH, SEARCH, SEARCH))
+    assert ["Policy" in site.told[0], "budget" in site.told[1]] == [True] * 2
+    assert "max_tool_calls" in site.told[2]
+
+
+async def test_arguments_for_an_external_server_pass_the_privacy_gate(tmp_path, library):
+    outside, privacy = {"boundary": "external"}, {"external": "redact"}
+    async with helpdesk(tmp_path, library, server=outside, privacy=privacy) as site:
+        await site.call(calls(["search_policies", {"query": EMAIL}]))
+    assert site.told[0].startswith("Policy on [email removed]")
+
+
+async def test_the_agent_and_the_tool_get_what_the_ledger_may_not_keep(tmp_path, library):
+    search, delete = ["search_policies", {"query": EMAIL}], ["delete_dataset", {"dataset": EMAIL}]
+    async with helpdesk(tmp_path, library, privacy={"stored": "redact"}, **APPROVAL) as site:
+        run = await site.call(calls(search, delete))
+        await site.decide((await children(site, run))[1], who=SAM)
+    assert EMAIL in site.told[0] and library.deleted == [EMAIL]
+    assert "[email removed]" in run.document["evidence"][0]["content"]["text"]
+    files = (file for file in (tmp_path / "runs").rglob("*") if file.is_file())
+    assert not any(EMAIL.encode() in file.read_bytes() for file in files)
+
+
+async def test_a_tool_on_no_server_stops_start_up(tmp_path, library):
+    with pytest.raises(HarnessError, match="on no server"):
+        async with helpdesk(tmp_path, library, terms={"tools": {"libary.search": "read"}}):
+            pass
