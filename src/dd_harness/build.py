@@ -237,7 +237,8 @@ def _restored(settings: Settings, manifest: manifests.Manifest, own: tuple[Agent
         real = {"agents": settings.agents, "models": settings.models}
         files = manifest.write(Path(folder), kept, real)
         try:
-            snapshot = read_snapshot(settings.model_copy(update={**files, "workflows": None}), own)
+            released = settings.model_copy(update={**files, "workflows": None})
+            snapshot = read_snapshot(released, own, Profile.model_validate(manifest.profile))
             listed = ConfigFile(manifests.write_document(Path(folder), "workflows", {}))
             restored = {
                 n: (Workflow.restored(one), listed) for n, one in manifest.workflows.items()
@@ -261,9 +262,11 @@ def load_snapshot(settings: Settings, own: Iterable[Agent] = ()) -> Snapshot:
     return in_effect(read_snapshot(settings, own), settings.profile)
 
 
-def read_snapshot(settings: Settings, own: Iterable[Agent] = ()) -> Snapshot:
+def read_snapshot(
+    settings: Settings, own: Iterable[Agent] = (), stored: Profile | None = None
+) -> Snapshot:
     """The files, whether or not all that the profile says can take effect."""
-    profile = Profile.load(settings.path("profile"))
+    profile = stored or Profile.load(settings.path("profile"))
     sources = load_sources(settings) if settings.sources else Sources()
     return snapshot_of(settings, profile, sources, own)
 

@@ -1,6 +1,6 @@
 """A call as the checks see it. The ledger keeps all of it, so a run can be judged again."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
@@ -90,10 +90,8 @@ class Case:
             return False
         return self.terms.review_results or self.terms.review_referrals or any(self.result_rules())
 
-    def result_rules(self) -> Iterator[Rule]:
-        for rule in self.profile.rules:
-            if rule.on == "result" and (rule.agents is None or self.agent_id in rule.agents):
-                yield rule
+    def result_rules(self) -> tuple[Rule, ...]:
+        return self.profile.rules_for("result", self.agent_id)
 
     @property
     def terms(self) -> Terms:

@@ -6,7 +6,7 @@ from datetime import timedelta
 
 from dd_harness.checks.case import Case
 from dd_harness.domain.card import MESSAGE_SCHEMAS, Card, Schema
-from dd_harness.domain.expressions import Unevaluable, holds, variables
+from dd_harness.domain.expressions import Facts, Unevaluable, variables
 from dd_harness.domain.failure import Failure, Referral
 from dd_harness.domain.profile import Rule, Stage
 from dd_sdk.documents import Json
@@ -25,16 +25,13 @@ class Ruling:
 def apply_rules(case: Case, stage: Stage, answer: Json | None = None) -> Ruling:
     """`answer` holds a result's `outcome`, `evidence` and, if it has one, `payload`."""
     ruling = Ruling()
-    rules = (
-        []
-        if case.kind == "guard"
-        else [r for r in case.profile.rules if r.covers(stage, case.agent_id)]
-    )
+    rules = () if case.kind == "guard" else case.profile.rules_for(stage, case.agent_id)
     facts = facts_of(case) | (answer or {}) if rules else {}
+    holds = Facts(facts).holds
     for rule in rules:
         note: Json = {"rule": rule.id, "stage": stage, "mode": rule.mode, "reason": rule.reason}
         try:
-            if not holds(rule.when, facts):
+            if not holds(rule.when):
                 continue
         except Unevaluable as error:
             if "payload" not in facts and "payload" in variables(rule.when):

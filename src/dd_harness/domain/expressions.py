@@ -1,4 +1,7 @@
-"""CEL expressions in configuration files. They are compiled when the file is read."""
+"""CEL expressions in configuration files. They are compiled when the file is read.
+
+The implementation is the CEL project's own, in C++. It is imported when first needed.
+"""
 
 import difflib
 import functools
@@ -7,59 +10,62 @@ import unicodedata
 from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
-from zoneinfo import ZoneInfo
+from typing import TYPE_CHECKING, Any
 
 from dd_sdk.documents import Json
 
+if TYPE_CHECKING:
+    from cel_expr_python import cel
+
 MAX_LENGTH = 4096
 MAX_NESTING = 32
+"""Of brackets, and of operations within operations. The library's parser has this limit too."""
+MAX_TURNS = 10_000
+"""The library's own limit: it stops before this many turns of an expression's loops, in all."""
 MAX_VALUES = 20_000
 """In the facts that one expression reads. A text counts once more for each 256 characters."""
 MAX_STEPS = 4_000_000
-"""The library cannot be interrupted, and holds the GIL. So its work is bounded beforehand."""
+"""The library cannot be interrupted, and one turn may walk a list. So this is bounded first."""
 
 _MATCH_STEPS = 8000
 _TEXT = re.compile(
-    r"""//[^\n]*|\b[bB]?[rR](\"""|'''|"|').*?\1|(\"""|'''|"|')(?:\\.|[^\\])*?\2""", re.DOTALL
+    r"""//[^\n]*|`[^`]*`|\b[bB]?[rR](\"""|'''|"|').*?\1"""
+    r"""|(?:\b[bB])?(\"""|'''|"|')(?:\\.|[^\\])*?\2""",
+    re.DOTALL,
 )
+_LOOP = r"\.\s*(?P<loop>all|exists|exists_one|existsOne|map|filter)\s*\(\s*(?P<bound>\w+)\s*,"
+_TEXT_OR_LOOP = re.compile(f"{_TEXT.pattern}|{_LOOP}", re.DOTALL)
 _TOKEN = re.compile(
-    r"\.\s*(?P<loop>all|exists|exists_one|existsOne|map|filter)\s*\(\s*(?P<bound>\w+)\s*,"
-    r"|\.\s*\w+|(?P<name>\w+)(?=\s*\.\s*(?P<field>\w+)\b(?!\s*\()|)|[][(){}]"
+    rf"{_LOOP}|(?:\.\s*)?(?!in\b)(?P<function>[^\W\d]\w*)(?=\s*\()|\.\s*\w+|\d\w*"
+    r"|(?P<name>\w+)(?=\s*\.\s*(?P<field>\w+)\b(?!\s*\()|)|[][(){}]"
 )
-_TYPES = {"int", "uint", "double", "bool", "string", "bytes", "list", "map", "null_type", "type"}
-_TIME_PARTS = (
-    *("FullYear", "Month", "Date", "DayOfMonth", "DayOfWeek", "DayOfYear"),
-    *("Hours", "Minutes", "Seconds", "Milliseconds"),
-)
-_BUILT_IN = {
-    *("size", "contains", "startsWith", "endsWith", "matches", "duration", "timestamp"),
-    *("string", "bytes", "double", "int", "uint", "dyn", "type"),
+_WORDS = {
+    *("true", "false", "null", "in"),
+    *("int", "uint", "double", "bool", "string", "bytes", "list", "map", "null_type", "type"),
+}
+_FUNCTIONS = {
+    *("has", "size", "contains", "startsWith", "endsWith", "matches"),
+    *("lowerAscii", "upperAscii", "trim", "duration", "timestamp"),
+    *("bool", "string", "bytes", "double", "int", "uint", "dyn", "type"),
+    *("getFullYear", "getMonth", "getDate", "getDayOfMonth", "getDayOfWeek", "getDayOfYear"),
+    *("getHours", "getMinutes", "getSeconds", "getMilliseconds"),
 }
 
-
-def _in_zone(part: str, moment: datetime, zone: str) -> Any:
-    local = moment.astimezone(ZoneInfo(zone)).replace(tzinfo=moment.tzinfo)
-    return _compiled(f"t.get{part}()").execute({"t": local})
-
-
-_ADDED: dict[str, Any] = {
-    "lowerAscii": lambda text: text.encode().lower().decode(),
-    "upperAscii": lambda text: text.encode().upper().decode(),
-    "trim": str.strip,
-    # CEL gives these a time zone, which the library's own lack.
-    **{f"get{part}": functools.partial(_in_zone, part) for part in _TIME_PARTS},
-}
+_Reads = frozenset[tuple[str, frozenset[str] | None]]
+"""Each variable with the fields that are read; `None` for the whole of it."""
 
 
 class Unevaluable(Exception):
     """An expression met a missing fact or a wrong type. The message quotes no value."""
 
 
+class TooDeep(ValueError):
+    """CEL, but with more operations within operations than the library's parser takes."""
+
+
 @dataclass(frozen=True)
 class _Shape:
-    reads: dict[str, set[str] | None]
-    """By variable, the fields that are read; `None` for the whole of it."""
+    reads: _Reads
     bound: set[str]
     functions: set[str]
     degree: int
@@ -69,38 +75,75 @@ class _Shape:
 
 
 @functools.lru_cache(maxsize=4096)
-def _compiled(source: str) -> Any:
-    import cel  # slow to import, and a profile without rules never needs it
-
-    return cel.compile(_composed(source))
-
-
-@functools.lru_cache(maxsize=4096)
 def _shape(source: str) -> _Shape:
     tokens = list(_TOKEN.finditer(_TEXT.sub("''", source)))
     bound = {token["bound"] for token in tokens if token["loop"]}
-    program = _compiled(source)
-    free = set(program.variables()) - bound - _TYPES
-    reads: dict[str, set[str] | None] = {}
+    reads: dict[str, frozenset[str] | None] = {}
     in_loop: list[bool] = []
     degree = matching = 0
     for token in tokens:
         if token["loop"]:  # `map` and `filter` copy their result at each step
             degree = max(degree, sum(in_loop) + (token["loop"] in ("map", "filter")))
-        if token[0].lstrip(". \t\n") == "matches":
+        if token["function"] == "matches":
             matching = max(matching, sum(in_loop))
         if token["loop"] or token[0] in "([{":
             in_loop.append(bool(token["loop"]))
         elif token[0] in ")]}":
-            in_loop.pop()
-        elif (name := token["name"]) in free:
+            del in_loop[-1:]
+        elif (name := token["name"]) and name not in bound and name not in _WORDS:
             degree = max(degree, sum(in_loop))
-            fields = reads.get(name, set())
+            fields = reads.get(name, frozenset())
             reads[name] = (
-                {*fields, token["field"]} if fields is not None and token["field"] else None
+                fields | {token["field"]} if fields is not None and token["field"] else None
             )
-    functions = {name for name in program.functions() if re.fullmatch(r"[A-Za-z]\w*", name)}
-    return _Shape(dict.fromkeys(free) | reads, bound, functions, degree, matching)
+    functions = {token["function"] for token in tokens if token["function"]}
+    return _Shape(frozenset(reads.items()), bound, functions, degree, matching)
+
+
+@functools.lru_cache(maxsize=256)
+def _environment(names: frozenset[str]) -> "cel.Env":
+    from cel_expr_python import cel
+    from cel_expr_python.ext import ext_lists, ext_strings
+
+    takes = [cel.Type.MAP, cel.Type.INT]
+    keys = cel.Overload("sorted_keys", cel.Type.LIST, takes, is_member=True, impl=_keys)
+    ordering = cel.CelExtension("ordering", [cel.FunctionDecl("flatten", [keys])])
+    return cel.NewEnv(
+        variables=dict.fromkeys(names, cel.Type.DYN),
+        extensions=[ext_strings.ExtStrings(), ext_lists.ExtLists(), ordering],
+    )
+
+
+def _rewritten(found: re.Match[str]) -> str:
+    """A loop or a text, as the library is given it."""
+    if loop := found["loop"]:
+        # It walks a map in an order that differs between processes, and a replay must not. So a
+        # loop goes over `flatten(0)`: a list as it is, and by our overload a map's sorted keys.
+        return f".flatten(0).{loop.replace('One', '_one')}({found['bound']},"
+    if (quote := found[1]) and found[0].endswith(f"\\{quote}"):
+        # It refuses a raw text that ends in a backslash, which the specification allows.
+        return re.sub("[rR]", "", found[0], count=1).replace("\\", "\\\\")
+    return found[0]
+
+
+@functools.lru_cache(maxsize=4096)
+def _compiled(source: str) -> "cel.Expression":
+    """Raises `ValueError`. Types are left unchecked, since the checker refuses `1 < 1.5`."""
+    environment = _environment(variables(source))
+    try:
+        rewritten = _TEXT_OR_LOOP.sub(_rewritten, _composed(source))
+        return environment.compile(rewritten, disable_check=True)
+    except RuntimeError as error:
+        if "recursion limit" in str(error).partition("\n")[0]:
+            cause = f"its operations nest deeper than the limit of {MAX_NESTING}"
+            raise TooDeep(f"{cause}; group a long chain in brackets") from None
+    place = None
+    try:
+        environment.compile(source, disable_check=True)
+    except RuntimeError as error:  # its place in what was written
+        place = re.search(r"<input>:(\d+):(\d+)", str(error))
+    at = f" at its line {place[1]}, column {place[2]}" if place else ""
+    raise ValueError(f"it is not CEL{at}")
 
 
 def check(source: str, known: Collection[str]) -> None:
@@ -111,63 +154,87 @@ def check(source: str, known: Collection[str]) -> None:
     for mark in _TEXT.sub("", source):
         if (depth := depth + (mark in "([{") - (mark in ")]}")) > MAX_NESTING:
             raise ValueError(f"its brackets nest deeper than the limit of {MAX_NESTING}")
-    try:
-        shape = _shape(source)
-    except ValueError as error:
-        place = re.search(r"<input>:(\d+):(\d+)", str(error))
-        at = f" at its line {place[1]}, column {place[2]}" if place else ""
-        raise ValueError(f"it is not CEL{at}") from None
-    if unknown := shape.functions - _BUILT_IN - _ADDED.keys():
-        close = difflib.get_close_matches(min(unknown), [*_BUILT_IN, *_ADDED], 1)
+    _compiled(source)
+    shape = _shape(source)
+    if unknown := shape.functions - _FUNCTIONS:
+        close = difflib.get_close_matches(min(unknown), _FUNCTIONS, 1)
         hint = f"; did you mean {close[0]!r}?" if close else ""
         raise ValueError(f"there is no function {min(unknown)!r} that takes this{hint}")
-    if unknown := shape.reads.keys() - set(known):
-        raise ValueError(f"it names {min(unknown)!r}; the variables are {', '.join(known)}")
+    if unnamed := variables(source) - set(known):
+        raise ValueError(f"it names {min(unnamed)!r}; the variables are {', '.join(known)}")
     if hidden := shape.bound & set(known):
         raise ValueError(f"a loop hides the variable {min(hidden)!r}; name its item otherwise")
 
 
 def variables(source: str) -> frozenset[str]:
-    return frozenset(_shape(source).reads)
+    return frozenset(name for name, _ in _shape(source).reads)
 
 
-def fields(source: str, variable: str) -> set[str]:
+def fields(source: str, variable: str) -> frozenset[str]:
     """The fields of a variable that the source names, where it reads nothing else of it."""
-    return _shape(source).reads.get(variable) or set()
+    return dict(_shape(source).reads).get(variable) or frozenset()
 
 
 def evaluate(source: str, facts: Json) -> Any:
-    import cel
-
-    shape, tally = _shape(source), _Tally()
-    given = {
-        name: tally.taken(_narrowed(facts[name], wanted))
-        for name, wanted in shape.reads.items()
-        if name in facts
-    }
-    steps = tally.values * tally.longest**shape.degree, _MATCH_STEPS * tally.longest**shape.matching
-    if max(steps) > MAX_STEPS:
-        raise Unevaluable(f"its loops could take over {MAX_STEPS:,} steps on lists this long")
-    try:
-        added = {name: _ADDED[name] for name in shape.functions & _ADDED.keys()}
-        return _compiled(source).execute(cel.Context(given, added))
-    except KeyError as error:
-        key = str(error.args[0]) if error.args else ""
-        named = f"the fact {key!r}" if key in re.findall(r"\w+", source) else "a fact that it needs"
-        raise Unevaluable(f"{named} is missing") from None
-    except TypeError:
-        raise Unevaluable("a value is not of the type that it needs") from None
-    except (KeyboardInterrupt, SystemExit):
-        raise
-    except BaseException as error:  # a panic in the Rust library is no `Exception`
-        raise Unevaluable(f"it met an error ({type(error).__name__})") from None
+    return Facts(facts).evaluate(source)
 
 
-def holds(source: str, facts: Json) -> bool:
-    value = evaluate(source, facts)
-    if not isinstance(value, bool):
-        raise Unevaluable("it gave neither true nor false")
-    return value
+class Facts:
+    """Facts for many expressions. Those that read the same fields share one conversion."""
+
+    def __init__(self, facts: Json) -> None:
+        self._facts = facts
+        self._given: dict[_Reads, _Given] = {}
+
+    def holds(self, source: str) -> bool:
+        value = self.evaluate(source)
+        if not isinstance(value, bool):
+            raise Unevaluable("it gave neither true nor false")
+        return value
+
+    def evaluate(self, source: str) -> Any:
+        shape = _shape(source)
+        if (given := self._given.get(shape.reads)) is None:
+            given = self._given[shape.reads] = _Given(self._facts, shape.reads)
+        steps = given.values * given.longest**shape.degree
+        if max(steps, _MATCH_STEPS * given.longest**shape.matching) > MAX_STEPS:
+            raise Unevaluable(f"its loops could take over {MAX_STEPS:,} steps on lists this long")
+        try:
+            result = _compiled(source).eval(data=given.data)
+            value = result.plain_value()
+        except TooDeep as error:
+            raise Unevaluable(str(error)) from None
+        except (RuntimeError, TypeError, ValueError, OverflowError) as error:
+            raise Unevaluable(_cause(str(error), source)) from None
+        if isinstance(value, bool):
+            return value
+        if result.type().name() == "ERROR":
+            raise Unevaluable(_cause(str(result.value()), source))
+        return _sorted(value)
+
+
+def _keys(mapping: dict[Any, Any], _depth: int = 0) -> list[Any]:
+    return sorted(mapping, key=lambda key: (isinstance(key, str), key))
+
+
+def _sorted(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _sorted(value[key]) for key in _keys(value)}
+    return [_sorted(item) for item in value] if isinstance(value, list) else value
+
+
+def _cause(said: str, source: str) -> str:
+    """The library's own message may quote a value."""
+    if said.startswith("NOT_FOUND") or "No value with name" in said:
+        key = re.search(r'"(\w+)"', said)
+        if key and key[1] in re.findall(r"\w+", source):
+            return f"the fact {key[1]!r} is missing"
+        return "a fact that it needs is missing"
+    if "Iteration budget exceeded" in said:
+        return f"its loops reached the limit of {MAX_TURNS:,} turns"
+    if "No matching overloads" in said or "Applying SELECT" in said:
+        return "a value is not of the type that it needs"
+    return "it met an error, such as a value out of range or text in the wrong form"
 
 
 def _composed(text: str) -> str:
@@ -175,28 +242,51 @@ def _composed(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-def _narrowed(value: Any, wanted: set[str] | None) -> Any:
+def _narrowed(value: Any, wanted: frozenset[str] | None) -> Any:
     if wanted is None or not isinstance(value, dict):
         return value
-    return {name: value[name] for name in wanted if name in value}
+    return {name: value[name] for name in sorted(wanted) if name in value}
 
 
-class _Tally:
-    values = 0
-    longest = 1
+class _Given:
+    """What an expression reads of the facts, as the library takes it, and how much that is."""
 
-    def taken(self, value: Any) -> Any:
-        """JSON has one kind of number, and protobuf sends 30 as 30.0: a whole one is an `int`."""
+    def __init__(self, facts: Json, reads: _Reads) -> None:
+        self.values, self.longest = 0, 1
+        self.data = {
+            name: self._taken(_narrowed(facts[name], wanted))
+            for name, wanted in sorted(reads)
+            if name in facts
+        }
+
+    def _taken(self, value: Any) -> Any:
         self.values += 1 + (len(value) // 256 if isinstance(value, str) else 0)
         if self.values > MAX_VALUES:
             raise Unevaluable(f"the facts that it reads hold over {MAX_VALUES:,} values")
         if isinstance(value, dict | list):
             self.longest = max(self.longest, len(value))
         if isinstance(value, dict):
-            return {_composed(name): self.taken(item) for name, item in value.items()}
+            if any("\0" in name for name in value):
+                raise Unevaluable("the name of a field holds the character U+0000")
+            return {_composed(name): self._taken(item) for name, item in value.items()}
         if isinstance(value, list):
-            return [self.taken(item) for item in value]
-        if isinstance(value, str):
+            return [self._taken(item) for item in value]
+        return _scalar(value)
+
+
+def _scalar(value: Any) -> Any:
+    if isinstance(value, str):
+        if "\0" not in value:
             return _composed(value)
-        whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**63
-        return int(value) if whole else value
+        from google.protobuf.wrappers_pb2 import StringValue
+
+        return StringValue(value=_composed(value))  # the library cuts a `str` off at U+0000
+    if isinstance(value, datetime):
+        from google.protobuf.timestamp_pb2 import Timestamp
+
+        moment = Timestamp()
+        moment.FromDatetime(value)
+        return moment
+    # JSON has one kind of number, and protobuf sends 30 as 30.0: a whole one is an `int`.
+    whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**63
+    return int(value) if whole else value

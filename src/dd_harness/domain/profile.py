@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
 from dd_harness.base.config import ConfigFile, Mistake, Section, Words
 from dd_harness.base.errors import Refused
@@ -132,11 +132,13 @@ class Rule(Section):
     """Unset: the rule admits no exception."""
 
     @model_validator(mode="after")
-    def _compiles(self) -> Self:
+    def _compiles(self, read: ValidationInfo) -> Self:
         try:
             expressions.check(self.when, FACTS[self.on])
         except ValueError as error:
-            raise Mistake(f"the condition of {self.id!r} is wrong: {error}", "when") from None
+            # Only a file has a context. A stored profile must open, and this rule of it denies.
+            if read.context or not isinstance(error, expressions.TooDeep):
+                raise Mistake(f"the condition of {self.id!r} is wrong: {error}", "when") from None
         if unknown := expressions.fields(self.when, "principal") - set(_PRINCIPAL):
             cause = f"a principal has no {min(unknown)!r}; it has {', '.join(_PRINCIPAL)}"
             raise Mistake(f"the condition of {self.id!r} is wrong: {cause}", "when")
@@ -350,6 +352,18 @@ class Profile(Section):
             return self.agents.get(name)
         action = self.agents[tool_of].tools.get(name) if tool_of in self.agents else None
         return _terms_of_tool(action) if action else None
+
+    def rules_for(self, stage: Stage, agent: str) -> tuple[Rule, ...]:
+        """Those that cover the agent, in order. The rules of other agents cost it nothing."""
+        if (rules := self._covering.get((stage, agent))) is None:
+            rules = tuple(rule for rule in self.rules if rule.covers(stage, agent))
+            if agent in self.agents or agent in self.tools:  # a caller can ask for any name
+                self._covering[stage, agent] = rules
+        return rules
+
+    @cached_property
+    def _covering(self) -> dict[tuple[Stage, str], tuple[Rule, ...]]:
+        return {}
 
     def with_roles(self, principal: Principal) -> Principal:
         """The principal, with the roles that this profile gives it in place of an earlier one's."""
