@@ -1,4 +1,4 @@
-"""A throwaway PostgreSQL server on loopback."""
+"""A throwaway PostgreSQL server on loopback, and a PgBouncer before it."""
 
 import itertools
 import os
@@ -6,7 +6,9 @@ import shutil
 import signal
 import subprocess
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import psycopg
 
@@ -25,9 +27,10 @@ def program(name):
 
 
 class Postgres:
-    """`settings` are the server's own, such as `fsync="on"`."""
+    """`settings` are the server's own, such as `fsync="on"`. `programs` is another's folder."""
 
-    def __init__(self, **settings):
+    def __init__(self, programs=None, **settings):
+        self._programs = programs or Path(program("initdb")).parent
         self.port, self.process = free_port(), None
         self._settings = {"fsync": "off", "max_connections": 200, **settings}
         self._folder = Path(tempfile.mkdtemp(prefix="dd-postgres-", dir=self._room()))
@@ -40,7 +43,7 @@ class Postgres:
                 shutil.chown(path, "nobody")
         options = "-D data -U harness -A scram-sha-256 --pwfile password -E UTF8 --no-locale -N"
         made = subprocess.run(
-            [program("initdb"), *options.split()], capture_output=True, text=True, **self._as
+            [self._programs / "initdb", *options.split()], capture_output=True, text=True, **self._as
         )
         assert made.returncode == 0, made.stderr
 
@@ -58,7 +61,7 @@ class Postgres:
         settings |= {"port": self.port, **self._settings}
         with self.log_file.open("a") as log:
             self.process = subprocess.Popen(
-                [program("postgres"), "-D", "data", *(f"--{k}={v}" for k, v in settings.items())],
+                [self._programs / "postgres", "-D", "data", *(f"--{k}={v}" for k, v in settings.items())],
                 stdout=log,
                 stderr=log,
                 **self._as,
@@ -85,10 +88,38 @@ class Postgres:
 
     def _answers(self):
         assert self.process.poll() is None, self.log_file.read_text()
-        try:
-            return sql(self.url(), "SELECT 1")
-        except psycopg.OperationalError:
-            return False
+        return _answers(self.url())
+
+
+@contextmanager
+def pgbouncer(url, **settings):
+    """The database's URL by way of a PgBouncer, which keeps its defaults but for `settings`."""
+    found = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
+    assert found, "PgBouncer is missing: install Debian's or conda-forge's `pgbouncer`"
+    direct, port = urlsplit(url).port, free_port()
+    settings |= {"listen_addr": "127.0.0.1", "listen_port": port, "unix_socket_dir": ""}
+    settings |= {"auth_type": "scram-sha-256", "auth_file": "users"}
+    lines = ["[databases]", f"* = host=127.0.0.1 port={direct}", "[pgbouncer]"]
+    lines += [f"{name} = {value}" for name, value in settings.items()]
+    pooled = url.replace(f":{direct}/", f":{port}/")
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as log:
+        Path(folder).chmod(0o755)
+        Path(folder, "users").write_text(f'"harness" "{PASSWORD}"\n')
+        Path(folder, "pgbouncer.ini").write_text("\n".join([*lines, ""]))
+        user = "nobody" if os.geteuid() == 0 else None
+        with subprocess.Popen([found, "pgbouncer.ini"], cwd=folder, stderr=log, user=user) as pooler:
+            try:
+                eventually(lambda: _answers(pooled))
+                yield pooled
+            finally:
+                pooler.kill()
+
+
+def _answers(url):
+    try:
+        return sql(url, "SELECT 1")
+    except psycopg.OperationalError:
+        return False
 
 
 def sql(url, statement, values=None):

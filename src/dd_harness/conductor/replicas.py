@@ -382,7 +382,8 @@ class Replicas:
     def __init__(self, store: "PostgresStore", url: SecretStr, timeout_s: float) -> None:
         self.name = store.replica
         self._store = store
-        self._database = Database(url)  # its own, so that no heartbeat queues behind callers
+        # Its own, so that no heartbeat queues behind callers.
+        self._database = Database(url, pool_size=2)
         self.jobs = DatabaseJobs(self._database, self.name, timeout_s / BEATS)
         self.roster = Roster(self._database, self.jobs, store.keys, self.name, timeout_s)
         self.peers = Peers(self.roster, store.keys)

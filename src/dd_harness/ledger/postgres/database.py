@@ -17,7 +17,8 @@ from pydantic import SecretStr
 
 from dd_harness.base.errors import ConfigError, HarnessError, Refused
 
-POOL_SIZE = 8
+POOL_SIZE = 5
+"""With the jobs' 2, a writer and a listener, two replicas fit in PgBouncer's default pool of 20."""
 STATEMENT_S = 5.0
 """The server ends a statement after this long. One that stays silent is cut off `GRACE_S` later."""
 GRACE_S = 1.0
@@ -49,6 +50,8 @@ _SESSION = f"""{_LIMIT},
     CASE current_setting('synchronous_commit')
         WHEN 'off' THEN set_config('synchronous_commit', 'on', false) END"""
 _AWAY = (psycopg.OperationalError, psycopg.errors.ReadOnlySqlTransaction)
+_IN_SESSIONS: set[str] = set()
+"""The poolers that were found to be in session mode."""
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +63,7 @@ class Database:
     when the server refuses, and backs off when it is wanted back at once.
     """
 
-    def __init__(self, url: SecretStr) -> None:
+    def __init__(self, url: SecretStr, pool_size: int = POOL_SIZE) -> None:
         try:
             given = conninfo_to_dict(url.get_secret_value())
         except (psycopg.Error, UnicodeError):  # its message may quote the password
@@ -70,7 +73,7 @@ class Database:
         self.conninfo = make_conninfo(**options)
         """For a library that makes its own connections. It holds the password."""
         self._idle: list[AsyncConnection] = []
-        self._slots = asyncio.Semaphore(POOL_SIZE)
+        self._slots = asyncio.Semaphore(pool_size)
         self._away = False
         self._returning: asyncio.Task[None] | None = None
         self._closed = False
@@ -80,6 +83,8 @@ class Database:
         """A blocking connection, for start-up and commands. A `timeout_s` of 0 is no limit."""
         try:
             with psycopg.connect(self.conninfo, autocommit=True) as connection:
+                _check_server(connection)
+                self._check_pooler(connection)
                 connection.execute(_SESSION, _milliseconds(timeout_s))
                 yield connection
         except (*_AWAY, psycopg.errors.InsufficientPrivilege) as error:
@@ -169,6 +174,18 @@ class Database:
             self._returning.cancel()
             await asyncio.wait([self._returning])
         await self._drop_idle()
+
+    def _check_pooler(self, one: Connection) -> None:
+        """A chain's lock, `LISTEN` and the time limits need a server process to each connection."""
+        if self.conninfo in _IN_SESSIONS or _backend(one) == one.info.backend_pid:
+            return  # a pooler makes up the process id that it tells its client
+        with psycopg.connect(self.conninfo, autocommit=True) as other:
+            turns = {(_backend(one), _backend(other)) for _ in range(8)}
+        if len(turns) > 1 or len(set(*turns)) == 1:
+            cause = "DD_DATABASE_URL leads to a pooler in transaction or statement mode"
+            remedy = "set pool_mode = session for this database, or connect directly"
+            raise HarnessError(cause, remedy)
+        _IN_SESSIONS.add(self.conninfo)
 
     async def _open(self) -> AsyncConnection:
         try:
@@ -262,7 +279,6 @@ def upgrade(connection: Connection) -> None:
     known = jobs | _files(MIGRATIONS)  # ours may refer to its tables
     applied = _applied(connection)
     while _lacking(applied, known):
-        _check_server(connection)
         with alone(connection):
             connection.execute(
                 "CREATE TABLE IF NOT EXISTS dd_migrations"
@@ -323,3 +339,7 @@ def _check_server(connection: Connection) -> None:
     if (encoding := connection.info.parameter_status("server_encoding")) != "UTF8":
         cause = f"the database's encoding is {encoding}"
         raise HarnessError(cause, "make one with `createdb --encoding UTF8 --template template0`")
+
+
+def _backend(connection: Connection) -> int:
+    return int(connection.execute("SELECT pg_backend_pid()", prepare=False).fetchall()[0][0])
