@@ -43,7 +43,10 @@ class Postgres:
                 shutil.chown(path, "nobody")
         options = "-D data -U harness -A scram-sha-256 --pwfile password -E UTF8 --no-locale -N"
         made = subprocess.run(
-            [self._programs / "initdb", *options.split()], capture_output=True, text=True, **self._as
+            [self._programs / "initdb", *options.split()],
+            capture_output=True,
+            text=True,
+            **self._as,
         )
         assert made.returncode == 0, made.stderr
 
@@ -61,7 +64,12 @@ class Postgres:
         settings |= {"port": self.port, **self._settings}
         with self.log_file.open("a") as log:
             self.process = subprocess.Popen(
-                [self._programs / "postgres", "-D", "data", *(f"--{k}={v}" for k, v in settings.items())],
+                [
+                    self._programs / "postgres",
+                    "-D",
+                    "data",
+                    *(f"--{k}={v}" for k, v in settings.items()),
+                ],
                 stdout=log,
                 stderr=log,
                 **self._as,
@@ -107,7 +115,9 @@ def pgbouncer(url, **settings):
         Path(folder, "users").write_text(f'"harness" "{PASSWORD}"\n')
         Path(folder, "pgbouncer.ini").write_text("\n".join([*lines, ""]))
         user = "nobody" if os.geteuid() == 0 else None
-        with subprocess.Popen([found, "pgbouncer.ini"], cwd=folder, stderr=log, user=user) as pooler:
+        with subprocess.Popen(
+            [found, "pgbouncer.ini"], cwd=folder, stderr=log, user=user
+        ) as pooler:
             try:
                 eventually(lambda: _answers(pooled))
                 yield pooled
