@@ -13,7 +13,7 @@ demo: .venv/.base
 test: .venv/.test
 	$(BIN)/pytest -n 2 --dist loadfile -m "not full" $(ARGS)
 
-test-full: .venv/.test
+test-full: .venv/.full
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 eval: .venv/.base
@@ -44,3 +44,8 @@ constraints: | .venv/.made
 	@echo "Installing dd-harness and its test tools into .venv"
 	@$(PIP) install --quiet -c constraints.txt -e '.[test]'
 	@touch .venv/.base $@
+
+.venv/.full: .venv/.test
+	@echo "Installing the claims extra, with PyTorch, into .venv"
+	@$(PIP) install --quiet -c constraints.txt -e '.[claims]'
+	@touch $@

@@ -234,7 +234,7 @@ def _restored(settings: Settings, manifest: manifests.Manifest, own: tuple[Agent
         if not (path := kept / f"{digest}.py").is_file() or file_hash(path) != digest:
             raise ConfigError(path, None, "is not the file that was released", "restore it")
     with tempfile.TemporaryDirectory() as folder:
-        real = {"agents": settings.agents, "models": settings.models}
+        real = {file: getattr(settings, file) for file in manifests.LISTS}
         files = manifest.write(Path(folder), kept, real)
         try:
             released = settings.model_copy(update={**files, "workflows": None})

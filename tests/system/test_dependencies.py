@@ -96,7 +96,7 @@ def test_the_lowest_declared_versions_work(tmp_path):
     floors.write_text("\n".join(floor(r) for r in FOR_USERS if r.name != PROJECT["name"]))
     run(sys.executable, "-m", "venv", venv)
     install = ("-m", "pip", "install", "--no-compile", "--prefer-binary", "-c", floors)
-    run(python, *install, "-e", f".[{','.join(EXTRAS)}]")
+    run(python, *install, "-e", f".[{','.join(EXTRAS.keys() - {'claims'})}]")  # PyTorch is GBs
     run(python, "-c", IMPORT_ALL)
     assert "verified   CC-BY-4.0" in run(venv / "bin/dd-harness", "demo", cwd=tmp_path)
 
