@@ -8,12 +8,12 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 from urllib.parse import urlsplit
 
-from pydantic import Field, SecretStr, ValidationError
+from pydantic import AfterValidator, Field, SecretStr, ValidationError, ValidationInfo
 
-from dd_harness.base.config import ConfigFile, FilePath, Section, Words, explain
+from dd_harness.base.config import ConfigFile, FilePath, Section, Words, beside_the_file, explain
 from dd_harness.base.errors import ConfigError, HarnessError, Refused
 from dd_harness.base.urls import HttpUrl, SecureUrl, is_loopback
 from dd_harness.domain.limits import Limits
@@ -60,6 +60,12 @@ def variable(key: str) -> str:
     return _IRREGULAR.get(key, f"DD_{key.upper()}")
 
 
+def _id_or_folder(name: str, info: ValidationInfo) -> str:
+    """`models/nli` could be either, so it is a folder only if there is one."""
+    folder = beside_the_file(Path(name), info)
+    return str(folder) if folder.is_dir() or name.startswith((".", "~")) else name
+
+
 class Settings(Limits, OidcOptions):
     """Each field is a key of `harness.yaml`. docs/configuration.md describes them."""
 
@@ -70,6 +76,8 @@ class Settings(Limits, OidcOptions):
     models: FilePath | None = None
     tools: FilePath | None = None
     workflows: FilePath | None = None
+    claims_model: Annotated[str, AfterValidator(_id_or_folder)] | None = Field(None, min_length=1)
+    """The classifier that judges claims: `default`, a Hugging Face id, or a folder."""
     keys_dir: FilePath | None = None
     database_url: DatabaseUrl | None = None
     """Keeps the ledger in PostgreSQL, where any number of replicas share it."""
