@@ -1,0 +1,402 @@
+"""Evidence as text: its records, which of them a sentence names, and the passage to compare."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from itertools import islice, pairwise
+from typing import Any
+
+import orjson
+
+from dd_harness.checks.sentences import spans
+from dd_harness.checks.terms import terms_in
+from dd_harness.domain.evidence import Evidence
+
+PASSAGE_WORDS = 110
+_LINE_WORDS = 60
+_WHOLE_WORDS = 70
+"""A record this short is shown whole."""
+_MAX_HOLDERS = 50
+"""Of the lines or records that have a word, only so many are looked at."""
+_MAX_DEPTH = 32
+_SUBJECT = "\0"
+
+_COMMON = frozenset(
+    """a about additionally all also an and any are as at be because been being both but by can
+    could did do does each for from furthermore had has have he her here his how however i if in
+    include includes including into is it its just may might more most much no not of on one or
+    other our out overall s she should so some such t than that the their them then there these they
+    this those to too up us very was we well were what when where which while who whom will with
+    would you your""".split()  # noqa: SIM905
+)
+_WORD = re.compile(r"\d+(?:\.\d+)?|[^\W\d_]+")
+_ENDING = re.compile(r"(?<=...)(?:ies|ied|ing|ed|es|ly|[sey])$")
+_TOKEN = re.compile(r"\w+(?:[-.#/:]\w+)*\+?")
+_HUMP = re.compile(r"(?<=[a-z]{2})(?=[A-Z][a-z]{2}|[A-Z]{2}|\d)|(?<=[A-Z])(?=[A-Z][a-z]{2})|[_\s]+")
+_NAME_KEY = re.compile(r"(?:\w+ )?(?:name|title)|label|acronym")
+_ID_KEY = re.compile(r"(?:[\w.]+ )?(?:id|identifier)|doi|orcid|ror|isbn|key|code")
+_TEXT_KEYS = ("text", "content", "body", "snippet", "page_content")
+_OF_A_TEXT = ("heading", "title", "file", "id", "source_id", "score", "page", "pages")
+_GROUPING = ("attributes", "properties", "fields", "data", "metadata", "details")
+_ISO_DATE = re.compile(r"\b(\d{4})-(0[1-9]|1[0-2])-(\d\d)(?:T|\b)")
+_MONTHS = "January February March April May June July August September October November December"
+_MONTH = re.compile(_MONTHS.replace(" ", "|"))
+_THING = re.compile(r"(?:ing|[^su]s|ion|ment|out|access|support|api|fi)$")
+_CLOCK = re.compile(r"(?<![\d:])([01]?\d|2[0-3]):([0-5]?\d)(?::00)?(?![\d:])(-(?=\d+:))?")
+
+
+@lru_cache(maxsize=2**14)
+def _stem(word: str) -> str:
+    return word.removesuffix(".0") if word[0].isdigit() else _ENDING.sub("", word)[:6]
+
+
+def stems(text: str) -> set[str]:
+    """The words that carry meaning, cut so that their forms are equal."""
+    return {_stem(word[:40]) for word in _WORD.findall(text.lower()) if word not in _COMMON}
+
+
+@dataclass(eq=False)
+class Record:
+    """One thing that the evidence speaks of, or one text."""
+
+    source_id: str
+    content: Any
+    names: list[str] = field(default_factory=list)
+    ids: list[str] = field(default_factory=list)
+
+    @cached_property
+    def lines(self) -> list[str]:
+        """A sentence for each field, and the sentences of each text."""
+        if isinstance(self.content, dict) and self.is_text:
+            title = self.content.get("heading") or self.content.get("title")
+            texts = [title and f"{title}:", *(self.content.get(key) for key in _TEXT_KEYS)]
+            rest = {k: v for k, v in self.content.items() if k not in (*_TEXT_KEYS, *_OF_A_TEXT)}
+            return [*_written(texts, (), ""), *_written(rest, (), "")]
+        return list(_written(self.content, (), _SUBJECT if self.subject else ""))
+
+    @property
+    def is_text(self) -> bool:
+        """It is prose, such as a section of a document, and not the fields of one thing."""
+        return not isinstance(self.content, dict) or any(
+            isinstance(self.content.get(key), str) and " " in self.content[key]
+            for key in _TEXT_KEYS
+        )
+
+    @cached_property
+    def holders(self) -> dict[str, list[int]]:
+        """For each stem, the lines that have it."""
+        holders = defaultdict(list)
+        for at, line in enumerate(self.lines):
+            words = line.lower().rstrip(".").split()
+            joined = map("".join, pairwise(words)) if _SUBJECT in line else ()  # take out, takeout
+            for stem in stems(line) | {_stem(one) for one in joined if one.isalpha()}:
+                holders[stem].append(at)
+        return dict(holders)
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        return [max(line.count(" ") + 1, len(line) // 8) for line in self.lines]
+
+    @cached_property
+    def is_short(self) -> bool:
+        return sum(self.sizes) <= _WHOLE_WORDS
+
+    @property
+    def subject(self) -> str:
+        return next((name for name in self.names + self.ids if not name.isdigit()), "")
+
+    def passage(self, sentence: str, called: str = "") -> str:
+        """The lines that best cover the sentence. The record is `called` as the sentence has it."""
+        chosen = range(len(self.lines)) if self.is_short else self._covering(sentence, called)
+        text = " ".join(self.lines[at] for at in chosen)
+        if re.search(r"\d ?[ap]\.?m\b", sentence, re.I):
+            text = _CLOCK.sub(_twelve_hours, text)
+        if _MONTH.search(sentence):
+            text = _ISO_DATE.sub(_in_words, text)
+        return text.replace(_SUBJECT, called or self.subject)
+
+    def _covering(self, sentence: str, called: str) -> list[int]:
+        wanted = sorted(stems(sentence) & self.holders.keys())
+        own = stems(called)
+        weight = {
+            stem: math.log(1 + len(self.lines) / len(self.holders[stem])) / (1 + 4 * (stem in own))
+            for stem in wanted
+        }
+        shared = defaultdict(list)
+        for stem in wanted:
+            for at in self.holders[stem][:_MAX_HOLDERS]:
+                shared[at].append(stem)
+
+        def gain(at: int) -> float:
+            return sum(weight[stem] for stem in shared[at]) / float((self.sizes[at] + 10) ** 0.3)
+
+        chosen: set[int] = set()
+        room, left, least = PASSAGE_WORDS, sorted(shared, key=gain, reverse=True)[:40], 0.0
+        while left := [at for at in left if at not in chosen and self.sizes[at] <= room]:
+            best = max(left, key=gain)
+            least = least or gain(best) / 10
+            if gain(best) < least:
+                break
+            chosen.add(best)
+            room -= self.sizes[best]
+            for stem in shared[best]:  # a word that is covered counts for little from now on
+                weight[stem] /= 4
+        beside = [at + step for at in sorted(chosen) for step in (1, -1)] or range(8)
+        for at in beside:
+            fits = 0 <= at < len(self.lines) and self.sizes[at] <= room - PASSAGE_WORDS // 3
+            if fits and at not in chosen:
+                chosen.add(at)
+                room -= self.sizes[at]
+        return sorted(chosen)
+
+
+def _in_words(date: re.Match[str]) -> str:
+    said = f"{_MONTHS.split()[int(date[2]) - 1]} {int(date[3])}, {date[1]}"
+    return said + (" " if date[0].endswith("T") else "")
+
+
+def _twelve_hours(clock: re.Match[str]) -> str:
+    hour = int(clock[1])
+    said = f"{hour % 12 or 12}:{int(clock[2]):02} {'AM' if hour < 12 else 'PM'}"
+    return said + (" to " if clock[3] else "")
+
+
+def content_of(item: Evidence) -> Any:
+    """What an item says. Of a child's envelope that is its answer and the records that it read."""
+    if item.kind == "child" and isinstance(item.content, dict) and "outcome" in item.content:
+        read = [one.get("content") for one in item.content.get("evidence") or ()]
+        said = [item.content.get("payload"), item.content["outcome"].get("statement")]
+        return _unpacked([part for part in (*said, *read) if part], 0)
+    return _unpacked(item.content, 0)
+
+
+def _unpacked(value: Any, depth: int) -> Any:
+    """Tools often give JSON as text, inside an MCP content block."""
+    if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):
+        with suppress(orjson.JSONDecodeError):
+            value = orjson.loads(value)
+    if depth > _MAX_DEPTH:
+        return None
+    if isinstance(value, list):
+        return [_unpacked(item, depth + 1) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if value.get("type") == "text" and "text" in value:
+        return _unpacked(value["text"], depth + 1)
+    return {key: _unpacked(item, depth + 1) for key, item in value.items()}
+
+
+def texts_of(value: Any) -> Iterator[str]:
+    """Every key and value."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield _label(key)
+            yield from texts_of(item)
+    elif isinstance(value, list):
+        for item in value:
+            yield from texts_of(item)
+    elif value is not None:
+        yield str(value)
+
+
+def sizes_of(value: Any) -> Iterator[int]:
+    """Of every collection, since an answer may have counted its items."""
+    if isinstance(value, dict | list):
+        yield len(value)
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from sizes_of(item)
+
+
+def records_in(source_id: str, content: Any) -> Iterator[Record]:
+    """An item is one record, unless it only wraps several, as the results of a search do."""
+    if isinstance(content, list) and any(isinstance(item, dict | list) for item in content):
+        for item in content:
+            yield from records_in(source_id, item)
+    elif not isinstance(content, dict):
+        yield Record(source_id, content)
+    else:
+        record = Record(source_id, content, _values(content, _NAME_KEY), _values(content, _ID_KEY))
+        if record.is_text:  # its title is a topic, which other texts may speak of too
+            record.names = []
+        wrapped = {key: value for key, value in content.items() if _wraps(key, value, record)}
+        for value in wrapped.values():
+            yield from records_in(source_id, value)
+        record.content = {key: value for key, value in content.items() if key not in wrapped}
+        if record.content:
+            yield record
+
+
+def _wraps(key: str, value: Any, outer: Record) -> bool:
+    if outer.names or not isinstance(value, list | dict):
+        return False
+    if isinstance(value, dict):
+        names = _values(value, _NAME_KEY)
+        if key in names or key in _values(value, _ID_KEY):
+            return True
+        nested = (one for one in outer.content.values() if isinstance(one, list | dict))
+        alone = len(list(islice(nested, 2))) == 1
+        return alone and bool(names or any(map(_is_table, value.values())))
+    return not outer.ids and _is_table(value)
+
+
+def _is_table(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(item, dict | list) for item in value)
+
+
+def _values(content: dict[str, Any], keys: re.Pattern[str]) -> list[str]:
+    found = [
+        (" " in _label(key), str(value).strip())
+        for key, value in content.items()
+        if type(value) in (str, int) and keys.fullmatch(_label(key).lower())
+    ]
+    return [value for _, value in sorted(found, key=lambda one: one[0]) if 0 < len(value) <= 200]
+
+
+@lru_cache(maxsize=2**12)
+def _label(key: str) -> str:
+    words = _HUMP.sub(" ", key[:200]).split()
+    return " ".join(word.lower() if word.istitle() and len(words) > 1 else word for word in words)
+
+
+def _written(value: Any, path: tuple[str, ...], subject: str) -> Iterator[str]:
+    label = " ".join(dict.fromkeys(" ".join(path[-2:]).split())).removesuffix(" of")
+    of = f" of {subject}" if subject else ""
+    if isinstance(value, dict):
+        if path and 1 < len(value) <= 10 and all(map(_is_brief, value.values())):
+            yield f"The {label}{of}: {', '.join(f'{_label(k)} {v}' for k, v in value.items())}."
+            return
+        for key, item in value.items():
+            yield from _written(item, path if key in _GROUPING else (*path, _label(key)), subject)
+    elif isinstance(value, list):
+        if path and all(map(_is_brief, value)):
+            for at in range(0, len(value) or 1, 12):
+                listed = ", ".join(map(str, value[at : at + 12])) or "none"
+                yield f"The {label}{of} {'includes' if len(value) > 1 else 'is'} {listed}."
+        else:
+            for item in value:
+                yield from _written(item, path[-1:], "" if isinstance(item, dict) else subject)
+    elif not path:
+        yield from _prose("" if value is None else str(value))
+    elif isinstance(value, bool):
+        yield _flag(path, value, subject or "It")
+    elif len(text := "unknown" if value is None else str(value).strip() or "unknown") > 160:
+        yield from _prose(text)
+    else:
+        yield f"The {label}{of} is {' '.join(text.split()).removesuffix('.')}."
+
+
+def _is_brief(value: Any) -> bool:
+    return type(value) in (str, int, float) and len(str(value)) < 80
+
+
+def _flag(path: tuple[str, ...], value: bool, subject: str) -> str:
+    verb, _, rest = path[-1].partition(" ")
+    quality = rest if verb in ("is", "has") and rest else path[-1]
+    if verb == "has" or (verb != "is" and _THING.search(quality.lower())):
+        return f"{subject} {'has' if value else 'does not have'} {quality}."
+    if len(path) > 1 and " " not in quality:
+        if _THING.search(path[-2].lower()):
+            return f"{subject} {'has' if value else 'does not have'} {quality} {path[-2]}."
+        subject = f"The {path[-2]} of {subject}"
+    return f"{subject} is {'' if value else 'not '}{quality}."
+
+
+def _prose(text: str) -> Iterator[str]:
+    for paragraph in re.split(r"\n(?![ \t]*[a-z])", text.replace(_SUBJECT, "")):
+        for start, end in spans(paragraph):
+            words = paragraph[start:end].split()
+            for at in range(0, len(words), _LINE_WORDS):
+                yield " ".join(words[at : at + _LINE_WORDS])[: _LINE_WORDS * 12]
+
+
+@dataclass(frozen=True, slots=True)
+class Naming:
+    """A place where a sentence names a record."""
+
+    start: int
+    end: int
+    records: list[Record]
+    """Several, where they share the name."""
+    by_id: bool
+
+
+class Records:
+    """All the records of a run."""
+
+    def __init__(self, records: Iterable[Record]) -> None:
+        self.all = list(records)
+        self._named: dict[tuple[str, ...], dict[Record, bool]] = defaultdict(dict)
+        self._lengths: dict[str, set[int]] = defaultdict(set)
+        self._lower: set[str] = set()
+        self._of: dict[str, list[Record]] = defaultdict(list)
+        for record in self.all:
+            self._of[record.source_id].append(record)
+            cited_as = [record.source_id] if not record.source_id.isdigit() else []
+            for name in (*record.names, *record.ids, *cited_as):
+                self._add(name, record, by_id=name not in record.names)
+
+    def _add(self, name: str, record: Record, *, by_id: bool) -> None:
+        if by_id and "10." in name:
+            name = next((str(t.keys[0]) for t in terms_in(name) if t.kind == "DOI"), name)
+        tokens = tuple(_TOKEN.findall(name.lower()))
+        if tokens and not (name.isdigit() and len(name) < 4) and name not in _COMMON:
+            if len(self._named[tokens]) < _MAX_HOLDERS:
+                self._named[tokens].setdefault(record, by_id)
+            self._lengths[tokens[0]].add(len(tokens))
+            if name.islower():
+                self._lower.add(name)
+
+    def of(self, source_ids: Iterable[str]) -> list[Record]:
+        """The records of these items; or none, if they are too many to narrow a search."""
+        found = (record for name in source_ids for record in self._of.get(name, ()))
+        some = list(islice(found, _MAX_HOLDERS + 1))
+        return some if len(some) <= _MAX_HOLDERS else []
+
+    def named_in(self, sentence: str) -> list[Naming]:
+        """The longest names first, so that `MIT No Attribution` is not taken for `MIT`."""
+        found = list(_TOKEN.finditer(sentence))
+        tokens = [re.sub(r"^(?:(?:dx\.)?doi\.org/|doi:)", "", one[0].lower()) for one in found]
+        namings, at = [], 0
+        while at < len(tokens):
+            step = 1
+            for length in sorted(self._lengths.get(tokens[at], ()), reverse=True):
+                named = self._named.get(key := tuple(tokens[at : at + length]))
+                said = found[at][0]
+                ordinary = length == 1 and said.isalpha() and said.islower()
+                if named and not (ordinary and said not in self._lower):
+                    step = len(key)
+                    span = found[at].start(), found[at + step - 1].end()
+                    namings.append(Naming(*span, list(named), all(named.values())))
+                    break
+            at += step
+        return namings
+
+    @cached_property
+    def _holders(self) -> dict[str, list[Record]]:
+        holders = defaultdict(list)
+        for record in self.all:
+            for stem in record.holders:
+                holders[stem].append(record)
+        return dict(holders)
+
+    def lack(self, wanted: set[str]) -> set[str]:
+        """The stems that no record has."""
+        return {stem for stem in wanted if stem not in self._holders}
+
+    def nearest(self, sentence: str, among: Sequence[Record] = ()) -> Record:
+        """The record that shares the most, and the rarest, of the sentence's words."""
+        among = among or self.all
+        if len(among) == 1:
+            return among[0]
+        scores: dict[Record, float] = defaultdict(float)
+        few = among if among is not self.all else None
+        for stem in sorted(stems(sentence)):
+            holders = self._holders.get(stem, [])
+            having = [one for one in few if stem in one.holders] if few else holders[:_MAX_HOLDERS]
+            for record in having:
+                scores[record] += math.log(1 + len(self.all) / len(holders))
+        return max(scores, key=scores.__getitem__, default=among[0])

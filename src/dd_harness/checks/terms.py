@@ -1,0 +1,284 @@
+"""Exact terms: the numbers, dates, times, URLs and identifiers of a text, however written.
+
+A term has a key for each way to read it. Evidence holds the keys of its terms, and of what follows
+from them, such as the year of a date. A term is absent if the evidence holds none of its keys.
+"""
+
+import re
+import unicodedata
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Literal
+from urllib.parse import unquote
+
+Key = str | Decimal
+Kind = Literal["URL", "DOI", "address", "identifier", "name", "date", "time", "number"]
+ADDRESSES = ("URL", "DOI", "address", "identifier")
+"""The kinds that are checked even in code, and in a sentence that claims nothing."""
+
+
+@dataclass(frozen=True, slots=True)
+class Term:
+    kind: Kind
+    text: str
+    keys: tuple[Key, ...]
+    implies: tuple[Key, ...] = ()
+    within: tuple[Decimal, Decimal] | None = None
+    """Of a rounded number: the values that it may stand for."""
+    measure: str | None = None
+    """A time or a size in its base unit, so that 24 months equal two years."""
+    loose: bool = False
+    """It is often no figure from a source, as in "one of", so an answer is not held to it."""
+
+
+_SMALL = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen "
+    "sixteen seventeen eighteen nineteen"
+)
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
+_ORDINALS = "first second third fourth fifth sixth seventh eighth ninth tenth eleventh twelfth"
+_WORDS = {word: value for value, word in enumerate(_SMALL.split())}
+_WORDS |= {word: value * 10 for value, word in enumerate(_TENS.split(), 2)}
+_HINTS = {word: Decimal(value) for value, word in enumerate(_ORDINALS.split(), 1)}
+_HINTS |= {"once": Decimal(1), "single": Decimal(1), "twice": Decimal(2), "both": Decimal(2)}
+_HINTS |= {"dozen": Decimal(12), "half": Decimal(50)}
+_SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
+_SCALES |= {"trillion": 10**12}
+_SHORT_SCALES = {"k": 10**3, "m": 10**6, "bn": 10**9, "b": 10**9}
+_MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec"
+_MEASURES: dict[str, tuple[str, int]] = {
+    "second": ("seconds", 1), "minute": ("seconds", 60), "hour": ("seconds", 3600),
+    "day": ("seconds", 86400), "week": ("seconds", 604800), "month": ("months", 1),
+    "year": ("months", 12), "decade": ("months", 120),
+    "kb": ("kB", 1), "mb": ("kB", 10**3), "gb": ("kB", 10**6), "tb": ("kB", 10**9),
+}  # fmt: skip
+
+_MONTH = (
+    r"(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|(?-i:May|MAY)|june?|july?|aug(?:ust)?"
+    r"|sep(?:t|tember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)\b\.?"
+)
+_DAY = r"(?:3[01]|[12]\d|0?[1-9])(?:st|nd|rd|th)?\b"
+_SPELLED = "|".join(sorted(_WORDS, key=len, reverse=True))
+_SCALE = "|".join(_SCALES)
+_IN_URL = r"(?:[^\s<>\"`|()\[\]{}\u2013\u2014\u201c\u201d\u3000-\u303f]|\([^\s()]{0,80}\))"
+_TERM = re.compile(
+    rf"""(?<![a-z0-9])(?:
+      (?P<doi>(?:(?:https?://)?(?:dx\.|www\.)?doi\.org/)?10\.\d{{4,9}}(?:/|%2f){_IN_URL}+)
+    | (?P<url>(?:(?:https?|ftp|s3)://|www\.){_IN_URL}+)
+    | (?<![.+_-])(?P<mail>[\w.+-]{{1,64}}@[\w-]+(?:\.[\w-]+)+)
+    | (?<![.-])(?P<host>(?:[a-z0-9-]{{2,63}}\.){{1,5}}(?-i:org|com|net|edu|gov|io|eu|uk|de)\b
+        (?:/{_IN_URL}*)?)
+    | (?P<iso>\d{{4}}[-/](?:1[0-2]|0?[1-9])[-/](?:3[01]|[12]\d|0?[1-9])(?!\d)(?:T(?=\d))?)
+    | (?P<numeric>[0-3]?\d[./-][0-3]?\d[./-](?:19|20)\d\d(?!\d))
+    | (?P<date>{_DAY}(?:\ of)?[ -]{_MONTH}(?:,?[ -]\d{{4}}\b)?
+        | {_MONTH}\ (?:{_DAY}(?![:.]\d)(?:,?\ \d{{4}}\b)?|(?:of\ )?\d{{4}}\b))
+    | (?P<code>\d{{4}}(?:[- ]\d{{4}}){{2}}[- ]\d{{3}}[\dx]\b|97[89](?:-?\d){{10}}\b)
+    | (?P<dotted>v?\d+(?:\.\d+){{2,}}(?![a-z0-9]))
+    )
+    | (?<![\d:])(?<![a-su-z])(?P<time>[0-2]?\d(?:(?:[:.][0-5]\d)?\ ?[ap]\.?m\b
+        | :[0-5]?\d(?::\d\d(?:\.\d+)?)?(?!\d)(?:\ ?[ap]\.?m\b)?))
+    | (?<![a-z0-9])(?:
+      (?<![_-])(?P<word>(?=[a-z0-9_-]{{0,60}}\d)
+        (?:[a-z]|\d+[a-z]+\d)[a-z0-9]*(?:[_-][a-z0-9]+|(?<=\d)\.\d[a-z0-9]*)*)
+    | (?P<digits>(?:\d{{1,3}}(?:(?:,\d{{3}})+|(?:[ '\u202f]\d{{3}})+)(?!\d)(?:\.\d+)?
+        | \d+(?:\.\d+|,\d\d?(?![\d,]))?|(?<![\w.)])\.\d+)(?:e[+-]?\d\d?\b)?)
+        (?:[ -]?(?P<scale>{_SCALE})\b|(?P<short>k|m|bn|b)\b)?
+    | (?P<spelled>(?:{_SPELLED}|a(?=\ (?:{_SCALE})\b))\b
+        (?:[ -](?:{_SCALE})\b|(?:(?<=ty)|(?<=ed)|(?<=nd)|(?<=on))(?:\ and(?<!ty\ and))?
+        [ -](?:{_SPELLED})\b){{0,8}})
+    | (?P<hint>(?:{"|".join(_HINTS)})\b|an?(?=\ (?:{"|".join(_MEASURES)})\b))
+    )""",
+    re.I | re.X,
+)
+_UNIT = re.compile(
+    rf"\)?[ -]?(?:(?:calendar|working|business) )?({'|'.join(_MEASURES)}|%|per ?cent)s?(?![a-z])",
+    re.I,
+)
+_HEDGE = re.compile(
+    r"(?:about|around|approximately|roughly|nearly|almost|some|over|under|than|least|~) ?[$€£]?$",
+    re.I,
+)
+_POINTER = re.compile(
+    r"(?:\b(?:passages?|steps?|options?|sources?|results?|method|documents?) (?:\d+(?:,| and|, and"
+    r"| &) ){0,4}|out of |\[\^?(?:\d+, ?){0,4}|#)$",
+    re.I,
+)
+_PARTS = re.compile(r"\d+(?:\.\d+)?|[a-z]+")
+_MAX_DIGITS = 30
+
+
+def terms_in(text: str) -> Iterator[Term]:
+    if not text.isascii():
+        text = unicodedata.normalize("NFKC", text.replace("½", ".5")).translate(_DASHES)
+    for found in _TERM.finditer(text):
+        kind, said = found.lastgroup, found[0]
+        if kind in ("doi", "url", "host", "mail"):
+            yield _address(kind, said.rstrip(".,;:!?'*_\u2019"))
+        elif kind in ("iso", "numeric", "date"):
+            yield _date(kind, said.rstrip("T."))
+        elif kind == "time":
+            yield _time(said)
+        elif kind in ("code", "dotted", "word"):
+            yield _identifier(kind, said)
+        elif kind == "hint":
+            value = _HINTS.get(said.lower(), Decimal(1))
+            measure = _measure(value, _UNIT.match(text, found.end()))
+            yield Term("number", said, (value,), measure=measure, loose=True)
+        else:
+            yield _number(found)
+
+
+_DASHES = {0x2010: "-", 0x2011: "-", 0x2212: "-", 0x200B: None, 0xAD: None}
+
+
+def _address(kind: str, said: str) -> Term:
+    key = unquote(said).lower()
+    if kind == "doi":
+        return Term("DOI", said, (key[key.index("10.") :].rstrip("/"),), ("doi.org",))
+    if kind == "mail":
+        return Term("address", said, (key,), (key.partition("@")[2],))
+    key = re.sub(r"^(?:\w+://)?(?:www\.)?", "", key)
+    page = key.partition("#")[0].rstrip("/")
+    host, *steps = re.split(r"[/?&=]", page)
+    inside = [key for step in steps[:20] for term in terms_in(step) for key in term.keys]
+    inside += [step for step in steps[-1:] if len(step) > 6]  # a ROR id
+    domain = host.partition(".")[2]
+    return Term("URL", said, (page,), (host, domain, page.partition("?")[0].rstrip("/"), *inside))
+
+
+def _date(kind: str, said: str) -> Term:
+    numbers = [int(part) for part in re.findall(r"\d+", said)]
+    if kind == "iso":
+        readings = [(numbers[0], numbers[1], numbers[2])]
+    elif kind == "numeric":
+        readings = [(numbers[2], numbers[1], numbers[0]), (numbers[2], numbers[0], numbers[1])]
+    else:
+        name = next(name for name in re.findall(r"\b[a-z]{3}", said.lower()) if name in _MONTHS)
+        year, day = max(numbers), min(numbers)
+        readings = [(year * (year > 31), _MONTHS.index(name) // 4 + 1, day * (day <= 31))]
+    implied: list[Key] = [Decimal(number) for number in numbers]
+    for year, month, day in readings:
+        implied += [f"{year}/{month}/0", f"0/{month}/{day}"]
+        implied += [] if year else [f"?/{month}/{day}"]
+    keys = [f"{year}/{month}/{day}" for year, month, day in readings]
+    keys += [f"?/{month}/{day}" for _, month, day in readings if day]  # evidence gave no year
+    return Term("date", said, tuple(keys), tuple(implied))
+
+
+def _time(said: str) -> Term:
+    hour, minute, *_ = (*map(int, re.findall(r"\d+", said)), 0)
+    half = re.search(r"[ap]", said.lower())
+    hours = [hour % 12 + 12 * (half[0] == "p")] if half else [hour % 24]
+    hours += [hour + 12] if not half and 0 < hour < 12 and said[0] != "0" else []
+    numbers = (Decimal(hour), Decimal(minute), Decimal(hour % 12 or 12))
+    keys: tuple[Key, ...] = tuple(f"{one}:{minute}" for one in hours)
+    return Term("time", said, keys, numbers)
+
+
+def _identifier(kind: str, said: str) -> Term:
+    lower = said.lower()
+    parts = [Decimal(p) if p[0].isdigit() else p for p in _PARTS.findall(lower) if p != "v"]
+    if kind == "dotted":
+        thousands = re.fullmatch(r"\d{1,3}(?:\.\d{3}){2,6}", said)
+        keys = (lower.lstrip("v"), *([Decimal(said.replace(".", ""))] if thousands else ()))
+        return Term("number", said, keys, tuple(parts[:1]))
+    key = re.sub(r"[-_ ]", "", lower)
+    if kind == "code":
+        return Term("identifier", said, (key,), tuple(parts))
+    digits = sum(map(str.isdigit, said))
+    if digits >= 5 and not re.fullmatch(r"[a-z]+(?:-\d+(?:\.\d+)?){1,2}", lower):
+        pieces = re.split(r"[-_]", lower)
+        return Term("identifier", said, (key,), (*pieces, *parts))
+    return Term("name", said, (key,), tuple(parts))
+
+
+def _number(found: re.Match[str]) -> Term:
+    text, said, digits = found.string, found[0], found["digits"]
+    before = text[max(0, found.start() - 40) : found.start()]
+    unit = _UNIT.match(text, found.end())
+    implied: list[Key] = []
+    if digits is None:
+        value = _spelled(said)
+        values, step = [value], Decimal(0)
+    elif len(digits) > _MAX_DIGITS:
+        return Term("identifier", said, (digits,))
+    else:
+        decimal_comma = re.fullmatch(r"\d+,\d\d?", digits)
+        bare = Decimal(digits.replace(",", ".") if decimal_comma else re.sub(r"[, ']", "", digits))
+        scale = _SCALES.get((found["scale"] or "").lower(), 1)
+        short = _SHORT_SCALES.get((found["short"] or "").lower(), 1)
+        value = bare * scale * short
+        values = [value, *([bare] if short > 1 else ())]
+        if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", digits):
+            values.append(bare * 1000)
+        if decimal_comma or " " in digits:  # it may be a list of numbers
+            implied += map(Decimal, re.findall(r"\d+", digits))
+        implied.append(bare)
+        step = Decimal(1).scaleb(int(bare.as_tuple().exponent)) * scale * short
+    within = None
+    if _HEDGE.search(before) and value >= 20:
+        within = value * Decimal("0.9"), value * Decimal("1.1")
+    elif step and (step != 1 or value >= 20):
+        within = value - step / 2, value + step / 2
+    loose = bool(_POINTER.search(before)) or (digits is None and value <= 10 and not unit)
+    measure = _measure(value, unit)
+    if unit and not measure:
+        values.append(value / 100)
+    said += unit[0].removeprefix(")") if unit else ""
+    return Term("number", said, tuple(values), tuple(implied), within, measure, loose)
+
+
+def _spelled(said: str) -> Decimal:
+    total = group = 0
+    for word in re.findall(r"[a-z]+", said.lower()):
+        if word == "hundred":
+            group = (group or 1) * 100
+        elif word in _SCALES:
+            total, group = total + (group or 1) * _SCALES[word], 0
+        else:
+            group += _WORDS.get(word, 0)
+    return Decimal(total + group)
+
+
+def _measure(value: Decimal, unit: re.Match[str] | None) -> str | None:
+    if unit is None or unit[1].lower() not in _MEASURES:
+        return None
+    base, factor = _MEASURES[unit[1].lower()]
+    return f"{(value * factor).normalize():f} {base}"
+
+
+class Known:
+    """The terms of some texts."""
+
+    def __init__(self, texts: Iterable[str], counts: Iterable[int] = ()) -> None:
+        """`counts` are numbers that an answer can reach by counting, such as a list's length."""
+        self._counts = set(map(Decimal, counts))
+        self._keys: set[Key] = set()
+        self._measures: set[str] = set()
+        measured: set[Key] = set()
+        for text in texts:
+            for term in terms_in(text):
+                keys = [key for key in term.keys if not str(key).startswith("?")]
+                (measured if term.measure else self._keys).update(keys, term.implies)
+                self._measures.update([term.measure] if term.measure else ())
+        self._only_measured = measured - self._keys
+        self._keys |= measured
+        self._numbers = sorted(key for key in self._keys if isinstance(key, Decimal))
+
+    def holds(self, term: Term) -> bool:
+        if term.measure in self._measures:
+            return True
+        if term.measure and term.keys[0] in self._only_measured:
+            return False  # ten months, where the evidence says ten years
+        if not self._keys.isdisjoint(term.keys):
+            return True
+        if term.kind == "name":  # Apache-2.0 may be written Apache License, version 2
+            return all(part in self._keys for part in term.implies if isinstance(part, Decimal))
+        if term.keys[0] in self._counts and "." not in term.text:
+            return True
+        if term.within is None:
+            return False
+        at = bisect_left(self._numbers, term.within[0])
+        return at < len(self._numbers) and self._numbers[at] <= term.within[1]
