@@ -6,7 +6,7 @@ import json
 import stat
 import time
 import webbrowser
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qsl, unquote_plus
 
 import httpx
 import pytest
@@ -25,6 +25,7 @@ class Provider(Issuer):
     def begin(self):
         self.waits, self.lifetime, self.claims, self.grants = [], 3600, {}, []
         self.refresh, self.asked, self.declines = None, None, False
+        self.secret, self.secret_at, self.secrets_seen = None, (), set()
         names = "authorization", "token", "device_authorization"
         self.discovery = {f"{name}_endpoint": f"{self.url}/{name}" for name in names}
 
@@ -35,12 +36,15 @@ class Provider(Issuer):
             return RedirectResponse(f"{asked['redirect_uri']}?{said}&state={asked['state']}")
 
         async def device(request):
-            self.asked = dict(parse_qsl((await request.body()).decode()))
+            if not (asked := await self._form(request)):
+                return JSONResponse({"error": "invalid_client"}, 401)
+            self.asked = asked
             code = {"device_code": "the-device", "user_code": "WXYZ", "expires_in": 60}
             return JSONResponse(code | {"verification_uri": f"{url}/enter", "interval": 0})
 
         async def token(request):
-            form = dict(parse_qsl((await request.body()).decode()))
+            if not (form := await self._form(request)):
+                return JSONResponse({"error": "invalid_client"}, 401)
             self.grants.append(form["grant_type"].rpartition(":")[2])
             if self.waits or not self._proves(form):
                 return JSONResponse({"error": (self.waits or ["invalid_grant"]).pop(0)}, 400)
@@ -60,17 +64,26 @@ class Provider(Issuer):
         ]
         return app
 
+    async def _form(self, request):
+        """Nothing, unless it has the secret at the paths in `secret_at` and none at the others."""
+        form = dict(parse_qsl((await request.body()).decode()))
+        if basic := request.headers.get("authorization"):
+            pair = base64.b64decode(basic.removeprefix("Basic ")).decode().split(":")
+            form["client_id"], form["client_secret"] = map(unquote_plus, pair)
+        self.secrets_seen.add(given := form.get("client_secret"))
+        return given == (self.secret if request.url.path in self.secret_at else None) and form
+
     def _proves(self, form):
         if form["client_id"] != self.asked["client_id"]:
             return False
-        if "code" not in form:
-            return form.get("device_code", form.get("refresh_token")) in (
-                "the-device",
-                self.refresh,
-            )
+        if "refresh_token" in form:
+            return form["refresh_token"] == self.refresh
+        if form.get("code") != "the-code" and form.get("device_code") != "the-device":
+            return False
         digest = hashlib.sha256(form["code_verifier"].encode()).digest()
         challenge = base64.urlsafe_b64encode(digest).decode().rstrip("=")
-        proof = {"code_challenge": challenge, "redirect_uri": form["redirect_uri"]}
+        proof = {"code_challenge": challenge, "code_challenge_method": "S256"}
+        proof |= {"redirect_uri": form["redirect_uri"]} if "code" in form else {}
         return proof.items() <= self.asked.items()
 
 
@@ -146,6 +159,27 @@ def test_a_token_that_is_about_to_expire_is_renewed_once(provider, cli):
     provider.lifetime = 3600
     assert cli("whoami").code == cli("whoami").code == 0
     assert provider.grants == ["device_code", "refresh_token", "refresh_token"]
+
+
+@pytest.mark.parametrize(
+    ("options", "secret_at"),
+    [
+        ([], ()),  # as Entra, where the secret is the workbench's
+        ([], ("/device_authorization", "/token")),  # as a confidential client in Keycloak
+        ([], ("/token",)),
+        (["--browser"], ("/token",)),
+    ],
+)
+@pytest.mark.parametrize("method", ["client_secret_basic", "client_secret_post"])
+def test_the_secret_goes_where_it_is_wanted(provider, cli, monkeypatch, options, secret_at, method):
+    provider.secret, provider.secret_at, provider.lifetime = "ab+c:d%20 é", secret_at, 10
+    provider.discovery["token_endpoint_auth_methods_supported"] = [method]
+    monkeypatch.setenv("DD_OIDC_CLIENT_SECRET", provider.secret)
+    assert cli("login", *options).code == 0
+    assert (provider.secret in provider.secrets_seen) == bool(secret_at)
+    provider.secrets_seen.clear()
+    assert (cli("whoami").code, provider.grants[-1]) == (0, "refresh_token")
+    assert provider.secrets_seen == {provider.secret if secret_at else None}
 
 
 def test_a_withdrawn_or_damaged_sign_in_says_to_sign_in_again(served, provider, cli):

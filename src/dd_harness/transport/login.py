@@ -75,7 +75,9 @@ def by_device(
 ) -> Session:
     """`asked` holds the scope and any audience. `show` gets an address, and the code to enter."""
     url = provider.endpoint("device_authorization")
-    begun = _ask(url, session, asked)
+    session.public = True  # Entra refuses a secret here, though the workbench needs the same one
+    verifier, pkce = _pkce()  # a Keycloak client can require it, and other providers ignore it
+    begun = _ask_as(session, url, asked | pkce)
     try:
         page = begun.get("verification_uri") or begun["verification_url"]  # Google's spelling
         pause, code = max(0.1, float(begun.get("interval", 5))), begun["device_code"]
@@ -86,7 +88,8 @@ def by_device(
     while time.monotonic() + pause < deadline:
         time.sleep(pause)
         try:
-            return _fetched(session, grant_type=_DEVICE_GRANT, device_code=code)
+            proof = {"device_code": code, "code_verifier": verifier}
+            return _fetched(session, grant_type=_DEVICE_GRANT, **proof)
         except _Declined as declined:
             if declined.code not in ("authorization_pending", "slow_down"):
                 raise
@@ -97,11 +100,11 @@ def by_device(
 def by_browser(
     provider: Provider, session: Session, asked: Json, port: int, show: Callable[[str], None]
 ) -> Session:
-    state, verifier = secrets.token_urlsafe(24), secrets.token_urlsafe(48)
+    state = secrets.token_urlsafe(24)
+    verifier, pkce = _pkce()
     with _callback(port, state) as (back, answers):
         page = provider.endpoint("authorization")
         query = {"response_type": "code", "client_id": session.client_id, "redirect_uri": back}
-        pkce = {"code_challenge": code_challenge(verifier), "code_challenge_method": "S256"}
         show(
             page
             + ("&" if "?" in page else "?")
@@ -127,8 +130,14 @@ def renewed(session: Session) -> Session:
     return _fetched(session, grant_type="refresh_token", refresh_token=session.refresh_token)
 
 
+def _pkce() -> tuple[str, Json]:
+    """A verifier, and the fields that commit to it."""
+    verifier = secrets.token_urlsafe(48)
+    return verifier, {"code_challenge": code_challenge(verifier), "code_challenge_method": "S256"}
+
+
 def _fetched(session: Session, **grant: Any) -> Session:
-    tokens = _ask(session.token_endpoint, session, grant)
+    tokens = _ask_as(session, session.token_endpoint, grant)
     if not isinstance(token := tokens.get(session.kind), str):
         raise HarnessError(f"the provider gave no {session.kind}")
     refresh = tokens.get("refresh_token") or session.refresh_token
@@ -147,18 +156,28 @@ def _secure(name: str, url: object) -> str:
         raise HarnessError(f"the provider's {name} is {url!r:.300}", str(error)) from None
 
 
-def _ask(url: str, client: Session | None = None, form: Json | None = None) -> Json:
+def _ask_as(client: Session, url: str, form: Json) -> Json:
+    """Sends a form as the client, and notes it if a public one is asked for its secret."""
+    secret = os.environ.get("DD_OIDC_CLIENT_SECRET")
+    if client.public and secret:
+        try:
+            return _ask(url, *form_request(client.client_id, None, client.secret_by, form))
+        except _Declined as declined:
+            if declined.code not in ("invalid_client", "unauthorized_client", "invalid_request"):
+                raise
+            client.public = False
+    return _ask(url, *form_request(client.client_id, secret, client.secret_by, form))
+
+
+def _ask(url: str, headers: dict[str, str] | None = None, body: bytes | None = None) -> Json:
     """The provider's document, or its answer to a form. No error quotes a token."""
-    headers, body = {"Accept": "application/json"}, None
-    if client and form:
-        secret = os.environ.get("DD_OIDC_CLIENT_SECRET")
-        headers, body = form_request(client.client_id, secret, client.secret_by, form)
+    headers = headers or {"Accept": "application/json"}
 
     async def exchange() -> tuple[http.Response, bytes]:
         async with (
             asyncio.timeout(TIMEOUT_S),
             aclosing(http.Client(proxied=True)) as issuer,
-            issuer.exchange("POST" if form else "GET", url, headers, body) as reply,
+            issuer.exchange("POST" if body else "GET", url, headers, body) as reply,
         ):
             return reply, await http.read(reply, MAX_DOCUMENT_BYTES)
 

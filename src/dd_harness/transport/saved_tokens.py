@@ -25,6 +25,8 @@ class Session(BaseModel):
     client_id: str
     kind: TokenKind
     secret_by: Literal["client_secret_basic", "client_secret_post"] = "client_secret_basic"
+    public: bool = False
+    """The client sends no secret, unless the provider turns out to want it."""
     token: str = Field("", repr=False, pattern=r"^[!-~]*$")
     refresh_token: str | None = Field(None, repr=False)
     expires: float = 0
