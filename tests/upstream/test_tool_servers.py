@@ -6,13 +6,13 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import pytest
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from support import tool_server
-from support.doubles import serving
+from support.mcp_site import served
 from support.processes import eventually, free_port
 
 from dd_harness.base.errors import ConfigError
@@ -24,25 +24,6 @@ from dd_harness.upstream.tools import ToolServers, result_of
 
 COMMAND = [sys.executable, tool_server.__file__]
 VERSIONS = pytest.mark.parametrize("version", ["2025-11-25", "2026-07-28"])
-
-
-@contextmanager
-def served(version="2026-07-28", port=0, instead=lambda headers: None):
-    """`instead` may give a response that takes the server's place."""
-    server = tool_server.library()
-    app = server.streamable_http_app()
-
-    async def front(scope, receive, send):
-        headers = {k.decode(): v.decode() for k, v in scope.get("headers", ())}
-        answer = instead(headers) or app
-        if headers.get("mcp-protocol-version", "") > version:
-            error = {"code": -32600, "message": "Bad Request: Missing session ID"}
-            answer = JSONResponse({"jsonrpc": "2.0", "id": "x", "error": error}, 400)
-        await answer(scope, receive, send)
-
-    with serving(lambda url: front, port) as url:
-        server.url = f"{url}/mcp"
-        yield server
 
 
 def load(folder, **entry):

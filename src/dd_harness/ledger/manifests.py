@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, SecretStr
 
 from dd_harness.base.config import ConfigFile
 from dd_harness.base.errors import ConfigError, HarnessError
+from dd_harness.domain.card import Card
 from dd_harness.ledger.entries import Damaged
 from dd_harness.ledger.feature_kinds import (
     PUBLICATION,
@@ -25,7 +26,7 @@ from dd_harness.ledger.feature_kinds import (
 from dd_harness.ledger.keys import PUBLISHED
 from dd_harness.ledger.store import Reader
 from dd_sdk.documents import Json
-from dd_sdk.hashing import content_hash
+from dd_sdk.hashing import canonical, content_hash
 
 KEPT_DIR = "released"
 """Under the runs directory: the source data and model code that releases name, by SHA-256."""
@@ -35,16 +36,26 @@ SWITCHES = "switches"
 """Counts whatever every replica must load: those, and reloads."""
 QUERY = "?<query>"
 """Stands for a URL's query, where some hosts take their key."""
-LISTS = {"agents": "agents", "models": "targets"}
+LISTS = {"agents": "agents", "models": "targets", "tools": "servers"}
 """The files whose entries say where a call goes, and the key of each one's list."""
 
 _URLS = ("url", "endpoint", "token_url")
-_PATHS = ("file", "ca", "cert", "key")
+_PATHS = ("file", "ca", "cert", "key", "cwd")
 
 
 class FrozenCard(BaseModel):
     digest: str
     version: str | None
+    tool: str | None = Field(
+        None,
+        description="A tool's definition, as JSON text, since its numbers may be of any size.",
+        exclude_if=lambda tool: tool is None,
+    )
+
+    @classmethod
+    def of(cls, card: Card) -> "FrozenCard":
+        tool = canonical(card.document["tool"]).decode() if "tool" in card.document else None
+        return cls(digest=card.digest, version=card.version, tool=tool)
 
 
 class Manifest(BaseModel):
@@ -55,6 +66,11 @@ class Manifest(BaseModel):
     agents: Json = Field(description="`agents.yaml`, with every value as text.")
     sources: Json = Field(description="The pins, without where their files are.")
     models: Json = Field(description="`models.yaml`, prompts included, with every value as text.")
+    tools: Json = Field(
+        {},
+        description="`tools.yaml`, with every value as text. Absent, and unhashed, with no server.",
+        exclude_if=lambda tools: not tools.get("servers"),
+    )
     code: dict[str, str] = Field(description="By target, the SHA-256 of its Python file.")
     workflows: dict[str, Json]
     cards: dict[str, FrozenCard] = {}
@@ -80,7 +96,7 @@ class Manifest(BaseModel):
     def write(self, folder: Path, kept: Path, real: Mapping[str, Path | None]) -> dict[str, Path]:
         """Writes it as files, so that it loads as plain files do. Returns their paths by setting.
 
-        `real` gives the deployment's own `agents` and `models` files. Secrets lie beside them.
+        `real` gives the deployment's own file for each of `LISTS`. Secrets lie beside them.
         """
         pins = [pin | {"path": str(kept / pin["sha256"])} for pin in self.sources["sources"]]
         documents = {"profile": self.profile, "sources": {"sources": pins}}
@@ -221,6 +237,8 @@ def _placed(entry: Json, file: str, real: Path | None) -> Json:
         raise HarnessError(cause, f"put that URL back in the entry {entry['name']!r}")
 
     beside = real.absolute().parent if real else Path.cwd()
+    if entry.get("command"):  # it runs beside its file, unless it says otherwise
+        entry = entry | {"cwd": entry.get("cwd") or "."}
     found = _mapped(entry, _PATHS, lambda path: str(beside / Path(path).expanduser()))
     placed: Json = _mapped(found, _URLS, with_query)
     return placed
@@ -231,8 +249,14 @@ def _mapped(value: Any, keys: tuple[str, ...], change: Callable[[str], str]) -> 
         return [_mapped(item, keys, change) for item in value]
     if not isinstance(value, dict):
         return value
+
+    def below(key: str, item: Any) -> Any:
+        if key == "env" and isinstance(item, dict):  # its keys are a command's variables
+            return {name: _mapped(one, keys, change) for name, one in item.items()}
+        return _mapped(item, keys, change)
+
     return {
-        key: change(item) if key in keys and isinstance(item, str) else _mapped(item, keys, change)
+        key: change(item) if key in keys and isinstance(item, str) else below(key, item)
         for key, item in value.items()
     }
 

@@ -31,6 +31,7 @@ def differences(old: Manifest | None, new: Manifest) -> list[str]:
         *_permissions(*profiles),
         *_controls(*profiles),
         *_agents(before, new),
+        *_tools(before, new),
         *_sources(before, new),
         *_models(before, new),
         *_named("the workflow", before.workflows, new.workflows, lambda _: ""),
@@ -91,10 +92,26 @@ def _budget(budget: Json) -> str:
 def _agents(old: Manifest, new: Manifest) -> Iterator[str]:
     yield from _named("the agent", *_entries("agents", old, new), lambda one: f"at {one['url']}")
     for name, card in new.cards.items():
-        if (was := old.cards.get(name)) and was != card and name not in new.workflows:
+        if (
+            (was := old.cards.get(name))
+            and was != card
+            and not (card.tool or name in new.workflows)
+        ):
             same = was.version == card.version
             versions = f"still {card.version}" if same else f"{card.version}, not {was.version}"
             yield f"{name} has a new card: its version is {versions}"
+
+
+def _tools(old: Manifest, new: Manifest) -> Iterator[str]:
+    def reached(entry: Json) -> str:
+        return f"at {entry['url']}" if entry.get("url") else f"it runs {_shown(entry['command'])}"
+
+    yield from _named("the tool server", *_entries("tools", old, new), reached)
+    was, now = (
+        {name: json.loads(card.tool) for name, card in side.cards.items() if card.tool}
+        for side in (old, new)
+    )
+    yield from _named("the tool", was, now, lambda tool: _shown(tool.get("description", "")))
 
 
 def _sources(old: Manifest, new: Manifest) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """Makes the manifest of a proposed release.
 
 Whoever sends a file may tune what the operator has connected, and may connect nothing: addresses,
-credentials, paths and code come from the server's own files alone. All of this blocks.
+credentials, paths, commands and code come from the server's own files alone. All of this blocks.
 """
 
 import hashlib
@@ -41,6 +41,9 @@ TUNABLE = {
         {"model", "system", "timeout_s", "attempt_timeout_s", "retries", "max_reply_bytes"}
         | {"max_output_tokens", "max_tokens_field", "allow_params", "price"}
     ),
+    "tools": frozenset(
+        {"timeout_s", "list_timeout_s", "refresh_s", "max_concurrency", "max_reply_bytes"}
+    ),
 }
 """Listed by what is allowed, so that a key added to those files is closed until it is put here."""
 
@@ -61,6 +64,7 @@ class Proposal(BaseModel):
     agents: Json | None = None
     sources: Json | None = None
     models: Json | None = None
+    tools: Json | None = None
     workflows: dict[str, Json] | None = Field(None, description="Their documents, by name.")
 
 
@@ -92,6 +96,8 @@ class Freezer:
             parts["workflows"] = {n: _workflow(n, one) for n, one in proposal.workflows.items()}
         if proposal.agents is not None:
             parts["agents"] = self._tuned("agents", proposal.agents)[0]
+        if proposal.tools is not None:
+            parts["tools"] = self._tuned("tools", proposal.tools)[0]
         if proposal.models is not None:
             parts["models"], parts["code"] = self._tuned("models", proposal.models)
         manifest = Manifest(**parts)
@@ -113,8 +119,10 @@ class Freezer:
         for source in snapshot.sources:
             self._originals[source.pin.sha256] = source.pin.file(settings.path("runs") / "cache")
         listed = {
-            file: _bare(file, ConfigFile(path).document if path else {})
-            for file, path in (("agents", settings.agents), ("models", settings.models))
+            file: _bare(
+                file, ConfigFile(path).document if (path := getattr(settings, file)) else {}
+            )
+            for file in LISTS
         }
         return Manifest(
             profile=snapshot.profile.document,
@@ -208,7 +216,7 @@ def check_size(document: Json) -> None:
 
 
 def _check_no_secrets(manifest: Manifest) -> None:
-    for part in ("profile", "agents", "sources", "models", "workflows"):
+    for part in ("profile", "sources", "workflows", *LISTS):
         if screen(_NO_KEYS, getattr(manifest, part)).refused:
             cause = f"{part}: something in it looks like a key or a token"
             raise Refused(

@@ -316,7 +316,7 @@ async def _cards(snapshot: Snapshot) -> dict[str, FrozenCard]:
         if not isinstance(card, Card):
             detail = f"the card of {name!r} cannot be read ({card.detail}); start or disable it"
             raise Refused("card-unavailable", detail)
-        cards[name] = FrozenCard(digest=card.digest, version=card.version)
+        cards[name] = FrozenCard.of(card)
     return cards
 
 
