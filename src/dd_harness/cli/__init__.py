@@ -26,6 +26,8 @@ COMMANDS = {
     "verify": ("verify", "Check the ledger, or one answer against its receipt."),
     "crate": ("runs", "Write a run's Process Run Crate."),
     "source": ("source", "Import, pin, search and compare sources."),
+    "claims": ("claims", "Check answers against their evidence."),
+    "tools": ("tools", "List what the MCP servers offer."),
     "store": ("store", "The ledger's checkpoints, keys and storage."),
     "project": ("project", "Keep the record of a dataset's way to deposit."),
     "review": ("review", "Decide what waits for a steward."),

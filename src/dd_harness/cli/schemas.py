@@ -18,6 +18,7 @@ from dd_harness.settings import Settings
 from dd_harness.sources.pins import SourcesFile
 from dd_harness.upstream.agents_file import AgentsFile
 from dd_harness.upstream.models_file import ModelsFile
+from dd_harness.upstream.tools_file import ToolsFile
 from dd_sdk.documents import Json
 
 FILES: dict[str, type[Section]] = {
@@ -26,6 +27,7 @@ FILES: dict[str, type[Section]] = {
     "agents": AgentsFile,
     "sources": SourcesFile,
     "models": ModelsFile,
+    "tools": ToolsFile,
 }
 _TEXT = ["string", "number", "boolean"]
 """The harness reads every scalar as text, whatever an editor takes it for."""
