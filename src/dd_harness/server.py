@@ -31,6 +31,7 @@ from dd_harness.transport.identity import build_identity
 from dd_harness.transport.listener import OwnSiteOnly, Server, listen
 from dd_harness.transport.local_access import MarkRemote
 from dd_harness.transport.logs import Log
+from dd_harness.transport.mcp.routes import mcp_routes
 from dd_harness.transport.metrics import Traffic
 from dd_harness.transport.rest import (
     admin,
@@ -55,6 +56,7 @@ def build_app(site: Site, traffic: Traffic | None = None, *, workbench: bool = F
     site.harness.grants.url = (site.settings.grant_url or site.url).rstrip("/") + GRANT_PATH
     groups = [
         a2a_routes,
+        mcp_routes,
         profile.catalogue_routes,
         grants.source_routes,
         grants.model_routes,

@@ -2,19 +2,23 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
 
+import orjson
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from dd_harness.base.errors import Refused
+from dd_harness.base.trace import handle_in
 from dd_harness.conductor import relay
 from dd_harness.conductor.grants import dead_grant
 from dd_harness.conductor.recovery import cancelled
 from dd_harness.conductor.relay import RELAYED, RUNS_PATH, Unreachable
 from dd_harness.transport import http
+from dd_harness.transport.mcp.granted import tracestates
+from dd_harness.transport.mcp.routes import refusal, replaying
 from dd_sdk.documents import Json
 
 _OF_ONE_HOP = frozenset(
@@ -50,7 +54,10 @@ def routes(site: http.Site) -> list[BaseRoute]:
 
 
 class GrantRelay:
-    """Passes a grant's request to the replica that issued the grant, and its reply back."""
+    """Passes an agent's request to the replica that holds its run, and the reply back.
+
+    A grant's token names that replica. Beside a key, the run's handle does.
+    """
 
     def __init__(self, app: ASGIApp, site: http.Site) -> None:
         assert site.harness.replicas
@@ -59,12 +66,26 @@ class GrantRelay:
         self._replicas = site.harness.replicas
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"].startswith(http.GRANT_PATH + "/"):
-            request = Request(scope, receive)
-            issuer = self._replicas.peers.issuer_of(http.bearer(request) or "")
-            if issuer not in (None, self._replicas.name) and RELAYED not in request.headers:
-                return await self._relay(str(issuer), request, send)
-        return await self._app(scope, receive, send)
+        if not scope["path"].startswith(http.GRANT_PATH + "/"):
+            return await self._app(scope, receive, send)
+        request, issuer_of = Request(scope, receive), self._replicas.peers.issuer_of
+        if RELAYED in request.headers:
+            return await self._app(scope, receive, send)
+        issuer, meta = issuer_of(http.bearer(request) or ""), {}
+        if issuer is None and scope["path"].startswith(http.GRANT_PATH + "/mcp/"):
+            try:
+                self._site.harness.grants.holder(http.bearer(request))  # before a body is read
+                body = await self._site.raw_body(request)
+            except Refused as refused:
+                return await refusal(refused)(scope, receive, send)
+            request, meta = Request(scope, replaying(body, receive)), _meta_in(body)
+        if issuer is None:
+            issuer = issuer_of(handle_in(tracestates(request, meta)) or "")
+            with suppress(Refused):  # a key still lists tools when its handle's replica is gone
+                issuer = issuer if issuer and await self._replicas.holds(issuer) else None
+        if issuer is None or issuer == self._replicas.name:
+            return await self._app(scope, request.receive, send)
+        return await self._relay(issuer, request, send)
 
     async def _relay(self, issuer: str, request: Request, send: Send) -> None:
         scope, begun = request.scope, False
@@ -95,6 +116,15 @@ class GrantRelay:
             if isinstance(error, Unreachable):
                 error = Refused("overloaded", "the replica that holds the run does not answer")
             await http.problem_response(http.as_refusal(error))(scope, request.receive, send)
+
+
+def _meta_in(body: bytes) -> Json:
+    """An MCP request's `_meta`. What is wrong with a body is for the route to say."""
+    with suppress(orjson.JSONDecodeError):
+        match orjson.loads(body):
+            case {"params": {"_meta": dict(meta)}}:
+                return meta
+    return {}
 
 
 @asynccontextmanager

@@ -1,7 +1,8 @@
-"""Clients for what the harness calls: agents and models.
+"""Clients for what the harness calls: agents, tools and models.
 
 `agents_file` lists the agents, `discovery` finds them, and `a2a` calls them behind a `breaker`;
 `local_agent` runs one in this process, and `redaction` removes the secrets that one echoes.
 `models_file` lists the model targets, `models` offers them, and `model_apis` sends them a `chat`
-request. Both kinds of client use `credentials` and `oauth`.
+request. `tools_file` lists the MCP servers, `tools` makes agents of their tools, and `mcp` is the
+connection to one. All three kinds of client use `credentials` and `oauth`.
 """

@@ -242,7 +242,7 @@ class Connection:
             with suppress(BlockingIOError):
                 self._stderr = (self._stderr + os.read(reading, 2**16))[-(2**16) :]
 
-        with open(reading, "rb"), open(writing, "w") as errors:
+        with os.fdopen(reading, "rb"), os.fdopen(writing, "w") as errors:
             loop.add_reader(reading, keep_the_end)
             try:
                 async with stdio_client(server, errors) as (read, write):

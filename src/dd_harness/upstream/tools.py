@@ -133,7 +133,7 @@ class _Server:
 
 
 class Tool:
-    """It makes a call only under the definition that `card` last gave, which is the recorded one."""
+    """It makes a call only under the definition that `card` last gave, which is on record."""
 
     def __init__(self, server: _Server, tool: str) -> None:
         self.name = f"{server.entry.name}.{tool}"

@@ -1,4 +1,4 @@
-"""`tools.yaml`: which MCP servers there are, and how each is reached. docs/tools.md has each key."""
+"""`tools.yaml`: the MCP servers, and how to reach them. docs/tools.md has each key."""
 
 import re
 from functools import cached_property
