@@ -3,9 +3,8 @@
 import json
 
 import pytest
-from support.mcp_site import KEYED, served, with_tools
+from support.mcp_site import served, with_tools
 from support.processes import Deployment, free_port
-from support.sdk_agent import SdkAgent
 
 from dd_harness.domain.profile import Profile
 

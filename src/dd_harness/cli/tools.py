@@ -45,7 +45,9 @@ def list_tools(
 ) -> None:
     """List each server's tools, with lines for the profile. Exits 1 if a server is unavailable."""
     if (path := settings_from(config).tools) is None:
-        raise HarnessError("no tools file is named", "set `tools` in harness.yaml, or DD_TOOLS_CONFIG")
+        raise HarnessError(
+            "no tools file is named", "set `tools` in harness.yaml, or DD_TOOLS_CONFIG"
+        )
     servers = ToolServers.load(path)
     if server is not None and server not in servers.names:
         known = ", ".join(servers.names) or "none"
