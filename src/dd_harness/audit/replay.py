@@ -205,11 +205,13 @@ class _Recorded:
                     break
         return judgements, None
 
-    async def call(self, hold_stream: bool) -> Reply:
+    async def call(self, hold_stream: bool) -> Reply | Failure:
         if self._reply:
             return self._reply
         if self._recorded.outcome == "referred":
             raise _Unreplayable("an evaluation keeps no answer that it would have referred")
+        if self._recorded.outcome == "agent-unavailable":  # it timed out waiting for its turn
+            return Failure(self._recorded.outcome, self._recorded.why)
         raise _NoAnswer
 
     def _from_outside(self) -> Failure | None:

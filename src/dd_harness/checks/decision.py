@@ -12,6 +12,7 @@ from dd_harness.domain.card import Path
 from dd_harness.domain.evidence import Evidence
 from dd_harness.domain.failure import Failure, Referral
 from dd_harness.domain.finding import Finding
+from dd_harness.ledger.kinds import Judged
 from dd_sdk.documents import Json
 
 F = TypeVar("F")
@@ -31,6 +32,21 @@ class Mention:
     """A source that holds it, if any does."""
     echoed: bool
     """The caller said it first, or a pinned record in the evidence does."""
+
+
+@dataclass(frozen=True)
+class Verdicts:
+    """Whether an answer's sentences follow from its evidence."""
+
+    items: list[Json]
+    about: Json
+    """The mode, the status, the counts and the model. It holds none of the agent's words."""
+    judged: Judged | None = None
+
+    @property
+    def checks(self) -> Json:
+        """Its part of an envelope's `checks`."""
+        return {"claims": self.items, "claims_check": self.about}
 
 
 @dataclass
@@ -58,6 +74,9 @@ class Answer:
     passed_before: bool = False
     """It waited for a steward, and the privacy gate may have changed it since it was checked."""
 
+    verdicts: Verdicts | None = None
+    """`None` where the claim checks did not run."""
+
     @property
     def records(self) -> list[Evidence]:
         """Those that were cited or read, and so were compared with their pinned copies."""
@@ -70,14 +89,19 @@ class Answer:
         return {"outcome": self.outcome, **payload, "evidence": self.listed}
 
     @property
+    def held(self) -> Json:
+        """That, with its verdicts, as a steward sees it."""
+        return self.released | (self.verdicts.checks if self.verdicts else {})
+
+    @property
     def all_said(self) -> Json:
         """That, with what is released beside it, as rules and the assessor must judge it."""
         if self.payload is None or self.turn is None:
-            return self.released
+            return self.held
         payload = {**self.payload, "message_text": all_text(self.turn)}
         if others := [p for m in self.turn.history for p in m["parts"] if "text" not in p]:
             payload["parts"] = [*payload.get("parts", ()), *others]
-        return {**self.released, "payload": payload}
+        return {**self.held, "payload": payload}
 
 
 @dataclass

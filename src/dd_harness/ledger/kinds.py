@@ -172,6 +172,16 @@ class Withheld(TypedDict):
     findings: list[Json]
     sources: list[Json]
     found: Json | None
+    claims: NotRequired[list[Json]]
+
+
+class Judged(TypedDict):
+    """What the claims model said, so that a replay needs no model."""
+
+    name: str
+    digest: str
+    scores: dict[str, float | None]
+    """By the hash of a passage and a sentence. `None` where it had no time."""
 
 
 class AgentError(TypedDict):
@@ -192,6 +202,7 @@ class Observed(RunBody, total=False):
 
     spans: list[Json]
     withheld: Withheld
+    judged: Judged
     reply: Json
     failure: Json
     children: list[str]

@@ -26,6 +26,7 @@ class Withheld(BaseModel):
     reply: dict[str, Any] | None = Field(description="The agent's task; null if it was released.")
     findings: list[dict[str, Any]] = Field([], description="The findings, with ids and values.")
     sources: list[dict[str, Any]] = Field([], description="The source checks, with ids.")
+    claims: list[dict[str, Any]] = Field([], description="Its sentences, with their verdicts.")
     found: dict[str, Any] | None = Field(None, description="The particulars of a failure.")
     late: list[dict[str, Any]] = Field(description="Answers that came after the run had ended.")
 
