@@ -18,7 +18,7 @@ from dd_harness.base.clock import stamp, uuid7
 from dd_harness.base.errors import ConfigError, HarnessError, Refused
 from dd_harness.base.files import PRIVATE, private_directory, replacing
 from dd_harness.base.jobs import Background, Grouped
-from dd_harness.ledger import receipts, segments
+from dd_harness.ledger import once, receipts, segments
 from dd_harness.ledger.entries import (
     AnyEntry,
     BodyDamaged,
@@ -99,7 +99,10 @@ class JsonlReader:
         self._use_scratch(None)
         self._read_ledger_id()
 
-    async def entries(self, run: str) -> list[Entry]:
+    async def entries(self, run: str, *, alone: bool = False) -> list[Entry]:
+        return await once.whole(self._stored, run, alone)
+
+    async def _stored(self, run: str) -> list[AnyEntry]:
         return [self._read(at) for at in await self._ask(lambda index: index.of_run(run))]
 
     async def scan(

@@ -218,12 +218,15 @@ async def page_of_rows(
 
 async def is_trial(store: Reader, row: Row) -> bool:
     """An evaluation's runs are in no tenant, so only the operator has to leave them out."""
-    return Record(await store.entries(row.id)).evaluation is not None
+    return Record(await store.entries(row.id, alone=True)).evaluation is not None
 
 
-async def find(store: Reader, viewer: Principal | None, invocation_id: str) -> View:
+async def find(
+    store: Reader, viewer: Principal | None, invocation_id: str, *, alone: bool = False
+) -> View:
     """The viewer's view of a run. Someone else's run does not exist."""
-    record = await Record.load(store, invocation_id) if invocation_id.isascii() else None
+    entries = await store.entries(invocation_id, alone=alone) if invocation_id.isascii() else None
+    record = Record(entries) if entries else None
     seen = record and (
         view(store, record, viewer) if viewer else View(store, record, overseer=True)
     )
@@ -236,7 +239,7 @@ async def summary(store: Reader, viewer: Principal | None, row: Row) -> Json:
     """A `Summary`. The index names no one, so who asked is read from the ledger."""
     await asyncio.sleep(0)  # a page of large runs must not hold up calls
     try:
-        seen = await find(store, viewer, row.id)
+        seen = await find(store, viewer, row.id, alone=True)
     except Damaged as error:  # one bad entry must not hide the rest of the page
         log.error("%s", error)
         return _from_the_index(row)

@@ -2,8 +2,10 @@
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import cast
 
+from dd_harness.domain.answer import Output
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.request import Kind, Request
 from dd_harness.ledger import kinds
@@ -191,6 +193,15 @@ class Record:
         return Request(**self.opening["request"])
 
     @property
+    def message(self) -> Json | None:
+        """The caller's message. `None` once the run is erased."""
+        if (request := self.opening.get("request")) is None:
+            return None
+        data = {"agent_id": self.agent_id, "input": request["input"]}
+        made = {"messageId": self.id, "role": "ROLE_USER", "parts": [{"data": data}]}
+        return made | dict(request.get("message", {}))
+
+    @property
     def request_is_partial(self) -> bool:
         """Whether `request` is less than what was asked, which is then sealed while it waits."""
         return "request_digest" in self.opening
@@ -259,6 +270,13 @@ class Record:
     def reply(self) -> Json:
         """The agent's own `Output`, as stored."""
         return self.ending.get("reply", {})
+
+    @property
+    def released(self) -> Output | None:
+        """A plain agent's own messages and artifacts, if the caller got them."""
+        if self.ending.get("released") != "reply":
+            return None
+        return replace(Output(**self.reply), task_id=None, context_id=None)
 
     @property
     def spans(self) -> list[Json]:

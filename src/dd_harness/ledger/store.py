@@ -83,8 +83,12 @@ class Reader(Protocol):
     ledger_id: str
     keys: Keys
 
-    async def entries(self, run: str) -> list[Entry]:
-        """A run's entries, in the order of its versions."""
+    async def entries(self, run: str, *, alone: bool = False) -> list[Entry]:
+        """A run's entries, in the order of its versions.
+
+        `alone` leaves out the messages and artifacts of its task's earlier turns, and so reads no
+        other run. That suits a list, and neither a task nor a receipt.
+        """
 
     async def scan(
         self, kind: str, *, after: int = 0, limit: int = 1000

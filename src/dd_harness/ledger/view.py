@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from dd_harness.domain.answer import Output
 from dd_harness.domain.principal import Principal
 from dd_harness.ledger import receipts
 from dd_harness.ledger.keys import Keys
@@ -130,11 +129,8 @@ class View:
         self.document = record.ending.get("envelope")
         """The envelope as JSON. `None` while the run works, and once it is erased."""
         self.canonical_envelope = record.canonical_envelope
-        self.output: Output | None = None
-        """A plain agent's own messages and artifacts, as far as they were released."""
-        if record.ending.get("released") == "reply":
-            self.output = Output(**record.reply)
-            self.output.task_id = self.output.context_id = None
+        self.message = record.message
+        self.output = record.released
 
     def as_caller(self) -> "View":
         """The same run, with nothing that only an overseer sees."""
@@ -183,15 +179,6 @@ class View:
         return receipts.receipt(
             self._store.keys, self._store.ledger_id, self._record.answer, released
         )
-
-    @property
-    def message(self) -> Json | None:
-        """The caller's message."""
-        if self.request is None:
-            return None
-        data = {"agent_id": self.agent_id, "input": self.request["input"]}
-        made = {"messageId": self.id, "role": "ROLE_USER", "parts": [{"data": data}]}
-        return made | dict(self.request.get("message", {}))
 
     @property
     def closure(self) -> str | None:

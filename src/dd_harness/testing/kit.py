@@ -120,7 +120,14 @@ RESTRICTIVE: Mapping[str, Any] = {"profile_id": "restrictive", "version": 1, "ag
 _OF_A_CONDUCTOR = (
     Limits.model_fields.keys()
     | {"agents", "models", "tools", "workflows", "require_release", "review_webhook", "harness_url"}
-    | {"keys_dir", "database_url", "replica_timeout_s", "projects_dir", "write_crate", "claims_model"}
+    | {
+        "keys_dir",
+        "database_url",
+        "replica_timeout_s",
+        "projects_dir",
+        "write_crate",
+        "claims_model",
+    }
     | {"principal_id", "principal_name", "principal_kind"}
 )
 """The settings that take effect with no server or command."""

@@ -17,6 +17,7 @@ from psycopg.rows import TupleRow
 
 from dd_harness.base.errors import ConfigError, HarnessError
 from dd_harness.base.jobs import Background, Grouped
+from dd_harness.ledger import once
 from dd_harness.ledger.entries import AnyEntry, Damaged, Draft, Entry, Head, Mac, unseal
 from dd_harness.ledger.feature_kinds import PUBLICATION
 from dd_harness.ledger.keys import VOUCHED_FILE, Keys
@@ -250,7 +251,10 @@ class PostgresReader:
     def _open(self, connection: Connection) -> None:
         self.ledger_id = whole_ledger_in(connection).id
 
-    async def entries(self, run: str) -> list[Entry]:
+    async def entries(self, run: str, *, alone: bool = False) -> list[Entry]:
+        return await once.whole(self._stored, run, alone)
+
+    async def _stored(self, run: str) -> list[AnyEntry]:
         select = "SELECT position, line FROM dd_entries WHERE run = %s"
         return [entry_of(line) for _, line in sorted(await self._fetch(select, [escaped(run)]))]
 

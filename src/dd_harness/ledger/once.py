@@ -1,0 +1,165 @@
+"""Stores each thing that a task says once. docs/ledger.md gives the stored form.
+
+A later turn holds only what it adds to its task, and a large value that a run already holds is
+named and not written again. `lean` takes both out of a body. `whole` puts them back as a store
+reads a run, so no other code meets the stored form.
+"""
+
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import orjson
+
+from dd_harness.ledger.entries import AnyEntry, Entry
+from dd_harness.ledger.kinds import Earlier
+from dd_harness.ledger.record import Record
+from dd_sdk.documents import Json
+
+LARGE = 1024
+"""The bytes from which a value is worth naming."""
+MAX_PLACES = 2000
+"""How many places of a body are compared. A repeat in any other is merely stored again."""
+_DOCUMENTS = ("input", "payload", "data")
+"""The keys whose values are compared as a whole, as text is anywhere."""
+
+Path = tuple[str | int, ...]
+
+
+def lean(body: Json, earlier: Earlier, before: Sequence[Entry]) -> Json:
+    """The body as it is stored. `earlier` is what its task had, and `before` its run's entries."""
+    if "run" not in body and "reply" not in body:
+        return body
+    body = _this_turn(body, earlier) if earlier else body
+    if len(orjson.dumps(body)) < 4 * LARGE:
+        return body
+    held: dict[str | bytes, tuple[int, Path]] = {}
+    for version, entry in enumerate(before, 1):
+        if isinstance(old := entry.body, dict) and ("run" in old or "reply" in old):
+            # An earlier release kept a later turn whole, so its places are not these.
+            _repeats(_this_turn(old, earlier) | {"reply": {}} if earlier else old, version, held)
+    repeats = _repeats(body, len(before) + 1, held)
+    for path, _, _ in repeats:
+        body = _put(body, path, None)
+    return {**body, "repeats": repeats} if repeats else body
+
+
+async def whole(
+    read: Callable[[str], Awaitable[list[AnyEntry]]], run: str, alone: bool
+) -> list[Entry]:
+    """A run's entries as they were before `lean`. `read` gives any run's as they are stored."""
+    entries = _with_repeats(await read(run))
+    if alone or not entries or "previous" not in entries[0].facts:
+        return list(entries)
+    turns = [Record(entries)]
+    while (turn := turns[-1]).earlier and "history" not in turn.earlier:
+        turns.append(Record(_with_repeats(await read(str(turn.previous)))))
+    history = list(turns[-1].earlier.get("history", ()))
+    artifacts = _by_id(turns[-1].earlier.get("artifacts", ()))
+    for turn in reversed(turns[1:]):
+        history += filter(None, [turn.message])
+        if output := turn.released:
+            history += output.messages
+            artifacts = _added(
+                artifacts if "appends" in turn.ending else {}, turn.reply, dict(turn.ending)
+            )
+    return [replace(e, body=_in_task(e.body, history, artifacts)) if e.body else e for e in entries]
+
+
+# What earlier turns hold
+
+
+def _this_turn(body: Json, earlier: Earlier) -> Json:
+    if "earlier" in body.get("run", ()):
+        body = _put(body, ("run", "earlier"), {"paused": earlier["paused"]})
+    had, has = _by_id(earlier["artifacts"]), body.get("reply", {}).get("artifacts", [])
+    if not had or list(had) != [artifact["artifactId"] for artifact in has[: len(had)]]:
+        return body
+    changed, appends = [], []
+    for artifact in has:
+        old = had.get(name := artifact["artifactId"])
+        if old == artifact:
+            continue
+        if old and artifact["parts"][: (kept := len(old["parts"]))] == old["parts"]:
+            appends.append(name)
+            artifact = {**artifact, "parts": artifact["parts"][kept:]}
+        changed.append(artifact)
+    return {**_put(body, ("reply", "artifacts"), changed), "appends": appends}
+
+
+def _added(artifacts: dict[str, Json], reply: Json, body: Json) -> dict[str, Json]:
+    """Brings `artifacts` up to the end of a turn, in place."""
+    appends = set(body.get("appends", ()))
+    for name, artifact in _by_id(reply.get("artifacts", ())).items():
+        kept = artifacts[name]["parts"] if name in appends and name in artifacts else []
+        artifacts[name] = {**artifact, "parts": kept + artifact["parts"]}
+    return artifacts
+
+
+def _in_task(body: Json, history: list[Json], artifacts: dict[str, Json]) -> Json:
+    if (earlier := body.get("run", {}).get("earlier")) and "history" not in earlier:
+        before = {"history": history, "artifacts": list(artifacts.values())}
+        body = _put(body, ("run", "earlier"), before | earlier)
+    if "appends" in body:
+        now = _added(dict(artifacts), body["reply"], body)
+        body = _put(body, ("reply", "artifacts"), list(now.values()))
+        del body["appends"]
+    return body
+
+
+def _by_id(artifacts: Sequence[Json]) -> dict[str, Json]:
+    return {artifact["artifactId"]: artifact for artifact in artifacts}
+
+
+# What the run itself holds
+
+
+def _repeats(
+    body: Json, version: int, held: dict[str | bytes, tuple[int, Path]]
+) -> list[tuple[Path, int, Path]]:
+    """Each place whose value is in `held`, and where that stands. The others join `held`.
+
+    The envelope comes first and keeps all of its own, so that it reads as the caller got it.
+    """
+    found = []
+
+    def visit(value: Any, path: Path) -> Iterator[None]:
+        yield
+        form: str | bytes = value if isinstance(value, str) else b""
+        if path[-1] in _DOCUMENTS and isinstance(value, dict | list):
+            form = orjson.dumps(value)
+        if len(form) >= LARGE:
+            if form in held and path[0] != "envelope":
+                found.append((path, *held[form]))
+                return
+            held.setdefault(form, (version, path))
+        if isinstance(value, dict | list) and len(value) <= 100:
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                yield from visit(item, (*path, key))
+
+    for key in ("envelope", "run", "held", "reply"):
+        for _ in islice(visit(body.get(key), (key,)), MAX_PLACES):
+            pass
+    return found
+
+
+def _with_repeats(entries: list[AnyEntry]) -> list[AnyEntry]:
+    """The bodies are fresh from their lines, so they are changed in place."""
+    for entry in entries:
+        for path, version, source in entry.body.pop("repeats", ()) if entry.body else ():
+            _at(entry.body, path[:-1])[path[-1]] = _at(entries[version - 1].body, source)
+    return entries
+
+
+def _at(value: Any, path: Path) -> Any:
+    for key in path:
+        value = value[key]
+    return value
+
+
+def _put(within: Any, path: Path, value: Any) -> Any:
+    """A copy with `value` at the path, which shares all the rest."""
+    copy = within.copy()
+    copy[path[0]] = _put(within[path[0]], path[1:], value) if path[1:] else value
+    return copy
