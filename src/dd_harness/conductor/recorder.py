@@ -102,6 +102,11 @@ def body_of(run: Run, decision: Decision) -> Observed:
             "sources": [record.source_check() for record in answer.records],
             "found": failure.found if failure else None,
         }
+    if verdicts := answer.verdicts:
+        if verdicts.items and "withheld" in body:
+            body["withheld"]["claims"] = verdicts.items
+        if verdicts.judged:
+            body["judged"] = verdicts.judged
     if reply is None:
         return body
     body["reply"] = reply.output.stored()
@@ -226,7 +231,7 @@ class Recorder:
         }
         body: ReferralBody = {
             **body_of(run, replace(decision, withheld=decision.reply is not None)),
-            "held": decision.answer.released if decision.reply else None,
+            "held": decision.answer.held if decision.reply else None,
             "assessment": assessment,
             "review": review,
             "envelope": envelopes.of_referral(

@@ -2,12 +2,14 @@
 
 import copy
 import itertools
+import re
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, get_args
 
 import jsonschema_rs
+import orjson
 
 from dd_sdk.contract import AGENT_SPEC, GroundingMode
 from dd_sdk.documents import Json
@@ -43,6 +45,18 @@ class Schema:
         self._validator = jsonschema_rs.validator_for(
             schema, offline=True, pattern_options=jsonschema_rs.FancyRegexOptions(100_000)
         )
+        self._document = schema
+
+    @cached_property
+    def _keywords(self) -> frozenset[str]:
+        return frozenset(re.findall(r'"(x-[\w-]+)":', orjson.dumps(self._document).decode()))
+
+    def annotated(self, document: Json, keyword: str) -> Iterator[tuple[str, Any]]:
+        """Each place in a valid document that the schema gives an `x-` keyword, with its value."""
+        if keyword in self._keywords:
+            for found in self._validator.evaluate(document).annotations():
+                if isinstance(said := found["annotations"], dict) and keyword in said:
+                    yield found["instanceLocation"], said[keyword]
 
     def faults(self, document: Json) -> list[Fault]:
         if self._validator.is_valid(document):

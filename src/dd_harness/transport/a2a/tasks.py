@@ -193,6 +193,8 @@ def _our_metadata(run: View) -> Json:
         metadata["dd.receipt"] = run.receipt
     if run.document and "problem" in run.document:
         metadata["dd.problem"] = run.document["problem"]
+    if run.document and (counts := run.document["checks"].get("claims_check", {}).get("counts")):
+        metadata["dd.claims"] = counts
     if run.state == WAITING:
         review = (run.document or {}).get("awaits", [run.id])[0]
         metadata["dd.review"] = {"invocation_id": review, "expires_at": run.expires}
