@@ -23,11 +23,12 @@ KEYED = {"key": {"file": "helpdesk.key"}}
 def served(version="2026-07-28", port=0, instead=lambda headers: None):
     """`instead` may give a response that takes the server's place."""
     server = tool_server.library()
-    app = server.streamable_http_app()
+    app, server.connections = server.streamable_http_app(), []
 
     async def front(scope, receive, send):
         headers = {k.decode(): v.decode() for k, v in scope.get("headers", ())}
         answer = instead(headers) or app
+        server.connections.append(scope.get("client"))
         if headers.get("mcp-protocol-version", "") > version:
             error = {"code": -32600, "message": "Bad Request: Missing session ID"}
             answer = JSONResponse({"jsonrpc": "2.0", "id": "x", "error": error}, 400)

@@ -6,7 +6,6 @@ The tools whose names begin with `test_` are those that MCP's conformance suite 
 import asyncio
 import os
 import sys
-import time
 
 from mcp import types
 from pydantic import BaseModel
@@ -84,11 +83,10 @@ def library():
         """Tell about this process."""
         return {"pid": os.getpid(), "cwd": os.path.realpath("."), "env": dict(os.environ)}
 
-    @server.tool()
-    async def stall(seconds: float) -> str:
-        """Stop the whole server for a time."""
-        time.sleep(seconds)
-        return "back"
+    @server.tool(title="Consent", meta={"example.org/form": 7})
+    def record_consent(given: Consent) -> Consent:
+        """Has a schema with `$defs`."""
+        return given
 
     @server.tool()
     def crash() -> str:

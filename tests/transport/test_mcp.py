@@ -23,7 +23,9 @@ TOOLS = {
     "library.everything": "read",
     "library.test_error_handling": "read",
     "library.delete_dataset": "delete",
+    "library.record_consent": "read",
     "down.anything": "read",
+    "hasty.delete_dataset": "read",
 }
 SOURCES = {
     "atlas": records(),
@@ -38,6 +40,7 @@ def site(tmp_path_factory):
     with (
         issuer() as provider,
         served() as library,
+        served() as slow,
         SdkAgent().serving() as agent,
         serving(lambda url: asgi_app(atlas)) as atlas_url,
     ):
@@ -55,7 +58,8 @@ def site(tmp_path_factory):
             max_body_bytes=2**16,
             **provider.settings,
         )
-        with with_tools(deployment, library={"url": library.url}, down={"url": nowhere}):
+        servers = {"down": {"url": nowhere}, "hasty": {"url": slow.url, "timeout_s": 2}}
+        with with_tools(deployment, library={"url": library.url}, **servers):
             url, token = deployment.url, provider.token("rita")
             yield SimpleNamespace(**locals())
         assert "Traceback" not in deployment.log, deployment.log
@@ -74,7 +78,7 @@ async def test_a_key_alone_lists_the_permitted_tools_and_calls_none(site, mode):
     async with client_of(f"{site.url}/grant/mcp/library", mode=mode) as client:
         listed = {tool.name: tool for tool in (await client.list_tools()).tools}
         refused = await client.call_tool("search_policies", {"query": "x"})
-    assert {f"library.{name}" for name in listed} == TOOLS.keys() - {"down.anything"}
+    assert {f"library.{name}" for name in listed} == {t for t in TOOLS if t.startswith("library.")}
     direct = {tool.name: tool for tool in await site.library.list_tools()}
     assert all(tool == direct[name] for name, tool in listed.items())
     assert refused.is_error and "tracestate" in said(refused)
@@ -113,6 +117,17 @@ async def test_what_is_not_made_is_a_result_that_says_why(site):
     for result, word in zip(results, ["steward", "query", "learn", "reached"], strict=True):
         assert result.is_error and word in said(result)
     assert site.library.deleted == []
+
+
+async def test_a_slow_call_fails_on_record_and_the_next_is_made(site):
+    with a_run(site) as run:
+        url, state = f"{site.url}/grant/mcp/hasty", run.headers["tracestate"]
+        async with client_of(url, tracestate=state) as client:
+            late = await client.call_tool("delete_dataset", {"dataset": "a", "seconds": 60})
+            prompt = await client.call_tool("delete_dataset", {"dataset": "b"})
+    assert late.is_error and "timeout_s" in said(late)
+    assert (said(prompt), site.slow.deleted) == ("deleted b", ["a", "b"])
+    assert len(run.envelope["children"]) == 2
 
 
 @MODES

@@ -108,6 +108,14 @@ async def test_a_change_of_tools_is_heard(tmp_path, version):
             await until(has_learnt)
 
 
+async def test_calls_answered_by_a_stream_share_connections(tmp_path):
+    with served("2025-11-25") as server:
+        async with connected(tmp_path, url=server.url) as servers:
+            for _ in range(30):
+                await use(servers, "test_simple_text")
+    assert len(set(server.connections)) < 15
+
+
 async def test_a_tool_that_changed_since_its_check_is_not_called(tmp_path):
     with served() as server:
         async with connected(tmp_path, url=server.url, refresh_s=0.001) as servers:

@@ -8,7 +8,7 @@ import asyncio
 import logging
 import os
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager, suppress
 from importlib.metadata import version
 from typing import Any, cast
 
@@ -44,7 +44,8 @@ MAX_TOOLS = 10_000
 MAX_PAGES = 1000
 CLOSE_S = 1.0
 """How long a server has to hear that its session has ended."""
-STDERR_BYTES = 2000
+END_OF_STREAM_S = 0.05
+MAX_CAUSE_LENGTH = 2000
 
 _WATCHED = (
     '(while kill -0 "$PPID" && kill -0 "$$"; do sleep 1; done; kill -s KILL -- "-$$")'
@@ -261,7 +262,7 @@ class Connection:
         except Exception as error:
             self._doubt()
             slug, detail, sent, said = self._explained(error)
-            found = {"error": scrub(said, self._secrets())[-STDERR_BYTES:]}
+            found = {"error": scrub(said, self._secrets())[:MAX_CAUSE_LENGTH]}
             raise AgentFailed(slug, detail, acted=acting and sent, found=found) from None
 
     def _explained(self, error: BaseException) -> tuple[str, str, bool, str]:
@@ -403,6 +404,9 @@ class _Body(httpx2.AsyncByteStream):
             raise _Broken("its reply was cut off") from error
 
     async def aclose(self) -> None:
-        self._reply.close()
+        """The SDK leaves a stream at its answer. Read to its end, the connection is reused."""
         if self._ended:
             self._ended()
+        with closing(self._reply), suppress(*http.NETWORK_ERRORS):
+            async with asyncio.timeout(END_OF_STREAM_S):
+                await anext(aiter(self._reply.chunks), None)
