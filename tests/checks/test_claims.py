@@ -33,7 +33,8 @@ def checked(answer, *contents):
 
 def compared(answer, *contents):
     found = checked(answer, *contents)
-    return [(one.source_id, one.pair.sentence) for claim in found for one in claim.comparisons]
+    forward = (one for claim in found for one in claim.comparisons if not one.reverse)
+    return [(one.source_id, one.pair.sentence) for one in forward]
 
 
 def test_a_claim_says_where_it_is_what_it_was_compared_with_and_why_it_failed():
@@ -102,6 +103,13 @@ def test_markdown_is_split_and_what_claims_nothing_is_skipped(newline):
         ("## MIT-0\n- OSI approved", [("MIT-0", "OSI approved")]),
         ("Both MIT and MIT-0 are free.", [("MIT", "MIT is free."), ("MIT-0", "MIT-0 is free.")]),
         ("MIT is old, but MIT-0 is new.", [("MIT", "MIT is old"), ("MIT-0", "MIT-0 is new.")]),
+        ("Unlike MIT, MIT-0 is new.", [("MIT-0", "MIT-0 is new.")]),
+        ("MIT is old, but MIT 0 isn't.", [("MIT", "MIT is old"), ("MIT-0", "MIT 0 is not old")]),
+        (
+            "Neither MIT nor MIT-0 is new.",
+            [("MIT", "MIT is not new."), ("MIT-0", "MIT-0 is not new.")],
+        ),
+        ("**MIT**\n- Deprecated: No", [("MIT", "MIT License is not Deprecated.")]),
         ("Deposit data in Zenodo.", [(POLICY["id"], "Deposit data in Zenodo.")]),
         ("Zenodo has a DOI.", [(ZENODO["id"], "Zenodo has a DOI.")]),
     ],
@@ -121,6 +129,9 @@ def test_a_text_is_compared_with_what_it_cites():
         ("record", [MIT, MIT_0]),
         ("record", json.dumps({"total": 2, "results": [MIT, MIT_0]})),
         ("record", {"content": [{"type": "text", "text": json.dumps([MIT, MIT_0])}]}),
+        ("tool", {"text": json.dumps(MIT) + json.dumps(MIT_0), "data": {"result": [MIT, MIT_0]}}),
+        ("tool", {"text": json.dumps(MIT_0), "data": MIT_0}),
+        ("tool", {"data": [{"source_id": one["id"], "content": one} for one in (MIT, MIT_0)]}),
         ("record", {"MIT": MIT, "MIT-0": MIT_0}),
         ("child", {"outcome": {"status": "succeeded"}, "payload": {"found": [MIT, MIT_0]}}),
         ("child", {"outcome": {}, "evidence": [{"content": MIT}, {"content": MIT_0}]}),
@@ -214,11 +225,30 @@ def test_the_input_is_evidence_only_where_it_is_cited():
     ],
 )
 def test_a_sentence_is_as_good_as_its_worst_part(scores, verdict, source_id):
-    found = checked("MIT and MIT-0 are OSI approved.", MIT, MIT_0)
+    found = checked("MIT and MIT-0 are short.", MIT, MIT_0)
     recorded = json.dumps(dict(zip(claims.pairs(found), scores, strict=False)))
     [claim] = claims.judged(found, json.loads(recorded))
     assert (claim.verdict, claim.by, claim.source_id) == (verdict, "model", source_id)
     assert claims.counts([claim])[verdict] == 1
+
+
+def test_a_sentence_is_asked_about_each_flag_that_its_record_denies_or_leaves_unknown():
+    record = ZENODO | {"versioning": True, "has_fees": False, "peer_review": None}
+    found = checked("Zenodo offers versioning, fees and peer review.", record)
+    asked = {pair.sentence: key for key, pair in claims.pairs(found).items()}
+    assert list(asked)[1:] == ["Zenodo has fees.", "Zenodo has peer review."]
+    scores = dict(zip(asked.values(), (0.9, 0.95, 0.01), strict=True))
+    [claim] = claims.judged(found, scores)
+    assert (claim.verdict, claim.passage) == ("unsupported", "Zenodo does not have fees.")
+    [claim] = claims.judged(found, scores | {asked["Zenodo has fees."]: 0.01})
+    assert claim.verdict == "supported"
+
+
+def test_a_tool_that_gives_its_result_twice_is_read_once_and_its_run_id_is_no_figure():
+    run = "invocation:12345678-0042-4a77-8b3c-0123456789ab"
+    item = Evidence("tool", run, {"text": json.dumps(ZENODO), "data": ZENODO}, "witnessed")
+    answer = "Use r3d100010468, which is Dryad. It has 42 files. It has 77 users."
+    assert claims.counts(claims.check([Text("", answer)], [item]))["unsupported"] == 3
 
 
 def test_padding_an_answer_does_not_hide_an_invented_term():

@@ -5,17 +5,13 @@ verdicts, so a replay needs only the recorded scores.
 """
 
 import hashlib
-import math
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import islice
 from typing import Literal, NamedTuple, get_args
 
-from dd_harness.checks.names import misnamed
 from dd_harness.checks.passages import (
-    Naming,
     Record,
     Records,
     content_of,
@@ -25,12 +21,24 @@ from dd_harness.checks.passages import (
     texts_of,
 )
 from dd_harness.checks.sentences import Sentence, split
+from dd_harness.checks.subjects import Tie, misnamed, tie
 from dd_harness.checks.terms import ADDRESSES, Known, terms_in
 from dd_harness.domain.evidence import Evidence
 from dd_sdk.documents import Json
 
 MAX_CLAIMS = 500
 """Of one answer. What follows them in a text is one claim, which gets the exact check alone."""
+MAX_FLAGS = 4
+"""Of a record's true, false and null fields, a sentence is asked about so many."""
+
+# A model gives low scores to honest prose that sums up or infers. So how low a score must be for
+# `unsupported` depends on how easy the comparison is. docs/claims.md has the measurements.
+SUPPORTED = 0.5
+LEAST_IF_PLAIN = 0.2
+"""The model saw all that could support the sentence, or it is a few words about a field."""
+LEAST_IF_CLOSE = 0.015
+"""The sentence is short, and in the record's own words."""
+LEAST = 0.0005
 
 Verdict = Literal["supported", "unsupported", "unclear", "unchecked"]
 Scores = Mapping[str, float]
@@ -56,26 +64,21 @@ class Pair(NamedTuple):
         return hashlib.sha256(both).hexdigest()[:16]
 
 
-class Words(NamedTuple):
-    """How many of a sentence's words carry meaning, and where the evidence has them."""
-
-    all: int
-    new: int
-    """Nowhere in the evidence."""
-    elsewhere: int
-    """In the evidence, but not in the passage."""
-
-
 @dataclass(frozen=True, slots=True)
 class Comparison:
     """A sentence, or its clause about one record, beside a passage of that record."""
 
     source_id: str
+    passage: str
     pair: Pair
-    whole: bool
-    """The passage is all of the record, so nothing that supports the sentence was left out."""
-    of_fields: bool
-    words: Words
+    least: float
+    """The least support that is not `unsupported`."""
+    reverse: bool = False
+    """The pair asks whether the sentence entails what the record denies, or leaves unknown."""
+
+    def support(self, scores: Scores) -> float:
+        score = scores[self.pair.key]
+        return round(1 - score, 4) if self.reverse else score
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,35 +148,22 @@ def counts(claims: Iterable[Claim]) -> dict[str, int]:
 
 
 def _judged(claim: Claim, scores: Scores) -> Claim:
-    scored = [(one, scores[one.pair.key]) for one in claim.comparisons if one.pair.key in scores]
-    failed = [(one, score) for one, score in scored if doubt(one, score) > 0]
+    scored = [one for one in claim.comparisons if one.pair.key in scores]
+    failed = [one for one in scored if one.support(scores) < one.least]
     if not failed and len(scored) < len(claim.comparisons):
         return replace(claim, by="model", cause="the model gave no score")
-    worst, score = min(failed or scored, key=lambda one: one[1])
-    verdict: Verdict = "unsupported" if failed else "supported" if score >= 0.5 else "unclear"
-    causes = {
-        "unsupported": "the model finds that the passage does not say this",
-        "unclear": "the model cannot tell whether the passage says this",
-    }
-    return replace(
-        claim,
-        verdict=verdict,
-        by="model",
-        source_id=worst.source_id,
-        passage=worst.pair.passage,
-        cause=causes.get(verdict),
-        score=score,
+    worst = min(failed or scored, key=lambda one: one.support(scores))
+    score = worst.support(scores)
+    claim = replace(
+        claim, by="model", source_id=worst.source_id, passage=worst.passage, score=score
     )
-
-
-def doubt(comparison: Comparison, score: float) -> float:
-    """Above 0 is `unsupported`."""
-    return math.log((0.1 if comparison.whole else 0.002) / max(score, 1e-9))
-
-
-_PRONOUN = re.compile(r"(?:(It|This one)|(Its)|They|Their|Th(?:is|at|e) \w+)\b(?!')")
-_JOINED = re.compile(r",? (?:and|or|nor|as well as) (?:the )?|, (?:the )?", re.I)
-_CLAUSE = re.compile(r"[;,]? (?:and|but|while|whereas|although|though|unlike) |[;,] ", re.I)
+    if failed:
+        cause = "the model finds that the passage does not say this"
+        return replace(claim, verdict="unsupported", cause=cause)
+    if score < SUPPORTED:
+        cause = "the model cannot tell whether the passage says this"
+        return replace(claim, verdict="unclear", cause=cause)
+    return replace(claim, verdict="supported")
 
 
 class _Run:
@@ -201,23 +191,22 @@ class _Run:
         self, text: Text, sentence: Sentence, topic: Record | None
     ) -> tuple[Claim | None, Record | None]:
         """The sentence's claim, and the record that a pronoun in the next would stand for."""
-        absent = self._absent(sentence.plain, addresses_only=not sentence.claims)
-        if not sentence.claims and not absent and not any(map(str.isupper, sentence.plain[1:])):
+        cause = self._absent(sentence.plain, addresses_only=not sentence.claims)
+        if not sentence.claims and not cause and not any(map(str.isupper, sentence.plain[1:])):
             return None, topic
         namings = self.records.named_in(sentence.plain)
-        wrong = misnamed(sentence.plain, namings)
-        cause = absent or (wrong[1] if wrong else None)
-        tied = list(self._tied(text, sentence, namings, topic))
-        if wrong:
-            tied = [(wrong[0], sentence.plain, "")]
-        if namings:
-            topic = tied[0][0]
+        if wrong := misnamed(sentence.plain, namings):
+            tied, cause = [Tie(wrong[0], sentence.plain)], cause or wrong[1]
+        else:
+            tied = list(tie(sentence, namings, self.records, text.cites, topic))
+        topic = tied[0].record if namings else topic
         if not sentence.claims and not cause:
             return None, topic
-        comparisons = tuple(self._compared(*one) for one in tied)
+        alone = len(self.records.all) == 1
+        comparisons = tuple(made for one in tied for made in _compared(one, alone=alone))
         said = text.text[sentence.start : sentence.end]
         claim = Claim(said, text.place, sentence.start, sentence.end, cause=cause)
-        claim = replace(claim, source_id=tied[0][0].source_id, passage=comparisons[0].pair.passage)
+        claim = replace(claim, source_id=tied[0].record.source_id, passage=comparisons[0].passage)
         if cause:
             return replace(claim, verdict="unsupported"), topic
         return replace(claim, comparisons=comparisons), topic
@@ -237,76 +226,21 @@ class _Run:
                 return f"the {term.kind} {term.text} is in neither the evidence nor the question"
         return None
 
-    def _tied(
-        self, text: Text, sentence: Sentence, namings: list[Naming], topic: Record | None
-    ) -> Iterator[tuple[Record, str, str]]:
-        """Each record that the sentence is about, what it says of it, and what it calls it."""
-        said, records = sentence.plain, self.records
-        if subjects := self._subjects(said, namings):
-            nearest = records.nearest(said)
-            if all(_says_more(nearest, said, one, naming) for one, naming in subjects):
-                yield nearest, said, ""
-            else:
-                yield from _clauses(said, subjects)
-            return
-        pronoun = _PRONOUN.match(said)
-        above = self._subjects(sentence.lead, records.named_in(sentence.lead))
-        nearest = records.nearest(said, records.of(text.cites))
-        if topic and pronoun and not topic.is_text and not _says_more(nearest, said, topic):
-            record = topic
-        elif len(above) == 1 and not _says_more(nearest, said, above[0][0]):
-            record = above[0][0]
-        else:
-            record = nearest
-        if pronoun and pronoun.lastindex and record.names:
-            said = record.subject + ("'s" if pronoun[2] else "") + said[pronoun.end() :]
-        yield record, said, ""
 
-    def _subjects(self, said: str, namings: list[Naming]) -> list[tuple[Record, Naming]]:
-        """Each record where it is first named. A name that several share goes to one of them."""
-        certain = [one.records[0] for one in namings if len(one.records) == 1]
-        subjects: dict[Record, Naming] = {}
-        for one in namings:
-            among = [record for record in one.records if record in certain] or one.records
-            subjects.setdefault(self.records.nearest(said, among), one)
-        return list(subjects.items())
-
-    def _compared(self, record: Record, said: str, called: str) -> Comparison:
-        pair = Pair(record.passage(said, called), said)
-        wanted = stems(said) - stems(called or record.subject)
-        new = self.records.lack(wanted)
-        elsewhere = wanted - new - stems(pair.passage)
-        words = Words(len(wanted), len(new), len(elsewhere))
-        return Comparison(record.source_id, pair, record.is_short, not record.is_text, words)
-
-
-def _says_more(text: Record, said: str, named: Record, naming: Naming | None = None) -> bool:
-    """A policy that speaks of Zenodo may be what a sentence rests on, and not Zenodo's record."""
-    if not text.is_text or named.is_text:
-        return False
-    name = stems(said[naming.start : naming.end]) if naming else set()
-    rest = stems(said) - name
-    more = len(rest & text.holders.keys()) > len(rest & named.holders.keys())
-    return more and name <= text.holders.keys()
-
-
-def _clauses(said: str, subjects: list[tuple[Record, Naming]]) -> Iterator[tuple[Record, str, str]]:
-    """What a sentence says of each record that it names, so that no two are pooled."""
-    first, last = subjects[0][1], subjects[-1][1]
-    gaps = [(one.end, other.start) for (_, one), (_, other) in pairwise(subjects)]
-    if not gaps:
-        record = subjects[0][0]
-        called = said[first.start : first.end]
-        yield record, said, called if called != record.source_id or called in record.ids else ""
-    elif all(_JOINED.fullmatch(said, *gap) for gap in gaps):
-        head, tail = re.sub(r"(?i)\bboth $", "", said[: first.start]), said[last.end :]
-        tail = re.sub(r"^ are(?: both| all)?\b", " is", tail)
-        for record, one in subjects:
-            yield record, head + said[one.start : one.end] + tail, said[one.start : one.end]
-    elif all(cuts := [[*_CLAUSE.finditer(said, *gap)] for gap in gaps]):
-        starts = [0, *(found[-1].end() for found in cuts)]
-        ends = [*(found[-1].start() for found in cuts), len(said)]
-        for (record, one), start, end in zip(subjects, starts, ends, strict=True):
-            yield record, said[start:end], said[one.start : one.end]
+def _compared(tied: Tie, *, alone: bool) -> Iterator[Comparison]:
+    """`alone`: the evidence has no other record."""
+    record, said, called, is_clear = tied
+    passage = record.passage(said, called)
+    words = stems(said) - stems(called or record.subject)
+    if not is_clear:
+        least = LEAST
+    elif (record.is_short and alone) if record.is_text else (record.is_short or len(words) <= 4):
+        least = LEAST_IF_PLAIN
+    elif len(words) <= 7 and sum(word not in record.holders for word in words) <= 1:
+        least = LEAST_IF_CLOSE
     else:
-        yield subjects[0][0], said, said[first.start : first.end]
+        least = LEAST
+    yield Comparison(record.source_id, passage, Pair(passage, said), least)
+    # A model overlooks one false item in a list of true ones, unless it is asked about that item.
+    for says, wrong in islice(record.denied(said, called), MAX_FLAGS if is_clear else 0):
+        yield Comparison(record.source_id, says, Pair(said, wrong), LEAST_IF_PLAIN, reverse=True)

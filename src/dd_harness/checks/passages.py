@@ -1,5 +1,6 @@
 """Evidence as text: its records, which of them a sentence names, and the passage to compare."""
 
+import json
 import math
 import re
 from collections import defaultdict
@@ -9,8 +10,6 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from itertools import islice, pairwise
 from typing import Any
-
-import orjson
 
 from dd_harness.checks.sentences import spans
 from dd_harness.checks.terms import terms_in
@@ -41,11 +40,17 @@ _NAME_KEY = re.compile(r"(?:\w+ )?(?:name|title)|label|acronym")
 _ID_KEY = re.compile(r"(?:[\w.]+ )?(?:id|identifier)|doi|orcid|ror|isbn|key|code")
 _TEXT_KEYS = ("text", "content", "body", "snippet", "page_content")
 _OF_A_TEXT = ("heading", "title", "file", "id", "source_id", "score", "page", "pages")
+_FLAGS = {"true": True, "yes": True, "false": False, "no": False, "Yes": True, "No": False}
 _GROUPING = ("attributes", "properties", "fields", "data", "metadata", "details")
 _ISO_DATE = re.compile(r"\b(\d{4})-(0[1-9]|1[0-2])-(\d\d)(?:T|\b)")
 _MONTHS = "January February March April May June July August September October November December"
 _MONTH = re.compile(_MONTHS.replace(" ", "|"))
-_THING = re.compile(r"(?:ing|[^su]s|ion|ment|out|access|support|api|fi)$")
+_NEGATION = re.compile(r"\b(?:no|not|nor|non|never|without|lacks?|cannot)\b|n't", re.I)
+_QUALITY = re.compile(r"(?:ed|ble|ive|ous|ant|ent)\b|\b(?:free|libre|open|public|good|valid)\b")
+_JSON = json.JSONDecoder()
+_VISIBLE = re.compile(r"\S")
+_WRAPPING = ("text", "data", "content", "result", "payload", "structuredContent")
+_THING = re.compile(r"(?:ing|[^su]s|ion|ment|out|access|support|api|fi|review|ance|ence|ity)$")
 _CLOCK = re.compile(r"(?<![\d:])([01]?\d|2[0-3]):([0-5]?\d)(?::00)?(?![\d:])(-(?=\d+:))?")
 
 
@@ -57,6 +62,23 @@ def _stem(word: str) -> str:
 def stems(text: str) -> set[str]:
     """The words that carry meaning, cut so that their forms are equal."""
     return {_stem(word[:40]) for word in _WORD.findall(text.lower()) if word not in _COMMON}
+
+
+def _joined(label: str) -> set[str]:
+    """So that `take out` is found by `takeout`."""
+    pairs = map("".join, pairwise(label.lower().split()))
+    return {_stem(one) for one in pairs if one.isalpha()}
+
+
+def _sought(sentence: str) -> set[str]:
+    return stems(sentence) | stems(sentence.replace("-", ""))
+
+
+class _Field(str):
+    """A line that was written for a field. A flag also has the lines for true and for false."""
+
+    label = yes = no = ""
+    value: bool | None = None
 
 
 @dataclass(eq=False)
@@ -91,9 +113,7 @@ class Record:
         """For each stem, the lines that have it."""
         holders = defaultdict(list)
         for at, line in enumerate(self.lines):
-            words = line.lower().rstrip(".").split()
-            joined = map("".join, pairwise(words)) if _SUBJECT in line else ()  # take out, takeout
-            for stem in stems(line) | {_stem(one) for one in joined if one.isalpha()}:
+            for stem in stems(line) | _joined(line.label if isinstance(line, _Field) else ""):
                 holders[stem].append(at)
         return dict(holders)
 
@@ -113,19 +133,42 @@ class Record:
         """The lines that best cover the sentence. The record is `called` as the sentence has it."""
         chosen = range(len(self.lines)) if self.is_short else self._covering(sentence, called)
         text = " ".join(self.lines[at] for at in chosen)
+        if self.names and _SUBJECT not in text:
+            text = f"About {_SUBJECT}: {text}"
         if re.search(r"\d ?[ap]\.?m\b", sentence, re.I):
             text = _CLOCK.sub(_twelve_hours, text)
         if _MONTH.search(sentence):
             text = _ISO_DATE.sub(_in_words, text)
         return text.replace(_SUBJECT, called or self.subject)
 
+    def _is_prose(self, at: int) -> bool:
+        return not isinstance(self.lines[at], _Field)
+
+    @cached_property
+    def _flags(self) -> dict[str, list[_Field]]:
+        """The fields that say yes, no or nothing, by the words that tell one from the others."""
+        flags = defaultdict(list)
+        for line in self.lines:
+            if isinstance(line, _Field) and line.yes:
+                for stem in stems(line.label) | _joined(line.label):
+                    flags[stem].append(line)
+        return {stem: lines for stem, lines in flags.items() if len(lines) == 1}
+
+    def denied(self, sentence: str, called: str) -> Iterator[tuple[str, str]]:
+        """For each flag that the sentence mentions: what the record says, and does not say."""
+        mentioned = sorted((_sought(sentence) - stems(self.subject)) & self._flags.keys())
+        negates = bool(_NEGATION.search(sentence))
+        for line in dict.fromkeys(self._flags[stem][0] for stem in mentioned):
+            wrong = [line.yes] * (line.value is not True)
+            wrong += [line.no] * (line.value is not False and negates)
+            for one in wrong:
+                says = line.replace(_SUBJECT, called or self.subject or "it")
+                yield says, one.replace(_SUBJECT, called or "it")
+
     def _covering(self, sentence: str, called: str) -> list[int]:
-        wanted = sorted(stems(sentence) & self.holders.keys())
-        own = stems(called)
-        weight = {
-            stem: math.log(1 + len(self.lines) / len(self.holders[stem])) / (1 + 4 * (stem in own))
-            for stem in wanted
-        }
+        own = stems(called or self.subject)
+        wanted = sorted((_sought(sentence) - own) & self.holders.keys())
+        weight = {stem: math.log(1 + len(self.lines) / len(self.holders[stem])) for stem in wanted}
         shared = defaultdict(list)
         for stem in wanted:
             for at in self.holders[stem][:_MAX_HOLDERS]:
@@ -145,10 +188,11 @@ class Record:
             room -= self.sizes[best]
             for stem in shared[best]:  # a word that is covered counts for little from now on
                 weight[stem] /= 4
-        beside = [at + step for at in sorted(chosen) for step in (1, -1)] or range(8)
-        for at in beside:
-            fits = 0 <= at < len(self.lines) and self.sizes[at] <= room - PASSAGE_WORDS // 3
-            if fits and at not in chosen:
+        # A sentence of prose needs those around it. A field does not.
+        beside = [at + step for at in sorted(chosen) for step in (1, -1) if self._is_prose(at)]
+        beside = [at for at in beside if 0 <= at < len(self.lines) and self._is_prose(at)]
+        for at in beside if chosen else range(len(self.lines))[:8]:
+            if at not in chosen and self.sizes[at] <= room - PASSAGE_WORDS // 3:
                 chosen.add(at)
                 room -= self.sizes[at]
         return sorted(chosen)
@@ -177,8 +221,8 @@ def content_of(item: Evidence) -> Any:
 def _unpacked(value: Any, depth: int) -> Any:
     """Tools often give JSON as text, inside an MCP content block."""
     if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):
-        with suppress(orjson.JSONDecodeError):
-            value = orjson.loads(value)
+        with suppress(ValueError, RecursionError):
+            value = _documents(value.strip())
     if depth > _MAX_DEPTH:
         return None
     if isinstance(value, list):
@@ -188,6 +232,15 @@ def _unpacked(value: Any, depth: int) -> Any:
     if value.get("type") == "text" and "text" in value:
         return _unpacked(value["text"], depth + 1)
     return {key: _unpacked(item, depth + 1) for key, item in value.items()}
+
+
+def _documents(text: str) -> Any:
+    """A tool that returns a list may give each item as a JSON document of its own."""
+    found, at = [], 0
+    while start := _VISIBLE.search(text, at):
+        value, at = _JSON.raw_decode(text, start.start())
+        found.append(value)
+    return found[0] if len(found) == 1 else found
 
 
 def texts_of(value: Any) -> Iterator[str]:
@@ -235,6 +288,8 @@ def _wraps(key: str, value: Any, outer: Record) -> bool:
         return False
     if isinstance(value, dict):
         names = _values(value, _NAME_KEY)
+        if key in _WRAPPING and not (key in _GROUPING and outer.ids):
+            return True
         if key in names or key in _values(value, _ID_KEY):
             return True
         nested = (one for one in outer.content.values() if isinstance(one, list | dict))
@@ -267,7 +322,8 @@ def _written(value: Any, path: tuple[str, ...], subject: str) -> Iterator[str]:
     of = f" of {subject}" if subject else ""
     if isinstance(value, dict):
         if path and 1 < len(value) <= 10 and all(map(_is_brief, value.values())):
-            yield f"The {label}{of}: {', '.join(f'{_label(k)} {v}' for k, v in value.items())}."
+            listed = ", ".join(f"{_label(key)} {item}" for key, item in value.items())
+            yield _Field(f"The {label}{of}: {listed}.")
             return
         for key, item in value.items():
             yield from _written(item, path if key in _GROUPING else (*path, _label(key)), subject)
@@ -275,28 +331,38 @@ def _written(value: Any, path: tuple[str, ...], subject: str) -> Iterator[str]:
         if path and all(map(_is_brief, value)):
             for at in range(0, len(value) or 1, 12):
                 listed = ", ".join(map(str, value[at : at + 12])) or "none"
-                yield f"The {label}{of} {'includes' if len(value) > 1 else 'is'} {listed}."
+                verb = "includes" if len(value) > 1 else "is"
+                yield _Field(f"The {label}{of} {verb} {listed}.")
         else:
             for item in value:
                 yield from _written(item, path[-1:], "" if isinstance(item, dict) else subject)
     elif not path:
         yield from _prose("" if value is None else str(value))
-    elif isinstance(value, bool):
-        yield _flag(path, value, subject or "It")
-    elif len(text := "unknown" if value is None else str(value).strip() or "unknown") > 160:
-        yield from _prose(text)
+    elif value is None or isinstance(value, bool) or value in _FLAGS:
+        flag = _FLAGS.get(value, value)
+        yes, no = (_flag(path, one, subject or "it", flag is None) for one in (True, False))
+        line = _Field(f"The {label}{of} is unknown." if flag is None else yes if flag else no)
+        line.label, line.yes, line.no, line.value = path[-1], yes, no, flag
+        yield line
+    elif len(text := str(value).strip() or "unknown") > 160:
+        for at, line_of_text in enumerate(_prose(text)):
+            yield line_of_text if at else f"The {label}{of}: {line_of_text}"
     else:
-        yield f"The {label}{of} is {' '.join(text.split()).removesuffix('.')}."
+        line = _Field(f"The {label}{of} is {' '.join(text.split()).removesuffix('.')}.")
+        line.label = path[-1]
+        yield line
 
 
 def _is_brief(value: Any) -> bool:
     return type(value) in (str, int, float) and len(str(value)) < 80
 
 
-def _flag(path: tuple[str, ...], value: bool, subject: str) -> str:
+def _flag(path: tuple[str, ...], value: bool, subject: str, unknown: bool) -> str:
     verb, _, rest = path[-1].partition(" ")
     quality = rest if verb in ("is", "has") and rest else path[-1]
-    if verb == "has" or (verb != "is" and _THING.search(quality.lower())):
+    lower = quality.lower()
+    thing = _THING.search(lower) or (len(path) == 1 and not _QUALITY.search(lower) and unknown)
+    if verb == "has" or (verb != "is" and thing):
         return f"{subject} {'has' if value else 'does not have'} {quality}."
     if len(path) > 1 and " " not in quality:
         if _THING.search(path[-2].lower()):
@@ -328,7 +394,8 @@ class Records:
     """All the records of a run."""
 
     def __init__(self, records: Iterable[Record]) -> None:
-        self.all = list(records)
+        # A tool may give its result twice, as text and as data.
+        self.all = list({(one.source_id, repr(one.content)): one for one in records}.values())
         self._named: dict[tuple[str, ...], dict[Record, bool]] = defaultdict(dict)
         self._lengths: dict[str, set[int]] = defaultdict(set)
         self._lower: set[str] = set()
@@ -338,6 +405,8 @@ class Records:
             cited_as = [record.source_id] if not record.source_id.isdigit() else []
             for name in (*record.names, *record.ids, *cited_as):
                 self._add(name, record, by_id=name not in record.names)
+                if "-" in name and name in record.ids:  # CC BY 4.0
+                    self._add(name.replace("-", " "), record, by_id=True)
 
     def _add(self, name: str, record: Record, *, by_id: bool) -> None:
         if by_id and "10." in name:
@@ -382,10 +451,6 @@ class Records:
             for stem in record.holders:
                 holders[stem].append(record)
         return dict(holders)
-
-    def lack(self, wanted: set[str]) -> set[str]:
-        """The stems that no record has."""
-        return {stem for stem in wanted if stem not in self._holders}
 
     def nearest(self, sentence: str, among: Sequence[Record] = ()) -> Record:
         """The record that shares the most, and the rarest, of the sentence's words."""

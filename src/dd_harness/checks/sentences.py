@@ -27,6 +27,8 @@ _MARKER = re.compile(
     r"[\s>]*(?:(?P<heading>#{1,6}\s)|(?P<item>(?:[-*+•]|\(?\d{1,3}[.)]|(?i:step) \d+[.:])\s))?\s*"
 )
 _FENCE = re.compile(r"[\s>]*(```|~~~)[^`]*$")
+_BOLD_LINE = re.compile(r"\*\*(?:[^*\s]+ ){0,3}[^*\s]+(?<![.!])\*\*")
+_YES_OR_NO = re.compile(r"([\w -]{1,40})[:?] (?:(yes|true)|no|false)\.?", re.I)
 _RULE = re.compile(r"[\s|:=*_-]+")
 _CELLS = re.compile(r"(?<!\\)\|")
 _LINK = re.compile(r"!?\[([^\[\]]*)\]\(((?:[^()\s]|\([^()\s]*\))*)\)")
@@ -89,6 +91,8 @@ def split(text: str) -> Iterator[Sentence]:
             for first, stop in spans(block):
                 last = _plain(block[first:stop])
                 said = _without_preamble(last)
+                if flag := _YES_OR_NO.fullmatch(said):
+                    said = f"It is {'' if flag[2] else 'not '}{flag[1]}."
                 claims = _claims(said, kind)
                 yield Sentence(start + first, start + stop, said, lead.strip(), claims)
             if kind == "heading":
@@ -132,7 +136,9 @@ def _blocks(text: str) -> list[tuple[str, int, int]]:
         elif marker := _MARKER.match(line):
             start, end = found.start() + marker.end(), found.start() + len(line)
             kind = "code" if fenced else marker.lastgroup or "text"
-            if kind == "text" and "|" in line and before in ("columns", "row"):
+            if kind == "text" and _BOLD_LINE.fullmatch(text, start, end):
+                kind = "heading"
+            elif kind == "text" and "|" in line and before in ("columns", "row"):
                 kind = "row"
             wrapped = adjoins and kind == "text" and before in ("text", "item")
             if wrapped and (text[start].islower() or _was_cut(text, began, ended, line)):

@@ -70,6 +70,7 @@ _TERM = re.compile(
     | (?<![.+_-])(?P<mail>[\w.+-]{{1,64}}@[\w-]+(?:\.[\w-]+)+)
     | (?<![.-])(?P<host>(?:[a-z0-9-]{{2,63}}\.){{1,5}}(?-i:org|com|net|edu|gov|io|eu|uk|de)\b
         (?:/{_IN_URL}*)?)
+    | (?P<uuid>[0-9a-f]{{8}}(?:-[0-9a-f]{{4}}){{3}}-[0-9a-f]{{12}}\b)
     | (?P<iso>\d{{4}}[-/](?:1[0-2]|0?[1-9])[-/](?:3[01]|[12]\d|0?[1-9])(?!\d)(?:T(?=\d))?)
     | (?P<numeric>[0-3]?\d[./-][0-3]?\d[./-](?:19|20)\d\d(?!\d))
     | (?P<date>{_DAY}(?:\ of)?[ -]{_MONTH}(?:,?[ -]\d{{4}}\b)?
@@ -120,6 +121,8 @@ def terms_in(text: str) -> Iterator[Term]:
             yield _date(kind, said.rstrip("T."))
         elif kind == "time":
             yield _time(said)
+        elif kind == "uuid":
+            yield Term("identifier", said, (said.lower().replace("-", ""),))
         elif kind in ("code", "dotted", "word"):
             yield _identifier(kind, said)
         elif kind == "hint":
@@ -189,8 +192,9 @@ def _identifier(kind: str, said: str) -> Term:
         return Term("identifier", said, (key,), tuple(parts))
     digits = sum(map(str.isdigit, said))
     if digits >= 5 and not re.fullmatch(r"[a-z]+(?:-\d+(?:\.\d+)?){1,2}", lower):
-        pieces = re.split(r"[-_]", lower)
-        return Term("identifier", said, (key,), (*pieces, *parts))
+        pieces = re.split(r"[-_]", lower)  # as in report-2023-r3d100010468
+        whole = (Decimal(piece) if piece.isdecimal() else piece for piece in pieces)
+        return Term("identifier", said, (key,), tuple(whole))
     return Term("name", said, (key,), tuple(parts))
 
 
