@@ -129,7 +129,8 @@ def test_three_replicas_under_load_survive_a_kill_a_pause_and_a_database_crash(t
                 for asked in itertools.chain([replica], itertools.cycle(site.every)):
                     with suppress(httpx.TransportError):
                         reply = asked.offer(agent, text, key=text)
-                        if reply.status_code != 503:
+                        untold = reply.status_code == 500 and "ledger-unavailable" in reply.text
+                        if reply.status_code != 503 and not untold:
                             answered.append((agent, text, reply.json()["result"]["task"]))
                             break
                     threading.Event().wait(0.1)
