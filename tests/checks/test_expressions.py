@@ -1,6 +1,7 @@
 """CEL means what its specification says, on facts as JSON brings them."""
 
 import random
+import struct
 from datetime import datetime, timedelta, timezone
 
 import pytest
@@ -73,6 +74,16 @@ def test_an_error_names_its_cause_and_no_value(source, cause):
     with pytest.raises(Unevaluable, match=cause) as error:
         value_of(source, text="Secret", m={})
     assert "Secret" not in str(error.value)
+
+
+def test_a_caller_s_time_zone_is_a_name_and_never_a_path(tmp_path):
+    fixed = struct.pack(">4s16x6llBB4s", b"TZif", 0, 0, 0, 0, 1, 4, 3600, 0, 0, b"ONE")
+    (tmp_path / "zone").write_bytes(fixed)
+    assert value_of("now.getHours(input.zone)", zone="Asia/Tokyo") == 7
+    for zone in (f"{tmp_path}/zone", f"../../../../..{tmp_path}/zone", "Asia", "Nowhere", ""):
+        with pytest.raises(Unevaluable):
+            value_of("now.getHours(input.zone)", zone=zone)
+        assert value_of("now.getHours(input.zone) > 0 || true", zone=zone)
 
 
 def test_what_an_expression_reads_is_known_beforehand():

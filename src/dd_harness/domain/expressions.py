@@ -11,6 +11,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
+from zoneinfo import ZoneInfo
 
 from dd_sdk.documents import Json
 
@@ -34,7 +35,8 @@ _TEXT = re.compile(
     re.DOTALL,
 )
 _LOOP = r"\.\s*(?P<loop>all|exists|exists_one|existsOne|map|filter)\s*\(\s*(?P<bound>\w+)\s*,"
-_TEXT_OR_LOOP = re.compile(f"{_TEXT.pattern}|{_LOOP}", re.DOTALL)
+_ZONED = r"\.\s*(?P<part>get\w+)\s*\((?!\s*\))"
+_REWRITTEN = re.compile(f"{_TEXT.pattern}|{_LOOP}|{_ZONED}", re.DOTALL)
 _TOKEN = re.compile(
     rf"{_LOOP}|(?:\.\s*)?(?!in\b)(?P<function>[^\W\d]\w*)(?=\s*\()|\.\s*\w+|\d\w*"
     r"|(?P<name>\w+)(?=\s*\.\s*(?P<field>\w+)\b(?!\s*\()|)|[][(){}]"
@@ -107,15 +109,31 @@ def _environment(names: frozenset[str]) -> "cel.Env":
 
     takes = [cel.Type.MAP, cel.Type.INT]
     keys = cel.Overload("sorted_keys", cel.Type.LIST, takes, is_member=True, impl=_keys)
-    ordering = cel.CelExtension("ordering", [cel.FunctionDecl("flatten", [keys])])
+    takes = [cel.Type.TIMESTAMP, cel.Type.STRING, cel.Type.STRING]
+    zoned = cel.Overload("in_zone", cel.Type.DYN, takes, is_member=True, impl=_in_zone)
+    ours = [cel.FunctionDecl("flatten", [keys]), cel.FunctionDecl("inZone", [zoned])]
     return cel.NewEnv(
         variables=dict.fromkeys(names, cel.Type.DYN),
-        extensions=[ext_strings.ExtStrings(), ext_lists.ExtLists(), ordering],
+        extensions=[ext_strings.ExtStrings(), ext_lists.ExtLists(), cel.CelExtension("dd", ours)],
     )
 
 
+def _in_zone(moment: datetime, part: str, zone: str) -> Any:
+    """A caller may name the zone, and the library would open any path as one."""
+    if not re.fullmatch(r"[+-]?[0-9]{2}:[0-9]{2}", zone):
+        ZoneInfo(zone)  # raises unless it is the name of one
+    return _time_part(part).eval(data={"t": _scalar(moment), "zone": zone}).plain_value()
+
+
+@functools.cache
+def _time_part(name: str) -> "cel.Expression":
+    return _environment(frozenset({"t", "zone"})).compile(f"t.{name}(zone)")
+
+
 def _rewritten(found: re.Match[str]) -> str:
-    """A loop or a text, as the library is given it."""
+    """A loop, a text or the use of a time zone, as the library is given it."""
+    if part := found["part"]:
+        return f".inZone('{part}',"
     if loop := found["loop"]:
         # It walks a map in an order that differs between processes, and a replay must not. So a
         # loop goes over `flatten(0)`: a list as it is, and by our overload a map's sorted keys.
@@ -131,7 +149,7 @@ def _compiled(source: str) -> "cel.Expression":
     """Raises `ValueError`. Types are left unchecked, since the checker refuses `1 < 1.5`."""
     environment = _environment(variables(source))
     try:
-        rewritten = _TEXT_OR_LOOP.sub(_rewritten, _composed(source))
+        rewritten = _REWRITTEN.sub(_rewritten, _composed(source))
         return environment.compile(rewritten, disable_check=True)
     except RuntimeError as error:
         if "recursion limit" in str(error).partition("\n")[0]:
