@@ -55,7 +55,8 @@ class Provider:
 
     def app(self, url):
         self.url = url
-        paths = ("/v1/chat/completions", "/v1/messages")
+        paths = ("/v1/chat/completions", "/v1/messages", "/v1/embeddings")
+        paths += ("/native/chat/completions", "/native/responses")  # /v1 has no Responses route
         return Starlette(routes=[Route(path, self._answer, methods=["POST"]) for path in paths])
 
     async def _answer(self, request):
@@ -85,6 +86,8 @@ async def _frames(events, hung_up):
         if isinstance(event, float):
             await asyncio.sleep(event)
         else:
+            if isinstance(event, dict) and "type" in event:
+                yield f"event: {event['type']}\n"
             yield f"data: {event if isinstance(event, str) else json.dumps(event)}\n\n"
 
 
@@ -114,11 +117,12 @@ class Holding(Deployment):
 
     @classmethod
     @contextmanager
-    def serving(cls, folder, models, terms, agents=None, *, sources=None, **variables):
+    def serving(cls, folder, models, terms, agents=None, *, sources=None, policy=None, **variables):
         with ExitStack() as stack:
             waiter = stack.enter_context(SdkAgent().serving())
             entries = {name: {"url": waiter.url, "grant": True} for name in terms} | (agents or {})
             profile = {"agents": {n: {"action_class": "advise", **t} for n, t in terms.items()}}
+            profile |= policy or {}
             self = cls(folder, entries, profile=profile, sources=sources, models="models.yaml")
             self.waiter, self.http = waiter, stack.enter_context(httpx.Client(timeout=60))
             self.openai = stack.enter_context(openai.OpenAI(api_key="none", base_url=waiter.url))

@@ -22,7 +22,8 @@ from dd_harness.domain.profile import Terms
 from dd_harness.domain.request import Request
 from dd_harness.ledger.record import Record
 from dd_harness.testing import PERMISSIVE, ScriptedAgent
-from dd_harness.upstream.chat import ModelReply
+from dd_harness.upstream.chat import ModelRequest
+from dd_harness.upstream.model_replies import ModelReply
 from dd_harness.upstream.models import Targets, model_call_of
 
 KEY = "sk-test-4f9Qx7Lm2Zp8Vb1Nc6Rt"
@@ -171,11 +172,11 @@ def test_an_estimate_is_no_less_than_a_token_for_each_byte(tmp_path):
 @given(st.lists(st.sampled_from(["s", "k", "-", "sk-", "sk-s", "sk-sk1", "1", " "]), min_size=1))
 def test_a_stream_loses_its_secret_and_nothing_else_wherever_it_is_cut(pieces):
     sent = []
-    reply = ModelReply("m", 2**20, sent.append)
+    reply = ModelReply(ModelRequest("chat", [], {}), "m", 2**20, sent.append)
     reply.secrets = ("sk-sk1",)
     for piece in pieces:
         reply.piece({"choices": [{"delta": {"content": piece}}]})
-    reply.end(include_usage=False)
+    reply.end()
     text = "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in sent)
     assert text == "".join(pieces).replace("sk-sk1", "[secret removed]")
 

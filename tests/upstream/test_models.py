@@ -341,7 +341,9 @@ def test_a_broken_stream_is_an_error_and_is_not_sent_again(harness, provider, en
     assert run.envelope["usage"]["output_tokens"] is None
 
 
-@pytest.mark.parametrize(("code", "known"), [(429, 7), (503, 7), (502, None), (504, None)])
+@pytest.mark.parametrize(
+    ("code", "known"), [(429, 7), (503, 7), (529, 7), (500, None), (502, None), (504, None)]
+)
 def test_a_passing_failure_is_retried(harness, provider, code, known):
     provider.script(status(code), completion())
     with harness.grant() as run:
@@ -374,7 +376,6 @@ def test_no_other_failure_is_retried_and_no_redirect_followed(harness, provider)
         (status(400, "the context is 8 tokens"), "invalid-params", "the context is 8 tokens"),
         (status(401), "model-error", "check its key"),
         (status(404, "try pulling it"), "model-error", "try pulling it"),
-        (status(500), "model-error", "HTTP 500"),
         (moved, "model-error", "redirects are not followed"),
         (status(429, **{"Retry-After": "3000"}), "model-unavailable", "HTTP 429"),
         (Response("<html>"), "model-error", "not a chat completion"),
@@ -415,7 +416,7 @@ def test_a_key_that_the_provider_echoes_goes_no_further(harness, provider):
         chunks(*said),
         [*in_tool, *chunks()],
         status(400, "x" * 290 + KEY),
-        status(500, f"wrong key {KEY[:12]}…"),
+        status(404, f"wrong key {KEY[:12]}…"),
         status(401, f"wrong key sk-***{KEY[-4:]}"),
         [{"error": {"message": said}}],
     )
@@ -521,6 +522,7 @@ def test_a_request_is_translated_for_anthropic(harness, provider):
         {"role": "tool", "tool_call_id": "t2", "content": ""},
         HI,
     ]
+    closed = {"type": "object", "properties": {}, "additionalProperties": False}
     form = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "object"}}}
     with harness.grant() as run:
         options = {"tools": [TOOL], "tool_choice": "required", "parallel_tool_calls": False}
@@ -549,7 +551,7 @@ def test_a_request_is_translated_for_anthropic(harness, provider):
         "tools": [{"name": "look", "input_schema": {"type": "object"}}],
         "tool_choice": {"type": "any", "disable_parallel_tool_use": True},
         "stop_sequences": ["END"],
-        "output_config": {"format": {"type": "json_schema", "schema": {"type": "object"}}},
+        "output_config": {"format": {"type": "json_schema", "schema": closed}},
     }
     assert body.keys() <= MessageCreateParams.__args__[0].__annotations__.keys()
     assert (headers["x-api-key"], headers["anthropic-version"]) == (KEY, "2023-06-01")

@@ -32,6 +32,19 @@ _BOUNDS = frozenset({"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum
 _UNNAMED = frozenset({"value", "number", "home", "work", "default", "example", "examples"})
 """Keys that say nothing of their value, which goes by its object's name."""
 _NAMING = ("name", "key", "type", "system", "label")
+_HOLDS_NAMES = {
+    "tool_calls",
+    "function",
+    "custom",
+    "tools",
+    "allowed_tools",
+    "json_schema",
+    "format",
+}
+_CALL_IDS = ("id", "call_id", "tool_call_id")
+_SEALED = frozenset({"encrypted_content", "signature", "thought_signature", "data"})
+"""Where a provider's own ciphertext comes back to it. One changed letter would spoil that."""
+_CIPHERTEXT = re.compile(r"[A-Za-z0-9+/_-]{64,}={0,2}")
 _JSON_BEGINS = re.compile(r"\s*[\[{]")
 _SCALAR = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|[^\s"\[\]{},:]+')
 _DATA_URL = re.compile(r"data:[^,\s]{0,200};base64,")
@@ -61,9 +74,9 @@ def screen(policy: Policy, value: Any) -> Screened:
     return screening.result(screening.value(value))
 
 
-def screen_chat(policy: Policy, system: str, messages: list[Json], params: Json) -> Screened:
-    """A model request in OpenAI's shape, as a tuple of the same three. It stays a valid one."""
-    screening = _Screening(policy)
+def screen_chat(policy: Policy, system: Any, messages: list[Any], params: Json) -> Screened:
+    """A request to any of OpenAI's routes, as a tuple of the same three. It stays a valid one."""
+    screening = _Screening(policy, sealed=_SEALED)
     aliases: dict[str, str] = {}
     unnameable = Counter[str]()
 
@@ -73,38 +86,37 @@ def screen_chat(policy: Policy, system: str, messages: list[Json], params: Json)
             return text
         return aliases.setdefault(text, f"removed{len(aliases) + 1:02}")
 
-    def named(given: Json) -> Json:
+    def named(name: str) -> str:
         """The model must answer with this name, so nothing can stand in for it."""
-        if not screening.is_generated(given["name"]):
+        if not screening.is_generated(name):
             before = screening.counts.copy()
-            screening.value(given["name"])
+            screening.value(name)
             unnameable.update(screening.counts - before)
-        return {**screening.value({**given, "name": ""}), "name": given["name"]}
+        return name
 
-    def tool(given: Json) -> Json:
-        names = {key: named(given[key]) for key in ("function", "json_schema") if key in given}
-        ids = {"id": aliased(given["id"])} if "id" in given else {}
-        return {**screening.value({**given, **dict.fromkeys(names | ids)}), **names, **ids}
-
-    def message(given: Json) -> Json:
-        own: Json = {}
-        if "tool_calls" in given:
-            own["tool_calls"] = [tool(call) for call in given["tool_calls"]]
-        for key in given.keys() & {"tool_call_id", "name"}:
-            own[key] = aliased(given[key], is_id=given["role"] == "tool")
+    def tool(given: Any) -> Any:
+        """A message, a tool, a call of one or a choice among them, with its ids and names."""
+        if isinstance(given, list):
+            return [tool(each) for each in given]
+        if not isinstance(given, dict):
+            return screening.value(given)
+        own = {key: tool(given[key]) for key in given if key in _HOLDS_NAMES}
+        own |= {key: aliased(given[key]) for key in _CALL_IDS if isinstance(given.get(key), str)}
+        if isinstance(name := given.get("name"), str):
+            own["name"] = (
+                aliased(name, given["role"] == "tool") if given.get("role") else named(name)
+            )
         return {**screening.value({**given, **dict.fromkeys(own)}), **own}
 
     def parameter(name: str, given: Any) -> Any:
-        if name == "tools":
-            return [tool(each) for each in given]
-        if name in ("tool_choice", "response_format") and isinstance(given, dict):
+        if name in ("tools", "tool_choice", "response_format", "text"):
             return tool(given)
         return given if isinstance(given, int | float) else screening.value(given, name)
 
     result = screening.result(
         (
             screening.value(system),
-            [message(each) for each in messages],
+            tool(messages),
             {name: parameter(name, given) for name, given in params.items()},
         )
     )
@@ -130,11 +142,12 @@ def screen_parts(policy: Policy, parts: Sequence[Json], joined: bool = False) ->
 
 
 class _Screening:
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, sealed: frozenset[str] = frozenset()) -> None:
         # The numbering plans are slow to load, and most deployments never need them.
         from dd_harness.checks.detectors import Finder
 
         self._actions = policy.actions
+        self._sealed = sealed
         self._find = Finder(policy).find
         self._clean: set[tuple[str, str]] = set()
         self._in_content = False
@@ -189,6 +202,10 @@ class _Screening:
                 return True
         if not isinstance(item, str):
             return key in _BOUNDS and "type" in holder and isinstance(item, int | float)
+        if key in self._sealed and not self._json_depth and _CIPHERTEXT.fullmatch(item):
+            kind = holder.get("type")
+            if key != "data" or kind in ("redacted_thinking", "reasoning.encrypted"):
+                return all(found in ("phone", "card") for _, _, found in self._find(item))
         if key in _CITATION:
             return "source_id" in holder and bool(_HASH.fullmatch(str(holder.get("content_hash"))))
         of_a_call = key in ("id", "name") and not _OF_A_CALL.isdisjoint(holder)

@@ -3,7 +3,9 @@
 import asyncio
 from collections import Counter
 from collections.abc import AsyncGenerator
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
 
 from dd_harness.base.clock import now, stamp
 from dd_harness.base.errors import Refused
@@ -11,13 +13,21 @@ from dd_harness.base.scrub import scrub
 from dd_harness.checks import budgets
 from dd_harness.checks.privacy import screen_chat
 from dd_harness.conductor.grants import Grant
+from dd_harness.conductor.snapshot import Snapshot
+from dd_harness.domain.events import AgentFailed
 from dd_harness.domain.usage import AT_MOST, COUNTED, Tokens, Usage
 from dd_harness.ledger.kinds import GRANT, GrantBody
-from dd_harness.upstream.chat import DATA_URL, ChatRequest, Emit, ModelReply
+from dd_harness.upstream.chat import DATA_URL, Kept, ModelRequest, Route, image_of
+from dd_harness.upstream.model_replies import Emit, ModelReply
 from dd_harness.upstream.models import Target, model_call_of, reachable
 from dd_harness.upstream.models_file import DEFAULT
 from dd_sdk.documents import Json
 from dd_sdk.hashing import content_hash
+
+CARD_WAIT_S = 1.0
+
+_KEPT: WeakKeyDictionary[Grant, dict[str, Kept]] = WeakKeyDictionary()
+"""By target. It goes with the grant, so no run can reach what another was told."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +35,7 @@ class _Call:
     """A call that has been let through."""
 
     target: Target
-    request: ChatRequest
+    request: ModelRequest
     start: str
     attributes: Json
     charge: budgets.Charge
@@ -36,21 +46,34 @@ def targets_of(grant: Grant) -> list[Target]:
     return reachable(case.terms, case.card, grant.run.snapshot.models)
 
 
-async def complete(grant: Grant, body: Json, spans: list[Json] | None = None) -> Json:
-    """The whole completion, whatever `body` says of streaming. `spans` gets this call's span."""
-    reply = await grant.serve(_chat(grant, {**body, "stream": False}, None, spans))
-    return reply.completion
+async def offered_to(agent: str, snapshot: Snapshot) -> list[Target]:
+    """The targets that a run of the agent would reach."""
+    terms, card = snapshot.profile.agents.get(agent), None
+    if terms is None or agent not in snapshot.agents:
+        return []
+    # An agent may ask as it starts, before it serves its card.
+    with suppress(AgentFailed, TimeoutError):
+        card = await asyncio.wait_for(snapshot.agents[agent].card(), CARD_WAIT_S)
+    return reachable(terms, card, snapshot.models)
 
 
-async def stream(grant: Grant, body: Json) -> AsyncGenerator[Json, None]:
-    """The completion's chunks. Closing the generator interrupts the call.
+async def complete(
+    grant: Grant, body: Json, spans: list[Json] | None = None, route: Route = "chat"
+) -> Json:
+    """The whole reply, whatever `body` says of streaming. `spans` gets this call's span."""
+    reply = await grant.serve(_call(grant, route, {**body, "stream": None}, None, spans))
+    return reply.document
+
+
+async def stream(grant: Grant, body: Json, route: Route) -> AsyncGenerator[Json, None]:
+    """The reply's chunks or events. Closing the generator interrupts the call.
 
     The model's reply is read as fast as it comes, so a slow agent holds no connection to it.
     The reply's cap bounds the queue.
     """
     chunks: asyncio.Queue[Json | BaseException | None] = asyncio.Queue()
     work = asyncio.create_task(
-        grant.serve(_chat(grant, {**body, "stream": True}, chunks.put_nowait))
+        grant.serve(_call(grant, route, {**body, "stream": True}, chunks.put_nowait))
     )
     work.add_done_callback(
         lambda _: chunks.put_nowait(None if work.cancelled() else work.exception())
@@ -64,19 +87,24 @@ async def stream(grant: Grant, body: Json) -> AsyncGenerator[Json, None]:
         work.cancel()
 
 
-async def _chat(
-    grant: Grant, body: Json, emit: Emit | None, spans: list[Json] | None = None
+async def _call(
+    grant: Grant, route: Route, body: Json, emit: Emit | None, spans: list[Json] | None = None
 ) -> ModelReply:
     grant.use("model_calls")
     start = stamp()
     try:
         target = _target(grant, body.get("model"))
-        call = await _before(grant, target, target.request(scrub(body, grant.secrets)), start)
+        is_first = grant not in _KEPT
+        kept = _KEPT.setdefault(grant, {}).setdefault(target.name, Kept())
+        request = target.request(scrub(body, grant.secrets), route, kept)
+        for tool, text in request.tool_results(is_first):
+            grant.report_tool_result(tool, text)
+        call = await _before(grant, target, request, start)
     except Refused as refused:
         # Not a `chat` span: the rules take that to mean that a model was called.
         grant.witness("chat_refused", start, {"error.type": refused.slug})
         raise
-    reply = ModelReply(target.model, target.entry.max_reply_bytes, emit)
+    reply = target.reply(call.request, emit)
     error: str | None = "internal-error"
     try:
         await target.ask(call.request, reply, grant.run.deadline)
@@ -91,25 +119,25 @@ async def _chat(
 
 def _target(grant: Grant, name: object) -> Target:
     allowed = targets_of(grant)
-    for target in allowed:
-        if name in (target.name, DEFAULT, None):
-            return target
+    named = [target for target in allowed if name in (target.name, DEFAULT, None)]
+    if found := named or [target for target in allowed if name == target.model]:
+        return found[0]
     case, models = grant.run.case, grant.run.snapshot.models
     mode = model_call_of(case.terms, case.card, models)
     if mode == "none":
         raise Refused("forbidden", "this agent may call no model: its model_call is none")
-    if any(name == target.name for target in models.listed(case.terms)):
+    if any(name in (target.name, target.model) for target in models.listed(case.terms)):
         raise Refused("forbidden", f"{name!r} is external, and this agent's model_call is {mode}")
     names = ", ".join(target.name for target in allowed) or "none"
     raise Refused("forbidden", f"model names no target of this agent's, which are: {names}")
 
 
-async def _before(grant: Grant, target: Target, request: ChatRequest, start: str) -> _Call:
+async def _before(grant: Grant, target: Target, request: ModelRequest, start: str) -> _Call:
     """The last step before a call leaves. It may change the request, or refuse it."""
     if target.external and grant.run.case.profile.privacy.external:
-        request = await _screened(grant, target, request)
+        request = await _screened(grant, request)
     attributes = {
-        "gen_ai.operation.name": "chat",
+        "gen_ai.operation.name": "embeddings" if request.route == "embeddings" else "chat",
         "gen_ai.provider.name": target.entry.transport,
         "gen_ai.request.model": target.model,
         "gen_ai.request.max_tokens": request.max_tokens,
@@ -118,6 +146,8 @@ async def _before(grant: Grant, target: Target, request: ChatRequest, start: str
         "dd.model.boundary": target.entry.boundary,
         "dd.model.messages_hash": grant.storable(content_hash(request.conversation)),
     }
+    if request.route == "responses":
+        attributes["openai.api.type"] = "responses"
     estimate = target.estimate(request)
     body: GrantBody = {"attributes": attributes | estimate.attributes(*AT_MOST)}
     charge = budgets.for_model(grant.recorder.keys, grant.run.case, now(), estimate)
@@ -126,9 +156,14 @@ async def _before(grant: Grant, target: Target, request: ChatRequest, start: str
     return _Call(target, request, start, attributes, charge)
 
 
-async def _screened(grant: Grant, target: Target, request: ChatRequest) -> ChatRequest:
+async def _screened(grant: Grant, request: ModelRequest) -> ModelRequest:
     """The privacy gate, on what the agent wrote. The deployment's own text and a seed stay."""
-    written = request.system.removeprefix(target.constraints), request.messages, request.params
+    if request.route == "embeddings" and not all(isinstance(one, str) for one in request.messages):
+        remedy = "send text (in LangChain, set check_embedding_ctx_length=False)"
+        raise Refused(
+            "privacy-refused", f"tokens cannot be screened for an external model; {remedy}"
+        )
+    written = request.system, request.messages, request.params
     policy = grant.run.case.profile.privacy.external
     screened = await asyncio.to_thread(screen_chat, policy, *written)
     if screened.refused:
@@ -136,11 +171,12 @@ async def _screened(grant: Grant, target: Target, request: ChatRequest) -> ChatR
         raise Refused("privacy-refused", f"no external model may be sent these: {kinds}")
     grant.run.redactions.setdefault("external", Counter()).update(screened.counts)
     system, messages, params = screened.value
-    for message in messages:
-        for part in message["content"] if isinstance(message["content"], list) else ():
-            if "image_url" in part and not DATA_URL.match(part["image_url"]["url"]):
-                part.update(type="text", text=part.pop("image_url")["url"])  # its marker
-    return replace(request, system=target.constraints + system, messages=messages, params=params)
+    request = replace(request, system=system, messages=messages, params=params)
+    for part in request.parts():
+        if (url := image_of(part)) and not DATA_URL.match(url):  # it is now a marker
+            part.clear()
+            part.update(type="text" if request.route == "chat" else "input_text", text=url)
+    return request
 
 
 async def _after(
@@ -159,14 +195,20 @@ async def _after(
         attributes |= used.attributes(*AT_MOST)
     if reply.tokens.cached:
         attributes["gen_ai.usage.cache_read.input_tokens"] = reply.tokens.cached
-    if reply.begun:
+    if reply.tokens.written:
+        attributes["gen_ai.usage.cache_creation.input_tokens"] = reply.tokens.written
+    if reply.refused:
+        attributes["dd.model.refused"] = True
+    if reply.begun and call.request.route == "embeddings":
+        attributes["gen_ai.response.model"] = reply.head["model"]
+    elif reply.begun:
         attributes |= {f"gen_ai.response.{name}": reply.head[name] for name in ("id", "model")}
         attributes["dd.model.text_hash"] = grant.storable(reply.text_hash.hexdigest())
     if reply.finish_reason:
         attributes["gen_ai.response.finish_reasons"] = [reply.finish_reason]
     if error:
         attributes["error.type"] = error
-    grant.witness("chat", call.start, attributes)
+    grant.witness(call.attributes["gen_ai.operation.name"], call.start, attributes)
     if spans is not None:
         spans.append(grant.spans[-1])
     if call.charge.counts:

@@ -19,6 +19,10 @@ class Tokens:
     output: int | None = None
     cached: int = 0
     """Those of `input` that the provider read from its cache."""
+    written: int = 0
+    """Those of `input` that it wrote to its cache."""
+    written_for_long: int = 0
+    """Those of `written` that it keeps for an hour."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,7 @@ class Usage:
         return cls(*counts, priced)
 
 
+MODEL_SPANS = "chat", "embeddings"
 COUNTED = "gen_ai.usage", "dd.cost"
 AT_MOST = "dd.at_most", "dd.at_most.cost"
 """The prefixes of a `chat` span's attributes. It has the second kind where its count is short."""
@@ -65,16 +70,22 @@ class Price(Section):
     input_per_million: Rate
     output_per_million: Rate
     cached_input_per_million: Rate | None = None
+    cache_write_per_million: Rate | None = None
+    cache_write_1h_per_million: Rate | None = None
     currency: str = Field(pattern=r"^[A-Z]{3}$")
     version: str = Field(min_length=1, max_length=128)
 
     def of(self, tokens: Tokens) -> Cost | None:
         if tokens.input is None or tokens.output is None:
             return None
-        cached = self.cached_input_per_million
+        cached, write = self.cached_input_per_million, self.cache_write_per_million
+        write = self.input_per_million if write is None else write
+        for_long = self.cache_write_1h_per_million
         amount = (
-            (tokens.input - tokens.cached) * self.input_per_million
+            (tokens.input - tokens.cached - tokens.written) * self.input_per_million
             + tokens.cached * (self.input_per_million if cached is None else cached)
+            + (tokens.written - tokens.written_for_long) * write
+            + tokens.written_for_long * (write if for_long is None else for_long)
             + tokens.output * self.output_per_million
         )
         return Cost(amount.scaleb(-6), self.currency, self.version)
@@ -87,7 +98,7 @@ def count(given: object) -> int | None:
 
 def usage_of(witnessed: Sequence[Json]) -> Json | None:
     """A run's own model calls, added up. A child's are in the child's envelope alone."""
-    calls = [span["attributes"] for span in witnessed if span["name"] == "chat"]
+    calls = [span["attributes"] for span in witnessed if span["name"] in MODEL_SPANS]
     if not calls:
         return None
     worked = [call for call in calls if not call.get("dd.model.turned_away")]

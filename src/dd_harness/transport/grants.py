@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable
 from contextlib import aclosing
+from functools import partial
 from typing import Any, TypeVar
 
 import orjson
@@ -14,6 +15,7 @@ from dd_harness.base.errors import Refused
 from dd_harness.base.problems import PROBLEMS
 from dd_harness.conductor import model_calls
 from dd_harness.transport import http
+from dd_harness.upstream import chat
 from dd_sdk.documents import Json
 
 
@@ -46,39 +48,46 @@ T = TypeVar("T")
 
 
 def model_routes(site: http.Site) -> list[BaseRoute]:
-    async def completions(request: Request) -> Response:
+    async def call(route: chat.Route, request: Request) -> Response:
         grant = site.grant(request)
         if not isinstance(body := await site.body(request), dict):
             raise Refused("invalid-request", "the body is not a JSON object")
         if not body.get("stream"):
-            return http.json_response(
-                await _while_there(request, model_calls.complete(grant, body))
-            )
+            whole = model_calls.complete(grant, body, route=route)
+            return http.json_response(await _while_there(request, whole))
         # Until the first chunk, a failure can still have its own HTTP status.
-        chunks = model_calls.stream(grant, body)
-        first = await _while_there(request, anext(chunks))
-        return await http.event_stream(_events(first, chunks), _error)
+        chunks = model_calls.stream(grant, body, route)
+        events = _events(await _while_there(request, anext(chunks)), chunks, route)
+        if route == "chat":
+            return await http.event_stream(events, _error)
+        return await http.event_stream(events, _error_event, named=True)
 
     async def models(request: Request) -> Response:
+        agent = site.harness.grants.holder(http.bearer(request))
         listed = [
             {"id": target.name, "object": "model", "created": 0, "owned_by": target.entry.boundary}
-            for target in model_calls.targets_of(site.grant(request))
+            for target in await model_calls.offered_to(agent, site.harness.snapshot)
         ]
         return http.json_response({"object": "list", "data": listed})
 
-    base = f"{http.GRANT_PATH}/v1"
+    base = http.MODELS_PATH
     return [
-        Route(f"{base}/chat/completions", _as_openai(completions), methods=["POST"]),
+        Route(f"{base}/chat/completions", _as_openai(partial(call, "chat")), methods=["POST"]),
+        Route(f"{base}/responses", _as_openai(partial(call, "responses")), methods=["POST"]),
+        Route(f"{base}/embeddings", _as_openai(partial(call, "embeddings")), methods=["POST"]),
         Route(f"{base}/models", _as_openai(models)),
     ]
 
 
-async def _events(first: Json, chunks: AsyncGenerator[Json, None]) -> AsyncGenerator[Any, None]:
+async def _events(
+    first: Json, chunks: AsyncGenerator[Json, None], route: chat.Route
+) -> AsyncGenerator[Any, None]:
     async with aclosing(chunks):
         yield first
         async for chunk in chunks:
             yield chunk
-    yield orjson.Fragment(b"[DONE]")
+    if route == "chat":
+        yield orjson.Fragment(b"[DONE]")
 
 
 async def _while_there(request: Request, work: Awaitable[T]) -> T:
@@ -111,3 +120,9 @@ def _as_openai(endpoint: http.Endpoint) -> http.Endpoint:
 def _error(refused: Refused) -> Json:
     kind = "server_error" if PROBLEMS[refused.slug].http >= 500 else "invalid_request_error"
     return {"error": {"message": refused.detail, "type": kind, "param": None, "code": refused.slug}}
+
+
+def _error_event(refused: Refused) -> Json:
+    """The API's reference has these fields at the top; its SDK raises on those under `error`."""
+    error = _error(refused)
+    return {**error, **error["error"], "type": "error"}

@@ -22,6 +22,9 @@ from dd_harness.settings import Settings
 from dd_sdk.documents import DocumentError, NotJson, parse
 
 GRANT_PATH = "/grant"
+MODELS_PATH = f"{GRANT_PATH}/v1"
+MAX_MODEL_BODY_BYTES = 2**25
+"""A model request carries a conversation and its images. A `max_body_bytes` that is set holds."""
 BODY_TIMEOUT_S = 30.0
 KEEP_ALIVE_S = 15.0
 FIRST_EVENT_S = 1.0
@@ -72,6 +75,9 @@ class Site:
 
     async def raw_body(self, request: Request) -> bytes:
         cap = self.settings.max_body_bytes
+        is_unset = "max_body_bytes" not in self.settings.model_fields_set
+        if is_unset and request.scope["path"].startswith(f"{MODELS_PATH}/"):
+            cap = MAX_MODEL_BODY_BYTES
         declared = request.headers.get("content-length", "")
         size, chunks = int(declared) if declared.isdecimal() else 0, []
         try:
@@ -142,15 +148,18 @@ def answering(endpoint: Endpoint) -> Endpoint:
 
 
 async def event_stream(
-    events: AsyncGenerator[Any, None], on_error: Callable[[Refused], Any]
+    events: AsyncGenerator[Any, None], on_error: Callable[[Refused], Any], named: bool = False
 ) -> Response:
-    """Server-sent events. A refusal that comes at once is raised, to be an ordinary response."""
+    """Server-sent events. A refusal that comes at once is raised, to be an ordinary response.
+
+    `named`: each event's `type` is its name in the stream too.
+    """
     first = asyncio.ensure_future(anext(events, None))
     await asyncio.wait([first], timeout=FIRST_EVENT_S)
     if first.done():
         first.result()
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    return _EventStream(_frames(first, events, on_error), headers=headers)
+    return _EventStream(_frames(first, events, on_error, named), headers=headers)
 
 
 class _EventStream(StreamingResponse):
@@ -166,6 +175,7 @@ async def _frames(
     pending: asyncio.Future[Any],
     events: AsyncGenerator[Any, None],
     on_error: Callable[[Refused], Any],
+    named: bool,
 ) -> AsyncIterator[bytes]:
     try:
         while True:
@@ -176,7 +186,8 @@ async def _frames(
                 return
             else:
                 pending = asyncio.ensure_future(anext(events, None))
-                yield b"data: %b\n\n" % orjson.dumps(event)
+                name = b"event: %b\n" % orjson.dumps(event["type"])[1:-1] if named else b""
+                yield b"%bdata: %b\n\n" % (name, orjson.dumps(event))
     except Exception as error:
         yield b"event: error\ndata: %b\n\n" % orjson.dumps(on_error(as_refusal(error)))
     finally:

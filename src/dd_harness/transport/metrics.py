@@ -20,7 +20,7 @@ from prometheus_client.core import (
 from dd_harness.conductor.harness import Harness
 from dd_harness.conductor.recorder import REFERRED
 from dd_harness.conductor.run import Update
-from dd_harness.domain.usage import COUNTED, Usage
+from dd_harness.domain.usage import COUNTED, MODEL_SPANS, Usage
 from dd_harness.ledger.kinds import Opening
 from dd_harness.ledger.record import WAITING, Record
 from dd_harness.ledger.store import Query
@@ -94,7 +94,7 @@ class Metrics:
         _time_steps(tally, agent, update.opening, update.spans)
         # A held answer's model calls are in its referral, and again in an approved result.
         for span in held["spans"] if (held := update.held) else update.spans:
-            if span["name"] == "chat" and span["origin"] == "witnessed":
+            if span["name"] in MODEL_SPANS and span["origin"] == "witnessed":
                 _count_usage(tally, agent, span["attributes"])
 
     async def exposition(self, tenant: str | None) -> bytes:

@@ -1,5 +1,6 @@
 """`models.yaml`. docs/models.md has each key."""
 
+import ipaddress
 import re
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
@@ -7,7 +8,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, Field, model_validator
 
 from dd_harness.base.config import Mistake, Section, Words
-from dd_harness.base.urls import SecureUrl, is_loopback
+from dd_harness.base.urls import HttpUrl, is_loopback
 from dd_harness.domain.usage import Price
 from dd_harness.upstream.chat import GOVERNED
 from dd_harness.upstream.credentials import ApiKey, Auth, Secret, Tls
@@ -15,6 +16,11 @@ from dd_harness.upstream.credentials import ApiKey, Auth, Secret, Tls
 DEFAULT = "default"
 """As a request's `model`: the first target that the agent may call."""
 
+OLLAMA_CONTEXT = 4096
+"""What Ollama gives a model unless it is told otherwise, or has 24 GiB of video memory."""
+
+_INSIDE = re.compile(r"(?!0x)[a-z][\w-]*|.+\.(internal|local|svc)")
+"""Names that no public DNS answers for: a container's, or a service's in a cluster."""
 _HOST = re.compile(r"(\*\.)?[\w-]+(\.[\w-]+)*|[0-9A-Fa-f]*:[0-9A-Fa-f]*:[0-9A-Fa-f:.]*")
 _OVER_HTTP = ("url", "key", "auth", "tls", "retries", "attempt_timeout_s")
 _NEEDS = {"openai": ("url", "model"), "anthropic": ("url", "model"), "python": ("callable",)}
@@ -33,12 +39,20 @@ def _target_name(name: str) -> str:
     return name
 
 
+def _is_inside(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return bool(_INSIDE.fullmatch(host))
+    return address.is_private and not address.is_link_local
+
+
 class TargetEntry(Section):
     name: Annotated[str, AfterValidator(_target_name)]
     transport: Literal["openai", "anthropic", "python"]
     boundary: Literal["local", "external"]
     """No address tells this: a server on loopback may pass its prompts on."""
-    url: SecureUrl | None = None
+    url: HttpUrl | None = None
     model: str | None = Field(None, min_length=1, max_length=256)
     callable: str | None = None
     key: Secret | None = None
@@ -52,6 +66,8 @@ class TargetEntry(Section):
     retries: int = Field(2, ge=0, le=2)
     max_reply_bytes: int = Field(2**20, ge=1024, le=2**20)
     max_output_tokens: int = Field(4096, ge=1, le=10**6)
+    context_tokens: int | None = Field(None, ge=16)
+    """How many tokens the server takes, prompt and answer together."""
     max_tokens_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
     allow_params: Words = ()
     """Parameters beyond OpenAI's that agents may send."""
@@ -71,6 +87,18 @@ class TargetEntry(Section):
         return self
 
     @model_validator(mode="after")
+    def _plain_http_stays_inside(self) -> Self:
+        url = urlsplit(self.url or "")
+        host = url.hostname or ""
+        is_sidecar = self.boundary == "local" and _is_inside(host)
+        if url.scheme == "http" and not (is_loopback(host) or is_sidecar):
+            exception = (
+                "or a local target at a private name or address, such as http://ollama:11434"
+            )
+            raise Mistake(f"use HTTPS; HTTP is for loopback only, {exception}", "url")
+        return self
+
+    @model_validator(mode="after")
     def _credentials_are_there(self) -> Self:
         if self.key and self.auth:
             raise Mistake("key and auth both give credentials; keep one", "auth")
@@ -84,6 +112,13 @@ class TargetEntry(Section):
         if self.tls:
             self.tls.context("tls")
         return self
+
+    @property
+    def context(self) -> int | None:
+        url = urlsplit(self.url or "")
+        is_ollama = url.port == 11434 or (url.hostname or "").partition(".")[0] == "ollama"
+        is_here = is_ollama and url.hostname != "ollama.com"
+        return self.context_tokens or (OLLAMA_CONTEXT if is_here else None)
 
     @property
     def credentials(self) -> Auth:

@@ -41,6 +41,8 @@ ROWS = [
     Row("GET /grant/record", set()),
     Row("GET /grant/search", set()),
     Row("POST /grant/v1/chat/completions", set(), body={}),
+    Row("POST /grant/v1/responses", set(), body={}),
+    Row("POST /grant/v1/embeddings", set(), body={}),
     Row("GET /grant/v1/models", set()),
     Row("GET /.well-known/agent-card.json", ANYONE, private=True),
     Row("GET /agents/{name}/.well-known/agent-card.json", ANYONE, at(name="agent"), private=True),
