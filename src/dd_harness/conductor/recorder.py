@@ -24,7 +24,7 @@ from dd_harness.domain.evidence import Evidence
 from dd_harness.domain.failure import Failure, Referral
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.profile import Profile
-from dd_harness.ledger import kinds
+from dd_harness.ledger import kinds, once
 from dd_harness.ledger.entries import Draft
 from dd_harness.ledger.kinds import (
     ClosedFacts,
@@ -331,10 +331,13 @@ class Recorder:
             claims = run.case.kind != "tool" or draft.kind == kinds.REFERRAL
             place = run.place if claims else replace(run.place, keys=(), tags=())
             facts |= self._first_facts(run, place, facts.get("tags", []))
-        whole, limits = Draft(draft.kind, run.id, facts, body), charge.limits if charge else None
+        limits = charge.limits if charge else None
         async with run.writing:
-            entry = await self.store.append(whole, expect=len(run.entries), reserve=limits)
-            run.entries.append(entry)
+            lean = Draft(draft.kind, run.id, facts, once.lean(body, run.place.earlier, run.entries))
+            entry = await self.store.append(lean, expect=len(run.entries), reserve=limits)
+            run.entries.append(
+                replace(entry, body=body) if entry.body and lean.body is not body else entry
+            )
         run.opening = opening
         may_wait = draft.kind == kinds.REFERRAL or (draft.kind == kinds.INTENT and run.durable)
         if run.asked and may_wait:
