@@ -3,6 +3,7 @@
 Uvicorn times only the silence after a reply, and one byte cancels that. It bounds neither a head,
 nor queued pipelined requests, nor a body that follows its reply, nor a reply that nobody reads.
 Its `limit_concurrency` counts idle connections, so with it they would lock everyone else out.
+It loses the body of a request that offers an upgrade, as Java's client and `curl --http2` do.
 """
 
 import asyncio
@@ -21,6 +22,7 @@ from time import monotonic
 from typing import Any
 from urllib.parse import urlsplit
 
+import httptools
 import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -118,6 +120,8 @@ class Connection(HttpToolsProtocol):
         self._in_body = False
         self._deaf = False
         """Nothing more will be parsed."""
+        self._plain_head = b""
+        """The head of a request that offers an upgrade, without the offer, to be parsed again."""
         self._head_bytes = self._progress = self._unwanted = 0
         self._unread: tuple[float, int] | None = None
         """Since when a reply has waited to be read, and how much of it was left then."""
@@ -138,13 +142,25 @@ class Connection(HttpToolsProtocol):
             if self._deaf:
                 return
         self._head_bytes += len(data)  # until the parser shows that they were something else
-        super().data_received(data)
+        super().data_received(b"")  # only stops its timer: it would not say where an upgrade began
+        self._parse(data)
         if self._deaf or not self._arriving:
             return
         if self._head_bytes > MAX_HEAD_BYTES or len(self.headers) > MAX_HEADERS:
             self._refuse("head-too-large")
         elif not (self._in_body and self.cycle.response_complete):
             self._all.hold(self, len(data))
+
+    def _parse(self, data: bytes) -> None:
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserError:
+            self.send_400_response("")
+        except httptools.HttpParserUpgrade as upgrade:
+            if head := self._plain_head:  # a server may ignore the offer (RFC 9110, 7.8)
+                self._plain_head, self.parser = b"", httptools.HttpRequestParser(self)
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn's
+                self._parse(head + data[upgrade.args[0] :])
 
     def on_message_begin(self) -> None:
         if self.cycle and not self.cycle.response_complete:
@@ -164,6 +180,11 @@ class Connection(HttpToolsProtocol):
             self._refuse("too-many-connections")
         if self._deaf:
             raise _Stop
+        if self.parser.should_upgrade() and (method := self.parser.get_method()) != b"CONNECT":
+            first = b"%b %b HTTP/%b" % (method, self.url, self.parser.get_http_version().encode())
+            kept = [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
+            self._plain_head = b"\r\n".join([first, *kept, b"", b""])
+            return
         super().on_headers_complete()
         self._in_body, self._head_bytes, self._progress = True, 0, 0
         self._all.wait_for(self)
@@ -177,6 +198,8 @@ class Connection(HttpToolsProtocol):
         super().on_body(body)
 
     def on_message_complete(self) -> None:
+        if self._plain_head:
+            return
         self._arriving = self._in_body = False
         self._head_bytes = self._unwanted = 0
         self._all.release(self)
