@@ -94,7 +94,7 @@ class Rpc:
     timeout_s: float = math.inf
 
 
-Input = Mapping[str, Any] | BaseModel
+Input = Mapping[str, Any] | BaseModel | str
 TaskRef = Result | Pending | str
 Steps = Generator[Rpc | float, httpx.Response | CallError | None, T]
 
@@ -198,14 +198,15 @@ def _id(task: TaskRef) -> str:
     return task if isinstance(task, str) else task.task_id
 
 
-def _document(input: Input) -> Json:
+def _document(input: Input) -> Json | str:
     if isinstance(input, BaseModel):
         fields = input.model_dump(mode="json", by_alias=True)
         input = {"schema_class": type(input).__name__, **fields}
-    if not isinstance(input, Mapping):
-        raise CallError("invalid-params", "input must be a dict or a pydantic model")
+    if not isinstance(input, Mapping | str):
+        raise CallError("invalid-params", "input must be text, a dict or a pydantic model")
+    document = input if isinstance(input, str) else dict(input)
     try:
-        check_contract(document := dict(input))  # or a NaN would leave as null
+        check_contract(document)  # or a NaN would leave as null
     except DocumentError as error:
         raise CallError("invalid-params", f"input: {error}") from None
     return document

@@ -212,7 +212,7 @@ def test_a_reply_resumes_the_agent_s_own_task_and_a_context_alone_opens_another(
     assert (state(second), second["id"], texts(second)) == ("COMPLETED", first["id"], ["done"])
     assert second["metadata"]["dd.invocation_id"] != first["metadata"]["dd.invocation_id"]
     assert asked[1] == resumed[1] != opened[1]
-    assert asked[2] == resumed[2] == opened[2] == third["contextId"]
+    assert asked[2] == resumed[2] == opened[2] != third["contextId"] == first["contextId"]
     said = [m["parts"][0]["text"] for m in second["history"]]
     assert said == [verb, "Which one?", "chunks done", "Thinking"]
     assert second["history"][2]["messageId"] == resumed[3]

@@ -61,7 +61,9 @@ async def test_workers_behind_a_round_robin_answer_every_call(tmp_path, backgrou
     assert said == [f"n{n}" for n in range(5)]
 
 
-async def test_streaming_can_be_turned_off_and_a_caller_who_blocks_is_not_polled_for(tmp_path, wire):
+async def test_streaming_can_be_turned_off_and_a_caller_who_blocks_is_not_polled_for(
+    tmp_path, wire
+):
     async with governed(tmp_path, wire.url, streaming=False) as harness:
         assert text(await harness.view()) == "answer"
     assert wire.methods == ["SendMessage"]
@@ -187,10 +189,11 @@ async def test_what_an_sdk_leaves_unset_fails_no_run(tmp_path, wire, unset):
         assert text(await harness.view()) == "Fine."
 
 
-def test_a_card_is_read_as_go_writes_it():
+def test_neither_nulls_nor_security_make_a_card_unusable():
     unset = dict.fromkeys(["skills", "defaultInputModes", "supportedInterfaces", "provider"])
     card = {"name": "Go", "url": "http://a.test/", "protocolVersion": "", **unset}
     card["securityRequirements"] = [{"schemes": {"oauth": ["read"]}}]
+    card["securitySchemes"] = {"oauth": {"type": "http", "scheme": ["bearer"]}}  # and is wrong
     offered = {"url": "http://a.test/", "protocolBinding": "JSONRPC", "protocolVersion": "0.3.0"}
     assert Card.read(card).document == {"name": "Go", "supportedInterfaces": [offered]}
 

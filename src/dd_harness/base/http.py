@@ -43,6 +43,7 @@ T = TypeVar("T")
 class TooLarge(Exception):
     def __init__(self, cap: int) -> None:
         super().__init__(f"the reply is over the cap of {cap} bytes")
+        self.cap = cap
 
 
 class Compressed(aiohttp.ClientError):

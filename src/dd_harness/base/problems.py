@@ -37,7 +37,7 @@ PROBLEMS: dict[str, ProblemType] = {
     "agent-timeout": ProblemType(
         "The agent did not answer in time", "failed", retryable=True, terminal_basis="deadline"
     ),
-    "agent-error": ProblemType("The agent failed or answered nonsense", "failed"),
+    "agent-error": ProblemType("The agent failed, or its reply cannot be used", "failed"),
     "grounding-violation": ProblemType("The answer does not rest on what it cites", "failed"),
     "run-interrupted": ProblemType(
         "The harness stopped during the call",

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import aclosing, suppress
 from dataclasses import replace
 from itertools import groupby
@@ -17,7 +17,7 @@ from dd_harness.conductor.recorder import Recorder
 from dd_harness.conductor.run import Live, Run
 from dd_harness.conductor.turns import takes_turns
 from dd_harness.domain.a2a import without_reserved
-from dd_harness.domain.answer import Output, Reply, text_of
+from dd_harness.domain.answer import Output, Reply, text_of, untold
 from dd_harness.domain.events import (
     PAUSED,
     SETTLED,
@@ -34,6 +34,7 @@ from dd_harness.domain.failure import Failure
 from dd_harness.ledger.kinds import INTENT, RELEASE
 from dd_harness.ledger.store import Conflict
 from dd_harness.ledger.view import unnamed
+from dd_harness.upstream.a2a import RemoteAgent
 from dd_harness.upstream.redaction import Pieces, scrubbed
 from dd_sdk.documents import Json
 from dd_sdk.hashing import content_hash
@@ -56,7 +57,7 @@ class Exchange:
         """When the agent last showed progress, on the event loop's clock."""
         self._polled: tuple[Result, str | None] | None = None
         earlier = run.place.earlier
-        self._told = {message["messageId"] for message in earlier.get("history", ())}
+        self._told = [m for m in earlier.get("history", ()) if m["role"] == "ROLE_AGENT"]
         self.output = run.shown.copy()
         self.output.task_id = call.message.get("taskId")
         self._as_sent = self.output.copy()
@@ -119,17 +120,32 @@ class Exchange:
         if isinstance(status, Status) and status.task_id:  # a cancellation cannot wait
             self.output.task_id = scrubbed(status, self._call.secrets).task_id
             self.identified.set()
+        if isinstance(status, Status) and status.context_id:  # nor can the context's next message
+            self._run.upstream_context = scrubbed(status, self._call.secrets).context_id
+        if isinstance(event, Status) and event.state == self._as_sent.state == "working":
+            event = replace(event, anew=True)
+        elif isinstance(event, Result) and self._told and not event.bare:
+            event = self._of_this_turn(event)
         ready: list[Status | Chunk] = []
         for change in self._as_sent.changes(event):
             if isinstance(change, Status):
-                told = change.message and change.message["messageId"] in self._told
-                change = replace(change, message=None if told else change.message, timestamp=None)
+                change = replace(change, timestamp=None)
             self._as_sent.apply(change)
             ready += self._pieces.take(change)
         for change in ready + self._pieces.rest() if settled else ready:
             self.output.apply(change)
             if not settled and not self._run.stopped.done():
                 await self._pass_on(change)
+
+    def _of_this_turn(self, task: Result) -> Result:
+        """Without the messages of the task's earlier turns."""
+        status, said = task.status, task.status.message
+        if said and not untold([said], self._told):
+            same = any(told["parts"] == said["parts"] for told in self._told)
+            status = (
+                replace(status, message=None) if same or status.state not in SETTLED else status
+            )
+        return replace(task, status=status, history=tuple(untold(task.history, self._told)))
 
     async def _pass_on(self, change: Status | Chunk) -> None:
         run = self._run
@@ -157,6 +173,7 @@ def _has_content(change: Status | Chunk) -> bool:
 def _repeats(status: Status, shown: Output) -> bool:
     """A polled agent shows the same status again and again."""
     same = (status.state, status.message) == (shown.state, shown.message)
+    same = same and not (status.anew and status.message)
     return same and (status.metadata or {}).items() <= shown.metadata.items()
 
 
@@ -246,12 +263,38 @@ class Caller:
             if not finished or (exchange.heard and exchange.output.state not in SETTLED):
                 self._abandoned.spawn(self._abandon(run, exchange, listening))
             elif takes_turns(run.agent):
-                lost = listening.result()
-                self._grants.turns.release(run.agent.name, idle=not (lost and lost.acted))
+                self._end_turn(run, exchange, listening.result())
         failure = listening.result() if finished else run.stopped.result()
         if failure and run.shown_content:
             return run.shown, failure
         return exchange.output if finished else exchange.output.copy(), failure
+
+    def _end_turn(self, run: Run, exchange: Exchange, lost: Failure | None) -> None:
+        state, task_id = exchange.output.state, exchange.output.task_id
+        if not exchange.heard and run.place.earlier:  # its task is as it was
+            state = run.place.earlier["paused"]["state"]
+        if state == "auth-required" and task_id:
+            self._grants.turns.keep(run)
+            self._abandoned.spawn(self._keep_turn(run, task_id))
+        else:
+            self._grants.turns.release(run.agent.name, idle=not (lost and lost.acted))
+
+    async def _keep_turn(self, run: Run, task_id: str) -> None:
+        """The agent may go on at any moment, and its calls would be taken for another run's."""
+        turns, options, idle = self._grants.turns, run.agent.options, False
+        try:
+            async with asyncio.timeout(min(options.patience_s, options.timeout_s)):
+                async for status in statuses(lambda: run.agent, task_id):
+                    state = status.state if status else None
+                    if state in SETTLED - {"auth-required"} or not turns.is_kept(run):
+                        idle = state != "canceled"
+                        break
+        except TimeoutError:
+            if turns.is_kept(run):
+                await cancel_upstream(run.agent, task_id)
+        finally:
+            if turns.is_kept(run):
+                turns.release(run.agent.name, idle=idle)
 
     def _outgoing(self, run: Run, grant: Grant | None) -> Call:
         case, request = run.case, run.request
@@ -286,6 +329,8 @@ class Caller:
             request.headers,
             repeatable=run.agent.options.idempotent and not case.standing.approved,
             stopped=run.stopped,
+            background=request.background,
+            follows=request.follows,
             delegated=lambda: bool(run.children or run.live_children),
             caller=(case.principal.via or case.principal).key,
             grant=LocalGrant(grant) if grant else None,
@@ -360,6 +405,18 @@ async def _fell_silent(
         left = min(run.deadline, silent_at) - clock()
         await asyncio.wait(either, timeout=left, return_when=asyncio.FIRST_COMPLETED)
     return False
+
+
+async def statuses(
+    current: Callable[[], Agent | None], task_id: str
+) -> AsyncIterator[Status | None]:
+    """How a task stands, without end: five times a second at first, and at last every 10 s."""
+    clock = asyncio.get_running_loop().time
+    began = clock()
+    while True:
+        await asyncio.sleep(min(max((clock() - began) / 20, 0.2), 10))
+        agent = current()  # a reload replaces it
+        yield await agent.status(task_id) if isinstance(agent, RemoteAgent) else None
 
 
 async def cancel_upstream(agent: Agent, task_id: str) -> None:

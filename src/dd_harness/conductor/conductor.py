@@ -30,7 +30,7 @@ from dd_harness.domain.failure import Referral
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.request import Request
 from dd_harness.ledger.record import WORKING, Record
-from dd_harness.ledger.store import Conflict, Store
+from dd_harness.ledger.store import Conflict, Query, Store
 from dd_harness.ledger.view import View, view
 from dd_sdk.documents import Json
 
@@ -113,11 +113,33 @@ class Conductor:
         return self._recorder.announce(run, waiting)
 
     async def resume(self, record: Record) -> Record:
-        """Take an approved or interrupted run through the pipeline again, as things now stand."""
+        """Take an approved or interrupted run through the pipeline again, as things now stand.
+
+        Of a run that ended in `auth-required`, take what its agent has said since.
+        """
         if record.kind == "step":
             return self._pauses.hand_to_parent(record)
         await self._snapshots.catch_up()
-        return await asyncio.shield(self._lifetime.runs.spawn(self._resumed(record, None)))
+        goes_on = record.state == "auth-required"
+        work = self._followed(record) if goes_on else self._resumed(record, None)
+        return await asyncio.shield(self._lifetime.runs.spawn(work))
+
+    async def _followed(self, record: Record) -> Record:
+        """The task's next turn, for the same caller and input."""
+        enter(record.trace_id or "")
+        newest = await Record.newest(self._store, Query(task=record.task_id))
+        if newest is None or newest.id != record.id:
+            return record
+        asked = record.request
+        request = Request(
+            asked.agent_id,
+            asked.input,
+            task_id=record.task_id,
+            project=asked.project,
+            follows=True,
+            traceparent=record.traceparent,
+        )
+        return await self._once(request, self._acting(record.principal), None, None, None)
 
     async def read(self, invocation_id: str, caller: Principal | None = None) -> View | None:
         """A stored run, if it is the caller's to see."""

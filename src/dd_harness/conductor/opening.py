@@ -257,7 +257,7 @@ class Opener:
         return Standing(until, (), exceptions, tool_calls=before.tool_calls)
 
     async def _place(self, request: Request, owner: str, run: str, claim: Claim) -> Place:
-        where = await place(self._store, request, owner, run)
+        where = await place(self._store, self._live, request, owner, run)
         return replace(where, keys=(*claim.keys, *where.keys), tags=claim.tags)
 
     async def _take_up(self, run: Run, record: Record) -> None:

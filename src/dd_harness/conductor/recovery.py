@@ -1,4 +1,4 @@
-"""Ends what no caller is waiting on: cancelled, expired and interrupted runs."""
+"""Sees to what no caller waits on: cancelled, expired and interrupted runs, and paused tasks."""
 
 import asyncio
 import logging
@@ -10,11 +10,12 @@ from dd_harness.base.clock import stamp
 from dd_harness.base.errors import HarnessError, Refused
 from dd_harness.base.jobs import Background, Jobs
 from dd_harness.conductor.approvals import holds_reply, unspent_decision
-from dd_harness.conductor.calling import cancel_upstream
+from dd_harness.conductor.calling import cancel_upstream, statuses
 from dd_harness.conductor.recorder import Recorder
 from dd_harness.conductor.run import Live, Run, is_durable
 from dd_harness.conductor.snapshot import Snapshot
 from dd_harness.conductor.tasks import own_task, paused_task
+from dd_harness.domain.answer import Output, untold
 from dd_harness.domain.events import PAUSED
 from dd_harness.domain.failure import Failure
 from dd_harness.ledger import listing
@@ -35,6 +36,9 @@ INTERRUPTED = Failure(
 )
 
 OVERTAKEN = Failure("run-interrupted", "another replica has taken the run over", acted=True)
+
+MAX_FOLLOWED = 1024
+"""Tasks in `auth-required` that are polled at one time."""
 
 _AT_ONCE = 64
 
@@ -65,6 +69,7 @@ class Recovery:
         self._snapshot = snapshot
         self._resume = resume
         self._resuming: set[str] = set()
+        self._followed: dict[str, asyncio.Task[None]] = {}
         self._background = Background()
 
     async def start(self) -> None:
@@ -156,6 +161,28 @@ class Recovery:
             idle = [(name, version) for name, version in found if not self._is_busy(name)]
             for at in range(0, len(idle), _AT_ONCE):
                 await asyncio.gather(*(self._end(*one) for one in idle[at : at + _AT_ONCE]))
+        waiting = dict(await self._found(Query(states=["auth-required"], latest=True)))
+        for name in self._followed.keys() - waiting.keys():
+            self._followed.pop(name).cancel()
+        for name in waiting:
+            if name not in self._followed and len(self._followed) < MAX_FOLLOWED:
+                self._followed[name] = self._background.spawn(self._follow(name))
+
+    async def _follow(self, invocation_id: str) -> None:
+        """An agent that gets its credential by another road goes on unasked (A2A 7.6.1)."""
+        record = await Record.load(self._store, invocation_id)
+        if record is None or record.erased or record.kind != "call":
+            return
+        agent, task_id = self._snapshot().agents.get(record.agent_id), paused_task(record)
+        if agent is None or task_id is None:
+            return
+        told = [*record.earlier.get("history", ()), *Output(**record.reply).messages]
+        async for status in statuses(lambda: self._snapshot().agents.get(agent.name), task_id):
+            asks_more = status and status.message and untold([status.message], told)
+            if status and (status.state != "auth-required" or asks_more):
+                with suppress(Conflict, Refused):  # the caller came first, or there is no room yet
+                    await self._resume(record)
+                    return
 
     async def _found(self, query: Query) -> list[tuple[str, int]]:
         return [(row.id, row.version) async for row in listing.rows(self._store, query)]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from dd_harness.base import http
 from dd_harness.conductor.run import Began, Live, Progress, Run, Update, Watcher
-from dd_harness.domain.answer import Output
+from dd_harness.domain.answer import Output, untold
 from dd_harness.domain.events import Chunk, Status
 from dd_harness.ledger.keys import Keys
 from dd_harness.ledger.record import WORKING, Record
@@ -113,9 +113,8 @@ def catching_up(told: Output, shown: Released) -> list[Status | Chunk]:
     """The changes that a watcher has yet to be told."""
     if not isinstance(shown, Output):
         return [shown]
-    known = {message["messageId"] for message in told.messages}
     return [
-        *(Status("working", m) for m in shown.history if m["messageId"] not in known),
+        *(Status("working", m, anew=True) for m in untold(shown.history, told.messages)),
         *(Chunk(artifact) for artifact in shown.artifacts if artifact not in told.artifacts),
         *(
             [Status(shown.state, shown.message, shown.metadata or None)]

@@ -51,7 +51,7 @@ class Place:
     task_id: str
     context_id: str
     upstream: Json
-    """The agent's own `contextId` and, to resume, `taskId`; and its `referenceTaskIds`."""
+    """The agent's own `contextId`, `taskId` and `referenceTaskIds`, where there are any yet."""
     turn: int = 1
     previous: str | None = None
     earlier: Earlier = field(default_factory=Earlier)
@@ -107,6 +107,8 @@ class Run:
     """Once this attempt has written it."""
     held: Reply | None = None
     """An answer that waited for a steward. The agent is not asked again."""
+    upstream_context: str | None = None
+    """The agent's id for the conversation, as soon as it has given one."""
     takes_children: bool = True
     report: Callable[[], Json] | None = None
     """Gives a workflow's steps and receipts, for its envelope."""

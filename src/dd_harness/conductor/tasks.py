@@ -1,19 +1,22 @@
 """Finds a request's place: a new task or the next turn of one, and the agent's own ids for it."""
 
+import asyncio
 import uuid
 
 from dd_harness.base.clock import stamp, uuid7
 from dd_harness.base.errors import Refused
-from dd_harness.conductor.run import Place
+from dd_harness.conductor.run import Live, Place
 from dd_harness.domain.events import PAUSED
 from dd_harness.domain.request import Request
 from dd_harness.ledger.kinds import Earlier
-from dd_harness.ledger.record import WAITING, Record
+from dd_harness.ledger.record import WAITING, WORKING, Record
 from dd_harness.ledger.store import Query, Reader
 from dd_harness.ledger.view import View, context_of
 from dd_sdk.documents import Json
 
 MAX_REFERENCES = 32
+CONTEXT_WAIT_S = 30
+"""How long a message waits for the agent to name the context that an earlier one opened."""
 
 
 def turn_key(invocation_id: str) -> str:
@@ -29,23 +32,40 @@ async def own_task(store: Reader, owner: str, task_id: str, agent: str | None = 
     return record
 
 
-async def place(store: Reader, request: Request, owner: str, invocation_id: str) -> Place:
+async def place(
+    store: Reader, live: Live, request: Request, owner: str, invocation_id: str
+) -> Place:
     upstream = await _references(store, request, owner)
     if request.task_id:
         return await _next_turn(store, request, owner, request.task_id, upstream)
     if not request.context_id:
-        context_id = uuid7()
-        return Place(invocation_id, context_id, {**upstream, "contextId": context_id})
-    context = context_of(store.keys, request.context_id)
-    own = await Record.newest(store, Query(context=context, owner=owner, agent=request.agent_id))
-    if own and not own.erased:
-        theirs = _upstream(own)["contextId"]
-    else:
+        return Place(invocation_id, uuid7(), upstream)
+    if theirs := await _their_context(store, live, request.agent_id, owner, request.context_id):
+        upstream["contextId"] = theirs
+    return Place(invocation_id, request.context_id, upstream)
+
+
+async def _their_context(
+    store: Reader, live: Live, agent: str, owner: str, context_id: str
+) -> str | None:
+    """The agent's id for a conversation. `None` where it has yet to open one."""
+    query = Query(context=context_of(store.keys, context_id), owner=owner, agent=agent)
+    for _ in range(CONTEXT_WAIT_S * 10):
+        own = await Record.newest(store, query)
+        if own and not own.erased:
+            run = live.runs.get(own.id)
+            if theirs := (run and run.upstream_context) or _context_in(own):
+                return theirs
+            if own.state == WORKING and not own.durable:
+                await asyncio.sleep(0.1)
+                continue
+            if own.problem or not own.reply:
+                return None
         # An agent keeps its memory by context, and may have given this id to somebody else. So it
         # gets a stand-in, which no other caller's id can equal.
-        stand_in = store.keys.pseudonym("upstream context", owner, request.context_id)
-        theirs = str(uuid.UUID(stand_in, version=4))
-    return Place(invocation_id, request.context_id, {**upstream, "contextId": theirs})
+        stand_in = store.keys.pseudonym("upstream context", owner, context_id)
+        return str(uuid.UUID(stand_in, version=4))
+    raise Refused("overloaded", "the agent is still at the context's first message; try again")
 
 
 def place_of(record: Record) -> Place:
@@ -75,11 +95,12 @@ async def _next_turn(
         state = {WAITING: "waiting for a steward"}.get(last.state, last.state)
         state = "expired" if state in PAUSED else state
         raise Refused("unsupported-operation", f"the task is {state} and takes no message")
-    upstream["contextId"] = _upstream(last)["contextId"]
+    if context := _context_in(last):
+        upstream["contextId"] = context
     if theirs := paused_task(last):
         upstream["taskId"] = theirs
     said = seen.output.messages if seen.output else []
-    asked = [seen.message] if seen.message else []
+    asked = [seen.message] if seen.message and not last.request.follows else []
     earlier: Earlier = {
         "history": [*seen.earlier.get("history", ()), *asked, *said],
         "artifacts": seen.output.artifacts if seen.output else seen.earlier.get("artifacts", []),
@@ -104,7 +125,6 @@ async def _references(store: Reader, request: Request, owner: str) -> Json:
     return {"referenceTaskIds": theirs} if theirs else {}
 
 
-def _upstream(record: Record) -> Json:
-    sent = record.upstream
-    answered = record.reply.get("context_id")
-    return {**sent, "contextId": answered} if answered else sent
+def _context_in(record: Record) -> str | None:
+    held = record.held["reply"] if record.held else {}
+    return (record.reply or held).get("context_id") or record.upstream.get("contextId")

@@ -23,6 +23,8 @@ def takes_turns(agent: Agent) -> bool:
 class _Turn:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     run: Run | None = None
+    kept_for: str | None = None
+    """A run that has ended, though its task may go on at any moment."""
     stray_at: float = 0
     """When the agent last made a call that belonged to no run, on the event loop's clock."""
 
@@ -37,6 +39,9 @@ class Turns:
     async def take(self, run: Run) -> Failure | None:
         """Wait for the agent, for as long as a call may take. The call's own time starts anew."""
         turn, clock = self._turns[run.agent.name], asyncio.get_running_loop().time
+        if turn.kept_for and turn.kept_for == run.place.previous:
+            turn.run, turn.kept_for = run, None
+            return None
         began, taking = clock(), asyncio.create_task(turn.lock.acquire())
         either: list[asyncio.Future[Any]] = [taking, run.stopped]
         try:
@@ -63,10 +68,18 @@ class Turns:
         turn.stray_at = asyncio.get_running_loop().time()
         return None
 
+    def keep(self, run: Run) -> None:
+        """Until `release`, only the next run of this one's task gets the agent."""
+        turn = self._turns[run.agent.name]
+        turn.run, turn.kept_for = None, run.id
+
+    def is_kept(self, run: Run) -> bool:
+        return self._turns[run.agent.name].kept_for == run.id
+
     def release(self, agent: str, *, idle: bool) -> None:
         """`idle`: the agent is known to have finished. Otherwise it must fall quiet first."""
         turn = self._turns[agent]
-        turn.run = None
+        turn.run = turn.kept_for = None
         if idle:
             turn.lock.release()
         else:

@@ -13,10 +13,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
-from urllib.parse import quote, urlencode
+from urllib.parse import quote, urlencode, urlsplit
+
+import orjson
 
 from dd_harness.domain.events import SETTLED, STATES, Chunk, Event, Result, Status
 from dd_sdk.documents import Json
+from dd_sdk.hashing import content_hash
 
 _CONFIGS = "/tasks/{taskId}/pushNotificationConfigs"
 _PUSH = "tasks/pushNotificationConfig"
@@ -91,6 +94,8 @@ MAX_ID_LENGTH = 256
 
 WIRE_STATES = {state: "TASK_STATE_" + state.upper().replace("-", "_") for state in sorted(STATES)}
 _STATES = {wire: state for state, wire in WIRE_STATES.items()}
+_UNSPECIFIED = (None, "", "TASK_STATE_UNSPECIFIED", "ROLE_UNSPECIFIED", "unknown")
+"""How the SDKs write a state or a role that the agent's author did not set."""
 _BASE64 = re.compile(r"[A-Za-z0-9+/_-]*={0,2}")
 _TYPE_NAMES = {str: "a string", dict: "an object", list: "an array", bool: "true or false"}
 
@@ -158,16 +163,17 @@ def event(value: object) -> Event:
         context_id = fields(inner, kind, _IDS).get("contextId")
         return Result(Status("completed", _said(inner, kind), context_id=context_id), bare=True)
     if kind == "statusUpdate":
-        update = fields(inner, kind, {**_UPDATE, "status": dict}, "status")
+        update = fields(inner, kind, {**_UPDATE, "status": dict})
         return _status(update, update.get("taskId"), kind)
     if kind == "artifactUpdate":
         types = {**_UPDATE, "artifact": dict, "append": bool, "lastChunk": bool}
         update = without_reserved(fields(inner, kind, types, "artifact"))
         flags = update.get("append", False), update.get("lastChunk", False)
         return Chunk(_artifact(update["artifact"], "artifact"), *flags, update.get("metadata"))
-    task = fields(inner, kind, _TASK, "id", "status")
-    artifacts = tuple(_artifact(a, "task.artifacts[]") for a in task.get("artifacts", ()))
-    history = (_said(m, "task.history[]") for m in task.get("history", ()))
+    task = fields(inner, kind, _TASK, "id")
+    listed = enumerate(task.get("artifacts", ()))
+    artifacts = tuple(_artifact(a, "task.artifacts[]", f"artifact-{n}") for n, a in listed)
+    history = (_said(m, "task.history[]", "ROLE_USER") for m in task.get("history", ()))
     own = tuple(m for m in history if m["role"] == "ROLE_AGENT")
     return Result(_status(task, task["id"], kind), artifacts, own)
 
@@ -181,21 +187,32 @@ def without_reserved(holder: Json) -> Json:
 
 
 def _status(holder: Json, task_id: str | None, place: str) -> Status:
-    status = fields(holder["status"], f"{place}.status", {"state": str, "message": dict}, "state")
+    status = fields(holder.get("status"), f"{place}.status", {"state": str, "message": dict})
     said = _said(status["message"], f"{place}.status.message") if "message" in status else None
     metadata = without_reserved(holder).get("metadata")
-    now = state(status["state"], f"{place}.status.state")
+    unset = task_id and status.get("state") in _UNSPECIFIED
+    now = "working" if unset else state(status.get("state", ""), f"{place}.status.state")
     given = holder["status"].get("timestamp")
     stamp = given if isinstance(given, str) else None
-    return Status(now, said, metadata, task_id, holder.get("contextId"), stamp)
+    return Status(now, said, metadata, task_id or None, holder.get("contextId") or None, stamp)
 
 
-def _said(value: object, place: str) -> Json:
-    return {k: v for k, v in without_reserved(message(value, place)).items() if k not in _IDS}
+def _said(value: object, place: str, role: str = "ROLE_AGENT") -> Json:
+    """Go's and .NET's SDKs send a message whose id or role was never set."""
+    given = fields(value, place, _MESSAGE)
+    if given.get("role") in _UNSPECIFIED:
+        given["role"] = role
+    if not given.get("messageId") and given.get("parts"):
+        given["messageId"] = content_hash(orjson.dumps(given["parts"]).decode())[:32]
+    return {k: v for k, v in without_reserved(message(given, place)).items() if k not in _IDS}
 
 
-def _artifact(value: object, place: str) -> Json:
-    return without_reserved(_with_parts(fields(value, place, _ARTIFACT, "artifactId"), place))
+def _artifact(value: object, place: str, unnamed: str = "artifact-0") -> Json:
+    given = fields(value, place, _ARTIFACT)
+    if not given.keys() & {"artifactId", "parts"}:
+        raise Malformed(f"{place}.artifactId is missing")
+    given["artifactId"] = given.get("artifactId") or unnamed
+    return without_reserved(_with_parts(given, place))
 
 
 def _with_parts(holder: Json, place: str) -> Json:
@@ -381,7 +398,8 @@ def _configuration(push: str, *, blocking: bool) -> tuple[Step, Step]:
     def write(given: Json) -> Json:
         given = _renamed(given, taskPushNotificationConfig=push)
         waits = not given.pop("returnImmediately", False)
-        return {**given, "blocking": waits}
+        # Before 0.3 the modes were required, and FastA2A 0.6 still requires them.
+        return {"acceptedOutputModes": [], **given, "blocking": waits}
 
     def read(given: Json) -> Json:
         waits = blocking if given.get("blocking") is None else given["blocking"]
@@ -568,10 +586,12 @@ class HttpJson:
         said, params = OPERATIONS[operation], dict(params)
         tenant = params.pop("tenant", None)
         path = re.sub(r"{(\w+)}", lambda m: quote(params.pop(m[1]), safe=""), self.path(operation))
-        url = endpoint.rstrip("/") + (f"/{quote(tenant, safe='')}" if tenant else "") + path
-        if said.verb == "POST":
-            return Outgoing(said.verb, url, self.translation.write(said.params, params))
-        return Outgoing(said.verb, f"{url}?{urlencode(params)}" if params else url, None)
+        base, posts = urlsplit(endpoint), said.verb == "POST"
+        path = base.path.rstrip("/") + (f"/{quote(tenant, safe='')}" if tenant else "") + path
+        query = "&".join(filter(None, (base.query, "" if posts else urlencode(params))))
+        url = base._replace(path=path, query=query, fragment="").geturl()
+        body = self.translation.write(said.params, params) if posts else None
+        return Outgoing(said.verb, url, body)
 
     def result(self, operation: str, reply: Any) -> Any:
         if not isinstance(reply, dict):

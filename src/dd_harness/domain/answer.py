@@ -7,6 +7,7 @@ a check reads `readings`, and a removal goes through `rewritten`. All are linear
 
 import base64
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby, pairwise
@@ -73,8 +74,10 @@ class Output:
             return [event]
         changes: list[Status | Chunk] = []
         if event.history:
-            known = {m["messageId"] for m in (*self.messages, event.status.message) if m}
-            changes += [Status("working", m) for m in event.history if m["messageId"] not in known]
+            history = list(event.history)
+            if event.status.message in history:  # some SDKs list the current message there too
+                del history[-1 - history[::-1].index(event.status.message)]
+            changes += [Status("working", m, anew=True) for m in untold(history, self.messages)]
         changes += [Chunk(a, last=True) for a in event.artifacts if not self.holds(a)]
         return [*changes, event.status]
 
@@ -82,7 +85,7 @@ class Output:
         if isinstance(change, Chunk):
             self._add(change)
             return
-        if self.message and self.message != change.message:
+        if self.message and (change.anew or self.message != change.message):
             self.history.append(self.message)
         self.state, self.message = change.state, change.message
         self.task_id = change.task_id or self.task_id
@@ -133,6 +136,16 @@ def tool_result(invocation_id: str, tool: str, output: Output) -> Evidence:
     return Evidence("tool", f"invocation:{invocation_id}", content, "witnessed", tool=tool)
 
 
+def untold(messages: Iterable[Json], told: Iterable[Json]) -> list[Json]:
+    """The messages beyond those told. An agent may use one id for many, so ids are counted."""
+    left, new = Counter(message["messageId"] for message in told), []
+    for message in messages:
+        left[message["messageId"]] -= 1
+        if left[message["messageId"]] < 0:
+            new.append(message)
+    return new
+
+
 def _copied(artifact: Json) -> Json:
     return artifact | {
         key: artifact[key].copy() for key in ("parts", "metadata") if key in artifact
@@ -147,6 +160,48 @@ _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
 """Thai, Lao, kana and Han, which put no space between words."""
 _CUT = re.compile(rf" .|. |\w[.,;:!?)]|[{_UNSPACED}][{_UNSPACED}。、\uff0c]", re.DOTALL)
 """The two characters on either side of a cut that no statement ends or begins with."""
+
+
+_OF_TOOLS = (
+    *("function_call", "function_response", "tool_call", "tool_response"),
+    *("executable_code", "code_execution_result"),
+)
+
+
+def is_aside(part: Json) -> bool:
+    """Whether it is a thought, or a tool's call or result, as ADK and LangGraph mark them."""
+    marks, data = part.get("metadata") or {}, part.get("data")
+    if marks.get("adk_thought") is True or marks.get("thought") is True:
+        return True
+    if "text" in part:
+        return False
+    return marks.get("adk_type") in _OF_TOOLS or (
+        isinstance(data, dict) and data.keys() == {"tool_results"}
+    )
+
+
+def beside_text(parts: Iterable[Json]) -> list[Json]:
+    """The parts that an answer's text leaves out: data, files, thoughts and tool calls."""
+    return [part for part in parts if "text" not in part or is_aside(part)]
+
+
+def _apart(output: Output) -> tuple[Output, Output | None]:
+    """The output without its asides, and with nothing else. Both share its parts."""
+    if not any(is_aside(p) for one in (*output.messages, *output.artifacts) for p in one["parts"]):
+        return output, None
+
+    def only(aside: bool) -> Output:
+        def kept(holder: Json) -> Json:
+            return holder | {"parts": [p for p in holder["parts"] if is_aside(p) == aside]}
+
+        return replace(
+            output,
+            message=output.message and kept(output.message),
+            history=list(map(kept, output.history)),
+            artifacts=list(map(kept, output.artifacts)),
+        )
+
+    return only(False), only(True)
 
 
 def text_of(parts: Iterable[Json], between: str = "\n") -> str:
@@ -176,7 +231,11 @@ def this_turn(output: Output, earlier: Sequence[Json]) -> Output:
 
 
 def answer_text(output: Output) -> str:
-    """Its artifacts and its last message, or else what the agent said while it worked."""
+    """Its artifacts and its last message, or else what the agent said while it worked.
+
+    Thoughts are no part of it.
+    """
+    output, _ = _apart(output)
     if not any(part.get("text", "").strip() for part in output.parts):
         said = [part.get("text", "") for message in output.history for part in message["parts"]]
         # Beside data or a file, separate statements are notes on progress, and no answer.
@@ -200,9 +259,11 @@ def answer_text(output: Output) -> str:
 
 
 def all_text(output: Output) -> str:
-    """The answer, and then whatever else the agent said while it worked."""
+    """The answer, and then whatever else the agent said or thought while it worked."""
+    output, asides = _apart(output)
     answer, working = answer_text(output), _spoken(output.history)
-    return answer if answer.startswith(working) else "\n".join(filter(None, (answer, working)))
+    thought = _spoken([*asides.messages, *asides.artifacts]) if asides else ""
+    return "\n".join(filter(None, (answer, "" if answer.startswith(working) else working, thought)))
 
 
 def readings(output: Output) -> Iterator[str]:
@@ -254,7 +315,14 @@ def _spoken(messages: Sequence[Json]) -> str:
 
 def _runs(output: Output) -> Iterator[list[Json]]:
     """Text parts that may be one text, the likeliest first, so that a value is found whole."""
+    said, asides = _apart(output)
+    if asides:  # the answer runs on past a thought, and a thought past the answer
+        yield from _neighbours(said)
+        yield from _neighbours(asides)
+    yield from _neighbours(output)
 
+
+def _neighbours(output: Output) -> Iterator[list[Json]]:
     def texts(holders: Sequence[Json]) -> list[Json]:
         return [part for holder in holders for part in holder["parts"] if part.get("text")]
 

@@ -1,9 +1,9 @@
 """An agent's card, and the contract and JSON Schemas that it may declare."""
 
-import copy
 import itertools
 import re
 from collections.abc import Container, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, get_args
@@ -141,10 +141,17 @@ class Card:
 
         if not isinstance(published, dict):
             raise BadCard("it is not a JSON object")
-        try:
-            document = MessageToDict(parse_agent_card(copy.deepcopy(published)))
-        except (ParseError, TypeError, ValueError) as error:
-            raise BadCard(f"it is not an A2A card ({str(error)[:200]})") from None
+        # Each SDK writes security in its own way, and the harness takes none from a card.
+        for unread in ((), _OF_SECURITY):
+            given = {
+                k: v for k, v in _without_unset(published, unread).items() if v not in ("", [])
+            }
+            try:
+                document = MessageToDict(parse_agent_card(given))
+                break
+            except (ParseError, TypeError, ValueError) as error:
+                if unread:
+                    raise BadCard(f"it is not an A2A card ({str(error)[:200]})") from None
         if "extensions" in document.get("capabilities", {}):  # protobuf made their integers floats
             document["capabilities"]["extensions"] = published["capabilities"]["extensions"]
         return cls.of(document)
@@ -164,6 +171,33 @@ class Card:
     @cached_property
     def digest(self) -> str:
         return content_hash(self.document)
+
+    def input_for(self, text: str) -> Json | None:
+        """The one input that plain text can stand for: its only required field is a string."""
+        if self.spec is None or "Message" in self.spec.accepts.declared:
+            return {"schema_class": "Message", "message_text": text}
+        fitting = []
+        schema: Any
+        for name, schema in self.spec.accepts.declared.items():
+            with suppress(AttributeError, LookupError, TypeError, ValueError):
+                required = set(schema.get("required", ())) - {"schema_class"}
+                (field,) = required or set(schema["properties"]) - {"schema_class"}
+                if schema["properties"][field]["type"] == "string":
+                    fitting.append({"schema_class": name, field: text})
+        return fitting[0] if len(fitting) == 1 else None
+
+
+_OF_SECURITY = ("security", "securityRequirements", "securitySchemes", "signatures")
+
+
+def _without_unset(value: Any, unread: Container[str]) -> Any:
+    """A copy. Go writes `null` for a list that is not set, and Python's parser refuses it."""
+    if isinstance(value, list):
+        return [_without_unset(item, unread) for item in value]
+    if not isinstance(value, dict):
+        return value
+    kept = (key for key, item in value.items() if item is not None and key not in unread)
+    return {key: _without_unset(value[key], unread) for key in kept}
 
 
 def _spec(params: Json) -> Spec:

@@ -28,6 +28,8 @@ class Status:
     context_id: str | None = None
     timestamp: str | None = field(default=None, compare=False)
     """As the agent gave it. It shows that a polled agent is still at work."""
+    anew: bool = field(default=False, compare=False)
+    """Its message is a further piece, even if it equals the one before, id and all."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,10 @@ class Call:
     """All of the caller's headers; an agent passes on only those that it is allowed."""
     repeatable: bool = False
     """Sending it twice does no harm."""
+    background: bool = False
+    """The caller does not wait for the answer, so the agent need not either."""
+    follows: bool = False
+    """Send nothing, and follow the task that the message names."""
     delegated: Callable[[], bool] = lambda: False
     """Whether the agent has begun a child run, and so has acted whatever it answers."""
     stopped: asyncio.Future[Failure] = field(default_factory=asyncio.Future)

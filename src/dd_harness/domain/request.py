@@ -32,6 +32,10 @@ class Request:
     options: Json = field(default_factory=dict, kw_only=True)
     early: bool = field(default=False, kw_only=True)
     """The caller can take the agent's output before the run ends."""
+    background: bool = field(default=False, kw_only=True)
+    """The caller asked for the task at once, and not for its end."""
+    follows: bool = field(default=False, kw_only=True)
+    """Set by the harness alone: the agent went on after `auth-required`, and is sent nothing."""
     traceparent: str | None = field(default=None, kw_only=True)
     headers: Mapping[str, str] = field(default_factory=dict, kw_only=True, repr=False)
     """Those that the agent is sent are stored only sealed, while the run waits."""

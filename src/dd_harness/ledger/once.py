@@ -58,7 +58,8 @@ async def whole(
     history = list(turns[-1].earlier.get("history", ()))
     artifacts = _by_id(turns[-1].earlier.get("artifacts", ()))
     for turn in reversed(turns[1:]):
-        history += filter(None, [turn.message])
+        if turn.message and not turn.request.follows:
+            history.append(turn.message)
         if output := turn.released:
             history += output.messages
             artifacts = _added(

@@ -9,7 +9,7 @@ import re
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing, closing, suppress
 from dataclasses import replace
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 import orjson
 
@@ -28,6 +28,7 @@ from dd_harness.domain.events import (
     Chunk,
     Event,
     Result,
+    Status,
 )
 from dd_harness.domain.failure import Failure
 from dd_harness.upstream.agents_file import AgentEntry
@@ -35,6 +36,7 @@ from dd_harness.upstream.breaker import Breaker
 from dd_harness.upstream.discovery import Discovery, Endpoint, Link
 from dd_sdk.documents import DocumentError, Json
 
+T = TypeVar("T")
 Health = Literal["disabled", "unknown", "up", "down", "open", "half-open"]
 
 SIDE_CALL_S = 5.0
@@ -50,6 +52,8 @@ _REFUSALS = frozenset({-32700, -32600, -32601, -32602, -32001, -32004, -32005, -
 """The errors with which an agent turns a request away before it does anything."""
 _END_OF_STREAM_S = 0.05
 _FIRST_POLL_S, _SLOWEST_POLL_S = 0.002, 1.0
+_WORKERS = 16
+"""How often a poll is sent at most while the task is not found. Only one worker may know it."""
 _NOT_THE_AGENTS = REFUSED | LOST | {401}
 """Statuses that mean the same whatever error the body holds."""
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
@@ -92,7 +96,11 @@ def of_error(error: Exception) -> Fault:
         cause = error.cause if isinstance(error, DocumentError) else error
         detail = f"the agent's reply is unusable: {cause}"
         if isinstance(error, http.TooLarge):
-            detail += " (max_reply_bytes)"
+            detail = (
+                f"the agent's reply is over the cap of {error.cap} bytes, which leaves under "
+                f"{error.cap * 3 // 4} bytes for files, since they travel as base64; "
+                "raise max_reply_bytes in agents.yaml"
+            )
         return Fault("agent-error", detail, {"error": str(error)}, acted=True, healthy=None)
     if isinstance(error, http.NoCredentials):
         detail = "the harness cannot get a token for the agent"
@@ -160,8 +168,18 @@ class Client:
             self._headers["A2A-Extensions"] = _header_value(", ".join(extensions))
             if self._endpoint.dialect.version == "0.3":
                 self._headers["X-A2A-Extensions"] = self._headers["A2A-Extensions"]
-        follow = self._streamed if self._endpoint.card.can("streaming") else self._polled
-        return follow(params, call.repeatable)
+        if self._endpoint.streams and not call.follows:
+            return self._streamed(params, call.repeatable)
+        return self._polled(params, call)
+
+    async def poll(self, task_id: str | None) -> Event:
+        for _ in range(_WORKERS - 1):
+            try:
+                return self._event({"task": await self.ask("GetTask", {"id": task_id})})
+            except Fault as fault:
+                if (fault.failure.found or {}).get("code") != -32001:
+                    raise
+        return self._event({"task": await self.ask("GetTask", {"id": task_id})})
 
     async def ask(self, operation: str, params: Json, repeatable: bool = True) -> Any:
         """The result of one request. It is sent again where that is safe."""
@@ -193,17 +211,20 @@ class Client:
                 async with asyncio.timeout(_END_OF_STREAM_S):
                     await anext(results, None)
 
-    async def _polled(self, params: Json, repeatable: bool) -> AsyncGenerator[Event, None]:
-        # Only a task whose id is known can be cancelled, so ask for the id at once.
-        if "taskId" not in params["message"]:
+    async def _polled(self, params: Json, call: Call) -> AsyncGenerator[Event, None]:
+        # Such a caller may cancel, and only a task whose id is known can be cancelled.
+        if call.background and "taskId" not in call.message:
             params["configuration"]["returnImmediately"] = True
-        event = self._event(await self.ask("SendMessage", params, repeatable))
+        if call.follows:
+            event = await self.poll(call.message["taskId"])
+        else:
+            event = self._event(await self.ask("SendMessage", params, call.repeatable))
         pause = _FIRST_POLL_S
         while isinstance(event, Result) and self.state not in SETTLED:
             yield event
             await asyncio.sleep(pause)
             pause = min(pause * 1.5, _SLOWEST_POLL_S)
-            event = self._event({"task": await self.ask("GetTask", {"id": event.status.task_id})})
+            event = await self.poll(event.status.task_id)
         yield event
 
     def _event(self, result: object) -> Event:
@@ -370,6 +391,8 @@ class RemoteAgent:
 
         call.stopped.add_done_callback(stopped)
         passed = self._passed_on(call)
+        if call.follows:
+            passed = self._open_tasks.get(call.message["taskId"], passed)
         call.secrets.update(_secrets_in(passed))
         client = Client(self._link, endpoint, self.options.max_reply_bytes, passed, again)
         try:
@@ -393,6 +416,15 @@ class RemoteAgent:
                 call.stopped.remove_done_callback(stopped)
                 report(None)
 
+    async def status(self, task_id: str) -> Status | None:
+        """How one of its tasks stands, or `None` if it does not say."""
+        with suppress(AgentFailed):
+            if self._breaker.state != "open":
+                headers = self._open_tasks.get(task_id, {})
+                event = await self._aside(lambda client: client.poll(task_id), headers)
+                return event.status if isinstance(event, Result) else None
+        return None
+
     async def cancel(self, task_id: str) -> None:
         """Passes an open circuit, since it takes work off the agent."""
         await self._ask("CancelTask", {"id": task_id}, self._open_tasks.pop(task_id, {}))
@@ -414,6 +446,9 @@ class RemoteAgent:
         return endpoint
 
     async def _ask(self, operation: str, params: Json, headers: dict[str, str]) -> object:
+        return await self._aside(lambda client: client.ask(operation, params), headers)
+
+    async def _aside(self, ask: Callable[[Client], Awaitable[T]], headers: dict[str, str]) -> T:
         deadline = asyncio.get_running_loop().time() + SIDE_CALL_S
 
         async def again(attempt: int, wait_s: float) -> bool:
@@ -422,9 +457,7 @@ class RemoteAgent:
         try:
             async with asyncio.timeout_at(deadline):
                 endpoint, cap = await self._endpoint(), self.options.max_reply_bytes
-                return await Client(self._link, endpoint, cap, headers, again).ask(
-                    operation, params
-                )
+                return await ask(Client(self._link, endpoint, cap, headers, again))
         except TimeoutError:
             raise AgentFailed("agent-timeout", f"no answer within {SIDE_CALL_S:g} s") from None
 

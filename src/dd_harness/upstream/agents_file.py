@@ -80,6 +80,8 @@ class AgentEntry(AgentOptions):
     """Where to call the agent, whatever address its card gives."""
     allow_origins: tuple[HttpUrl, ...] = ()
     """Other origins on which the agent's card may place its endpoint."""
+    streaming: bool = True
+    """Ask for a stream if its card offers one."""
     max_reply_bytes: int = Field(16 * 2**20, ge=1024, le=2**28)
     card_refresh_s: float = Field(60, gt=0, le=86400)
     card_grace_s: float = Field(300, ge=0, le=86400)

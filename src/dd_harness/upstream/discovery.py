@@ -99,6 +99,7 @@ class Endpoint:
     url: str
     dialect: Dialect
     tenant: str | None
+    streams: bool
 
 
 class _NotServed(Exception):
@@ -204,7 +205,8 @@ class Discovery:
                     except BadCard as error:
                         refusal = refusal or error
                     else:
-                        return Endpoint(card, url, dialect, offered.get("tenant"))
+                        streams = self._entry.streaming and card.can("streaming")
+                        return Endpoint(card, url, dialect, offered.get("tenant"), streams)
         raise refusal or BadCard("it offers neither JSON-RPC nor HTTP+JSON, in A2A 1.0 or 0.3")
 
     def _permitted(self, offered: str) -> str:

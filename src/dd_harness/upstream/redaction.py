@@ -8,10 +8,11 @@ from base64 import b64encode
 from collections import OrderedDict
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Literal, TypeVar
 
 from dd_harness.base.scrub import REMOVED, could_begin, scrub
-from dd_harness.domain.answer import bytes_of
+from dd_harness.domain.answer import bytes_of, is_aside
 from dd_harness.domain.events import Chunk, Status
 from dd_harness.domain.failure import Failure
 from dd_sdk.documents import Json
@@ -36,18 +37,20 @@ def scrubbed(said: T, secrets: Collection[str]) -> T:
 
 @dataclass(eq=False)
 class _Piece:
-    """The text of one change, or the bytes of its files read as Latin-1."""
+    """The text of neighbouring parts of a change, or the bytes of their files read as Latin-1."""
 
     of: _Field
     text: str
     number: int
+    among: slice
+    """Which of the change's parts."""
     cuts: set[tuple[int, int, str]] = field(default_factory=set)
     """Spans of the text, each with what stands in its place."""
 
     def parts(self, given: list[Json]) -> list[Json]:
         cuts = sorted(self.cuts, key=lambda cut: (cut[0], -cut[1], cut[2]), reverse=True)
         parts, done, limit = [], 0, 0
-        for part in given:
+        for part in given[self.among]:
             limit += len(_content(part, self.of))
             kept = []
             while cuts and cuts[-1][0] < limit:
@@ -59,7 +62,7 @@ class _Piece:
             if self.of == "raw":
                 text = b64encode(text.encode("latin-1")).decode()
             parts.append({**part, self.of: text} if self.of in part else part)
-        return parts
+        return [*given[: self.among.start], *parts, *given[self.among.stop :]]
 
 
 _Tail = list[tuple[_Piece, int]]
@@ -89,7 +92,7 @@ class Pieces:
             own = "artifact", change.artifact["artifactId"]
             pieces = self._take(change.artifact, (), ("artifacts",), own)
         elif change.message:
-            if change.message != self._latest[0]:  # a polled agent shows it again
+            if change.anew or change.message != self._latest[0]:  # a poll shows it again
                 self._latest = change.message, self._take(change.message, (), ("messages",))
             pieces = self._latest[1]
         else:
@@ -111,13 +114,20 @@ class Pieces:
         return [_cleaned(change, pieces, self._secrets) for change, pieces in waiting]
 
     def _take(self, holder: Json, *sequences: tuple[str, ...]) -> list[_Piece]:
-        """Texts and files run on separately, so that neither interrupts a secret in the other."""
-        pieces = []
-        for of in _FIELDS:
-            if text := "".join(_content(part, of) for part in holder["parts"]):
-                self._count += 1
-                pieces.append(piece := _Piece(of, text, self._count))
-                self._read(piece, *((of, *sequence) for sequence in sequences))
+        """Texts and files run on separately, so that neither interrupts a secret in the other.
+
+        So do thoughts and the answer, beside running on together.
+        """
+        pieces, end = [], 0
+        for aside, group in groupby(holder["parts"], is_aside):
+            parts, start = list(group), end
+            end += len(parts)
+            own = "asides" if aside else "answer", *sequences[-1]
+            for of in _FIELDS:
+                if text := "".join(_content(part, of) for part in parts):
+                    self._count += 1
+                    pieces.append(piece := _Piece(of, text, self._count, slice(start, end)))
+                    self._read(piece, *((of, *one) for one in (*sequences, own[:1], own)))
         return pieces
 
     def _read(self, piece: _Piece, *sequences: tuple[str, ...]) -> None:

@@ -97,10 +97,11 @@ _STATUS_NAMES = {
     409: "FAILED_PRECONDITION",
     429: "RESOURCE_EXHAUSTED",
     500: "INTERNAL",
-    502: "INTERNAL",
     503: "UNAVAILABLE",
 }
-_PRECONDITIONS = frozenset({-32003, -32004, -32007, -32008, -32009})
+_STATUSES = {-32002: 400, -32005: 400, -32006: 500}
+"""Where A2A 1.0.1 (5.4) gives an error another status than the harness's own routes do."""
+_PRECONDITIONS = frozenset({-32002, -32003, -32004, -32007, -32008, -32009})
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,7 @@ class HttpJson:
 
     async def answer(self, request: Request) -> Response:
         path = "/" + request.path_params["path"]
-        major = "0" if path.startswith("/v1/") else "1"
+        major, operation = "0" if path.startswith("/v1/") else "1", None
         try:
             visit = replace(await self.visitor(request), dialect=("HTTP+JSON", major))
             check_version(request)
@@ -121,15 +122,16 @@ class HttpJson:
                 params,
                 visit,
                 wrap=lambda result: result,
-                on_error=lambda refused: _http_error(refused, major),
+                on_error=lambda refused: _http_error(refused, _status(refused), major),
             )
         except Exception as error:
             refused = refusal_of(error)
         if refused.status == 401:
             return http.problem_response(refused)
-        return http.json_response(
-            _http_error(refused, major), refused.status, http.refusal_headers(refused)
-        )
+        # 415 remains for a body that is not JSON, which is HTTP's matter and no operation's.
+        status = _status(refused) if operation else refused.status
+        body = _http_error(refused, status, major)
+        return http.json_response(body, status, http.refusal_headers(refused))
 
     async def _asked(self, request: Request, major: str, path: str) -> tuple[str, Json]:
         found = REST[major].find(request.method, path)
@@ -151,10 +153,14 @@ def _query(request: Request) -> Json:
     return given
 
 
-def _http_error(refused: Refused, major: str) -> Json:
+def _status(refused: Refused) -> int:
+    return _STATUSES.get(PROBLEMS[refused.slug].rpc, refused.status)
+
+
+def _http_error(refused: Refused, code: int, major: str) -> Json:
     kind = PROBLEMS[refused.slug]
     otherwise = "FAILED_PRECONDITION" if kind.rpc in _PRECONDITIONS else "INVALID_ARGUMENT"
-    status = {"code": refused.status, "status": _STATUS_NAMES.get(refused.status, otherwise)}
+    status = {"code": code, "status": _STATUS_NAMES.get(code, otherwise)}
     error: Json = {"error": {**status, "message": refused.detail, "details": [error_info(refused)]}}
     if major == "0":  # where the clients of 0.3 look
         error |= {"type": error_type(kind.rpc), "code": kind.rpc, "message": refused.detail}

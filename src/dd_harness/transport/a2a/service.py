@@ -55,6 +55,8 @@ async def read_message(snapshot: Snapshot, params: Json, visit: Visit) -> tuple[
     options: Json = {}
     if visit.agent is None:
         asked = _addressed(message)
+        if isinstance(text := asked.get("input"), str):
+            asked = asked | {"input": _as_input(text, await _card(snapshot, asked["agent_id"]))}
     else:
         card = await _card(snapshot, visit.agent)
         _check_required(card, extensions := visit.extensions)
@@ -102,7 +104,16 @@ def _input(message: Json, card: Card | None) -> object:
     if card and card.spec and (data := _only_data(message)) is not None:
         del message["parts"]
         return data if "schema_class" in data else data.get("input")
-    return {"schema_class": "Message", "message_text": text_of(message["parts"])}
+    only_text = all("text" in part for part in message["parts"])
+    document = _as_input(text_of(message["parts"]), card if only_text else None)
+    if document["schema_class"] != "Message":
+        del message["parts"]
+    return document
+
+
+def _as_input(text: str, card: Card | None) -> Json:
+    """Text that fits no input stays a `Message`, and the run says what the agent accepts."""
+    return (card and card.input_for(text)) or {"schema_class": "Message", "message_text": text}
 
 
 def _only_data(message: Json) -> Json | None:
@@ -288,7 +299,9 @@ class Service:
                 sending.push.watch(update)
             updates.put_nowait(update)
 
-        request = replace(sending.request, early=visit.direct)
+        request = replace(
+            sending.request, early=visit.direct, background=sending.at_once and bool(patience_s)
+        )
         work = asyncio.create_task(self._invoke(request, visit, watch))
         work.add_done_callback(lambda _: updates.put_nowait(None))
         narrator, told = Narrator(self._store, visit.direct, history_length), False

@@ -9,7 +9,7 @@ from dd_harness.conductor.harness import Harness
 from dd_harness.conductor.relay import Tail
 from dd_harness.conductor.run import Began, Progress, Update
 from dd_harness.domain.a2a import WIRE_STATES
-from dd_harness.domain.answer import Output
+from dd_harness.domain.answer import Output, untold
 from dd_harness.domain.events import Chunk, Status
 from dd_harness.ledger.record import WAITING, WORKING, Record
 from dd_harness.ledger.store import Query, Reader
@@ -31,7 +31,8 @@ def task_of(
         state = "failed"
     ours = _our_message(run, own)
     said = output.history if own and not ours else output.messages
-    history = [*run.earlier.get("history", ()), run.message, *said]
+    asked = None if run.request and run.request.get("follows") else run.message
+    history = [*run.earlier.get("history", ()), asked, *said]
     task: Json = {
         "id": run.task_id,
         "contextId": run.context_id,
@@ -110,10 +111,9 @@ class Narrator:
                 self._run = run
                 return [reply] if "message" in reply else self.opening()
         events, task = self.opening(), task_of(run, self._direct)
-        told = {message["messageId"] for message in self._shown.messages}
         held = run.output.history if run.output and self._direct else []
         changes: list[Status | Chunk] = [
-            *(Status(WORKING, message) for message in held if message["messageId"] not in told),
+            *(Status(WORKING, m, anew=True) for m in untold(held, self._shown.messages)),
             *(Chunk(a, last=True) for a in task.get("artifacts", ()) if not self._shown.holds(a)),
         ]
         for change in changes:
