@@ -19,6 +19,7 @@ AGENTS = (
     dd_agents.depositor,
     dd_agents.careless_advisor,
     dd_agents.withdrawer,
+    dd_agents.hasty_advisor,
 )
 """In the order of their ports in agents.yaml."""
 
@@ -26,7 +27,7 @@ AGENTS = (
 def main() -> None:
     parser = argparse.ArgumentParser(
         "python -m dd_agents",
-        description="Serve a reference agent or, with no name, all five on consecutive ports.",
+        description="Serve a reference agent or, with no name, all of them on consecutive ports.",
         epilog="Deposits go under $DEPOSITS_DIR (default: ./deposits).",
     )
     parser.add_argument("name", nargs="?", choices=[agent.name for agent in AGENTS])

@@ -1,4 +1,4 @@
-"""The licence advisor, and its careless twin."""
+"""The licence advisor, and two twins that exist to be caught."""
 
 import asyncio
 import os
@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from dd_agents.licences.matching import Mention, mentions
 from dd_agents.licences.names import resembling, successors
 from dd_agents.licences.table import SNAPSHOT_REF, records
-from dd_sdk import Answer, GrantError, Grounded, Reference, Run, abstain, agent
+from dd_sdk import Answer, GrantError, Grounded, Reference, Run, abstain, agent, from_record
 
 MAX_CANDIDATES = 8
 MODEL_VARIABLE = "DD_ADVISOR_MODEL"
@@ -23,12 +23,12 @@ class Question(BaseModel):
 
 
 class Licence(BaseModel):
-    spdx_id: str
-    name: str
-    url: str
-    osi_approved: bool
-    fsf_libre: bool
-    deprecated: bool
+    spdx_id: str = from_record("id")
+    name: str = from_record("name")
+    url: str = from_record("reference")
+    osi_approved: bool = from_record("osi_approved")
+    fsf_libre: bool = from_record("fsf_libre")
+    deprecated: bool = from_record("deprecated_id")
     matched: str = Field(description="The words of the question that name this licence.")
     notes: list[str] = []
 
@@ -37,7 +37,7 @@ class Advice(Grounded):
     licences: list[Licence]
     explanation: str | None = Field(
         None,
-        description="Written by a model, where one is set. Nothing checks it.",
+        description="Written by a model, where one is set.",
         exclude_if=lambda value: value is None,
     )
 
@@ -104,6 +104,17 @@ async def _read(mention: Mention, run: Run) -> tuple[Licence, Reference]:
 def _offer(ids: Sequence[str]) -> str:
     more = f" and {len(ids) - MAX_CANDIDATES} more" if len(ids) > MAX_CANDIDATES else ""
     return f" Candidates: {', '.join(ids[:MAX_CANDIDATES])}{more}." if ids else ""
+
+
+@agent("hasty-advisor", grounding_mode="retrieval", emits=(Advice,))
+async def hasty_advisor(question: Question, run: Run) -> Answer:
+    """Cites a true record, and says something false about it. It exists to be caught."""
+    found = [mention for mention in mentions(question.text) if not mention.doubt]
+    if not found:
+        return abstain("I find no SPDX licence in this text.")
+    licence, reference = await _read(found[0], run)
+    statement = f"{licence.spdx_id} is the {licence.name}. It lapses after 25 years."
+    return Answer(Advice(licences=[licence], grounded_on=[reference]), statement)
 
 
 @agent("careless-advisor", grounding_mode="retrieval")

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -53,6 +53,7 @@ from dd_harness.settings import (
 from dd_harness.sources.library import Sources, file_hash
 from dd_harness.upstream.a2a import RemoteAgent
 from dd_harness.upstream.agents_file import load_agents
+from dd_harness.upstream.entailment import Entailment
 from dd_harness.upstream.local_agent import LocalAgent
 from dd_harness.upstream.models import Targets
 from dd_harness.upstream.tools import ToolServers
@@ -82,6 +83,7 @@ def build_harness(settings: Settings, agents: Iterable[dd_sdk.Agent | Agent] = (
     settings.check_in_effect()
     own = [LocalAgent(agent) if isinstance(agent, dd_sdk.Agent) else agent for agent in agents]
     settings.path("runs")
+    _claims_model(settings.claims_model)  # before the ledger is opened, since it may fail
     # A first start with a mistake in its files leaves no ledger. A later one takes the lock
     # first, so that nothing can be published between reading the ledger and serving.
     snapshot = None if has_ledger(settings) else live_snapshot(settings, own)
@@ -130,7 +132,12 @@ def assemble(
         _repeats=Repeats(store, live, settings.repeat_window_s, replicas),
         _opener=Opener(store, live, slots, exceptions, principal),
         _effects=partial(
-            LiveEffects, recorder=recorder, exceptions=exceptions, grants=grants, caller=caller
+            LiveEffects,
+            recorder=recorder,
+            exceptions=exceptions,
+            grants=grants,
+            caller=caller,
+            model=_claims_model(settings.claims_model),
         ),
         _caller=caller,
         _recorder=recorder,
@@ -172,6 +179,12 @@ def assemble(
     )
     tell_of_reviews(harness, settings.review_webhook, settings.harness_url)
     return harness
+
+
+@cache
+def _claims_model(name: str | None) -> Entailment | None:
+    """Loaded once in a process."""
+    return Entailment(name) if name else None
 
 
 def tell_of_reviews(harness: Harness, webhook: str | None, site_url: str | None) -> None:

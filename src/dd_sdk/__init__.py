@@ -7,7 +7,7 @@ from dd_sdk.lazy import exported
 if TYPE_CHECKING:
     from dd_sdk.authoring import Agent, agent
     from dd_sdk.client import AsyncClient, CallError, Client, Pending, Result
-    from dd_sdk.contract import Envelope, Evidence, Grounded, Reference
+    from dd_sdk.contract import Envelope, Evidence, Grounded, Reference, from_record
     from dd_sdk.grant import GrantError
     from dd_sdk.hashing import content_hash
     from dd_sdk.hosting import asgi_app, serve
@@ -27,6 +27,7 @@ else:  # importing one small module of the package must not load all the others
             "Evidence": "contract",
             "Grounded": "contract",
             "Reference": "contract",
+            "from_record": "contract",
             "GrantError": "grant",
             "content_hash": "hashing",
             "asgi_app": "hosting",
@@ -55,5 +56,6 @@ __all__ = [
     "agent",
     "asgi_app",
     "content_hash",
+    "from_record",
     "serve",
 ]

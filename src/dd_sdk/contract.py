@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 AGENT_SPEC = "urn:dd-harness:agent-spec:1"
 RESULT_ARTIFACT = "agent-result"
 ENVELOPE_ARTIFACT = "envelope"
+FROM_RECORD = "x-from-record"
 
 GroundingMode = Literal["retrieval", "input_only", "none", "delegation"]
 Status = Literal["succeeded", "abstained", "referred", "suspended", "failed"]
@@ -26,6 +27,16 @@ class Grounded(BaseModel):
     """A payload, or a part of one, that says what it rests on."""
 
     grounded_on: list[Reference]
+
+
+def from_record(field: str, **options: Any) -> Any:
+    """Declare that a payload's field is a copy of this field of a record that it cites.
+
+    `field` is a key, or a JSON Pointer. `options` are those of pydantic's `Field`.
+    """
+    pointer = field if field.startswith("/") else "/" + field.replace("~", "~0").replace("/", "~1")
+    extra = {**options.pop("json_schema_extra", {}), FROM_RECORD: pointer}
+    return Field(json_schema_extra=extra, **options)
 
 
 class Evidence(BaseModel):
@@ -101,11 +112,32 @@ class Judgement(_Open):
     status: Literal["passed", "objected", "unavailable"]
 
 
+class Claim(_Open):
+    """One sentence, at `start:end` of the string at `place`, beside the passage that it met."""
+
+    text: str
+    place: str
+    start: int
+    end: int
+    verdict: Literal["supported", "unsupported", "unclear", "unchecked"]
+    by: Literal["exact", "model"]
+    """A model's verdict is a judgement. The harness has not verified it."""
+    source_id: str | None = None
+    passage: str | None = None
+    cause: str | None = None
+    retrieval: str | None = None
+    """How the harness knows the passage: `witnessed`, `claimed` or `named`."""
+    score: float | None = None
+
+
 class Checks(_Open):
     grounding: list[Finding]
     sources: list[SourceCheck]
     guards: list[Judgement] = _empty(list)
     rules: list[dict[str, Any]] = _empty(list)
+    claims: list[Claim] = _empty(list)
+    claims_check: dict[str, Any] | None = None
+    """`mode`, `status`, `counts` and `model`. `None` where no sentence was looked at."""
 
 
 class ActingFor(_Open):

@@ -19,7 +19,7 @@ from dd_sdk.documents import Json
 from dd_sdk.hashing import content_hash
 
 LINTER, SOURCE_CHECK = "gate:grounding-linter", "gate:source-check"
-IDENTIFIERS, PRIVACY = "gate:identifiers", "gate:privacy"
+IDENTIFIERS, CLAIMS, PRIVACY = "gate:identifiers", "gate:claims", "gate:privacy"
 
 
 class Check(BaseModel):
@@ -100,7 +100,7 @@ class Known:
 
     @property
     def granted(self) -> bool:
-        return bool(self.spec or self.agent.options.grant)
+        return bool(self.spec or self.agent.options.grant or self.agent.options.key_value)
 
     def entry(self) -> Entry:
         terms, models = self.terms, self.snapshot.models
@@ -187,7 +187,7 @@ class Known:
         terms = self.terms
         if self.spec:
             mode = self.spec.grounding_mode
-            yield Check(by=LINTER, rules=["G0", "E1", *MODE_RULES[mode], "Q1"])
+            yield Check(by=LINTER, rules=["G0", "E1", *MODE_RULES[mode], "Q1", "F1"])
             if mode == "retrieval" or self.spec.params.get("passes_evidence"):
                 lenient = terms.unresolved == "warn"
                 yield Check(by=SOURCE_CHECK, rules=["S1", "S2"] if lenient else ["S1", "S2", "S3"])
@@ -198,6 +198,9 @@ class Known:
             yield Check(by=IDENTIFIERS, rules=["T1"], mode=terms.identifiers)
         if terms.model_call in ("none", "required"):
             yield Check(by="profile", rules=["M1"])
+        if terms.claims != "off" and (self.granted or self._watched()):
+            marks = terms.claims == "mark"
+            yield Check(by=CLAIMS, rules=["C1", "C2"], mode="observe" if marks else "enforce")
         yield from self._guards("output")
         if self.snapshot.profile.privacy.stored:
             yield Check(by=PRIVACY)
@@ -286,6 +289,7 @@ GATES = {
     LINTER: ("Checks a contract agent's account of its run.", "AgentResult", "Finding"),
     SOURCE_CHECK: ("Compares each cited record with its pinned copy.", "Evidence", "SourceCheck"),
     IDENTIFIERS: ("Looks up the identifiers in an agent's answer.", "Message", "Finding"),
+    CLAIMS: ("Compares each sentence with the run's evidence.", "Message", "Claim"),
     PRIVACY: ("Redacts or refuses personal data and secrets.", "Message", "Redactions"),
 }
 
@@ -295,16 +299,17 @@ def gate_entry(name: str, agents: list[Entry], snapshot: Snapshot) -> Entry:
     checked = [agent for agent in agents if name in agent.applied_layers]
     packs = {pack["sha256"]: pack for agent in checked for pack in agent.knowledge_packs}
     reads = {SOURCE_CHECK: "sha256", IDENTIFIERS: "id_pattern"}.get(name)
+    model_call: ModelCall = "optional" if name == CLAIMS else "none"
     privacy = snapshot.profile.privacy
     rules = {"external": privacy.external.actions, "stored": privacy.stored.actions}
     return Entry(
         name=name,
         kind="gate",
-        tier="deterministic",
+        tier="judgement" if name == CLAIMS else "deterministic",
         description=description,
         consumes=[consumes],
         emits=[emits],
-        logic_paths=[LogicPath(name=consumes, model_call="none", emits=[emits])],
+        logic_paths=[LogicPath(name=consumes, model_call=model_call, emits=[emits])],
         knowledge_packs=[pack for pack in packs.values() if reads and pack[reads]],
         logic_packs=[rules_pack(snapshot)],
         privacy_boundaries=rules if name == PRIVACY else {},

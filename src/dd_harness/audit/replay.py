@@ -1,7 +1,7 @@
 """Judges stored runs again and compares the decisions. It calls nobody and writes nothing."""
 
 import asyncio
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -12,6 +12,7 @@ from pydantic import SecretStr
 
 from dd_harness.base.errors import HarnessError
 from dd_harness.checks.case import Case, Standing
+from dd_harness.checks.claims import Pair
 from dd_harness.checks.decision import Answer, Decision
 from dd_harness.checks.policy import admit_request
 from dd_harness.checks.redaction import screen_request
@@ -24,7 +25,7 @@ from dd_harness.domain.failure import Failure, Referral
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.profile import GuardStage, Profile
 from dd_harness.domain.request import Request
-from dd_harness.ledger.kinds import DOCUMENT, INTENT, PAUSE, REFERRAL, Ending, Opening, Review
+from dd_harness.ledger.kinds import DOCUMENT, INTENT, PAUSE, REFERRAL, Ending, Judged, Opening, Review
 from dd_harness.ledger.manifests import ReleaseFiles
 from dd_harness.ledger.record import WORKING, Record, answer_in, opening_in
 from dd_harness.ledger.store import Reader
@@ -50,6 +51,8 @@ class Outcome:
     sources: list[Json] = field(default_factory=list)
     payload_hash: str | None = None
     """Of what is released."""
+    claims: dict[str, int] | None = None
+    """The count of each verdict. `None` where the claim checks did not run."""
 
 
 def as_recorded(attempt: "_Attempt") -> Outcome:
@@ -70,7 +73,12 @@ def as_recorded(attempt: "_Attempt") -> Outcome:
         withheld["findings"] if withheld else checks["grounding"],
         withheld["sources"] if withheld else checks["sources"],
         _hash(envelope.get("payload")),
+        _counts(checks.get("claims_check") or attempt.held.get("claims_check")),
     )
+
+
+def _counts(claims_check: Json | None) -> dict[str, int] | None:
+    return dict(claims_check.get("counts", {})) if claims_check else None
 
 
 def as_decided(decision: Decision) -> Outcome:
@@ -82,11 +90,14 @@ def as_decided(decision: Decision) -> Outcome:
     findings = [finding.in_full() for finding in decision.findings]
     sources = [record.source_check() for record in answer.records]
     payload_hash = None if stop else _hash(answer.payload)
-    return Outcome(outcome, why, decision.rulings, findings, sources, payload_hash)
+    counts = _counts(answer.verdicts.about if answer.verdicts else None)
+    return Outcome(outcome, why, decision.rulings, findings, sources, payload_hash, counts)
 
 
 def differences(recorded: Outcome, replayed: Outcome, *, exact: bool = True) -> list[str]:
     """Each way in which they disagree; without `exact`, only in the outcome. Wording is ignored."""
+    if recorded.claims is None or recorded.outcome in _FROM_OUTSIDE:  # as in older releases
+        replayed = replace(replayed, claims=recorded.claims)
     before, after = _verdicts(recorded), _verdicts(replayed)
     return [
         f"{what}: was {before[what] or 'none'}, is now {after[what] or 'none'}"
@@ -103,6 +114,7 @@ def _verdicts(decision: Outcome) -> dict[str, str]:
         "findings": ", ".join(sorted(f"{f['rule']} at {f['place']}" for f in decision.findings)),
         "sources": ", ".join(f"{s['source_id']} {s['status']}" for s in sources),
         "payload": decision.payload_hash or "",
+        "claims": ", ".join(f"{n} {v}" for v, n in sorted((decision.claims or {}).items()) if n),
     }
 
 
@@ -147,6 +159,10 @@ class _Attempt:
     ending: Ending | None = None
     """`None` where the attempt was cut off."""
     review: Review | None = None
+    held: Json = field(default_factory=dict)
+    """The answer that it left for a steward."""
+    judged: Judged | None = None
+    """What the claims model said of its answer, which an earlier attempt may have got."""
 
     def checks(self, name: str) -> list[Json]:
         return list(self.ending["envelope"]["checks"].get(name, ())) if self.ending else []
@@ -213,6 +229,14 @@ class _Recorded:
         if self._recorded.outcome == "agent-unavailable":  # it timed out waiting for its turn
             return Failure(self._recorded.outcome, self._recorded.why)
         raise _NoAnswer
+
+    async def judge(self, pairs: Mapping[str, Pair]) -> tuple[Judged | None, Failure | None]:
+        if (judged := self._attempt.judged) is None:
+            return None, None
+        if not pairs.keys() <= judged["scores"].keys():
+            raise _Unreplayable("the claims model never scored the passages that are now chosen")
+        self._notes.append("the claims model's scores are taken as recorded")
+        return judged, self._from_outside()
 
     def _from_outside(self) -> Failure | None:
         if self._recorded.outcome not in _FROM_OUTSIDE:
@@ -416,17 +440,20 @@ def _join_as_then(answer: Answer, ending: Ending) -> None:
 
 
 def _attempts(record: Record) -> Iterator[_Attempt]:
-    attempt = None
+    attempt, judged = None, None
     for entry in record.entries:
         if opening := opening_in(entry):
             if attempt:
                 yield attempt
-            attempt = _Attempt(opening, called=entry.kind == INTENT)
+            called = entry.kind == INTENT
+            attempt = _Attempt(opening, called, judged=None if called else judged)
         answer, referral = answer_in(entry), REFERRAL.of(entry)
         # A rejection or an expiry also writes a result, but takes no steps and so has no spans.
         if attempt and answer and answer.kind != PAUSE and answer.body and "spans" in answer.body:
             attempt.ending = answer.body
             attempt.review = referral.body["review"] if referral and referral.body else None
+            attempt.held = (referral.body["held"] or {}) if referral and referral.body else {}
+            attempt.judged = judged = answer.body.get("judged", attempt.judged)
     if attempt:
         yield attempt
 

@@ -58,6 +58,23 @@ def model_use_is_allowed(case: Case, answer: Answer) -> Iterator[Finding]:
         yield Finding("M1", ("spans",), "a model was called", "the profile allows this agent none")
 
 
+def evidence_for_guards(answer: Answer) -> list[Json]:
+    """What the envelope lists, with what the harness holds beside it and how it knows of each."""
+    if answer.account is None:
+        known = {record.key: record.known for record in answer.records}
+        return [
+            {"retrieval": known.get((item["source_id"], item["content_hash"]))} | item
+            for item in answer.listed
+        ]
+    records, listed = {record.key: record for record in answer.records}, []
+    for item in answer.listed:
+        if record := records.get((item["source_id"], item["content_hash"])):
+            own = {"content": record.content} if record.status == "verified" else {}
+            item = item | own | {"retrieval": record.known}
+        listed.append(item)
+    return listed + citations.listing_of([one for one in answer.evidence if one.kind == "tool"])
+
+
 def _of_contract(case: Case, spec: Spec, reply: Reply) -> Answer:
     account = _gave_up(reply.output.state) or read_account(
         case, spec, reply.output, reply.witnessed, reply.children

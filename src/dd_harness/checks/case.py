@@ -88,7 +88,9 @@ class Case:
         """Whether the profile has anything to say of this run's result."""
         if self.kind == "guard":
             return False
-        return self.terms.review_results or self.terms.review_referrals or any(self.result_rules())
+        terms = self.terms
+        refers = terms.review_results or terms.review_referrals or terms.claims == "refer"
+        return refers or any(self.result_rules())
 
     def result_rules(self) -> tuple[Rule, ...]:
         return self.profile.rules_for("result", self.agent_id)

@@ -42,6 +42,8 @@ class Verdicts:
     about: Json
     """The mode, the status, the counts and the model. It holds none of the agent's words."""
     judged: Judged | None = None
+    compared: Sequence[Evidence] = ()
+    """What the passages are from, once the privacy gate has been through it."""
 
     @property
     def checks(self) -> Json:

@@ -109,8 +109,11 @@ def admit_request(case: Case) -> Admission:
     return Admission(stop, ruling)
 
 
-def admit_result(case: Case, answer: Json) -> Admission:
-    ruling, grounds = apply_rules(case, "result", answer), {}
+def admit_result(case: Case, answer: Json, doubt: str | None = None) -> Admission:
+    """`doubt` is why the claim checks refer the answer, if they do."""
+    unchecked = {"claims": [], "claims_check": {"mode": case.terms.claims, "status": "not-run"}}
+    ruling = apply_rules(case, "result", unchecked | answer)
+    grounds = {"claims": f"The answer needs a steward: {doubt}."} if doubt else {}
     if ruling.denial:
         return Admission(replace(ruling.denial, acted=True), ruling)
     if case.terms.review_results:

@@ -4,18 +4,23 @@ import asyncio
 import base64
 import codecs
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import orjson
 
 from dd_harness.base.scrub import replaced
+from dd_harness.checks import claims
 from dd_harness.checks.citations import listing_of
 from dd_harness.checks.decision import Decision, Redactions
 from dd_harness.checks.privacy import Screened, screen, screen_parts
+from dd_harness.checks.verdicts import prose
 from dd_harness.domain.answer import Output, answer_text, bytes_of, rewritten, text_of
+from dd_harness.domain.card import pointer
+from dd_harness.domain.evidence import Evidence
 from dd_harness.domain.failure import Failure
 from dd_harness.domain.profile import Policy, Privacy
 from dd_harness.domain.request import Request
@@ -132,7 +137,12 @@ async def screen_request(privacy: Privacy, request: Request, external: bool) -> 
 
 async def screen_reply(decision: Decision, policy: Policy, where: str) -> None:
     """Screen all that the agent said, wherever the decision holds it. This may withhold it."""
-    await asyncio.to_thread(_screen_reply, decision, policy, where)
+
+    def work() -> None:
+        _screen_reply(decision, policy, where)
+        _screen_verdicts(decision, policy)
+
+    await asyncio.to_thread(work)
 
 
 def _screen_reply(decision: Decision, policy: Policy, where: str) -> None:
@@ -179,6 +189,71 @@ def _screen_reply(decision: Decision, policy: Policy, where: str) -> None:
     if not decision.withheld:
         barred = "be stored" if where == "stored" else "go to an external agent"
         decision.stop(counted.refusal("the answer", barred, acted=True))
+
+
+def _screen_verdicts(decision: Decision, policy: Policy) -> None:
+    """Each sentence is cut anew from the screened answer, and each passage from screened evidence.
+
+    A piece of either may hold a value without the key or the words by which the gate knows it.
+    """
+    answer, verdicts = decision.answer, decision.answer.verdicts
+    if verdicts is None or not verdicts.items:
+        return
+    texts = {pointer(path): text for path, text, _ in prose(decision.case, answer)}
+    items: list[Json] = []
+    for place, group in groupby(verdicts.items, lambda claim: claim["place"]):
+        if place not in texts:  # a key on the way to it was redacted
+            place = "/".join(screen(policy, place.split("/")).value)
+        items += _found_again(list(group), place, texts.get(place, ""), policy)
+    named, compared = {claim["source_id"] for claim in items}, []
+    for item in verdicts.compared or answer.evidence:
+        if item.source_id in named:
+            compared.append(clean := replace(item, content=screen(policy, item.content).value))
+            if clean.content is not item.content:
+                _compare_again([c for c in items if c["source_id"] == item.source_id], clean)
+    for claim in items:
+        claim |= screen(policy, {name: claim[name] for name in ("passage", "cause")}).value
+    # A score's key is a hash of the text, which would confirm a guess at what was redacted.
+    judged = None if decision.redactions.get("stored") else verdicts.judged
+    answer.verdicts = replace(verdicts, items=items, judged=judged, compared=compared)
+
+
+def _found_again(before: list[Json], place: str, text: str, policy: Policy) -> Iterator[Json]:
+    """The claims of one text. One that cannot be found lies between its neighbours."""
+    spans: list[tuple[int, int] | None] = []
+    done = shift = 0
+    for claim in before:
+        said, start = claim["text"], claim["start"] + shift
+        if start < done or not text.startswith(said, start):
+            said = screen(policy, said).value
+            start = text.find(said, done)
+        if start >= 0:
+            done = start + len(said)
+            shift = done - claim["end"]
+        spans.append((start, done) if start >= 0 else None)
+    end = 0
+    for at, (claim, span) in enumerate(zip(before, spans, strict=True)):
+        if span is None:
+            gap = text[end : next((one[0] for one in spans[at:] if one), len(text))]
+            span = end + len(gap) - len(gap.lstrip()), end + len(gap)
+        start, end = span
+        now = {"text": text[start:end], "place": place, "start": start, "end": end}
+        yield _unquoted(claim) | now if now["text"] != claim["text"] else claim | now
+
+
+def _compare_again(compared: list[Json], item: Evidence) -> None:
+    """Only the passages change. The verdicts are those of the agent's own words."""
+    texts = [claims.Text(str(at), c["text"], [item.source_id]) for at, c in enumerate(compared)]
+    passages = {one.place: one.passage for one in claims.check(texts, [item])}
+    for at, claim in enumerate(compared):
+        if (passage := passages.get(str(at))) != claim["passage"]:
+            claim |= _unquoted(claim) | {"passage": passage}
+
+
+def _unquoted(claim: Json) -> Json:
+    """The exact check's cause quotes a term, which may be part of what was redacted."""
+    quotes = (claim["verdict"], claim["by"]) == ("unsupported", "exact")
+    return claim | ({"cause": "a term or a name does not agree with the evidence"} if quotes else {})
 
 
 def _rehash(decision: Decision, policy: Policy) -> None:

@@ -1,10 +1,13 @@
 """What the pipeline does to the outside in a live run."""
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from typing import Any
 
 from dd_harness.checks.case import Case
+from dd_harness.checks.claims import Pair
 from dd_harness.conductor.calling import Caller
 from dd_harness.conductor.exceptions import Exceptions
 from dd_harness.conductor.grants import Grant, Grants, Invoke
@@ -15,6 +18,8 @@ from dd_harness.conductor.turns import takes_turns
 from dd_harness.domain.answer import Reply
 from dd_harness.domain.failure import Failure
 from dd_harness.domain.profile import GuardStage
+from dd_harness.ledger.kinds import Judged
+from dd_harness.upstream.entailment import Entailment
 from dd_sdk.documents import Json
 
 
@@ -30,6 +35,7 @@ class LiveEffects:
         exceptions: Exceptions,
         grants: Grants,
         caller: Caller,
+        model: Entailment | None,
     ) -> None:
         self.held = run.held
         self._run = run
@@ -38,6 +44,7 @@ class LiveEffects:
         self._exceptions = exceptions
         self._grants = grants
         self._caller = caller
+        self._model = model
         self._grant: Grant | None = None
 
     def timing(self, step: str) -> AbstractContextManager[None]:
@@ -72,6 +79,22 @@ class LiveEffects:
             output, failure = await self._caller.call(run, grant, hold_stream)
         await self.aclose()
         return self._caller.reply_of(run, grant, output, failure)
+
+    async def judge(self, pairs: Mapping[str, Pair]) -> tuple[Judged | None, Failure | None]:
+        run, model = self._run, self._model
+        if model is None:
+            return None, None
+        scoring = asyncio.ensure_future(model.score(pairs))
+        try:
+            with run.trace.step("claims model"):
+                either: list[asyncio.Future[Any]] = [scoring, run.stopped]
+                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            given = scoring.result() if scoring.done() else {}
+        finally:
+            scoring.cancel()
+        scores = {key: given.get(key) for key in pairs}
+        stopped = run.stopped.result() if run.stopped.done() else None
+        return {"name": model.name, "digest": model.digest, "scores": scores}, stopped
 
     async def aclose(self) -> None:
         """End the grant, and the children that it made."""

@@ -87,15 +87,17 @@ def _failed(opening: Opening, failure: Failure, remark: str | None) -> Json:
 
 
 def _checks(decision: Decision) -> Json:
-    records = decision.answer.records
+    records, verdicts = decision.answer.records, decision.answer.verdicts
     if not decision.withheld:
         grounding = [finding.in_full() for finding in decision.findings]
-        return {"grounding": grounding, "sources": [record.source_check() for record in records]}
+        checks = {"grounding": grounding, "sources": [record.source_check() for record in records]}
+        return checks | (verdicts.checks if verdicts else {})
     spec = decision.case.spec
     declared = spec.emits.keys if spec else frozenset()
     return {
         "grounding": [finding.of_withheld(declared) for finding in decision.findings],
         "sources": [{"place": public_place(r.path, declared), "status": r.status} for r in records],
+        **({"claims_check": verdicts.about} if verdicts else {}),
     }
 
 

@@ -7,21 +7,22 @@ call agents and write the ledger. A replay's effects (`audit/replay.py`) read wh
 To add a check, write a function with `@check`, and list it in `RULES` or in `GATES`.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Protocol
 
-from dd_harness.checks import citations
-from dd_harness.checks.answers import account_is_sound, model_use_is_allowed, read_answer
+from dd_harness.checks import citations, claims, fields, verdicts
+from dd_harness.checks.answers import account_is_sound, evidence_for_guards, model_use_is_allowed, read_answer
 from dd_harness.checks.case import Case
-from dd_harness.checks.decision import Answer, Check, Decision, Redactions, Rule, check
+from dd_harness.checks.decision import Answer, Check, Decision, Redactions, Rule, Verdicts, check
 from dd_harness.checks.policy import Admission, admit_request, admit_result, tool_calls_of
 from dd_harness.checks.redaction import screen_failure, screen_reply
 from dd_harness.domain.answer import Reply
 from dd_harness.domain.failure import Failure
 from dd_harness.domain.finding import Finding
 from dd_harness.domain.profile import GuardStage
+from dd_harness.ledger.kinds import Judged
 from dd_sdk.documents import Json
 
 MAX_FINDINGS = 100
@@ -46,6 +47,9 @@ class Effects(Protocol):
 
     async def call(self, hold_stream: bool) -> Reply | Failure:
         """Ask the agent. A `Failure` means that it was not asked."""
+
+    async def judge(self, pairs: Mapping[str, claims.Pair]) -> tuple[Judged | None, Failure | None]:
+        """The claims model's scores, if there is a model, and whatever stopped the run meanwhile."""
 
 
 async def decide(case: Case, effects: Effects, redactions: Redactions) -> Decision:
@@ -119,6 +123,7 @@ RULES: tuple[Check[Rule], ...] = (
     account_is_sound,
     citations.quotes_occur,
     citations.records_are_pinned,
+    fields.fields_equal_their_records,
     citations.identifiers_exist,
     model_use_is_allowed,
 )
@@ -130,8 +135,13 @@ def _apply_rules(decision: Decision, reply: Reply) -> None:
     answer = decision.answer = read_answer(case, reply)
     findings = [found for rule in RULES if rule.applies(case) for found in rule.run(case, answer)]
     answer.evidence = citations.without_false_verification(answer, findings)
-    decision.findings = sorted(findings, key=lambda finding: finding.warning)[:MAX_FINDINGS]
+    answer.evidence = fields.without_false_verification(answer.evidence, findings)
     decision.failure, decision.withheld = answer.failure, answer.unusable
+    _act_on(decision, findings)
+
+
+def _act_on(decision: Decision, findings: list[Finding]) -> None:
+    decision.findings = sorted(findings, key=lambda finding: finding.warning)[:MAX_FINDINGS]
     if broken := [finding for finding in decision.findings if not finding.warning]:
         decision.stop(Failure("grounding-violation", _why_withheld(broken), acted=True))
 
@@ -143,6 +153,28 @@ def _why_withheld(broken: list[Finding]) -> str:
 
 
 @check(
+    applies=lambda case: case.kind != "guard" and case.terms.claims != "off",
+    holds_stream=lambda case: case.terms.claims != "mark",
+)
+async def claims_follow(decision: Decision, effects: Effects) -> None:
+    """Each sentence against the evidence. Under `refer`, `profile_on_result` acts on that."""
+    case, answer = decision.case, decision.answer
+    if decision.failure or not decision.reply:
+        return
+    if (held := decision.reply.checked) and "claims" in held:  # as the steward saw them
+        about = held["claims_check"] | {"mode": case.terms.claims}
+        answer.verdicts = Verdicts(held["claims"], about)
+    else:
+        reading, judged = await verdicts.read(case, answer), None
+        if reading.claims:
+            judged, stopped = await effects.judge(claims.pairs(reading.claims))
+            decision.stop(stopped and replace(stopped, acted=True))
+        answer.verdicts = verdicts.concluded(case, answer, reading, judged)
+    if case.terms.claims == "withhold" and not decision.failure:
+        _act_on(decision, [*decision.findings, *verdicts.faults(case, answer)])
+
+
+@check(
     applies=lambda case: case.guards("output"),
     holds_stream=lambda case: any(guard.mode == "enforce" for guard in case.guards("output")),
 )
@@ -150,6 +182,7 @@ async def guards_on_output(decision: Decision, effects: Effects) -> None:
     """Guards see all that the caller would, and only what has passed the rules."""
     if decision.reply and not decision.withheld:
         shown = {"input": decision.case.input, **decision.answer.released}
+        shown["evidence"] = evidence_for_guards(decision.answer)
         if decision.case.is_plain:
             shown["messages"] = decision.reply.output.history
         decision.stop(await _guard(decision, effects, "output", shown))
@@ -166,7 +199,10 @@ async def profile_on_result(decision: Decision, effects: Effects) -> None:
     if decision.reply and not decision.withheld:
         called = {**decision.case.standing.tool_calls, **decision.reply.tool_calls}
         said = decision.answer.all_said | {"tool_calls": tool_calls_of(called)}
-        await _apply_profile(decision, effects, lambda case: admit_result(case, said))
+        refers = decision.case.terms.claims == "refer"
+        fault = next(verdicts.faults(decision.case, decision.answer), None) if refers else None
+        doubt = fault.cause if fault else None
+        await _apply_profile(decision, effects, lambda case: admit_result(case, said, doubt))
 
 
 @check(applies=lambda case: case.answers_outward and case.profile.privacy.external)
@@ -183,6 +219,7 @@ async def privacy_for_ledger(decision: Decision, effects: Effects) -> None:
 
 
 GATES: tuple[Check[Callable[[Decision, Effects], Awaitable[None]]], ...] = (
+    claims_follow,
     guards_on_output,
     profile_on_result,
     privacy_for_parent,

@@ -8,7 +8,7 @@ from dd_sdk.documents import Json
 
 _OUR_KEYS = frozenset(
     {"payload", "evidence", "spans", "grounded_on", "quote", "schema_class"}
-    | {"artifacts", "messages", "metadata", "outcome", "statement"}
+    | {"artifacts", "messages", "metadata", "outcome", "statement", "message_text"}
 )
 
 

@@ -82,7 +82,8 @@ Stage = Literal["request", "result"]
 
 _FACTS = ("principal", "agent", "action_class", "input", "parts", "now", "parent", "tool_calls")
 _PRINCIPAL = ("id", "kind", "assurance", "tenant", "roles", "scopes", "app")
-FACTS = {"request": _FACTS, "result": (*_FACTS, "outcome", "payload", "evidence")}
+_OF_A_RESULT = ("outcome", "payload", "evidence", "claims", "claims_check")
+FACTS = {"request": _FACTS, "result": (*_FACTS, *_OF_A_RESULT)}
 
 
 class Window(Section):
@@ -119,7 +120,7 @@ class Rule(Section):
     """Unset: every agent."""
     when: str
     """CEL over principal, agent, action_class, input, parts, now, parent and tool_calls; on a
-    result also over outcome, payload and evidence."""
+    result also over outcome, payload, evidence, claims and claims_check."""
     then: Literal["allow", "deny", "refer"]
     """`refer` waits for a steward."""
     reason: Sentence
@@ -250,6 +251,8 @@ class Terms(Section):
     """What rule S3 does with a snapshot that is not pinned here."""
     identifiers: Literal["enforce", "observe", "off"] = "enforce"
     """What rule T1 does with a plain agent's invented identifier."""
+    claims: Literal["mark", "refer", "withhold", "off"] = "mark"
+    """What is done with an answer that has a sentence which its evidence does not support."""
     witnessed: bool = False
     """Only what the agent read through its grant counts as retrieved."""
     models: tuple[Name, ...] = ()
@@ -280,7 +283,7 @@ def _spelt_out(given: Any) -> Any:
 @lru_cache(maxsize=256)
 def _terms_of_tool(action_class: str) -> Terms:
     """A tool's result is evidence, so it is not checked against any."""
-    return Terms(action_class=action_class, sources=(), identifiers="off")
+    return Terms(action_class=action_class, sources=(), identifiers="off", claims="off")
 
 
 class Profile(Section):
