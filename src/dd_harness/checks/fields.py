@@ -101,9 +101,9 @@ class _Records:
             if best and most[0][0] in matching:
                 continue
             # Two names, or fields from two sources, cannot be of one record.
-            apart = times[field.pointer] > 1
-            sources = (self._records[at].snapshot_ref for at in matching)
-            if best and matching and (apart or any(ref != best.snapshot_ref for ref in sources)):
+            if matching and times[field.pointer] > 1:
+                continue
+            if best and any(_source(self._records[at]) != _source(best) for at in matching):
                 continue
             yield _finding(field, [best] if best else self._records)
 
@@ -113,6 +113,10 @@ class _Records:
             for at, record in enumerate(self._records):
                 having[canonical(_at(record.content, field.pointer))].add(at)
         return self._having[field.pointer].get(canonical(field.value), set())
+
+
+def _source(record: Evidence) -> str:
+    return record.snapshot_ref or record.source_id
 
 
 def _finding(field: Field, records: Sequence[Evidence]) -> Finding:
