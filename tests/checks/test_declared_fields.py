@@ -19,8 +19,8 @@ class Licence(BaseModel):
 
 
 class Answer(dd_sdk.Grounded):
-    licences: list[Licence] = []
-    names: list[Annotated[str, dd_sdk.from_record("name")]] = []
+    licences: tuple[Licence, ...] = ()
+    names: tuple[Annotated[str, dd_sdk.from_record("name")], ...] = ()
     older: str = dd_sdk.from_record("name", default="")
     newer: str = dd_sdk.from_record("name", default="")
 

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import asynccontextmanager
 
 import pytest
-from support.accounts import ask, citing, rules, say, the_input, account
+from support.accounts import account, ask, citing, rules, say, the_input
 from support.parts import make_conductor
 from support.stewards import ADA, SAM, Office, person, rule, slug
 
@@ -177,13 +177,11 @@ async def test_a_replay_takes_the_recorded_scores(tmp_path, model):
 )
 @pytest.mark.parametrize("why", ["no time", "too large"])
 async def test_what_could_not_be_checked_fails_closed(
-    tmp_path, model, monkeypatch, mode, status, why
+    tmp_path, model, mode, status, why
 ):
-    if why == "no time":
-        model.says = lambda sentence: None
-    else:
-        monkeypatch.setattr(verdicts, "MAX_PROSE", 10)
-    async with site_of(tmp_path, plain(TRUE), claims=mode, model="doubting") as site:
+    model.says = lambda sentence: None
+    said = TRUE if why == "no time" else TRUE + " " * verdicts.MAX_PROSE + TRUE
+    async with site_of(tmp_path, plain(said), claims=mode, model="doubting") as site:
         run = await site.call()
         assert (await replayed(site, run, tmp_path)).result == "same"
     assert run.envelope.outcome.status == status

@@ -25,7 +25,16 @@ from dd_harness.domain.failure import Failure, Referral
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.profile import GuardStage, Profile
 from dd_harness.domain.request import Request
-from dd_harness.ledger.kinds import DOCUMENT, INTENT, PAUSE, REFERRAL, Ending, Judged, Opening, Review
+from dd_harness.ledger.kinds import (
+    DOCUMENT,
+    INTENT,
+    PAUSE,
+    REFERRAL,
+    Ending,
+    Judged,
+    Opening,
+    Review,
+)
 from dd_harness.ledger.manifests import ReleaseFiles
 from dd_harness.ledger.record import WORKING, Record, answer_in, opening_in
 from dd_harness.ledger.store import Reader

@@ -121,7 +121,7 @@ def _succeeded(answer: Answer) -> bool:
 
 def _model_answered(answer: Answer) -> bool:
     chats = (span["attributes"] for span in answer.witnessed if span["name"] == "chat")
-    return any("error.type" not in chat for chat in chats)
+    return any(not chat.keys() & {"error.type", "dd.model.refused"} for chat in chats)
 
 
 def _gave_up(state: str) -> Failure | None:

@@ -59,7 +59,9 @@ def without_false_verification(
     evidence: Sequence[Evidence], findings: Sequence[Finding]
 ) -> list[Evidence]:
     """A record whose field was misstated is a `mismatch`."""
-    unlike = {name for f in findings if f.rule == "F1" and f.found for name in f.found["source_ids"]}
+    unlike = {
+        name for f in findings if f.rule == "F1" and f.found for name in f.found["source_ids"]
+    }
     return [
         replace(item, status="mismatch")
         if item.status == "verified" and item.source_id in unlike
@@ -77,7 +79,9 @@ def _cited(answer: Answer) -> dict[Path, "_Records"]:
     for ref in answer.account.references:
         if item := held.get(ref.key) or held.get((ref.source_id, None)):
             unpinned = item.status == "unresolved"
-            lists[ref.path[:-1]].append(replace(item, content=own.get(ref.key)) if unpinned else item)
+            lists[ref.path[:-1]].append(
+                replace(item, content=own.get(ref.key)) if unpinned else item
+            )
     return {path: _Records(records) for path, records in lists.items()}
 
 

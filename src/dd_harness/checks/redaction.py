@@ -253,7 +253,9 @@ def _compare_again(compared: list[Json], item: Evidence) -> None:
 def _unquoted(claim: Json) -> Json:
     """The exact check's cause quotes a term, which may be part of what was redacted."""
     quotes = (claim["verdict"], claim["by"]) == ("unsupported", "exact")
-    return claim | ({"cause": "a term or a name does not agree with the evidence"} if quotes else {})
+    return claim | (
+        {"cause": "a term or a name does not agree with the evidence"} if quotes else {}
+    )
 
 
 def _rehash(decision: Decision, policy: Policy) -> None:

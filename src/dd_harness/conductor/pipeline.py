@@ -13,7 +13,12 @@ from dataclasses import replace
 from typing import Protocol
 
 from dd_harness.checks import citations, claims, fields, verdicts
-from dd_harness.checks.answers import account_is_sound, evidence_for_guards, model_use_is_allowed, read_answer
+from dd_harness.checks.answers import (
+    account_is_sound,
+    evidence_for_guards,
+    model_use_is_allowed,
+    read_answer,
+)
 from dd_harness.checks.case import Case
 from dd_harness.checks.decision import Answer, Check, Decision, Redactions, Rule, Verdicts, check
 from dd_harness.checks.policy import Admission, admit_request, admit_result, tool_calls_of
@@ -49,7 +54,7 @@ class Effects(Protocol):
         """Ask the agent. A `Failure` means that it was not asked."""
 
     async def judge(self, pairs: Mapping[str, claims.Pair]) -> tuple[Judged | None, Failure | None]:
-        """The claims model's scores, if there is a model, and whatever stopped the run meanwhile."""
+        """The claims model's scores, if there is one, and whatever stopped the run meanwhile."""
 
 
 async def decide(case: Case, effects: Effects, redactions: Redactions) -> Decision:
