@@ -105,7 +105,8 @@ def as_decided(decision: Decision) -> Outcome:
 
 def differences(recorded: Outcome, replayed: Outcome, *, exact: bool = True) -> list[str]:
     """Each way in which they disagree; without `exact`, only in the outcome. Wording is ignored."""
-    if recorded.claims is None or recorded.outcome in _FROM_OUTSIDE:  # as in older releases
+    # Older releases checked no claims, and a steward's words replace those of an agent that refers.
+    if recorded.claims is None or recorded.outcome in (*_FROM_OUTSIDE, "referred"):
         replayed = replace(replayed, claims=recorded.claims)
     before, after = _verdicts(recorded), _verdicts(replayed)
     return [

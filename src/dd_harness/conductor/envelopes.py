@@ -21,7 +21,7 @@ from dd_sdk.documents import Json
 
 
 def of_decision(opening: Opening, run: Run, decision: Decision) -> Json:
-    outcome = decision.answer.outcome
+    outcome, checks = decision.answer.outcome, _checks(decision)
     if decision.failure:
         remark = None if decision.withheld else outcome.get("statement")
         answer = _failed(opening, decision.failure, remark)
@@ -30,7 +30,16 @@ def of_decision(opening: Opening, run: Run, decision: Decision) -> Json:
         decided = [review for review in reviews_of(run.entries) if review["stage"] == "result"]
         if decided and outcome["status"] == "referred":
             answer["outcome"]["statement"] = decided[-1]["reason"]
-    return _of_run(opening, run, decision, answer, _checks(decision))
+            checks |= _without_statement(checks) if checks.get("claims") else {}
+    return _of_run(opening, run, decision, answer, checks)
+
+
+def _without_statement(checks: Json) -> Json:
+    """The agent's statement was for the steward, so its sentences are not released either."""
+    kept = [claim for claim in checks["claims"] if claim["place"] != "/outcome/statement"]
+    about, given = checks["claims_check"], [claim["verdict"] for claim in kept]
+    counts = {verdict: given.count(verdict) for verdict in about["counts"]}
+    return {"claims": kept, "claims_check": about | {"counts": counts}}
 
 
 def of_referral(opening: Opening, run: Run, decision: Decision, referral: Referral) -> Json:
