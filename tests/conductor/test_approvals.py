@@ -63,7 +63,7 @@ async def test_an_approval_names_what_it_binds_and_serves_one_call(tmp_path, age
         done = await o.decide(run)
         (decision,) = done.envelope.reviews
         assert decision["binds"] == {
-            "terms_digest": content_hash(governing(o.profile, "agent", ADA)),
+            "terms_digest": content_hash(governing(o.profile, "agent", ADA, None)),
             "request_digest": say("hello").digest(),
             "agent_version": "1.0.0",
             "policy_digest": o.profile.digest,
