@@ -67,7 +67,7 @@ def _gaps(dataset: DatasetDescription) -> Iterator[tuple[str, str]]:
         yield "title", "This is a file name. Say what was measured, where and when."
     # Chinese and Japanese put no spaces between words, which are about two characters long.
     if len(re.findall(r"[\u3040-\u9fff]{1,2}|\S+", dataset.description)) < MIN_WORDS:
-        yield "description", f"Say in {MIN_WORDS} words or more what the data are and their origin."
+        yield "description", "Say at more length what the data are and their origin."
     for field in ("title", "description", "licence"):
         if left := _PLACEHOLDER.search(getattr(dataset, field)):
             yield field, f"Replace the placeholder {left[0]!r}."

@@ -24,7 +24,13 @@ FIELDS = {
     *("output_verification", "privacy_boundaries", "workflow", "prompt_sets", "knowledge_flow"),
     "model_fit",
 }
-GATES = ["gate:grounding-linter", "gate:source-check", "gate:identifiers", "gate:claims", "gate:privacy"]
+GATES = [
+    "gate:grounding-linter",
+    "gate:source-check",
+    "gate:identifiers",
+    "gate:claims",
+    "gate:privacy",
+]
 
 
 class Question(BaseModel):

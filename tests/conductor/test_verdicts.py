@@ -176,9 +176,7 @@ async def test_a_replay_takes_the_recorded_scores(tmp_path, model):
     ("mode", "status"), [("mark", "succeeded"), ("refer", "referred"), ("withhold", "failed")]
 )
 @pytest.mark.parametrize("why", ["no time", "too large"])
-async def test_what_could_not_be_checked_fails_closed(
-    tmp_path, model, mode, status, why
-):
+async def test_what_could_not_be_checked_fails_closed(tmp_path, model, mode, status, why):
     model.says = lambda sentence: None
     said = TRUE if why == "no time" else TRUE + " " * verdicts.MAX_PROSE + TRUE
     async with site_of(tmp_path, plain(said), claims=mode, model="doubting") as site:
@@ -279,4 +277,6 @@ async def test_the_hasty_advisor_is_caught_and_the_honest_one_is_not(tmp_path):
     assert hasty.checks.sources[0].status == "verified"
     caught = [(c.text, c.retrieval) for c in hasty.checks.claims if c.verdict == "unsupported"]
     assert caught == [("It lapses after 25 years.", "witnessed")]
-    assert honest.checks.claims_check["counts"]["unsupported"] == 0
+    assert [(c.place, c.verdict) for c in honest.checks.claims] == [
+        ("/outcome/statement", "unchecked")
+    ]

@@ -13,7 +13,7 @@ from dd_harness.checks.case import Case
 from dd_harness.checks.claims import Claim, Text
 from dd_harness.checks.decision import Answer, Verdicts
 from dd_harness.checks.fields import declared_in
-from dd_harness.domain.answer import all_text, answer_text, text_of
+from dd_harness.domain.answer import all_text, answer_text, strings_in, text_of
 from dd_harness.domain.card import Path, pointer
 from dd_harness.domain.evidence import Evidence
 from dd_harness.domain.finding import Finding
@@ -94,12 +94,19 @@ async def read(case: Case, answer: Answer) -> Reading:
 
     def work() -> Reading:
         evidence = [_without_unsupported(item) for item in answer.evidence]
-        found = claims.check([*texts, cited], evidence, question)
+        asked = "\n".join(strings_in(case.input)) if answer.account else ""
+        own = [text for text in texts if not _is_echo(text.text, asked)]
+        found = claims.check([*own, cited], evidence, question)
         # Notes on progress are no answer, so a model would find each of them unsupported.
         kept = (one for one in found if one.place != ON_THE_WAY or one.verdict == "unsupported")
         return Reading("checked", list(kept))
 
     return work() if said + given <= _ON_THE_LOOP else await asyncio.to_thread(work)
+
+
+def _is_echo(text: str, asked: str) -> bool:
+    """A few of the caller's own words, such as the query that was searched for, claim nothing."""
+    return text.count(" ") < 5 and not text.endswith((".", "!")) and text in asked
 
 
 def _question(case: Case) -> str:
