@@ -18,7 +18,7 @@ from dd_harness.domain.card import Path
 from dd_harness.domain.evidence import Evidence, Known
 from dd_harness.domain.finding import Finding
 from dd_harness.ledger.view import OF_CONTENT
-from dd_harness.sources.table import Source
+from dd_harness.sources.table import Name, Source
 from dd_sdk.documents import Json
 from dd_sdk.hashing import content_hash
 
@@ -54,8 +54,9 @@ def records_named(case: Case, answer: Answer) -> list[Evidence]:
     known, named = {item.source_id for item in answer.evidence}, []
     for mention in answer.mentions:
         name, ref = mention.identifier, mention.snapshot_ref
-        source = None if name in known else case.sources.get(ref)
-        if source and (pinned := source.get(name)):
+        source = case.sources.get(ref)
+        if source and (pinned := source.named(name)) and pinned.source_id not in known:
+            known.add(name := pinned.source_id)
             content = pinned.content if case.may_read(source.pin.scope) else None
             named.append(Evidence("record", name, content, "named", pinned.content_hash, ref))
     return named
@@ -173,7 +174,7 @@ _NEXT_SENTENCE = re.compile(r"[.:!?]?[A-Z][a-z]")
 
 def watched(case: Case) -> list[Source]:
     """The sources whose identifiers are looked for in this agent's answers."""
-    return [] if case.terms.identifiers == "off" else [s for s in case.sources if s.pattern]
+    return [s for s in case.sources if s.pin.is_watched and case.terms.identifiers != "off"]
 
 
 def mentions_in_output(case: Case, output: Output, records: Sequence[Evidence]) -> list[Mention]:
@@ -204,20 +205,27 @@ def _mentions(case: Case, released: Texts, records: Sequence[Evidence]) -> list[
         return []
     said = [text for message in case.said for text in readable(message, "\n")]
     said += strings_in([case.input, *(record.content for record in records)], keys=True)
-    echoed = {found for found, _ in _matches(said, patterned)}
+    echoes = {name for name, _ in _matches(said, patterned)}
+    spellings = {name.key or name.said for name in echoes}
+    folded = {name.said.lower() for name in echoes}
+    loose = {name.said.lower() for name in echoes if name.any_case}
     places: dict[str, Path] = {}
     holders: dict[str, str] = {}
+    echoed: set[str] = set()
     for path, texts in released:
-        for identifier, source in _matches(texts, patterned):
-            places.setdefault(identifier, path)
-            if identifier not in holders and source.get(identifier):
-                holders[identifier] = source.pin.snapshot_refs[0]
+        for name, source in dict.fromkeys(_matches(texts, patterned)):
+            places.setdefault(name.said, path)
+            if name.said not in holders and source.holds(name):
+                holders[name.said] = source.pin.snapshot_refs[0]
+            in_any_case = folded if name.any_case else loose
+            if (name.key or name.said) in spellings or name.said.lower() in in_any_case:
+                echoed.add(name.said)
     return [Mention(path, name, holders.get(name), name in echoed) for name, path in places.items()]
 
 
 @check(applies=watched, holds_stream=lambda case: case.terms.identifiers == "enforce")
 def identifiers_exist(case: Case, answer: Answer) -> Iterator[Finding]:
-    """T1: an identifier that fits a source's pattern is in that source."""
+    """T1: an identifier of a source's pattern or schemes is in that source."""
     cause = "it names an identifier that is not in the pinned source"
     remedy = "have the agent look identifiers up, or pin a newer copy of the source"
     observed = case.terms.identifiers == "observe"
@@ -260,28 +268,35 @@ def _output_texts(output: Output) -> Texts:
         yield ("artifacts", position), _all_of(artifact, "")
     for position, message in enumerate(output.messages):
         yield ("messages", position), _all_of(message, "\n")
-    yield ("metadata",), strings_in(output.metadata, keys=True)
+    yield ("metadata",), strings_in(_unlabelled(output.metadata), keys=True)
     yield _ACROSS_PIECES, readings(output)
 
 
 def _all_of(holder: Json, between: str) -> Iterator[str]:
     """With the fields that A2A does not define, since they are passed on too."""
+    labelled = holder.keys() & {"metadata", "extensions"}
+    holder = holder | {name: _unlabelled(holder[name]) for name in labelled}
     yield from readable(holder, between)
     yield from strings_in([v for name, v in holder.items() if name not in _FRAME], keys=True)
 
 
-def _forms(text: str) -> Iterator[str]:
-    yield text
-    if "%" in text:  # a DOI in a link
-        yield unquote(text)
-    if "\0" in text:  # a file in UTF-16
-        yield text.replace("\0", "")
+def _unlabelled(value: Any) -> Any:
+    """A2A names extensions and their metadata by URI. Those are no links, but are still read."""
+
+    def label(name: Any) -> Any:
+        return name.replace("://", " ", 1).replace(" www.", " ") if isinstance(name, str) else name
+
+    if isinstance(value, dict):
+        return [[label(name), item] for name, item in value.items()]
+    return [label(name) for name in value] if isinstance(value, list) else value
 
 
-def _matches(texts: Iterable[str], sources: Sequence[Source]) -> Iterator[tuple[str, Source]]:
-    for text in (form for given in texts for form in _forms(given)):
-        opaque = _OPAQUE.fullmatch(text)
-        for source in sources:
-            for match in source.pattern.finditer(text) if source.pattern else ():
-                if not opaque or match[0] == text:
-                    yield match[0], source
+def _matches(texts: Iterable[str], sources: Sequence[Source]) -> Iterator[tuple[Name, Source]]:
+    for given in texts:
+        for text in dict.fromkeys((given, given.replace("\0", ""))):  # a file in UTF-16
+            opaque = _OPAQUE.fullmatch(text)
+            for source in sources:
+                names = [*source.ids_in(text), *source.identifiers_in(text)]
+                if "%" in text:  # an id in a link
+                    names += source.ids_in(unquote(text))
+                yield from ((name, source) for name in names if not opaque or name.said == text)

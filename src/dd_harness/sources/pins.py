@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import date
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, cast, get_args
 
 import yaml
 from pydantic import AfterValidator, Field, model_validator
@@ -19,9 +19,12 @@ from dd_harness.base.errors import ConfigError
 from dd_harness.base.files import replacing
 from dd_harness.base.text import Decoded, decode
 from dd_harness.base.urls import SecureUrl
+from dd_harness.domain.identifiers import Scheme
 from dd_sdk.documents import Json
 
-Format = Literal["jsonl", "json", "csv", "tsv", "xlsx", "yaml", "xml", "markdown", "text"]
+Format = Literal[
+    "jsonl", "json", "csv", "tsv", "xlsx", "yaml", "xml", "markdown", "text", "pdf", "docx", "html"
+]
 
 POSITION = "#"
 """In `id_from`, the record's position in the file."""
@@ -48,6 +51,13 @@ def _pattern(given: str) -> str:
     return given
 
 
+def _identifiers(given: str) -> str:
+    scheme, equals, field = (part.strip() for part in given.partition("="))
+    if scheme.lower() not in get_args(Scheme) or (equals and not field):
+        raise ValueError(f"give one of {', '.join(get_args(Scheme))}, or such as doi=FIELD")
+    return scheme.lower() + equals + field
+
+
 def _encoding(given: str) -> str:
     try:
         "a".encode(given)
@@ -69,6 +79,7 @@ class Reading(Section):
     format: Format | None = None
     encoding: Annotated[str, AfterValidator(_encoding)] | None = None
     member: str | None = None
+    exclude: tuple[str, ...] = ()
     key: str | None = None
     sheet: str | None = None
     delimiter: Annotated[str, AfterValidator(_delimiter)] | None = None
@@ -88,6 +99,8 @@ class Pin(Section):
     id_field: str = Field(min_length=1)
     sha256: Annotated[str, AfterValidator(_sha256)]
     id_pattern: Annotated[str, AfterValidator(_pattern)] | None = None
+    identifiers: tuple[Annotated[str, AfterValidator(_identifiers)], ...] = ()
+    """Each is a scheme, such as `doi`, or a scheme and the field that holds it: `doi=links.doi`."""
     origin: str | None = None
     licence: str | None = None
     date: str | None = None
@@ -97,6 +110,17 @@ class Pin(Section):
     tenants: tuple[str, ...] | None = Field(None, min_length=1)
     """The tenants to which it belongs. For any other it is not pinned. Unset: all share it."""
     read_as: Reading = Reading()
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether answers are searched for this source's identifiers."""
+        return bool(self.id_pattern or self.identifiers)
+
+    @property
+    def schemes(self) -> list[tuple[Scheme, str]]:
+        """Each scheme with its field, which is empty for any field."""
+        entries = (entry.partition("=") for entry in self.identifiers)
+        return [(cast(Scheme, scheme), field) for scheme, _, field in entries]
 
     def file(self, cache: Path) -> Path:
         """Where the pinned bytes are on this machine."""

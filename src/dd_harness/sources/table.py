@@ -1,8 +1,8 @@
 """One pinned file as a SQLite table on disk, with look-up by id and BM25 search.
 
-Records and queries are folded alike before FTS5 sees them. In scripts that put no spaces between
-words each character is a token and a query asks for neighbouring pairs, so that words of one and
-two characters are found, which a trigram index cannot do.
+Records and queries are folded alike before FTS5 sees them and stems their English words. In scripts
+that put no spaces between words each character is a token and a query asks for neighbouring pairs,
+so that words of one and two characters are found, which a trigram index cannot do.
 """
 
 import hashlib
@@ -19,17 +19,18 @@ from dataclasses import dataclass
 from datetime import date, datetime
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import orjson
 
 from dd_harness.base.errors import ConfigError, HarnessError
 from dd_harness.base.files import PRIVATE, private_directory, sync_directory
+from dd_harness.domain.identifiers import Scheme, identifiers_in, keys_in_value
 from dd_harness.sources.pins import Pin
 from dd_sdk.documents import DocumentError, Json, check_contract, parse
 from dd_sdk.hashing import canonical, content_hash
 
-SCHEMA = """CREATE VIRTUAL TABLE words USING fts5(text, content='', tokenize='ascii')"""
+SCHEMA = """CREATE VIRTUAL TABLE words USING fts5(text, content='', tokenize='porter ascii')"""
 
 MAX_QUERY_CHARACTERS = 2000
 MAX_TERMS = 32
@@ -112,7 +113,7 @@ MAX_RECORD_BYTES = 2**20
 MAX_HITS = 1000
 SEARCH_S = 10.0
 
-_VERSION = 2
+_VERSION = 3
 _CHECKSUM = slice(60, 64)
 """SQLite's `user_version`, the four bytes of its header that are the application's own."""
 
@@ -122,6 +123,8 @@ class SearchTooSlow(HarnessError):
         super().__init__(f"the search took over {SEARCH_S:g} s", "use fewer or rarer words")
 
 
+_BEFORE_A_DIGIT = re.compile(r"\D*(?=\d)")
+_LETTER = re.compile("[A-Za-z]")
 _RECENT, _RECENT_BYTES = 512, 4096
 """How many records, of at most what size, are kept at hand."""
 
@@ -140,12 +143,23 @@ class Pinned:
         return record
 
 
+class Name(NamedTuple):
+    """An identifier in a text."""
+
+    said: str
+    key: str
+    """The same for all its spellings. For a match of `id_pattern` it is empty."""
+    any_case: bool = False
+
+
 class Source:
     """The table is derived from the file, named for its pin, and can always be deleted."""
 
     def __init__(self, pin: Pin, cache: Path) -> None:
         self.pin = pin
         self.pattern = re.compile(pin.id_pattern) if pin.id_pattern else None
+        self._any_case = re.compile(pin.id_pattern, re.I) if pin.id_pattern else None
+        self._schemes = list(dict.fromkeys(scheme for scheme, _ in pin.schemes))
         path = _table(pin, cache)
         if not _is_whole(path):
             build_table(pin, cache, _records(pin, pin.file(cache)))
@@ -166,8 +180,50 @@ class Source:
                 self._recent[source_id] = found
         return found
 
+    def ids_in(self, text: str) -> Iterator[Name]:
+        """The matches of `id_pattern`, and those in other capitals that look like these ids.
+
+        These are the ones with a digit, before which they begin as some id does. So `[A-Z]+-\\d+`
+        finds `doc-7` among ids such as `DOC-1`, but not `top-10`.
+        """
+        if not self.pattern or not self._any_case:
+            return
+        exact = {match.start(): match[0] for match in self.pattern.finditer(text)}
+        yield from (Name(said, "", bool(self.pattern.flags & re.I)) for said in exact.values())
+        for match in self._any_case.finditer(text):
+            start, stem = match.start(), _BEFORE_A_DIGIT.match(match[0])
+            if stem and start not in exact and not _LETTER.match(text[start - 1 : start]):
+                first = _id_from(self._db, stem[0])
+                if first and first.lower().startswith(stem[0].lower()):
+                    yield Name(match[0], "", any_case=True)
+
+    def identifiers_in(self, text: str) -> Iterator[Name]:
+        """Those of the schemes that the pin lists."""
+        return (Name(*found) for s in self._schemes for found in identifiers_in(text, s))
+
+    def holds(self, name: Name) -> bool:
+        if name.key:
+            return bool(_holders(self._db, name.key))
+        return bool(self.get(name.said) or (name.any_case and self.named(name.said)))
+
+    def named(self, said: str) -> Pinned | None:
+        """The one record that has this id or identifier, in any spelling."""
+        return self._named(self._db, said)
+
+    def _named(self, db: sqlite3.Connection, said: str) -> Pinned | None:
+        if found := _get(db, said):
+            return found
+        if self.pattern and (first := _id_from(db, said)) and first.lower() == said.lower():
+            return _get(db, first)
+        for scheme in self._schemes if len(said) <= MAX_QUERY_CHARACTERS else ():
+            for key in keys_in_value(said, scheme):
+                holders = _holders(db, key)
+                if len(holders) == 1 or (holders and holders[0][0] < holders[1][0]):
+                    return _get(db, holders[0][1])
+        return None
+
     def search(self, query: str, limit: int) -> list[Pinned]:
-        """The best matches by BM25, after the record whose id is the query, if there is one.
+        """The best matches by BM25, after the record that the query names, if there is one.
 
         Any text is a query. It may be called from any thread, and ends within `SEARCH_S`, if need
         be with `SearchTooSlow`.
@@ -178,7 +234,7 @@ class Source:
             raise SearchTooSlow
         try:
             db.set_progress_handler(lambda: time.monotonic() > deadline, 20_000)
-            named = _get(db, query.strip())
+            named = self._named(db, query.strip())
             select = "SELECT id, content FROM records WHERE rowid = ?"
             rows = best_rows(db, query, limit)
             hits = [_pinned(*db.execute(select, (row,)).fetchone()) for row in rows]
@@ -237,6 +293,10 @@ def build_table(pin: Pin, cache: Path, records: Iterable[tuple[int, str, bytes]]
         with closing(scratch_database(partial)) as db, db:
             db.execute("CREATE TABLE records (id TEXT UNIQUE, line INTEGER, content BLOB)")
             db.execute(SCHEMA)
+            db.execute(
+                "CREATE TABLE names (key, rank, id, PRIMARY KEY (key, rank, id)) WITHOUT ROWID"
+            )
+            schemes, unseen = pin.schemes, set(pin.schemes)
             for row, (line, source_id, form) in enumerate(records, 1):
                 try:
                     db.execute("INSERT INTO records VALUES (?, ?, ?)", (source_id, line, form))
@@ -245,8 +305,19 @@ def build_table(pin: Pin, cache: Path, records: Iterable[tuple[int, str, bytes]]
                     first = db.execute(select, (source_id,)).fetchone()[0]
                     cause = f"the id {source_id!r} is also that of line {first}"
                     raise ConfigError(pin.file(cache), line, cause, "ids must differ") from None
-                words = words_of(orjson.loads(form))
-                db.execute("INSERT INTO words (rowid, text) VALUES (?, ?)", (row, words))
+                record = orjson.loads(form)
+                db.execute("INSERT INTO words (rowid, text) VALUES (?, ?)", (row, words_of(record)))
+                for scheme, field in schemes:
+                    names = [(*name, source_id) for name in _names(record, scheme, field)]
+                    if names:
+                        db.executemany("INSERT OR IGNORE INTO names VALUES (?, ?, ?)", names)
+                        unseen.discard((scheme, field))
+            for scheme, field in sorted(unseen):
+                if field:
+                    cause = f"no record of {pin.snapshot_refs[0]} has a {scheme} in {field!r}"
+                    raise HarnessError(cause, f"check the field's name, or give just {scheme}")
+            if pin.id_pattern:
+                db.execute("CREATE INDEX any_case ON records (id COLLATE NOCASE)")
         with partial.open("r+b") as file:
             checksum = _checksums(file)[1]
             file.seek(_CHECKSUM.start)
@@ -259,8 +330,43 @@ def build_table(pin: Pin, cache: Path, records: Iterable[tuple[int, str, bytes]]
         partial.unlink(missing_ok=True)
 
 
+def _names(record: Json, scheme: Scheme, field: str) -> Iterator[tuple[str, bool]]:
+    """Each key, and whether it is only mentioned in a longer text."""
+    for value in _values(_at(record, field) if field else record):
+        keys = keys_in_value(value, scheme)
+        yield from ((key, len(keys) > 1 or len(value) > len(key) + 24) for key in keys)
+
+
+def _at(value: Any, field: str) -> list[Any]:
+    """The values at a dotted path, through any lists on the way."""
+    if isinstance(value, list):
+        return [_at(item, field) for item in value]
+    if not isinstance(value, dict):
+        return []
+    first, _, rest = field.partition(".")
+    return [value[field]] if field in value else _at(value.get(first), rest)
+
+
+def _holders(db: sqlite3.Connection, key: str) -> list[tuple[int, str]]:
+    """The rank and id of the first two records that hold an identifier."""
+    select = "SELECT rank, id FROM names WHERE key = ? ORDER BY rank, id LIMIT 2"
+    return db.execute(select, (_storable(key),)).fetchall()
+
+
+def _id_from(db: sqlite3.Connection, start: str) -> str | None:
+    """The first id that does not sort before `start`, whatever its capitals."""
+    select = "SELECT id FROM records WHERE id >= ? COLLATE NOCASE ORDER BY id COLLATE NOCASE"
+    row = db.execute(f"{select} LIMIT 1", (_storable(start),)).fetchone()
+    return row[0] if row else None
+
+
+def _storable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
 def _table(pin: Pin, cache: Path) -> Path:
-    return cache / f"{content_hash([_VERSION, pin.sha256, pin.id_field])[:32]}.sqlite"
+    made_of = [_VERSION, pin.sha256, pin.id_field, bool(pin.id_pattern), list(pin.identifiers)]
+    return cache / f"{content_hash(made_of)[:32]}.sqlite"
 
 
 def _is_whole(path: Path) -> bool:

@@ -428,7 +428,7 @@ def _differences(path: str, golden: Any, found: Any) -> Iterator[Miss]:
 
 
 _FIRST_RUN = "<id 1>"
-_PIN_KEYS = {"snapshot_refs", "id_field", "id_pattern"}
+_PIN_KEYS = {"snapshot_refs", "id_field", "id_pattern", "identifiers"}
 _CALLERS = ("roles", "apps")
 """The keys of a profile that name people."""
 
@@ -512,10 +512,11 @@ def _used(record: Record, sources: Sources) -> Json:
     rewritten([record.ending.get("reply"), _spans(record)], texts.add)
     used: Json = {}
     for source in sources:
-        named = set(texts)
-        if pattern := source.pin.id_pattern:
-            named |= {m[0] for text in texts for m in re.finditer(pattern, text)}
-        found = (source.get(name) for name in sorted(named))
+        names = (n for text in texts for n in (*source.ids_in(text), *source.identifiers_in(text)))
+        named = (*map(source.get, sorted(texts)), *(source.named(n.said) for n in sorted(names)))
+        found = sorted({one for one in named if one}, key=lambda one: one.source_id)
         pin = source.pin.model_dump(mode="json", include=_PIN_KEYS, exclude_defaults=True)
-        used[source.pin.snapshot_refs[0]] = pin | {"records": [one.content for one in found if one]}
+        if source.pin.identifiers:  # without their fields, which these few records may all lack
+            pin["identifiers"] = sorted({scheme for scheme, _ in source.pin.schemes})
+        used[source.pin.snapshot_refs[0]] = pin | {"records": [one.content for one in found]}
     return used
