@@ -153,4 +153,6 @@ def test_a_link_in_a_folder_is_named(tmp_path):
     (folder := tmp_path / "docs").mkdir()
     (folder / "a.md").write_text("A")
     (folder / "b.md").symlink_to("a.md")
-    assert imported(tmp_path, "docs").notes == ["left out, being hidden or links: 'b.md'"]
+    with pytest.raises(HarnessError, match=r"links, which are not followed: 'b\.md'"):
+        imported(tmp_path, "docs")
+    assert imported(tmp_path, "docs", exclude=["b.md"]).records == 1

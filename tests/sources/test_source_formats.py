@@ -103,7 +103,7 @@ SAME = {
     "book.xlsx": workbook(Notes=[["About"]], Data=[["A title"], [], HEADER, *ROWS]),
     "table.csv.gz": gzip.compress(table().encode()),
     "lines.gz": gzip.compress(JSONL.encode()),
-    "table.zip": zipped({"a/x.csv": table(), "a/README.md": "# X", "__MACOSX/a/._x.csv": "\0"}),
+    "table.zip": zipped({"a/x.csv": table(), "a/Thumbs.db": "\0", "__MACOSX/a/._x.csv": "\0"}),
     "book.zip": zipped({"x.xlsx": workbook(Data=[HEADER, *ROWS])}),
     "pages.zip": zipped({f"{n}.json": json.dumps(r) for n, r in enumerate(RECORDS)}),
 }
@@ -152,7 +152,7 @@ BAD = {
     "damaged.xlsx": (zipped({"[Content_Types].xml": "<"}), "not a readable xlsx"),
     "cut.csv.gz": (gzip.compress(table().encode())[:-12], "cannot be unpacked"),
     "cut.zip": (zipped({"x.csv": table()})[:-30], "cannot be unpacked"),
-    "mixed.zip": (zipped({"a.csv": table(), "b.jsonl": JSONL}), "several formats.*--member"),
+    "mixed.zip": (zipped({"a.csv": table(), "b.jsonl": JSONL}), "duplicate id .*a.csv"),
     "absent.csv": (None, "cannot be read"),
 }
 
@@ -282,7 +282,8 @@ def test_a_folder_is_cut_at_headings_and_ids_outlive_edits(tmp_path):
     (tmp_path / "docs" / "notes.txt").write_text("\n\n".join(["word " * 150] * 4))
     (tmp_path / "docs" / "logo.png").write_bytes(b"\x89PNG\0")
     (guide := tmp_path / "docs" / "en" / "guide.md").write_text(GUIDE)
-    before = records(tmp_path, "docs")
+    before = records(tmp_path, "docs", exclude=["*.png"])
+    (tmp_path / "docs" / "logo.png").unlink()
     assert [record["id"] for record in before] == [
         "en/guide.md",
         "en/guide.md#install",

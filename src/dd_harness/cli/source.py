@@ -205,7 +205,7 @@ def show(
     lines = [
         f"{k:<14}{v}"
         for k, v in shown.items()
-        if v is not None and k not in ("snapshot_refs", "content")
+        if v not in (None, []) and k not in ("snapshot_refs", "content")
     ]
     if content := shown.get("content"):
         lines.append(orjson.dumps(content, option=orjson.OPT_INDENT_2).decode())
@@ -313,12 +313,19 @@ class Pinning:
     id_pattern: Annotated[
         str | None, _about("A regular expression that finds its ids in text.")
     ] = None
+    identifiers: Annotated[
+        list[str] | None,
+        _about("Check answers for its doi, orcid, ror, isbn or url; or doi=FIELD. Repeatable."),
+    ] = None
     format: Annotated[
         Format | None, _reading("The format, where the name does not say.", "--format")
     ] = None
     encoding: Annotated[str | None, _reading("Such as cp1250 or shift_jis.")] = None
     member: Annotated[
         str | None, _reading("The files to take from a zip or folder, such as *.xml.")
+    ] = None
+    exclude: Annotated[
+        list[str] | None, _reading("Files or folders to leave out, such as *.png. Repeatable.")
     ] = None
     key: Annotated[
         str | None, _reading("The key or XML element of the records, such as data.items.")

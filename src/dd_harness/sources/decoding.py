@@ -18,7 +18,9 @@ _MAX_SAMPLE = 2**24
 _ENDS_A_CHARACTER = re.compile(rb"[^\xd8-\xdb][\0-\x7f]")
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 _WHOLE_WORD = re.compile("[\udc80-\udcff]{4,}")
-_DECLARED = re.compile(rb"\s*<\?xml[^>]*\sencoding\s*=\s*[\"']([\w.-]+)")
+_DECLARED = re.compile(
+    rb"(?is)\s*(?:<\?xml[^>]*\sencoding|(?=<).*?<meta\s[^>]*charset)\s*=\s*[\"']?([\w.-]+)"
+)
 _BEYOND_ASCII = re.compile("[\x80-\udc7f\udd00-\U0010ffff]")
 
 
@@ -121,7 +123,7 @@ def whole_characters(file: BinaryIO, size: int) -> bytes:
 
 
 def _declared(head: bytes) -> str | None:
-    """The encoding that XML states, unless it is one that Windows-1252 is often called."""
+    """The encoding that XML or HTML states, unless it is one that Windows-1252 is often called."""
     found = _DECLARED.match(head)
     if not found:
         return None

@@ -3,8 +3,10 @@
 import gzip
 import hashlib
 import lzma
+import mmap
 import os
 import re
+import shlex
 import shutil
 import sqlite3
 import stat
@@ -25,8 +27,9 @@ from dd_harness.base.config import explain
 from dd_harness.base.errors import ConfigError, HarnessError
 from dd_harness.base.files import replacing, sync_directory
 from dd_harness.base.urls import without_query
-from dd_harness.sources.chunks import chunks
+from dd_harness.sources.chunks import chunks, document_sections, text_sections
 from dd_harness.sources.decoding import SavedFile
+from dd_harness.sources.documents import Documents
 from dd_harness.sources.library import download, file_hash
 from dd_harness.sources.pins import (
     POSITION,
@@ -57,12 +60,18 @@ _FORMATS: dict[str, Format] = {
     **dict.fromkeys((".xlsx", ".xlsm"), "xlsx"),
     **dict.fromkeys((".yaml", ".yml"), "yaml"),
     **dict.fromkeys((".md", ".markdown"), "markdown"),
+    **dict.fromkeys((".docx", ".docm", ".dotx"), "docx"),
+    **dict.fromkeys((".html", ".htm", ".xhtml"), "html"),
+    ".pdf": "pdf",
     ".xml": "xml",
     ".txt": "text",
 }
-_PROSE = ("markdown", "text")
-_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|notice|changelog|citation)\b", re.IGNORECASE)
-_SYSTEM_FILE = re.compile(r"(^|/)(\._|__MACOSX|~\$)")
+_TEXT = ("markdown", "text")
+_DATA = ("jsonl", "json", "csv", "tsv", "xlsx", "yaml", "xml")
+_SYSTEM_FILE = re.compile(r"(?i)(^|/)(\._|__MACOSX|~\$|(thumbs\.db|desktop\.ini)$)")
+_HTML = re.compile(
+    r"(?is)(<\?xml[^>]*>\s*)?(<!--((?!-->).)*-->\s*)*<(!doctype html|html|head|body)[\s>]"
+)
 _HIDDEN = (".", "__MACOSX", "~$")
 
 
@@ -85,9 +94,7 @@ class Unpacker:
 
     def parts(self, path: Path, shown: str) -> list[Part]:
         if path.is_dir():
-            own, others = _walk(path)
-            self._note_hidden(others)
-            names = self._choose(shown, own, in_folder=True)
+            names = self._choose(shown, *_walk(path))
             return [self._part(path / name, str(Path(shown, name)), name) for name in names]
         if not path.is_file():  # a pipe can be read only once
             with SavedFile(path, shown).binary() as pipe:
@@ -96,10 +103,10 @@ class Unpacker:
             if file.read(2) != b"PK" or file.read(2) not in (b"\3\4", b"\5\6"):
                 return [self._part(path, shown, Path(shown).name)]
         with _intact(shown), zipfile.ZipFile(path) as archive:
-            members = self._members(archive, shown)
-            if "[Content_Types].xml" in members:
-                return [Part(SavedFile(path, shown, notes=self._notes), "xlsx", shown)]
-            names = self._choose(shown, sorted(members), in_folder=False)
+            members, links = _members(archive, shown)
+            if _is_office(archive):
+                return [self._part(path, shown, Path(shown).name)]
+            names = self._choose(shown, sorted(members), links)
             # A zipped folder gives the ids that the folder gives.
             tops = {name.partition("/")[0] for name in members if not _is_hidden(name)}
             top = f"{tops.pop()}/" if len(tops) == 1 else ""
@@ -110,23 +117,6 @@ class Unpacker:
                 parts.append(self._part(copy, f"{shown}/{name}", name.removeprefix(top)))
             return parts
 
-    def _members(self, archive: zipfile.ZipFile, shown: str) -> dict[str, zipfile.ZipInfo]:
-        members: dict[str, zipfile.ZipInfo] = {}
-        links = []
-        for member in archive.infolist():
-            name = _member_name(member)
-            if stat.S_ISLNK(member.external_attr >> 16):
-                links.append(name)
-            elif not member.is_dir() and members.setdefault(name, member).CRC != member.CRC:
-                cause = f"holds two different files named {name!r}"
-                raise ConfigError(shown, None, cause, "unpack it, and keep the right one")
-        self._note_hidden(links)
-        return members
-
-    def _note_hidden(self, names: list[str]) -> None:
-        if names:
-            self._notes.append(f"left out, being hidden or links: {_some(sorted(names))}")
-
     def _part(self, path: Path, shown: str, name: str) -> Part:
         with SavedFile(path, shown).binary() as file:
             zipped = file.read(2) == b"\x1f\x8b"
@@ -135,22 +125,21 @@ class Unpacker:
                 path = self._copy(stream, shown)
         name = re.sub(r"(?i)\.gz$", "", unicodedata.normalize("NFC", name))
         saved = SavedFile(path, shown, self._reading.encoding, self._notes)
-        return Part(saved, self._reading.format or self._format(saved, _named_as(name)), name)
+        given, found = self._reading.format, _binary_format(saved)
+        if found and given and given != found:
+            raise saved.error(None, f"its format is {found}, not {given}", "leave out --format")
+        return Part(saved, found or given or self._format(saved, _named_as(name)), name)
 
     def _format(self, file: SavedFile, named: Format | None) -> Format:
         """The format that the name gives, or else the one that the file's beginning shows."""
         if named not in (None, "text"):
             return named
-        with file.binary() as binary:
-            magic = binary.read(4)
-        if magic == b"PK\3\4":
-            return "xlsx"
-        if magic == b"\xd0\xcf\x11\xe0":
-            raise file.error(None, "is an old or encrypted Office file", "save it as xlsx or CSV")
         with file.text() as text:
             head = text.read(4096).lstrip()
         if re.match(r'\{\s*"|\[\s*\{', head):
             return "json"
+        if _HTML.match(head):
+            return "html"
         if head.startswith("<?xml" if named else "<"):
             return "xml"
         for line in head.split("\n")[:10]:
@@ -162,35 +151,39 @@ class Unpacker:
             raise file.error(None, "its format is not known", f"give --format, one of {formats}")
         return named
 
-    def _choose(self, shown: str, names: list[str], *, in_folder: bool) -> list[str]:
-        """The files of one kind: prose, or data in one format."""
+    def _choose(self, shown: str, names: list[str], links: list[str]) -> list[str]:
+        """Every file that was not excluded. One that cannot be imported stops the import."""
         if len(names) > MAX_FILES:
             raise ConfigError(shown, None, f"holds over the limit of {MAX_FILES} files")
-        self._note_hidden(
-            [n for n in names if _is_hidden(n) and _named_as(n) and not _SYSTEM_FILE.search(n)]
-        )
-        names = [name for name in names if not _is_hidden(name)]
         member, wanted = self._reading.member, self._reading.format
-        if member:
-            chosen = [n for n in names if member == n or fnmatch(f"/{n}", f"*/{member}")]
-        else:
-            prose = [name for name in names if _named_as(name) in _PROSE]
-            data = [name for name in names if _named_as(name) not in (None, *_PROSE)]
-            own = [name for name in prose if not _ABOUT_THE_DATA.match(PurePosixPath(name).name)]
-            if wanted:
-                chosen = prose if wanted in _PROSE else [n for n in data if _named_as(n) == wanted]
-            elif not data or len(own) > len(data) or (in_folder and len(own) == len(data)):
-                chosen = prose
-            elif len({_named_as(name) for name in data}) == 1:
-                chosen = data
-            else:
-                cause = f"holds files in several formats ({_some(data)})"
-                raise ConfigError(shown, None, cause, "choose with --member")
+        asked = [
+            name
+            for name in sorted(names + links)
+            if not _SYSTEM_FILE.search(name)
+            and (not member or _is_like(name, member))
+            and not any(
+                _is_like(name, p) or _is_like(name, f"{p.rstrip('/')}/*")
+                for p in self._reading.exclude
+            )
+        ]
+        if hidden := [n for n in asked if _is_hidden(n) and (_named_as(n) or n.endswith("/"))]:
+            self._notes.append(f"left out, being hidden: {_some(hidden)}")
+        chosen = [name for name in asked if not _is_hidden(name)]
+        if linked := sorted(set(chosen) & set(links)):
+            cause = f"holds links, which are not followed: {_some(linked)}"
+            raise ConfigError(shown, None, cause, "copy the files in, or give --exclude")
+        kinds = _TEXT if wanted in _TEXT else ["csv" if wanted == "tsv" else wanted]
+        readable = set(kinds if wanted else _FORMATS.values())
+        if not member and (left := [name for name in chosen if _named_as(name) not in readable]):
+            like = sorted(
+                {f"*{p.suffix}" if p.suffix else p.name for p in map(PurePosixPath, left)}
+            )
+            options = " ".join(f"--exclude {shlex.quote(pattern)}" for pattern in like[:10])
+            cause = f"{_some(left)} cannot be imported{f' as {wanted}' if wanted else ''}"
+            raise ConfigError(shown, None, cause, f"convert such files, or give {options}")
         if not chosen:
             cause = f"holds no file {f'like {member!r}' if member else 'that can be imported'}"
             raise ConfigError(shown, None, cause, f"it has {_some(names)}" if names else "")
-        if left := sorted(set(names) - set(chosen)):
-            self._notes.append(f"left out: {_some(left)}")
         return chosen
 
     def _copy(self, stream: IO[bytes] | gzip.GzipFile, shown: str) -> Path:
@@ -204,6 +197,52 @@ class Unpacker:
                     raise ConfigError(shown, None, cause, "unpack it yourself")
                 copy.write(block)
         return path
+
+
+def _members(archive: zipfile.ZipFile, shown: str) -> tuple[dict[str, zipfile.ZipInfo], list[str]]:
+    """The archive's files, and its links."""
+    members: dict[str, zipfile.ZipInfo] = {}
+    links = []
+    for member in archive.infolist():
+        name = _member_name(member)
+        if stat.S_ISLNK(member.external_attr >> 16):
+            links.append(name)
+        elif not member.is_dir() and members.setdefault(name, member).CRC != member.CRC:
+            cause = f"holds two different files named {name!r}"
+            raise ConfigError(shown, None, cause, "unpack it, and keep the right one")
+    return members, links
+
+
+def _is_office(archive: zipfile.ZipFile) -> bool:
+    return not {"[Content_Types].xml", "META-INF/manifest.xml"}.isdisjoint(archive.namelist())
+
+
+def _binary_format(file: SavedFile) -> Format | None:
+    """What a file that is not text is, whatever it is called or said to be."""
+    remedy = "save it as docx, xlsx or PDF"
+    with file.binary() as binary:
+        head = binary.read(1024)
+        if head.startswith(b"\xd0\xcf\x11\xe0"):
+            with mmap.mmap(binary.fileno(), 0, access=mmap.ACCESS_READ) as whole:
+                if whole.find("EncryptedPackage".encode("utf-16-le")) >= 0:
+                    raise file.error(None, "is encrypted", "save a copy without its password")
+            raise file.error(None, "is an old or encrypted Office file", remedy)
+    if head.startswith(b"{\\rtf"):
+        raise file.error(None, "is an RTF file", remedy)
+    if re.match(rb"[\s\0\xef\xbb\xbf]*%PDF-\d", head):
+        return "pdf"
+    if not head.startswith(b"PK\3\4"):
+        return None
+    with _intact(file.name), zipfile.ZipFile(file.path) as archive:
+        folders = {name.partition("/")[0] for name in archive.namelist()}
+    if "ppt" in folders or "content.xml" in folders:
+        raise file.error(None, "is a presentation or an OpenDocument file", remedy)
+    return "docx" if "word" in folders else "xlsx"
+
+
+def _is_like(name: str, pattern: str) -> bool:
+    pattern = pattern.removeprefix("./")
+    return name == pattern or fnmatch(f"/{name}".lower(), f"*/{pattern}".lower())
 
 
 def _named_as(name: str) -> Format | None:
@@ -223,7 +262,7 @@ def _member_name(member: zipfile.ZipInfo) -> str:
 
 
 def _walk(folder: Path) -> tuple[list[str], list[str]]:
-    """The folder's own files, and the links and hidden folders that were passed over.
+    """The folder's own files, and what was passed over: links, and hidden folders with a slash.
 
     Links are not followed, so that nothing from outside the folder is published.
     """
@@ -234,9 +273,9 @@ def _walk(folder: Path) -> tuple[list[str], list[str]]:
     names: list[str] = []
     others: list[str] = []
     for parent, folders, files in os.walk(folder, onerror=unreadable):
-        passed = [n for n in folders + files if Path(parent, n).is_symlink()]
-        passed += (name for name in folders if name.startswith(".") and name != ".git")
-        others += (Path(parent, name).relative_to(folder).as_posix() for name in passed)
+        within = Path(parent).relative_to(folder)
+        others += ((within / n).as_posix() for n in folders + files if Path(parent, n).is_symlink())
+        others += (f"{(within / n).as_posix()}/" for n in folders if n[0] == "." and n != ".git")
         folders[:] = [name for name in folders if not _is_hidden(name)]
         paths = (Path(parent, name) for name in files)
         own = (path for path in paths if path.is_file() and not path.is_symlink())
@@ -279,6 +318,7 @@ class Staging:
         self._progress = progress
         self._db = scratch_database(scratch / "staging.sqlite")
         self._db.execute("CREATE TABLE records (id TEXT UNIQUE, part, line, content)")
+        self._documents = Documents()
         self.size = 0
 
     def read(self, parts: list[Part]) -> None:
@@ -312,6 +352,7 @@ class Staging:
             yield line, source_id, form
 
     def close(self) -> None:
+        self._documents.close()
         self._db.close()
 
     def _found(self, part: Part) -> Iterator[Found]:
@@ -324,7 +365,11 @@ class Staging:
             case "xml":
                 return xml_records(file, id_field, how.key)
             case "markdown" | "text":
-                return chunks(file, part.name, id_field, markdown=part.format == "markdown")
+                sections = text_sections(file, markdown=part.format == "markdown")
+                return chunks(file, part.name, id_field, sections)
+            case "pdf" | "docx" | "html":
+                sections = document_sections(self._documents.read(file, part.format))
+                return chunks(file, part.name, id_field, sections)
         columns = [name for name in how.id_from or [id_field] if name != POSITION]
         layout = Layout(
             columns,
@@ -338,7 +383,7 @@ class Staging:
         return (Found(*row) for row in read_table(file, layout))
 
     def _keep(self, parts: list[Part], index: int, found: Found) -> None:
-        record = self._with_id(found)
+        record = self._with_id(found) if parts[index].format in _DATA else found.record
         source_id = _id(record, self._id_field)
         try:
             check_contract(record)
@@ -407,6 +452,7 @@ _ONLY_FOR = {
     **dict.fromkeys(("header_row", "last_row", "keep_case"), ("csv", "xlsx")),
     **dict.fromkeys(("delimiter", "quotes"), ("csv",)),
     "sheet": ("xlsx",),
+    "id_from": _DATA,
     "key": ("json", "jsonl", "yaml", "xml"),
 }
 
@@ -463,7 +509,7 @@ def import_source(
 def _check_options(how: Reading, inherited: Collection[str], parts: list[Part], name: str) -> None:
     idle = [key for key, only in _ONLY_FOR.items() if all(p.format not in only for p in parts)]
     if parts[0].file.name == name:  # no folder or archive
-        idle.append("member")
+        idle += "member", "exclude"
     for option in idle:
         if getattr(how, option) and option not in inherited:
             cause = f"--{option.replace('_', '-')} does nothing for a {parts[0].format} file"
@@ -506,8 +552,8 @@ def _same_version(new: Pin, sources: Path) -> Pin | None:
     if (pin.sha256, pin.id_field) != (new.sha256, new.id_field):
         cause = f"{ref!r} already pins other records, and a version never changes"
         raise HarnessError(cause, "give a new --ref")
-    for key in ("scope", "id_pattern", "max_age_days", "licence"):
-        if getattr(new, key) not in (None, getattr(pin, key)):
+    for key in ("scope", "id_pattern", "max_age_days", "licence", "identifiers"):
+        if getattr(new, key) not in (None, (), getattr(pin, key)):
             raise HarnessError(f"{ref!r} is already pinned with another {key}", f"edit {sources}")
     return pin
 

@@ -1,6 +1,8 @@
 """The sheets of an xlsx workbook, with each cell as the text that a person sees in it."""
 
 import re
+import shutil
+import tempfile
 import warnings
 import zipfile
 from collections.abc import Callable, Generator, Iterator
@@ -9,9 +11,11 @@ from datetime import date, datetime, time, timedelta
 from decimal import ROUND_HALF_UP, Context, Decimal
 from functools import partial
 from itertools import repeat
-from typing import Any
+from typing import IO, Any
+from xml.etree.ElementTree import tostring
 
 import openpyxl
+from defusedxml import ElementTree
 
 from dd_harness.base.errors import HarnessError
 from dd_harness.sources.decoding import SavedFile
@@ -20,6 +24,7 @@ MAX_UNPACKED_BYTES = 2**28
 
 Rows = Generator[tuple[int, list[str]], None, None]
 
+_STYLES = "xl/styles.xml"
 _FORMULA = re.compile(rb"<(\w+:)?f[ >/]")
 _ESCAPE = re.compile(r"_x(00[01][0-9A-F]|005F)_")
 _FORMAT_PART = re.compile(r'"([^"]*)"|\\(.)|\[\$([^\]-]*)[^\]]*\]|\[[^\]]*\]|[_*].|(.)', re.DOTALL)
@@ -32,7 +37,7 @@ def sheets(file: SavedFile, named: str | None) -> Iterator[dict[str, Callable[[]
     with ExitStack() as stack:
 
         def load(*, values: bool) -> Any:
-            stream = stack.enter_context(file.binary())
+            stream = stack.enter_context(_without_looks(file))
             book = openpyxl.load_workbook(stream, read_only=True, data_only=values)
             return stack.enter_context(closing(book))
 
@@ -52,6 +57,24 @@ def sheets(file: SavedFile, named: str | None) -> Iterator[dict[str, Callable[[]
         if named is None and (hidden := [s.title for s in every if s not in chosen]):
             file.notes.append(f"hidden sheets were left out: {', '.join(map(repr, hidden))}")
         yield {s.title: partial(_rows, file, s, formulas and formulas[s.title]) for s in chosen}
+
+
+@contextmanager
+def _without_looks(file: SavedFile) -> Iterator[IO[bytes]]:
+    """A copy whose styles are only number formats: openpyxl refuses looks that Excel accepts."""
+    with file.binary() as original, tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(original, copy)
+        with zipfile.ZipFile(copy, "a") as archive:
+            if _STYLES in archive.namelist():
+                styles = ElementTree.fromstring(archive.read(_STYLES))
+                styles[:] = [*styles.findall("{*}numFmts"), *styles.findall("{*}cellXfs")]
+                styles.attrib.clear()
+                for style in styles.iterfind("{*}cellXfs/*"):
+                    number_format = style.get("numFmtId", "0")
+                    style.clear()
+                    style.set("numFmtId", number_format)
+                archive.writestr(_STYLES, tostring(styles))  # of two of a name, the last is read
+        yield copy
 
 
 def shown(value: object, number_format: str | None) -> str:
