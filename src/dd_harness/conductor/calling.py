@@ -15,6 +15,7 @@ from dd_harness.conductor.grants import Grant, Grants
 from dd_harness.conductor.local_grant import LocalGrant
 from dd_harness.conductor.recorder import Recorder
 from dd_harness.conductor.run import Live, Run
+from dd_harness.conductor.tasks import paused_task
 from dd_harness.conductor.turns import takes_turns
 from dd_harness.domain.a2a import without_reserved
 from dd_harness.domain.answer import Output, Reply, text_of, untold
@@ -32,7 +33,8 @@ from dd_harness.domain.events import (
 )
 from dd_harness.domain.failure import Failure
 from dd_harness.ledger.kinds import INTENT, RELEASE
-from dd_harness.ledger.store import Conflict
+from dd_harness.ledger.record import Record
+from dd_harness.ledger.store import Conflict, Query
 from dd_harness.ledger.view import unnamed
 from dd_harness.upstream.a2a import RemoteAgent
 from dd_harness.upstream.redaction import Pieces, scrubbed
@@ -274,27 +276,40 @@ class Caller:
         if not exchange.heard and run.place.earlier:  # its task is as it was
             state = run.place.earlier["paused"]["state"]
         if state == "auth-required" and task_id:
-            self._grants.turns.keep(run)
-            self._abandoned.spawn(self._keep_turn(run, task_id))
+            self._grants.turns.keep(run.agent.name, run.id)
+            self._abandoned.spawn(self._keep_turn(run.agent, run.id, task_id))
         else:
             self._grants.turns.release(run.agent.name, idle=not (lost and lost.acted))
 
-    async def _keep_turn(self, run: Run, task_id: str) -> None:
+    async def keep_turn_for_paused(self, agent: Agent) -> bool:
+        """At start-up, if one of its tasks is in `auth-required`. Says whether one is."""
+        query = Query(agent=agent.name, states=["auth-required"], latest=True)
+        record = await Record.newest(self._recorder.store, query)
+        if record is None or record.erased or not (task_id := paused_task(record)):
+            return False
+        await self._grants.turns.seize(agent.name)
+        self._grants.turns.keep(agent.name, record.id)
+        self._abandoned.spawn(self._keep_turn(agent, record.id, task_id))
+        return True
+
+    async def _keep_turn(self, agent: Agent, run_id: str, task_id: str) -> None:
         """The agent may go on at any moment, and its calls would be taken for another run's."""
-        turns, options, idle = self._grants.turns, run.agent.options, False
+        turns, options, idle = self._grants.turns, agent.options, False
         try:
             async with asyncio.timeout(min(options.patience_s, options.timeout_s)):
-                async for status in statuses(lambda: run.agent, task_id):
+                async for status in statuses(lambda: agent, task_id):
                     state = status.state if status else None
-                    if state in SETTLED - {"auth-required"} or not turns.is_kept(run):
+                    if state in SETTLED - {"auth-required"} or not turns.is_kept(
+                        agent.name, run_id
+                    ):
                         idle = state != "canceled"
                         break
         except TimeoutError:
-            if turns.is_kept(run):
-                await cancel_upstream(run.agent, task_id)
+            if turns.is_kept(agent.name, run_id):
+                await cancel_upstream(agent, task_id)
         finally:
-            if turns.is_kept(run):
-                turns.release(run.agent.name, idle=idle)
+            if turns.is_kept(agent.name, run_id):
+                turns.release(agent.name, idle=idle)
 
     def _outgoing(self, run: Run, grant: Grant | None) -> Call:
         case, request = run.case, run.request

@@ -15,13 +15,14 @@ from dd_harness.conductor.recorder import Recorder
 from dd_harness.conductor.run import Live, Run, is_durable
 from dd_harness.conductor.snapshot import Snapshot
 from dd_harness.conductor.tasks import own_task, paused_task
-from dd_harness.domain.answer import Output, untold
+from dd_harness.domain.answer import Output
 from dd_harness.domain.events import PAUSED
 from dd_harness.domain.failure import Failure
 from dd_harness.ledger import listing
 from dd_harness.ledger.kinds import INTENT, RELEASE
 from dd_harness.ledger.record import WAITING, WORKING, Record
 from dd_harness.ledger.store import Conflict, Query, Store
+from dd_sdk.documents import Json
 
 if TYPE_CHECKING:
     from dd_harness.conductor.replicas import Replicas
@@ -47,6 +48,13 @@ log = logging.getLogger(__name__)
 
 def cancelled(*, called: bool) -> Failure:
     return Failure("run-cancelled", "the caller cancelled the task", acted=called)
+
+
+def _is_news(message: Json, told: list[Json]) -> bool:
+    """An agent may make its message anew for each poll, and the stored one may be redacted."""
+    return all(
+        m["messageId"] != message["messageId"] and m["parts"] != message["parts"] for m in told
+    )
 
 
 class Recovery:
@@ -162,8 +170,9 @@ class Recovery:
             for at in range(0, len(idle), _AT_ONCE):
                 await asyncio.gather(*(self._end(*one) for one in idle[at : at + _AT_ONCE]))
         waiting = dict(await self._found(Query(states=["auth-required"], latest=True)))
-        for name in self._followed.keys() - waiting.keys():
-            self._followed.pop(name).cancel()
+        for name, following in list(self._followed.items()):
+            if name not in waiting or (following.done() and following.exception()):
+                self._followed.pop(name).cancel()
         for name in waiting:
             if name not in self._followed and len(self._followed) < MAX_FOLLOWED:
                 self._followed[name] = self._background.spawn(self._follow(name))
@@ -178,7 +187,7 @@ class Recovery:
             return
         told = [*record.earlier.get("history", ()), *Output(**record.reply).messages]
         async for status in statuses(lambda: self._snapshot().agents.get(agent.name), task_id):
-            asks_more = status and status.message and untold([status.message], told)
+            asks_more = status and status.message and _is_news(status.message, told)
             if status and (status.state != "auth-required" or asks_more):
                 with suppress(Conflict, Refused):  # the caller came first, or there is no room yet
                     await self._resume(record)

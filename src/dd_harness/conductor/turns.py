@@ -68,13 +68,17 @@ class Turns:
         turn.stray_at = asyncio.get_running_loop().time()
         return None
 
-    def keep(self, run: Run) -> None:
+    def keep(self, agent: str, run_id: str) -> None:
         """Until `release`, only the next run of this one's task gets the agent."""
-        turn = self._turns[run.agent.name]
-        turn.run, turn.kept_for = None, run.id
+        turn = self._turns[agent]
+        turn.run, turn.kept_for = None, run_id
 
-    def is_kept(self, run: Run) -> bool:
-        return self._turns[run.agent.name].kept_for == run.id
+    def is_kept(self, agent: str, run_id: str) -> bool:
+        return self._turns[agent].kept_for == run_id
+
+    async def seize(self, agent: str) -> None:
+        """At start-up, when nobody has the agent."""
+        await self._turns[agent].lock.acquire()
 
     def release(self, agent: str, *, idle: bool) -> None:
         """`idle`: the agent is known to have finished. Otherwise it must fall quiet first."""
@@ -87,7 +91,7 @@ class Turns:
 
     async def suspect(self, agent: str) -> None:
         """At start-up: the agent may still be at a run of the process before."""
-        await self._turns[agent].lock.acquire()
+        await self.seize(agent)
         self.release(agent, idle=False)
 
     async def close(self) -> None:
