@@ -23,6 +23,7 @@ ON_THE_LOWEST = [
     "tests/checks/test_expressions.py",
     "tests/checks/test_privacy_gate.py",
     "tests/cli/test_login.py",
+    "tests/sources/test_documents.py",
     "tests/sources/test_source_encodings.py",
     "tests/sources/test_source_fidelity.py",
 ]
