@@ -244,6 +244,11 @@ def test_a_sentence_is_asked_about_each_flag_that_its_record_denies_or_leaves_un
     assert claim.verdict == "supported"
 
 
+def test_a_flag_is_not_asked_about_for_a_word_that_another_field_has():
+    found = checked("The id of MIT License is MIT.", MIT | {"deprecated_id": False})
+    assert len(claims.pairs(found)) == 1
+
+
 def test_a_tool_that_gives_its_result_twice_is_read_once_and_its_run_id_is_no_figure():
     run = "invocation:12345678-0042-4a77-8b3c-0123456789ab"
     item = Evidence("tool", run, {"text": json.dumps(ZENODO), "data": ZENODO}, "witnessed")

@@ -149,10 +149,10 @@ class Record:
         """The fields that say yes, no or nothing, by the words that tell one from the others."""
         flags = defaultdict(list)
         for line in self.lines:
-            if isinstance(line, _Field) and line.yes:
+            if isinstance(line, _Field):
                 for stem in stems(line.label) | _joined(line.label):
                     flags[stem].append(line)
-        return {stem: lines for stem, lines in flags.items() if len(lines) == 1}
+        return {stem: lines for stem, lines in flags.items() if len(lines) == 1 and lines[0].yes}
 
     def denied(self, sentence: str, called: str) -> Iterator[tuple[str, str]]:
         """For each flag that the sentence mentions: what the record says, and does not say."""

@@ -172,7 +172,7 @@ def _row(columns: list[str], cells: list[str]) -> str:
 
 
 def _plain(text: str) -> str:
-    text = _LINK.sub(r"\1 (\2)", text).replace("\u2019", "'")
+    text = _LINK.sub(r"\1 (\2)", text).replace("\u2019", "'").replace("\\_", "_")
     return " ".join(_MARKUP.sub(r"\1", _REFERENCE.sub("", text)).replace("<br>", " ").split())
 
 

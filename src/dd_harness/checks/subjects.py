@@ -27,6 +27,7 @@ _CLAUSE = re.compile(r"[;,]? (?:and|but|so|while|whereas|although|though) |[;,] 
 _COMPARING = re.compile(r"(?:un)?like (?:the )?", re.I)
 _OPENING = re.compile(r"(?:(?:while|whereas|although|both|the|(neither)) )*", re.I)
 _ELLIPSIS = re.compile(r" (?:is|are)( not|n't)?(?: too)?\.?")
+_NAMING = re.compile(r"\b(?:name|named|called|id|identifier)\b")
 _IS = re.compile(r" (?:is|are)(?: both| all)?( not|n't)?\b")
 
 
@@ -101,7 +102,8 @@ def _clauses(said: str, subjects: list[Subject]) -> Iterator[Tie]:
             ends.append(cuts[-1].start())
             starts.append(cuts[-1].end())
         else:  # one is the object, as in "MIT is shorter than Apache-2.0"
-            yield Tie(record, said, said[first.start : first.end], is_clear=False)
+            naming = bool(_NAMING.search(said, 0, gap[1]))
+            yield Tie(record, said, said[first.start : first.end], is_clear=naming)
             return
     quality = ""
     for group, start, end in zip(groups, starts, [*ends, len(said)], strict=True):

@@ -11,7 +11,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Literal
-from urllib.parse import unquote
+
+from dd_harness.domain.identifiers import doi_key, keys_in_value, url_key
 
 Key = str | Decimal
 Kind = Literal["URL", "DOI", "address", "identifier", "name", "date", "time", "number"]
@@ -70,12 +71,14 @@ _TERM = re.compile(
     | (?<![.+_-])(?P<mail>[\w.+-]{{1,64}}@[\w-]+(?:\.[\w-]+)+)
     | (?<![.-])(?P<host>(?:[a-z0-9-]{{2,63}}\.){{1,5}}(?-i:org|com|net|edu|gov|io|eu|uk|de)\b
         (?:/{_IN_URL}*)?)
-    | (?P<uuid>[0-9a-f]{{8}}(?:-[0-9a-f]{{4}}){{3}}-[0-9a-f]{{12}}\b)
+    | (?P<opaque>[0-9a-f]{{8}}(?:-[0-9a-f]{{4}}){{3}}-[0-9a-f]{{12}}\b
+        | (?:sha\d+:)?[0-9a-f]{{16,}}\b)
     | (?P<iso>\d{{4}}[-/](?:1[0-2]|0?[1-9])[-/](?:3[01]|[12]\d|0?[1-9])(?!\d)(?:T(?=\d))?)
     | (?P<numeric>[0-3]?\d[./-][0-3]?\d[./-](?:19|20)\d\d(?!\d))
     | (?P<date>{_DAY}(?:\ of)?[ -]{_MONTH}(?:,?[ -]\d{{4}}\b)?
         | {_MONTH}\ (?:{_DAY}(?![:.]\d)(?:,?\ \d{{4}}\b)?|(?:of\ )?\d{{4}}\b))
-    | (?P<code>\d{{4}}(?:[- ]\d{{4}}){{2}}[- ]\d{{3}}[\dx]\b|97[89](?:-?\d){{10}}\b)
+    | (?P<code>\d{{4}}(?:[- ]\d{{4}}){{2}}[- ]\d{{3}}[\dx]\b|97[89](?:-?\d){{10}}\b
+        | (?=[\dx-]{{13}}(?![\w-]))\d+-\d+-\d+-[\dx]\b)
     | (?P<dotted>v?\d+(?:\.\d+){{2,}}(?![a-z0-9]))
     )
     | (?<![\d:])(?<![a-su-z])(?P<time>[0-2]?\d(?:(?:[:.][0-5]\d)?\ ?[ap]\.?m\b
@@ -121,8 +124,8 @@ def terms_in(text: str) -> Iterator[Term]:
             yield _date(kind, said.rstrip("T."))
         elif kind == "time":
             yield _time(said)
-        elif kind == "uuid":
-            yield Term("identifier", said, (said.lower().replace("-", ""),))
+        elif kind == "opaque":  # a UUID or a hash, whose digits are no figures
+            yield Term("identifier", said, (said.lower().rpartition(":")[2].replace("-", ""),))
         elif kind in ("code", "dotted", "word"):
             yield _identifier(kind, said)
         elif kind == "hint":
@@ -137,13 +140,11 @@ _DASHES = {0x2010: "-", 0x2011: "-", 0x2212: "-", 0x200B: None, 0xAD: None}
 
 
 def _address(kind: str, said: str) -> Term:
-    key = unquote(said).lower()
     if kind == "doi":
-        return Term("DOI", said, (key[key.index("10.") :].rstrip("/"),), ("doi.org",))
+        return Term("DOI", said, (doi_key(said),), ("doi.org",))
     if kind == "mail":
-        return Term("address", said, (key,), (key.partition("@")[2],))
-    key = re.sub(r"^(?:\w+://)?(?:www\.)?", "", key)
-    page = key.partition("#")[0].rstrip("/")
+        return Term("address", said, (said.lower(),), (said.lower().partition("@")[2],))
+    page = url_key(said)
     host, *steps = re.split(r"[/?&=]", page)
     inside = [key for step in steps[:20] for term in terms_in(step) for key in term.keys]
     inside += [step for step in steps[-1:] if len(step) > 6]  # a ROR id
@@ -189,7 +190,7 @@ def _identifier(kind: str, said: str) -> Term:
         return Term("number", said, keys, tuple(parts[:1]))
     key = re.sub(r"[-_ ]", "", lower)
     if kind == "code":
-        return Term("identifier", said, (key,), tuple(parts))
+        return Term("identifier", said, (key, *keys_in_value(said, "isbn")), tuple(parts))
     digits = sum(map(str.isdigit, said))
     if digits >= 5 and not re.fullmatch(r"[a-z]+(?:-\d+(?:\.\d+)?){1,2}", lower):
         pieces = re.split(r"[-_]", lower)  # as in report-2023-r3d100010468
