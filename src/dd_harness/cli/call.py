@@ -3,7 +3,7 @@
 import asyncio
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
@@ -14,7 +14,9 @@ import typer
 from dd_harness.base.errors import HarnessError
 from dd_harness.base.text import read_text, text_of
 from dd_harness.checks.redaction import screen_request
-from dd_harness.cli.access import SIGN_IN, Access, Remote, RemoteRefusal
+from dd_harness.cli import run_lines
+from dd_harness.cli.access import SIGN_IN, Access, Remote, RemoteRefusal, path_of
+from dd_harness.cli.run_lines import Row
 from dd_harness.cli.shared import AsJson, Commands, plain, print_result
 from dd_harness.domain.events import AgentFailed
 from dd_harness.domain.request import Request
@@ -59,38 +61,55 @@ def call(
         raise typer.Exit(int(preview["refused"] is not None))
     if at.server:
         document = through(at.server, agent, given, key, project)
+        spans = [] if as_json else spans_at(at.server, document)
     else:
-        document = asyncio.run(here(at, at.settings, agent, given, key, project))
+        document, spans = asyncio.run(here(at, at.settings, agent, given, key, project))
+    print_result(document, as_json, in_full(document, spans))
+    raise typer.Exit(int(document["outcome"]["status"] == "failed"))
+
+
+def spans_at(server: Remote, document: Json) -> list[Json]:
+    """Of a run that called a model or a tool. The answer is worth showing even without them."""
+    if document.get("usage") or document.get("children"):
+        with suppress(HarnessError):
+            rest = Remote(server.url.removesuffix("/a2a"), token=server.token or "")
+            return list(rest.get(path_of("runs", document["invocation_id"]))["spans"])
+    return []
+
+
+def summary(document: Json, spans: Sequence[Json] = (), payload: bool = False) -> Iterator[Row]:
+    """How a run ended and what was checked, as labelled lines.
+
+    The checks of records come last, so that no word of the agent's stands under `verified`.
+    """
     envelope = Envelope.model_validate(document)
-    print_result(document, as_json, in_full(envelope))
-    raise typer.Exit(int(envelope.outcome.status == "failed"))
-
-
-def summary(envelope: Envelope) -> Iterator[tuple[str, str]]:
-    """How a run ended and what was checked, as labelled lines."""
     outcome, problem = envelope.outcome, envelope.problem
+    yield from run_lines.call_lines(spans)
+    yield from run_lines.cost_lines(document)
     if problem:
         yield "failed", f"{problem.slug}: {problem.detail}"
+        yield from [("effect", "unknown: the agent may have acted")] if problem.effect else []
     else:
         status = outcome.status if outcome.final else "waiting"
         yield status, (outcome.statement or "") + " (degraded)" * outcome.degraded
+    if payload and (shown := run_lines.payload_of(document)):
+        shown = {name: item for name, item in shown.items() if name != "grounded_on"}
+        yield "payload", json.dumps(shown, indent=2, ensure_ascii=False)
+    yield from run_lines.answer_lines(document)
+    yield from run_lines.review_lines(document)
     for finding in envelope.checks.grounding:
         said = problem and finding.cause in problem.detail
         yield f"rule {finding.rule}", f"at {finding.place}" + ("" if said else f": {finding.cause}")
+    yield from run_lines.evidence_lines(document)
     for cited in envelope.checks.sources:
         if cited.source_id:
             how = f", retrieval {cited.retrieval}" if cited.retrieval else ""
             yield cited.status, f"{cited.source_id} in {cited.snapshot_ref}{how}"
 
 
-def in_full(envelope: Envelope) -> Iterator[str]:
-    for label, text in (*summary(envelope), ("run", envelope.invocation_id)):
-        yield f"{label:10} {text}".replace("\n", "\n" + " " * 11)
-    if envelope.problem and envelope.problem.effect:
-        yield f"{'effect':10} unknown: the agent may have acted"
-    if envelope.payload:
-        shown = {name: item for name, item in envelope.payload.items() if name != "grounded_on"}
-        yield f"\n{json.dumps(shown, indent=2, ensure_ascii=False)}"
+def in_full(document: Json, spans: Sequence[Json] = ()) -> Iterator[str]:
+    for row in (*summary(document, spans, payload=True), ("run", document["invocation_id"])):
+        yield run_lines.in_columns(row)
 
 
 async def _preview(settings: Settings, name: str, given: Json | str) -> Json:
@@ -218,7 +237,8 @@ async def here(
     given: Json | str,
     key: str | None,
     project: str | None,
-) -> Json:
+) -> tuple[Json, list[Json]]:
+    """The envelope and the spans of a call that is made with no server."""
     from dd_harness.build import build_harness
     from dd_harness.server import serving_grants  # the other commands start faster without it
 
@@ -235,4 +255,4 @@ async def here(
         view = await harness.conductor.invoke(Request(agent, given, key, project=project), caller)
     if view.document is None:
         raise HarnessError(f"the run {view.id} has been erased", "use another --idempotency-key")
-    return view.document
+    return view.document, view.spans

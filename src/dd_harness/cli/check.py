@@ -33,6 +33,7 @@ from dd_harness.cli.shared import (
     settings_from,
     write_files,
 )
+from dd_harness.conductor.turns import takes_turns
 from dd_harness.domain.card import Card
 from dd_harness.domain.events import AgentFailed
 from dd_harness.domain.principal import Principal
@@ -40,8 +41,10 @@ from dd_harness.domain.profile import Profile
 from dd_harness.domain.request import Request
 from dd_harness.ledger.backends import InDatabase
 from dd_harness.ledger.jsonl import holds_ledger
+from dd_harness.ledger.record import Record
 from dd_harness.ledger.runs_directory import is_locked, server_address
-from dd_harness.settings import Settings, has_ledger, load_sources
+from dd_harness.ledger.store import Query
+from dd_harness.settings import Settings, has_ledger, load_sources, open_reader
 from dd_harness.sources.library import Sources
 from dd_harness.transport.identity import build_identity
 from dd_harness.upstream.a2a import RemoteAgent
@@ -180,6 +183,9 @@ def _taking_anything(profile: Profile, request: Request) -> Card:
 Status = Literal["ok", "warning", "failed", "invalid"]
 """`invalid` is a mistake in the settings, which would stop `serve`."""
 
+RECENT_RUNS = 20
+"""Of an agent that takes one run at a time, so many show whether its calls are traced."""
+
 _MARKS = {"ok": "✓", "warning": "!", "failed": "✗", "invalid": "✗"}
 
 app = Commands()
@@ -286,11 +292,15 @@ async def _examine(report: Report, settings: Settings, token: str | None) -> Non
     with report.of("agents"):
         agents = [RemoteAgent(entry) for entry in load_agents(settings.path("agents"))]
         report.extend(await asyncio.gather(*(_agent(agent, profile) for agent in agents)))
+        for agent in filter(takes_turns, agents):
+            with report.of(f"key of {agent.name}", "warning"):
+                report.append(await _one_at_a_time(settings, agent.name))
     if all(line.status != "invalid" for line in report):
         with report.of("deployment") as tick:  # the rest of what `serve` loads, as it loads it
             snapshot = load_snapshot(settings)
             tick("the files load together")
             cards = await snapshot.cards()
+            report.extend(Line(*one) for one in await examine(snapshot.tools, snapshot.profile))
             report.extend(Line("deployment", "failed", w) for w in idle_terms(snapshot, cards))
             for warning in (*snapshot.warnings(), *gaps(snapshot, cards)):
                 report.append(Line("deployment", "warning", warning))
@@ -359,6 +369,24 @@ async def _agent(agent: RemoteAgent, profile: Profile | None) -> Line:
         return Line(subject, "failed", f"{declared}, but the profile has {terms.action_class!r}")
     kind = f"{spec.action_class}, grounding mode {spec.grounding_mode}" if spec else "a plain agent"
     return Line(subject, "ok", f"version {card.version or 'unknown'}, {kind}")
+
+
+async def _one_at_a_time(settings: Settings, agent: str) -> Line:
+    """`traced` is advised only by runs since the last in which a call carried no handle."""
+    carried = False
+    if has_ledger(settings):
+        async with closing(open_reader(settings)) as store:
+            for row in await store.runs(Query(agent=agent), limit=RECENT_RUNS, order="newest"):
+                spans = Record(await store.entries(row.id)).spans
+                ties = {span.get("attributes", {}).get("dd.tied_by") for span in spans if span["origin"] == "witnessed"}
+                if "only-run" in ties:
+                    break
+                carried |= "tracestate" in ties
+    limit = "it is not `traced`, so it takes one run at a time"
+    if carried:
+        lift = "its recent calls carry tracestate, so `traced: true` in agents.yaml lifts the limit"
+        return Line(f"key of {agent}", "warning", f"{limit}; {lift}")
+    return Line(f"key of {agent}", "ok", limit)
 
 
 def _guards(profile: Profile) -> set[str]:

@@ -3,7 +3,9 @@
 import io
 import os
 import re
+import secrets
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -12,6 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from textwrap import indent
 from typing import Annotated, Any, Self
 
 import orjson
@@ -21,8 +24,9 @@ import yaml
 from dd_harness.base.config import ConfigFile
 from dd_harness.base.errors import HarnessError
 from dd_harness.cli.access import Remote
-from dd_harness.cli.call import summary
+from dd_harness.cli.call import spans_at, summary
 from dd_harness.cli.init import program, write_starter
+from dd_harness.cli.run_lines import Row, in_columns
 from dd_harness.cli.shared import print_marked
 from dd_harness.ledger.crates import unpack
 from dd_sdk.client import CallError, Client, Result
@@ -31,6 +35,8 @@ from dd_sdk.hashing import canonical
 
 START_S = 120.0
 STOP_S = 10.0
+STEWARD_TOKEN = "steward.token"
+"""The file in which the demo's server leaves a token of its own issuer."""
 
 _HARNESS = ("dd_harness.cli", "--config", "harness.yaml")
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -51,7 +57,8 @@ def _failed_with(result: Result, slug: str) -> bool:
     return told and result.payload is None and not result.evidence
 
 
-def _scenes(deposits: Path) -> Iterator[Scene]:
+def _scenes(folder: Path) -> Iterator[Scene]:
+    deposits = folder / "deposits"
     yield Scene(
         "An answer is verified against the pinned SPDX licence list",
         "licence-advisor",
@@ -94,6 +101,27 @@ def _scenes(deposits: Path) -> Iterator[Scene]:
             and (r.payload["ready"], r.payload["licences"]) == (False, ["CC0-1.0"])
         ),
     )
+    yield Scene(
+        "A plain agent reads a true policy, and its false sentence about it is caught with no model",
+        "helpdesk",
+        {"schema_class": "Message", "message_text": "What is our retention policy?"},
+        lambda r: (
+            [(c["verdict"], c["by"]) for c in r.document["checks"].get("claims", ())]
+            == [("unchecked", "exact"), ("unsupported", "exact")]
+        ),
+    )
+    yield Scene(
+        "Its call of a tool that deletes waits for a steward, and nothing is deleted",
+        "helpdesk",
+        {"schema_class": "Message", "message_text": "Please tidy away ds-2"},
+        lambda r: len(r.document.get("awaits", ())) == 1 and not _deleted(folder),
+    )
+
+
+def _deleted(folder: Path) -> list[str]:
+    """As the library's own server has it."""
+    file = folder / "deleted.txt"
+    return file.read_text().split() if file.exists() else []
 
 
 @app.command()
@@ -106,55 +134,81 @@ def demo(
         Path | None, typer.Option(metavar="DIR", help="Work in DIR, and leave the ledger there.")
     ] = None,
 ) -> None:
-    """Start the harness and five agents, put questions to them, and check what comes back.
+    """Start the harness and six agents, put questions to them, and check what comes back.
 
     It works in a temporary folder and reads no DD_ setting. It exits 1 if a result is off.
     """
-    port = (8100 if serve else 0) if port is None else port
-    if port:  # say at once that it is taken
-        from dd_harness.transport.listener import listen
+    from dd_harness.transport.listener import listen  # slow to import
 
-        listen("127.0.0.1", port).close()
     with ExitStack() as stack:
+        # The helpdesk's settings name the harness, so its port is held until it starts.
+        reserved = stack.enter_context(listen("127.0.0.1", 8100 * serve if port is None else port))
         folder = keep or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="dd-demo-")))
         write_starter(folder := folder.absolute())
         stage = stack.enter_context(Stage(folder))
-        url = _set_up(stage, port, serve)
+        url = _set_up(stage, reserved)
         with Client(url) as client:
-            played = [_play(client, scene) for scene in _scenes(folder / "deposits")]
+            played = [_play(client, url, scene) for scene in _scenes(folder)]
         held, results = zip(*played, strict=True)
-        if not all([*held, _crate(stage, url, results[0]), _verify(stage)]):
+        approved = _approve(stage, url, results[-1])
+        if not all([*held, approved, _crate(stage, url, results[0]), _verify(stage)]):
             print("\nThe results with a cross are not as they should be.", file=sys.stderr)
             raise typer.Exit(1)
         if serve:
             print(f"\nServing on {url} until Ctrl-C. Try:")
             print(f"  {url}/workbench/ in a browser, as a researcher, a steward or a publisher")
             print(f"  {program('dd-harness')} call licence-advisor --text GPLv3+ --url {url}")
+            print(f"  {program('dd-harness')} call helpdesk --text 'Delete ds-3' --url {url}")
             print(f"  {program('dd-harness')} runs list --config {folder}/harness.yaml", flush=True)
             stage.stay()
 
 
-def _set_up(stage: "Stage", port: int, serve: bool) -> str:
-    path = stage.folder / "agents.yaml"
-    listed = ConfigFile(path).document
-    for entry in listed["agents"]:
+def _set_up(stage: "Stage", reserved: socket.socket) -> str:
+    folder, port = stage.folder, reserved.getsockname()[1]
+    (folder / "helpdesk.key").touch(0o600)
+    (folder / "helpdesk.key").write_text(secrets.token_urlsafe())
+    grant = f"http://127.0.0.1:{port}/grant"
+    settings = f"--model-url={grant}/v1", f"--mcp-url={grant}/mcp/library", "--key-file=helpdesk.key"
+    stage.start("helpdesk", "dd_agents.helpdesk", *settings, "--port", "0")
+    stage.start("library", "dd_agents.library", "--port", "0")
+    agents = ConfigFile(folder / "agents.yaml").document["agents"]
+    for entry in agents:
         stage.start(entry["name"], "dd_agents", entry["name"], "--port", "0")
-    for entry in listed["agents"]:
+    agents.append({"name": "helpdesk", "key": {"file": "helpdesk.key"}})
+    for entry in agents:
         entry["url"] = stage.address(entry["name"])
-    path.write_text(yaml.safe_dump(listed, sort_keys=False))
-    harness = ("dd_harness.cli.demo_server",) if serve else (*_HARNESS, "serve", "--port")
-    stage.start("harness", *harness, str(port))
+    _configure(folder, agents, stage.address("library"))
+    reserved.close()
+    stage.start("harness", "dd_harness.cli.demo_server", str(port))
     url = stage.address("harness")
-    print(
-        f"The harness is on {url}, with {len(listed['agents'])} agents in processes of their own."
-    )
+    print(f"The harness is on {url}, with {len(agents)} agents in processes of their own.")
+    print("The helpdesk's tools are on an MCP server. Its model is a scripted stand-in.")
     return url
 
 
-def _play(client: Client, scene: Scene) -> tuple[bool, Result | None]:
+def _configure(folder: Path, agents: list[Json], library: str) -> None:
+    """The starter deployment, with the agents' addresses and all that governs the helpdesk."""
+    profile = ConfigFile(folder / "profiles/default.yaml").document
+    tools = {"library.search_policies": "read", "library.delete_dataset": "delete"}
+    profile["agents"]["helpdesk"] = {"action_class": "advise", "models": ["stand-in"], "tools": tools}
+    profile["actions_requiring_approval"].append("delete")
+    model = {"name": "stand-in", "transport": "python", "boundary": "local"}
+    more = {"tools": "tools.yaml", "models": "models.yaml"}
+    for name, document in {
+        "agents.yaml": {"agents": agents},
+        "tools.yaml": {"servers": [{"name": "library", "url": library}]},
+        "models.yaml": {"targets": [model | {"callable": "dd_agents.stand_in:answer"}]},
+        "profiles/default.yaml": profile,
+        "harness.yaml": ConfigFile(folder / "harness.yaml").document | more,
+    }.items():
+        (folder / name).write_text(yaml.safe_dump(document, sort_keys=False))
+
+
+def _play(client: Client, url: str, scene: Scene) -> tuple[bool, Result | None]:
     try:
         result = client.call(scene.agent, scene.input)
-        held, lines = scene.holds(result), list(summary(result))
+        spans = spans_at(Remote(url, token=""), result.document)
+        held, lines = scene.holds(result), list(summary(result.document, spans))
         steps = result.document.get("workflow", {}).get("steps", ())
         lines[:0] = (("step", f"{step['id']}: {step['status']}") for step in steps)
     except CallError as error:
@@ -162,6 +216,33 @@ def _play(client: Client, scene: Scene) -> tuple[bool, Result | None]:
     asked = {name: item for name, item in scene.input.items() if name != "schema_class"}
     _show(held, scene.title, [("ask", f"{scene.agent} {orjson.dumps(asked).decode()}"), *lines])
     return held, result
+
+
+def _approve(stage: "Stage", url: str, result: Result | None) -> bool:
+    title = "A steward approves that call, and the harness makes it once"
+    if result is None or not result.document.get("awaits"):
+        _show(False, title, [("error", "no call waits")])
+        return False
+    steward = Remote(url, token=(stage.folder / STEWARD_TOKEN).read_text())
+    path, deadline = f"/reviews/{result.document['awaits'][0]}", time.monotonic() + START_S
+    try:
+        review = steward.post(path, {"decision": "approve", "reason": "It is a duplicate."})
+        while review["state"] == "working" and time.monotonic() < deadline:
+            time.sleep(0.03)
+            review = steward.get(path)
+    except HarnessError as error:
+        _show(False, title, [("error", str(error))])
+        return False
+    deleted, decision = _deleted(stage.folder), review["decisions"][-1]
+    held = (review["state"], deleted) == ("completed", ["ds-2"])
+    lines = [
+        ("tool", f"{review['agent_id']} {orjson.dumps(review['input']).decode()}"),
+        ("led by", review["led_by"]["input"]["message_text"]),
+        ("approved", f"by {decision['by']['name']}: {decision['reason']}"),
+        ("deleted", f"{', '.join(deleted) or 'nothing'}, says the library's own log"),
+    ]
+    _show(held, title, lines)
+    return held
 
 
 def _crate(stage: "Stage", url: str, result: Result | None) -> bool:
@@ -192,9 +273,9 @@ def _verify(stage: "Stage") -> bool:
     return code == 0
 
 
-def _show(held: bool, title: str, lines: list[tuple[str, str]]) -> None:
+def _show(held: bool, title: str, lines: list[Row]) -> None:
     print()
-    rows = (f"  {label:10} {text}" for label, text in lines)
+    rows = (indent(in_columns(row), "  ") for row in lines)
     print_marked("✓" if held else "✗", "\n".join([title, *rows]))
 
 

@@ -1,4 +1,4 @@
-"""The harness of `dd-harness demo --serve`: `serve --workbench`, beside the demo's own issuer.
+"""The harness of `dd-harness demo`: `serve --workbench`, beside the demo's own issuer.
 
 It is a program of its own, which takes a port and no host, so that `serve` has no way to it.
 """
@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from dd_harness import server
+from dd_harness.cli.demo import STEWARD_TOKEN
 from dd_harness.cli.serve import LogFormat, run_until_stopped
 from dd_harness.settings import Settings
 from dd_harness.transport.identity import build_identity
@@ -25,6 +26,7 @@ async def _serve(port: int, log: Log) -> None:
     researcher = await build_identity(settings).authenticate(None)
     with listen(_HOST, 0) as listener:
         issuer = DemoIssuer(f"http://{_HOST}:{listener.getsockname()[1]}")
+        Path(STEWARD_TOKEN).write_text(issuer.token_for("steward"))
         oidc = {"oidc_issuer": issuer.url, "oidc_client_id": CLIENT_ID, "oidc_roles_claim": "roles"}
         # The starter's principal lives on as `researcher`: as a setting it excludes an issuer.
         kept = (name for name in settings.model_fields_set if not name.startswith("principal_"))

@@ -7,6 +7,7 @@ import typer
 
 from dd_harness.base.errors import HarnessError
 from dd_harness.cli.access import Access, path_of
+from dd_harness.cli.run_lines import claim_lines
 from dd_harness.cli.shared import (
     Agent,
     AsJson,
@@ -204,7 +205,9 @@ def _review_row(review: Json) -> Sequence[object]:
 def _review_lines(review: Json) -> Lines:
     waits = review["review"] == "waiting"
     yield "run", f"{review['invocation_id']} ({_fate(review)})"
-    yield "agent", f"{review['agent_id']} {(review['binds'] or {}).get('agent_version') or ''}"
+    version, of_tool = (review["binds"] or {}).get("agent_version") or "", review.get("tool_of")
+    yield "tool" if of_tool else "agent", f"{review['agent_id']} {version}"
+    yield "called by", of_tool
     yield "for", party(review["acting_for"])
     yield "project", review["project"]
     if project := review["project_as_asked"]:
@@ -223,8 +226,18 @@ def _review_lines(review: Json) -> Lines:
     yield "changed", "\n".join(review["changes"])
     yield "to approve", review["accept"] and f"add --accept {review['accept']}"
     yield "claimed", review["claimed_by"] and party(review["claimed_by"])
-    for name in ("input", "parts", "metadata", "held", "assessment"):
-        yield name, review[name]
+    if of_tool:
+        yield "arguments", review["input"] or ("none" if review["input"] == {} else None)
+    else:
+        yield "input", review["input"]
+    yield from ((name, review[name]) for name in ("parts", "metadata"))
+    held = review["held"] or {}
+    yield "held", {name: part for name, part in held.items() if name != "claims"}
+    yield from claim_lines(held.get("claims") or ())
+    yield "assessment", review["assessment"]
+    if first := review.get("led_by"):
+        yield "led by", f"this request to {first['agent_id']}, in run {first['invocation_id']}:"
+        yield "", first["input"]
     yield from _decision_lines(review["decisions"])
     yield "not yours", waits and review["why_not"]
 

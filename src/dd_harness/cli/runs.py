@@ -20,6 +20,7 @@ from dd_harness.audit.export import Export
 from dd_harness.base.clock import now, stamp
 from dd_harness.base.config import ConfigFile, explain
 from dd_harness.base.errors import ConfigError, HarnessError, Refused
+from dd_harness.cli import run_lines
 from dd_harness.cli.access import Access, RemoteRefusal, path_of
 from dd_harness.cli.shared import (
     Agent,
@@ -44,6 +45,7 @@ from dd_harness.cli.shared import (
     when,
 )
 from dd_harness.ledger import erasure, listing
+from dd_harness.ledger.activity import activities
 from dd_harness.ledger.record import Record
 from dd_harness.ledger.store import Reader, Store
 from dd_harness.ledger.view import OVERSEERS
@@ -60,6 +62,9 @@ App = Annotated[str | None, typer.Option(help="The app that named --principal as
 Tenant = Annotated[str, typer.Option(help="The tenant of --principal, where there is no server.")]
 
 Model = TypeVar("Model", bound=BaseModel)
+
+MAX_TOOL_RUNS = 200
+"""Of a run with more tool calls, the rest are shown without their arguments."""
 
 _UNITS = {"s": "seconds", "h": "hours", "d": "days", "w": "weeks"}
 
@@ -125,8 +130,20 @@ def show(at: Access, invocation_id: Run, as_json: AsJson = False) -> None:
             if refusal.status != 403:
                 raise
             run["withheld"] = None
-    lines = ((label, _as_text(value)) for label, value in _particulars(run) if value)
-    print_result(run, as_json, labelled(lines, 10))
+    told = _particulars(run, {} if as_json else _tool_runs(at, run))
+    print_result(run, as_json, labelled(((label, _as_text(v)) for label, v in told if v), 10))
+
+
+def _tool_runs(at: Access, run: Json) -> dict[str, Json]:
+    names = [one.run for one in activities(run["spans"]) if one.run][:MAX_TOOL_RUNS]
+    if at.named or not names:
+        return {name: at.get(path_of("runs", name)) for name in names}
+
+    async def read(store: Reader) -> dict[str, Json]:
+        found = [await listing.find(store, None, name) for name in names]
+        return {v.id: {"state": v.state, "request": v.request, "envelope": v.document} for v in found}
+
+    return at.read(read)
 
 
 @app.command()
@@ -323,7 +340,7 @@ def _row(run: Json) -> tuple[object, ...]:
     return run["invocation_id"], when(run["started"]), run["agent_id"], outcome, who
 
 
-def _particulars(run: Json) -> Lines:
+def _particulars(run: Json, tool_runs: dict[str, Json]) -> Lines:
     envelope, withheld = run["envelope"] or {}, run["withheld"] or {}
     outcome, who = envelope.get("outcome", {}), envelope.get("acting_for")
     checks = envelope.get("checks", {})
@@ -338,7 +355,17 @@ def _particulars(run: Json) -> Lines:
     yield "outcome", ": ".join(filter(None, (outcome.get("status"), outcome.get("statement"))))
     yield "problem", envelope.get("problem", {}).get("type")
     yield "input", (run["request"] or {}).get("input")
-    yield "payload", envelope.get("payload")
+    yield from run_lines.call_lines(run["spans"], tool_runs)
+    if envelope:
+        unseen = [("usage", "no model call went through the harness; any other is unknown")]
+        yield from list(run_lines.cost_lines(envelope)) or unseen
+        yield "payload", run_lines.payload_of(envelope)
+        yield from run_lines.answer_lines(envelope)
+        yield from run_lines.review_lines(envelope)
+        yield from run_lines.evidence_lines(envelope)
+    yield "withheld", withheld.get("reply")
+    yield from run_lines.claim_lines(withheld.get("claims") or ())
+    yield "late", withheld.get("late")
     for check in withheld.get("sources") or checks.get("sources", ()):
         cited = check.get("source_id") or check.get("place")
         yield "source", " ".join(filter(None, (cited, check["status"], check.get("retrieval"))))
@@ -346,8 +373,6 @@ def _particulars(run: Json) -> Lines:
         said = "; ".join(filter(None, map(finding.get, ("cause", "remedy"))))
         yield "finding", f"{finding['rule']} at {finding.get('place') or '/'}: {said}"
     yield "found", withheld.get("found")
-    yield "withheld", withheld.get("reply")
-    yield "late", withheld.get("late")
     yield "receipt", run["receipt"]
 
 

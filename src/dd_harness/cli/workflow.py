@@ -93,13 +93,13 @@ def run(
         document = call.through(server, workflow.name, given, key, None)
     else:
         settings = _with(at.settings, file)
-        document = asyncio.run(call.here(at, settings, workflow.name, given, key, None))
+        document, _ = asyncio.run(call.here(at, settings, workflow.name, given, key, None))
     if as_json:
         print_json(document)
     else:
         if report := document.get("workflow"):
             _print_steps(report)
-        print(plain("\n".join(call.in_full(Envelope.model_validate(document)))))
+        print(plain("\n".join(call.in_full(document))))
         for review in document.get("awaits", ()):
             print(f"{'review':10} {review}")
         if document.get("agent_version") not in (None, workflow.version):

@@ -58,6 +58,7 @@ class ReviewPage(BaseModel):
 
 class Review(ReviewSummary):
     parent: str | None = Field(description="The run of which this is a step or a child.")
+    tool_of: str | None = Field(description="Of a tool call: the agent that asks for it.")
     led_by: dict[str, Any] | None = Field(
         description="The request that led to this one: its `invocation_id`, `agent_id` and `input`."
     )
@@ -111,6 +112,7 @@ def particulars_of(record: Record, seen: View) -> Json:
         held = {**held, "messages": overseen["reply"].get("history", [])}
     return {
         "parent": seen.parent,
+        "tool_of": request.get("tool_of"),
         "grounds": asked["review"]["grounds"] if asked else [],
         "binds": asked["review"]["binds"] if asked else None,
         "input": request.get("input"),

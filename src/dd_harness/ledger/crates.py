@@ -17,7 +17,7 @@ import struct
 import zipfile
 import zlib
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -29,6 +29,7 @@ import orjson
 from dd_harness.base.errors import HarnessError, Refused
 from dd_harness.base.files import PRIVATE, private_directory, replacing
 from dd_harness.base.jobs import Background
+from dd_harness.ledger.activity import Activity, activities
 from dd_harness.ledger.kinds import ERASURE
 from dd_harness.ledger.record import Record
 from dd_harness.ledger.runs_directory import crate_path
@@ -110,13 +111,23 @@ def _graph(seen: View, envelope: Json, parts: dict[str, Json]) -> list[Json]:
     cited = _cited(envelope)
     if cited:
         parts["envelope.json"]["citation"] = _links(*cited)
+    results = _tool_results(envelope)
     action = _action(seen, envelope) | {
         "agent": _link(who),
         "instrument": _link(agent),
-        "object": _links(parts["request.json"], profile, *cited),
+        "object": _links(parts["request.json"], profile, *cited, *results.values()),
         "result": [{"@id": name} for name in ("envelope.json", "reply.json") if name in parts],
         "subjectOf": _link(parts["trace.json"]),
     }
+    calls, within = [], {}
+    for number, one in enumerate(activities(seen.spans), 1):
+        call, *others = _call(f"#call/{number}", one, results.get(f"invocation:{one.run}"))
+        calls.append(call | {"agent": _link(agent), "isPartOf": _link(action)})
+        within |= {entity["@id"]: entity for entity in others}
+    if usage := envelope.get("usage"):
+        used = list(_used("#usage", usage["input_tokens"], usage["output_tokens"], usage["cost"]))
+        action["resourceUsage"] = _links(*used)
+        within |= {entity["@id"]: entity for entity in used}
     terms = {
         "@id": "#terms",
         "@type": "CreativeWork",
@@ -134,7 +145,7 @@ def _graph(seen: View, envelope: Json, parts: dict[str, Json]) -> list[Json]:
         "datePublished": _time(str(seen.answered)),
         "license": _link(terms),
         "hasPart": _links(*parts.values()),
-        "mentions": _link(action),
+        "mentions": _links(action, *calls) if calls else _link(action),
     }
     descriptor = {
         "@id": METADATA,
@@ -143,7 +154,7 @@ def _graph(seen: View, envelope: Json, parts: dict[str, Json]) -> list[Json]:
         "about": _link(root),
     }
     context = [who, agent, profile, *cited, terms, followed | {"version": "0.5"}]
-    return [descriptor, root, action, *parts.values(), *context]
+    return [descriptor, root, action, *parts.values(), *context, *calls, *within.values(), *results.values()]
 
 
 def _action(seen: View, envelope: Json) -> Json:
@@ -164,6 +175,64 @@ def _action(seen: View, envelope: Json) -> Json:
     if seen.parent:
         action["isPartOf"] = {"@id": f"urn:uuid:{seen.parent}"}
     return action
+
+
+def _call(name: str, one: Activity, result: Json | None) -> list[Json]:
+    """A tool call or a model call, followed by the entities that it names."""
+    callee = {
+        "@id": _local(one.kind, one.name or "", one.version or ""),
+        "@type": "SoftwareApplication",
+        "name": one.name or f"An unnamed {one.kind}",
+        "softwareVersion": one.version,
+    }
+    status = "Failed" if one.error else "Potential" if one.waits else "Completed"
+    counted, used = one.counted, []
+    if one.kind == "model" and one.name:
+        cost = counted.cost and [counted.cost.document()]
+        used = list(_used(name, counted.input_tokens, counted.output_tokens, cost))
+    call = {
+        "@id": name,
+        "@type": "ActivateAction",
+        "identifier": one.run,
+        "name": f"Call to the {one.kind} {one.name}" if one.name else f"A refused {one.kind} call",
+        "description": f"Witnessed by the harness, and tied to the run by {one.tied_by}."
+        + " It was left waiting for a steward." * one.waits,
+        "instrument": _link(callee),
+        "actionStatus": f"http://schema.org/{status}ActionStatus",
+        "startTime": _time(one.start),
+        "endTime": None if one.waits else _time(one.end),
+        "error": one.error,
+        "result": result and _link(result),
+        "resourceUsage": _links(*used),
+    }
+    return [*({key: told for key, told in e.items() if told} for e in (call, callee)), *used]
+
+
+def _used(of: str, taken: int | None, given: int | None, cost: list[Json] | None) -> Iterator[Json]:
+    """What was not counted or has no price has the value `unknown`."""
+    measures: list[Json] = [
+        {"name": "input_tokens", "value": "unknown" if taken is None else taken},
+        {"name": "output_tokens", "value": "unknown" if given is None else given},
+        *({"name": "cost", "value": c["amount"], "unitText": c["currency"]} for c in cost or ()),
+        *([] if cost else [{"name": "cost", "value": "unknown"}]),
+    ]
+    for number, measure in enumerate(measures, 1):
+        yield {"@id": f"{of}/{number}", "@type": "PropertyValue", **measure}
+
+
+def _tool_results(envelope: Json) -> dict[str, Json]:
+    return {
+        item["source_id"]: {
+            "@id": _local("result", item["source_id"]),
+            "@type": "CreativeWork",
+            "identifier": item["source_id"],
+            "name": f"A result of {item['tool']}",
+            "description": f"It is {item['retrieval']}, and listed as evidence in envelope.json.",
+            "sha256": item["content_hash"],
+        }
+        for item in envelope.get("evidence", ())
+        if "tool" in item
+    }
 
 
 def _who(acting_for: Json) -> Json:

@@ -32,7 +32,11 @@ from dd_sdk.documents import Json
 _SCOPE = InstrumentationScope("dd-harness", version("dd-harness"))
 _SAMPLED = TraceFlags(TraceFlags.SAMPLED)
 _OPENING = ("at", "trace_id", "span_id", "parent_span_id", "agent_version", "policy_bundle_ref")
-_KEPT = ("gen_ai.", "dd.cost.", "dd.model.target", "dd.model.boundary", "error.type")
+_KEPT = (
+    *("gen_ai.", "dd.cost.", "dd.at_most.", "dd.model.target", "dd.model.boundary", "error.type"),
+    *("dd.tied_by", "dd.invocation_id", "dd.tool.digest", "dd.outcome"),
+)
+_SUBJECTS = ("gen_ai.request.model", "gen_ai.data_source.id", "gen_ai.tool.name")
 _RENAMED = {"snapshot_ref": "gen_ai.data_source.id", "source_id": "dd.source_id", "hits": "dd.hits"}
 
 
@@ -46,6 +50,7 @@ class Attempt:
     facts: RunFacts
     spans: Sequence[Json]
     end: str
+    of_tool: bool
     durable_ns: int | None = None
     """When the entry was known to be on disk."""
 
@@ -63,7 +68,8 @@ def new_attempts(record: Record) -> list[Attempt]:
             continue
         spans = answer.body.get("spans", []) if answer.body else []
         spans = [s for s in spans if not held or s["origin"] == "harness"]
-        attempt = Attempt(record.id, record.agent_id, opening, answer.facts, spans, entry.at)
+        of_tool = record.kind == "tool"
+        attempt = Attempt(record.id, record.agent_id, opening, answer.facts, spans, entry.at, of_tool)
         if entry is record.entries[-1]:
             attempt.durable_ns = time.time_ns()
         assessment = referral.body["assessment"] if referral and referral.body else None
@@ -102,7 +108,8 @@ def spans_of(attempt: Attempt, resource: Resource) -> Iterator[ReadableSpan]:
         )
 
     own, call_id, steps_end = opening["span_id"], _new_id(), None
-    ids, name = (own, opening["parent_span_id"]), f"invoke_agent {attempt.agent}"
+    operation = "tools/call" if attempt.of_tool else "invoke_agent"
+    ids, name = (own, opening["parent_span_id"]), f"{operation} {attempt.agent}"
     yield span(name, ids, SpanKind.CLIENT, first, last, _about_run(attempt))
     for step in attempt.spans:
         times = _nanoseconds(step["start"]), _nanoseconds(step["end"])
@@ -111,7 +118,7 @@ def spans_of(attempt: Attempt, resource: Resource) -> Iterator[ReadableSpan]:
             yield span(step["name"], ids, SpanKind.INTERNAL, *times, {"dd.origin": "harness"})
         else:
             about = _about_work(step)
-            subject = about.get("gen_ai.request.model") or about.get("gen_ai.data_source.id")
+            subject = next(filter(None, map(about.get, _SUBJECTS)), None)
             name = f"{step['name']} {subject}" if subject else step["name"]
             yield span(name, (_new_id(), call_id), SpanKind.CLIENT, *times, about)
     if steps_end:
@@ -120,12 +127,14 @@ def spans_of(attempt: Attempt, resource: Resource) -> Iterator[ReadableSpan]:
 
 
 def _about_run(attempt: Attempt) -> Json:
-    return {
-        "gen_ai.operation.name": "invoke_agent",
-        "gen_ai.provider.name": "a2a",
-        "gen_ai.agent.id": attempt.agent,
-        "gen_ai.agent.name": attempt.agent,
-        "gen_ai.agent.version": attempt.opening["agent_version"],
+    """A tool's run names no operation, or its call would be counted twice: its parent has one."""
+    name, version = attempt.agent, attempt.opening["agent_version"]
+    if attempt.of_tool:
+        callee = {"mcp.method.name": "tools/call", "gen_ai.tool.name": name, "dd.tool.digest": version}
+    else:
+        callee = {"gen_ai.operation.name": "invoke_agent", "gen_ai.provider.name": "a2a"}
+        callee |= {"gen_ai.agent.id": name, "gen_ai.agent.name": name, "gen_ai.agent.version": version}
+    return callee | {
         "dd.invocation_id": attempt.invocation_id,
         "dd.outcome": attempt.facts["status"],
         "dd.policy_bundle_ref": attempt.opening["policy_bundle_ref"],

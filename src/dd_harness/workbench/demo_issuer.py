@@ -1,4 +1,4 @@
-"""An OpenID provider for `dd-harness demo --serve`, where anyone may be any of four people.
+"""An OpenID provider for `dd-harness demo`, where anyone may be any of four people.
 
 Only the demo starts it, on loopback. No setting or option of `serve` leads here.
 """
@@ -116,12 +116,15 @@ class DemoIssuer:
             or code_challenge(verifier) != asked["code_challenge"]
         ):
             return JSONResponse({"error": "invalid_grant"}, 400)
-        (name, roles, _), issued = PEOPLE[asked["person"]], int(time.time())
-        claims = {"iss": self.url, "aud": CLIENT_ID, "iat": issued, "exp": issued + TOKEN_S}
-        claims |= {"sub": asked["person"], "name": name, "roles": roles}
-        claims |= {"nonce": asked["nonce"]} if "nonce" in asked else {}
-        token = jwt.encode({"alg": "ES256", "kid": self._key.kid}, claims, self._key)
+        token = self.token_for(asked["person"], asked.get("nonce"))
         return JSONResponse({"id_token": token, "access_token": token, "token_type": "Bearer"})
+
+    def token_for(self, person: str, nonce: str | None = None) -> str:
+        (name, roles, _), issued = PEOPLE[person], int(time.time())
+        claims = {"iss": self.url, "aud": CLIENT_ID, "iat": issued, "exp": issued + TOKEN_S}
+        claims |= {"sub": person, "name": name, "roles": roles}
+        claims |= {} if nonce is None else {"nonce": nonce}
+        return jwt.encode({"alg": "ES256", "kid": self._key.kid}, claims, self._key)
 
 
 class DemoIdentity:

@@ -13,6 +13,7 @@ import {
   When,
   Who,
 } from "../parts/basics.js";
+import { Claims } from "../parts/claims.js";
 import { Action, Decide } from "../parts/forms.js";
 import { Loaded, useGet } from "../parts/loading.js";
 import { Value } from "../parts/value.js";
@@ -20,6 +21,7 @@ import { link } from "../router.js";
 import { html } from "../view.js";
 
 function ground(name) {
+  if (name === "claims") return "the check of the answer's sentences";
   const [, kind, which] = name.match(/^([^:]*):?(.*)/s);
   return (
     { rule: `the rule ${which}`, action: `the action class ${which}, which needs approval` }[
@@ -77,17 +79,35 @@ function Decision({ review, me, reload }) {
 }
 
 function Content({ review, me, reload }) {
-  const { input, parts, held, assessment, decisions } = review;
+  const { input, parts, held, assessment, decisions, tool_of, led_by } = review;
   const waiting = review.review === "waiting";
+  const { claims, claims_check, ...result } = held ?? {};
   return html`
     <div class="halves">
-      <${Card} title="What is asked" aside=${input?.schema_class}>
+      <div class="stack">
+        <${Card} title="What is asked" aside=${tool_of ? "a tool call" : input?.schema_class}>
+          ${
+            tool_of &&
+            html`<p>To call <code>${review.agent_id}</code> once, with exactly these arguments:</p>`
+          }
+          ${
+            input
+              ? html`<${Input} request=${{ input, message: { parts }, tool_of }} />`
+              : "The run was erased."
+          }
+        <//>
         ${
-          input
-            ? html`<${Input} request=${{ input, message: { parts } }} />`
-            : "The run was erased."
+          led_by &&
+          html`
+            <${Card}
+              title="The request that led to it"
+              aside=${html`to ${led_by.agent_id}, run <${RunLink} id=${led_by.invocation_id} />`}
+            >
+              <${Input} request=${led_by} />
+            <//>
+          `
         }
-      <//>
+      </div>
       <${Card} title="Why it was referred">
         <p class="text">${review.reason}</p>
         <${Facts}
@@ -98,8 +118,8 @@ function Content({ review, me, reload }) {
               <span class="quiet">${review.acting_for?.principal_id}</span>
             `,
             Agent: html`
-              <a href=${link("agents", review.agent_id)}>${review.agent_id}</a>
-              , ${review.stage === "result" ? "which has answered" : "which is called only after approval"}
+              <a href=${link("agents", tool_of ?? review.agent_id)}>${tool_of ?? review.agent_id}</a>
+              , ${tool_of ? "which was told that the call waits" : review.stage === "result" ? "which has answered" : "which is called only after approval"}
             `,
             "Part of":
               review.parent &&
@@ -139,8 +159,9 @@ function Content({ review, me, reload }) {
       held &&
       html`
         <${Card} title="The held result" aside="The requester sees it only after approval.">
-          <${Value} of=${held} />
+          <${Value} of=${result} />
         <//>
+        <${Claims} claims=${claims} evidence=${held.evidence} check=${claims_check} />
       `
     }
     ${

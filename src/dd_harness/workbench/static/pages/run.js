@@ -15,6 +15,8 @@ import {
   When,
   Who,
 } from "../parts/basics.js";
+import { Calls } from "../parts/calls.js";
+import { Claims } from "../parts/claims.js";
 import { Feedback } from "../parts/feedback.js";
 import { Action } from "../parts/forms.js";
 import { Loaded, useLoad } from "../parts/loading.js";
@@ -37,6 +39,7 @@ function spent({ model_calls, input_tokens, output_tokens, cost }) {
 function Particulars({ run }) {
   const { envelope } = run;
   const who = envelope?.acting_for;
+  const caller = run.request?.tool_of;
   const whose = { principal: who?.principal_id, app: who?.via?.principal_id };
   return html`
     <${Facts}
@@ -47,9 +50,12 @@ function Particulars({ run }) {
             <a href=${link("runs", null, whose)}><${Who} is=${who} /></a>${" "}
             <span class="quiet">${who.assurance}</span>
           `,
+        Tool:
+          caller &&
+          html`${run.agent_id} ${envelope?.agent_version && html`<${Hash} of=${envelope.agent_version} />`}`,
         Agent: html`
-          <a href=${link("agents", run.agent_id)}>${run.agent_id}</a>
-          ${" "}${envelope?.agent_version}
+          <a href=${link("agents", caller ?? run.agent_id)}>${caller ?? run.agent_id}</a>
+          ${" "}${!caller && envelope?.agent_version}
         `,
         Profile:
           envelope &&
@@ -187,17 +193,21 @@ function Content({ run, me }) {
     }
     ${
       withheld &&
-      html`<${Withheld} envelope=${envelope} withheld=${withheld} />`
+      html`
+        <${Withheld} envelope=${envelope} withheld=${withheld} />
+        <${Claims} claims=${withheld.claims} check=${envelope.checks.claims_check} />
+      `
     }
     ${
       envelope &&
       !envelope.problem &&
       run.state !== "waiting" &&
-      html`<${Answer} envelope=${envelope} reply=${run.reply} />`
+      html`<${Answer} envelope=${envelope} reply=${run.reply} judged=${!run.request?.tool_of} />`
     }
     ${
       envelope &&
       html`
+        <${Calls} run=${run} />
         <${Card} title="Trace"><${Waterfall} run=${run} /><//>
         <${Judgements} envelope=${envelope} />
       `

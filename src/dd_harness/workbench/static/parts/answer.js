@@ -4,17 +4,19 @@ import { sentence } from "../format.js";
 import { link } from "../router.js";
 import { html } from "../view.js";
 import { Badge, Card, Empty, Hash, More, Notice, RunLink, Table } from "./basics.js";
+import { Claims, Marked, NotChecked } from "./claims.js";
 import { Loaded, useGet } from "./loading.js";
 import { Parts, Value } from "./value.js";
 
 const MEANINGS = {
-  verified: "The harness compared it with the pinned copy.",
+  verified: "The record is the same as the pinned copy. That says nothing of the answer's sentences.",
   witnessed: "The harness served it to the agent itself.",
   claimed: "The agent says that it read it.",
   unresolved: "Its source is not pinned here, so it was not compared.",
   missing: "The pinned copy has no such record.",
   mismatch: "What the agent gave or quoted differs from the pinned record.",
 };
+const MESSAGE = "/payload/message_text";
 const PLUMBING = ["grounded_on", "schema_class"];
 
 export const slugOf = (envelope) => envelope?.problem?.type.split("/").pop();
@@ -36,8 +38,9 @@ const quotesOf = (payload, id) =>
 const partsOf = (reply) =>
   [reply.message, ...(reply.artifacts ?? [])].flatMap((holder) => holder?.parts ?? []);
 
-/** All of it but its class, since a steward may approve what this shows. */
-export function Input({ request: { message, input } }) {
+/** All of it but its class, since a steward may approve what this shows. Arguments are exact. */
+export function Input({ request: { message, input, tool_of } }) {
+  if (tool_of) return html`<pre>${JSON.stringify(input, null, 2)}</pre>`;
   const { schema_class, ...fields } = input ?? {};
   return message?.parts
     ? html`<${Parts} of=${message.parts} />`
@@ -62,14 +65,24 @@ export const WhyNot = ({ problem }) => html`
 
 export function Said({ envelope, reply }) {
   const { outcome, payload, problem } = envelope;
+  const { claims = [] } = envelope.checks;
   if (problem)
     return html`<${WhyNot} problem=${problem} />`;
+  if (!envelope.grounding_mode && claims.some(({ place }) => place === MESSAGE))
+    return html`
+      <div><${Marked} text=${payload.message_text} place=${MESSAGE} claims=${claims} /></div>
+      <${Parts} of=${payload.parts ?? []} />
+    `;
   if (reply && partsOf(reply).length)
     return html`<${Parts} of=${partsOf(reply)} />`;
   return html`
     ${
       outcome.statement &&
-      html`<p class="statement text">${outcome.statement}</p>`
+      html`
+        <p class="statement">
+          <${Marked} text=${outcome.statement} place="/outcome/statement" claims=${claims} />
+        </p>
+      `
     }
     ${
       outcome.degraded &&
@@ -104,12 +117,13 @@ function Citation({ id, snapshot, check, children }) {
   `;
 }
 
-function Citations({ envelope: { evidence = [], payload, checks } }) {
+function Citations({ envelope: { evidence = [], payload, checks, grounding_mode } }) {
   const own = [...new Set(references(payload).map((ref) => ref.source_id))].filter((id) =>
     /^(input|invocation):/.test(id),
   );
-  if (!checks.sources.length && !own.length)
-    return html`<${Empty}>It cites no record.<//>`;
+  const results = evidence.filter((item) => item.tool);
+  if (!checks.sources.length && !own.length && !results.length)
+    return html`<${Empty}>${grounding_mode ? "It cites no record." : "It read nothing through the harness."}<//>`;
   return html`
     ${checks.sources.map((check) => {
       const { source_id: id, snapshot_ref: snapshot } = check;
@@ -127,6 +141,17 @@ function Citations({ envelope: { evidence = [], payload, checks } }) {
         <//>
       `;
     })}
+    ${results.map(
+      ({ tool, retrieval, content }) => html`
+        <${Citation} id=${tool} snapshot="a tool's result" check=${{ retrieval }}>
+          ${
+            content == null
+              ? html`<${Empty}>It is too large to be listed here.<//>`
+              : html`<${Value} of=${content.text ?? content.data ?? content} />`
+          }
+        <//>
+      `,
+    )}
     ${own.map((id) =>
       id.startsWith("input:")
         ? html`<p>It rests on the request itself.</p>`
@@ -141,13 +166,32 @@ function Citations({ envelope: { evidence = [], payload, checks } }) {
   `;
 }
 
-export const Answer = ({ envelope, reply }) => html`
+/** `judged` is false for a tool's result, which is evidence and makes no claims. */
+export const Answer = ({ envelope, reply, judged = true }) => html`
+  ${
+    envelope.outcome.final &&
+    envelope.awaits &&
+    html`
+      <${Notice} tone="warn" title="A tool call was left for a steward">
+        It was not made during this run.${" "}
+        <${ReviewLinks} envelope=${envelope} />
+      <//>
+    `
+  }
   <div class="halves">
     <${Card} title="Answer" aside=${envelope.payload?.schema_class}>
       <${Said} envelope=${envelope} reply=${reply} />
+      ${judged && html`<${NotChecked} check=${envelope.checks.claims_check} />`}
     <//>
-    <${Card} title="Cited records"><${Citations} envelope=${envelope} /><//>
+    <${Card} title=${envelope.grounding_mode ? "Cited records" : "What was read"}>
+      <${Citations} envelope=${envelope} />
+    <//>
   </div>
+  <${Claims}
+    claims=${envelope.checks.claims}
+    evidence=${envelope.evidence}
+    check=${envelope.checks.claims_check}
+  />
 `;
 
 export const Findings = ({ findings }) => html`

@@ -4,9 +4,9 @@ import { link } from "../router.js";
 import { html, useEffect, useState } from "../view.js";
 
 const TONES = {
-  good: "succeeded verified approved passed published available witnessed ready added resolved",
-  bad: "failed missing mismatch rejected error stopped down withheld removed revoked required objected",
-  warn: "waiting referred unresolved claimed proposed open stale changed recommended degraded",
+  good: "succeeded verified approved passed published available witnessed ready added resolved supported",
+  bad: "failed missing mismatch rejected error stopped down withheld removed revoked required objected unsupported",
+  warn: "waiting referred unresolved claimed proposed open stale changed recommended degraded unclear",
   info: "working suspended submitted running workflow",
 };
 

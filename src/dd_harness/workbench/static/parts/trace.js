@@ -37,7 +37,7 @@ function stepsOf({ envelope, spans, state }) {
   }
   const { grounding, sources } = envelope.checks;
   const stepFailed = slug && envelope.workflow?.steps.some((step) => step.status === "failed");
-  const noAnswer = envelope.awaits || stepFailed || /^(agent|run|input)-/.test(slug ?? "");
+  const noAnswer = (envelope.awaits && !envelope.outcome.final) || stepFailed || /^(agent|run|input)-/.test(slug ?? "");
   if (noAnswer && !grounding.length && !sources.length) return after(admitted, accepted, stop);
   // An answer that was held for a steward has passed, but its checks are told only with it.
   const untold = (state === "waiting" || (held && slug)) && ["good", "no finding"];
@@ -52,14 +52,16 @@ function stepsOf({ envelope, spans, state }) {
   const verified = sources.filter((check) => check.status === "verified").length;
   // By the findings, since an envelope from an older release says `verified` beside them.
   const unlike = sources.length && grounding.some(({ rule }) => rule === "E1" || rule === "Q1");
-  const compared = unlike ? ["bad", "not as pinned"] : verified && ["good", `${verified} verified`];
+  const compared = unlike ? ["bad", "not as pinned"] : verified && ["good", `${count(verified, "record")} verified`];
+  const unsupported = envelope.checks.claims_check?.counts?.unsupported;
+  const released = unsupported ? ["warn", `released, ${unsupported} unsupported`] : ["good", "released"];
   return after(
     admitted,
     accepted,
     ["good", "answered"],
     judged(false, envelope.grounding_mode ? ["good", "no finding"] : ["plain", "a plain agent"]),
     judged(true, compared || untold || ["plain", "none compared"]),
-    slug === "grounding-violation" ? ["plain", "nothing released"] : stop || ["good", "released"],
+    slug === "grounding-violation" ? ["plain", "nothing released"] : stop || released,
   );
 }
 
@@ -93,7 +95,7 @@ async function rowsOf(run, depth, budget, signal) {
     .map(({ name, origin, start, end, attributes = {} }) => ({
       name,
       origin,
-      about: attributes.source_id ?? attributes["gen_ai.request.model"],
+      about: attributes.source_id ?? attributes["gen_ai.request.model"] ?? attributes["gen_ai.tool.name"],
       start: instant(start),
       end: instant(end),
       depth: depth + (origin === "harness" ? 1 : 2),
