@@ -88,7 +88,6 @@ def summary(document: Json, spans: Sequence[Json] = (), payload: bool = False) -
     yield from run_lines.cost_lines(document)
     if problem:
         yield "failed", f"{problem.slug}: {problem.detail}"
-        yield from [("effect", "unknown: the agent may have acted")] if problem.effect else []
     else:
         status = outcome.status if outcome.final else "waiting"
         yield status, (outcome.statement or "") + " (degraded)" * outcome.degraded
@@ -110,6 +109,8 @@ def summary(document: Json, spans: Sequence[Json] = (), payload: bool = False) -
 def in_full(document: Json, spans: Sequence[Json] = ()) -> Iterator[str]:
     for row in (*summary(document, spans, payload=True), ("run", document["invocation_id"])):
         yield run_lines.in_columns(row)
+    if document.get("problem", {}).get("effect"):
+        yield f"{'effect':10} unknown: the agent may have acted"
 
 
 async def _preview(settings: Settings, name: str, given: Json | str) -> Json:

@@ -33,6 +33,7 @@ from dd_harness.cli.shared import (
     settings_from,
     write_files,
 )
+from dd_harness.cli.tools import examine
 from dd_harness.conductor.turns import takes_turns
 from dd_harness.domain.card import Card
 from dd_harness.domain.events import AgentFailed

@@ -149,4 +149,4 @@ def evidence_lines(envelope: Json) -> Iterator[Row]:
 
 def review_lines(envelope: Json) -> Iterator[Row]:
     for review in envelope.get("awaits", ()):
-        yield "review", f"a call was left for a steward: dd-harness review show {review}"
+        yield "review", f"{review} (`dd-harness review show` has the call that was left waiting)"

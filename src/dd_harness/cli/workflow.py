@@ -100,8 +100,6 @@ def run(
         if report := document.get("workflow"):
             _print_steps(report)
         print(plain("\n".join(call.in_full(document))))
-        for review in document.get("awaits", ()):
-            print(f"{'review':10} {review}")
         if document.get("agent_version") not in (None, workflow.version):
             print(f"{'note':10} this run is of {plain(document['agent_version'])}, not of the file")
     raise typer.Exit(int(document["outcome"]["status"] == "failed"))

@@ -17,6 +17,10 @@ const MEANINGS = {
   mismatch: "What the agent gave or quoted differs from the pinned record.",
 };
 const MESSAGE = "/payload/message_text";
+const ASIDES = [
+  ...["function_call", "function_response", "tool_call", "tool_response"],
+  ...["executable_code", "code_execution_result"],
+];
 const PLUMBING = ["grounded_on", "schema_class"];
 
 export const slugOf = (envelope) => envelope?.problem?.type.split("/").pop();
@@ -63,6 +67,25 @@ export const WhyNot = ({ problem }) => html`
   <//>
 `;
 
+/** A framework's thought, or its own account of a tool call. See `is_aside` in the harness. */
+const isAside = ({ metadata, data }) =>
+  metadata?.adk_thought === true ||
+  metadata?.thought === true ||
+  ASIDES.includes(metadata?.adk_type) ||
+  (data != null && Object.keys(data).join() === "tool_results");
+
+const Spoken = ({ parts }) => html`
+  <${Parts} of=${parts.filter((part) => !isAside(part))} />
+  ${
+    parts.some(isAside) &&
+    html`
+      <${More} title="Thoughts and tool calls, as the agent tells them">
+        <${Parts} of=${parts.filter(isAside)} />
+      <//>
+    `
+  }
+`;
+
 export function Said({ envelope, reply }) {
   const { outcome, payload, problem } = envelope;
   const { claims = [] } = envelope.checks;
@@ -71,10 +94,10 @@ export function Said({ envelope, reply }) {
   if (!envelope.grounding_mode && claims.some(({ place }) => place === MESSAGE))
     return html`
       <div><${Marked} text=${payload.message_text} place=${MESSAGE} claims=${claims} /></div>
-      <${Parts} of=${payload.parts ?? []} />
+      <${Spoken} parts=${payload.parts ?? []} />
     `;
   if (reply && partsOf(reply).length)
-    return html`<${Parts} of=${partsOf(reply)} />`;
+    return html`<${Spoken} parts=${partsOf(reply)} />`;
   return html`
     ${
       outcome.statement &&
