@@ -34,14 +34,25 @@ class Helpdesk:
     mcp_url: str
     key: str
 
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self.key}"}
+
+    def app(self) -> Starlette:
+        card = Route("/.well-known/agent-card.json", self.card)
+        return Starlette(routes=[card, Route("/a2a", self.rpc, methods=["POST"])])
+
     async def answer(self, question: str) -> str:
-        signed = {"Authorization": f"Bearer {self.key}"}
         async with (
-            httpx2.AsyncClient(headers=signed, timeout=TIMEOUT_S, trust_env=False) as http,
+            httpx2.AsyncClient(headers=self.headers, timeout=TIMEOUT_S, trust_env=False) as http,
             Client(streamable_http_client(self.mcp_url, http_client=http)) as server,
         ):
             functions = [
-                {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
+                {
+                    "name": tool.name,
+                    "description": tool.description,
+                    "parameters": tool.input_schema,
+                }
                 for tool in (await server.list_tools()).tools
             ]
             tools = [{"type": "function", "function": function} for function in functions]
@@ -97,13 +108,9 @@ def main() -> None:
     parser.add_argument("--port", type=int, default=8107, help="0 takes a free one")
     given = parser.parse_args()
     agent = Helpdesk(given.model_url, given.mcp_url, given.key_file.read_text().strip())
-    routes = [
-        Route("/.well-known/agent-card.json", agent.card),
-        Route("/a2a", agent.rpc, methods=["POST"]),
-    ]
     listener = socket.create_server(("127.0.0.1", given.port))
     print(f"helpdesk is serving on http://127.0.0.1:{listener.getsockname()[1]}", flush=True)
-    config = uvicorn.Config(Starlette(routes=routes), ws="none", log_level="warning")
+    config = uvicorn.Config(agent.app(), ws="none", log_level="warning")
     with suppress(KeyboardInterrupt):
         uvicorn.Server(config).run([listener])
 

@@ -20,7 +20,9 @@ def answer(request: Json) -> Json:
     finish = "tool_calls" if "tool_calls" in reply else "stop"
     taken, given = (len(json.dumps(said).split()) for said in (messages, reply))
     return {
-        "choices": [{"index": 0, "message": {"role": "assistant", **reply}, "finish_reason": finish}],
+        "choices": [
+            {"index": 0, "message": {"role": "assistant", **reply}, "finish_reason": finish}
+        ],
         "usage": {"prompt_tokens": taken, "completion_tokens": given},
     }
 

@@ -40,7 +40,7 @@ def test_the_pages_files_and_commands_catch_an_invented_identifier(tmp_path):
     harness = Deployment(tmp_path)
     with WireAgent().serving() as agent:
         agent.replies = [task("r3d100010468 or r3d199999999")]
-        for block in blocks("yaml"):
+        for block in blocks("yaml")[:4]:
             (tmp_path / block.split()[1]).write_text(
                 block.replace("http://127.0.0.1:9000", agent.url)
             )

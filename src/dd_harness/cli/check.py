@@ -379,7 +379,11 @@ async def _one_at_a_time(settings: Settings, agent: str) -> Line:
         async with closing(open_reader(settings)) as store:
             for row in await store.runs(Query(agent=agent), limit=RECENT_RUNS, order="newest"):
                 spans = Record(await store.entries(row.id)).spans
-                ties = {span.get("attributes", {}).get("dd.tied_by") for span in spans if span["origin"] == "witnessed"}
+                ties = {
+                    span.get("attributes", {}).get("dd.tied_by")
+                    for span in spans
+                    if span["origin"] == "witnessed"
+                }
                 if "only-run" in ties:
                     break
                 carried |= "tracestate" in ties

@@ -102,7 +102,7 @@ def _scenes(folder: Path) -> Iterator[Scene]:
         ),
     )
     yield Scene(
-        "A plain agent reads a true policy, and its false sentence about it is caught with no model",
+        "A plain agent reads a true policy, and a false sentence about it is caught with no model",
         "helpdesk",
         {"schema_class": "Message", "message_text": "What is our retention policy?"},
         lambda r: (
@@ -168,7 +168,11 @@ def _set_up(stage: "Stage", reserved: socket.socket) -> str:
     (folder / "helpdesk.key").touch(0o600)
     (folder / "helpdesk.key").write_text(secrets.token_urlsafe())
     grant = f"http://127.0.0.1:{port}/grant"
-    settings = f"--model-url={grant}/v1", f"--mcp-url={grant}/mcp/library", "--key-file=helpdesk.key"
+    settings = (
+        f"--model-url={grant}/v1",
+        f"--mcp-url={grant}/mcp/library",
+        "--key-file=helpdesk.key",
+    )
     stage.start("helpdesk", "dd_agents.helpdesk", *settings, "--port", "0")
     stage.start("library", "dd_agents.library", "--port", "0")
     agents = ConfigFile(folder / "agents.yaml").document["agents"]
@@ -190,7 +194,11 @@ def _configure(folder: Path, agents: list[Json], library: str) -> None:
     """The starter deployment, with the agents' addresses and all that governs the helpdesk."""
     profile = ConfigFile(folder / "profiles/default.yaml").document
     tools = {"library.search_policies": "read", "library.delete_dataset": "delete"}
-    profile["agents"]["helpdesk"] = {"action_class": "advise", "models": ["stand-in"], "tools": tools}
+    profile["agents"]["helpdesk"] = {
+        "action_class": "advise",
+        "models": ["stand-in"],
+        "tools": tools,
+    }
     profile["actions_requiring_approval"].append("delete")
     model = {"name": "stand-in", "transport": "python", "boundary": "local"}
     more = {"tools": "tools.yaml", "models": "models.yaml"}

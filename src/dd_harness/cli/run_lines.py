@@ -43,7 +43,7 @@ def _model_call(call: Activity) -> str:
     operation = f" {call.operation}" if call.operation not in (None, "chat") else ""
     failed = f"failed ({call.error}), " if call.error else ""
     used, most = call.counted, call.at_most
-    said = _spent(used.input_tokens, used.output_tokens, used.cost and [used.cost.document()])
+    said = _spent(used.input_tokens, used.output_tokens, [used.cost.document()] if used.cost else [])
     ceiling = f" (charged at most {_money([most.cost.document()])})" if most.cost else ""
     return f"{call.name}{model}{operation}: {failed}{said}{ceiling}"
 
@@ -55,7 +55,9 @@ def _tool_call(call: Activity, run: Json | None) -> str:
         if run and run["state"] != "waiting":
             slug = (run["envelope"] or {}).get("problem", {}).get("type", "").rpartition("/")[2]
             fate += f", then {slug or run['state'].replace('completed', 'made')}"
-    arguments = f" {orjson.dumps(run['request']['input']).decode()}" if run and run["request"] else ""
+    arguments = (
+        f" {orjson.dumps(run['request']['input']).decode()}" if run and run["request"] else ""
+    )
     return f"{call.name}{arguments}: {fate}, in run {call.run}"
 
 

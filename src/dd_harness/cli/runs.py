@@ -141,7 +141,9 @@ def _tool_runs(at: Access, run: Json) -> dict[str, Json]:
 
     async def read(store: Reader) -> dict[str, Json]:
         found = [await listing.find(store, None, name) for name in names]
-        return {v.id: {"state": v.state, "request": v.request, "envelope": v.document} for v in found}
+        return {
+            v.id: {"state": v.state, "request": v.request, "envelope": v.document} for v in found
+        }
 
     return at.read(read)
 

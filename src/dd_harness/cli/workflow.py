@@ -28,7 +28,6 @@ from dd_harness.ledger.store import Reader
 from dd_harness.settings import Settings
 from dd_harness.workflows import agent, routing
 from dd_harness.workflows.replay import Replayed, replay
-from dd_sdk.contract import Envelope
 from dd_sdk.documents import Json
 
 app = Commands()

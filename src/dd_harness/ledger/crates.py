@@ -119,7 +119,7 @@ def _graph(seen: View, envelope: Json, parts: dict[str, Json]) -> list[Json]:
         "result": [{"@id": name} for name in ("envelope.json", "reply.json") if name in parts],
         "subjectOf": _link(parts["trace.json"]),
     }
-    calls, within = [], {}
+    calls, within = list[Json](), dict[str, Json]()
     for number, one in enumerate(activities(seen.spans), 1):
         call, *others = _call(f"#call/{number}", one, results.get(f"invocation:{one.run}"))
         calls.append(call | {"agent": _link(agent), "isPartOf": _link(action)})
@@ -154,7 +154,16 @@ def _graph(seen: View, envelope: Json, parts: dict[str, Json]) -> list[Json]:
         "about": _link(root),
     }
     context = [who, agent, profile, *cited, terms, followed | {"version": "0.5"}]
-    return [descriptor, root, action, *parts.values(), *context, *calls, *within.values(), *results.values()]
+    return [
+        descriptor,
+        root,
+        action,
+        *parts.values(),
+        *context,
+        *calls,
+        *within.values(),
+        *results.values(),
+    ]
 
 
 def _action(seen: View, envelope: Json) -> Json:
@@ -188,7 +197,7 @@ def _call(name: str, one: Activity, result: Json | None) -> list[Json]:
     status = "Failed" if one.error else "Potential" if one.waits else "Completed"
     counted, used = one.counted, []
     if one.kind == "model" and one.name:
-        cost = counted.cost and [counted.cost.document()]
+        cost = [counted.cost.document()] if counted.cost else None
         used = list(_used(name, counted.input_tokens, counted.output_tokens, cost))
     call = {
         "@id": name,

@@ -69,7 +69,9 @@ def new_attempts(record: Record) -> list[Attempt]:
         spans = answer.body.get("spans", []) if answer.body else []
         spans = [s for s in spans if not held or s["origin"] == "harness"]
         of_tool = record.kind == "tool"
-        attempt = Attempt(record.id, record.agent_id, opening, answer.facts, spans, entry.at, of_tool)
+        attempt = Attempt(
+            record.id, record.agent_id, opening, answer.facts, spans, entry.at, of_tool
+        )
         if entry is record.entries[-1]:
             attempt.durable_ns = time.time_ns()
         assessment = referral.body["assessment"] if referral and referral.body else None
@@ -130,10 +132,18 @@ def _about_run(attempt: Attempt) -> Json:
     """A tool's run names no operation, or its call would be counted twice: its parent has one."""
     name, version = attempt.agent, attempt.opening["agent_version"]
     if attempt.of_tool:
-        callee = {"mcp.method.name": "tools/call", "gen_ai.tool.name": name, "dd.tool.digest": version}
+        callee = {
+            "mcp.method.name": "tools/call",
+            "gen_ai.tool.name": name,
+            "dd.tool.digest": version,
+        }
     else:
         callee = {"gen_ai.operation.name": "invoke_agent", "gen_ai.provider.name": "a2a"}
-        callee |= {"gen_ai.agent.id": name, "gen_ai.agent.name": name, "gen_ai.agent.version": version}
+        callee |= {
+            "gen_ai.agent.id": name,
+            "gen_ai.agent.name": name,
+            "gen_ai.agent.version": version,
+        }
     return callee | {
         "dd.invocation_id": attempt.invocation_id,
         "dd.outcome": attempt.facts["status"],
