@@ -41,7 +41,7 @@ def call_lines(spans: Sequence[Json], tool_runs: Mapping[str, Json] | None = Non
 def _model_call(call: Activity) -> str:
     model = f" ({call.version})" if call.version not in (None, call.name) else ""
     operation = f" {call.operation}" if call.operation not in (None, "chat") else ""
-    failed = f"failed ({call.error}), " if call.error else ""
+    failed = f"failed ({call.error}), " if call.error else "declined, " * call.declined
     used, most = call.counted, call.at_most
     said = _spent(used.input_tokens, used.output_tokens, [used.cost.document()] if used.cost else [])
     ceiling = f" (charged at most {_money([most.cost.document()])})" if most.cost else ""

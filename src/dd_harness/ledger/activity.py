@@ -27,6 +27,8 @@ class Activity:
     waits: bool = False
     """It was left waiting for a steward. Its own run says what came of it."""
     operation: str | None = None
+    declined: bool = False
+    """The model answered with a refusal."""
     counted: Usage = field(default_factory=Usage)
     at_most: Usage = field(default_factory=Usage)
 
@@ -47,13 +49,14 @@ def activities(spans: Iterable[Json]) -> Iterator[Activity]:
                 run=told.get("dd.invocation_id"),
                 waits=told.get("dd.outcome") == "referred",
             )
-        elif "dd.model.target" in told or span["name"] == "chat_refused":
+        elif "dd.model.target" in told or span["name"].endswith("_refused"):
             yield Activity(
                 "model",
                 told.get("dd.model.target"),
                 *common,
                 version=told.get("gen_ai.request.model"),
                 operation=told.get("gen_ai.operation.name"),
+                declined=bool(told.get("dd.model.refused")),
                 counted=Usage.of_span(told, *COUNTED),
                 at_most=Usage.of_span(told, *AT_MOST),
             )

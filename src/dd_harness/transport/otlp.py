@@ -34,7 +34,7 @@ _SAMPLED = TraceFlags(TraceFlags.SAMPLED)
 _OPENING = ("at", "trace_id", "span_id", "parent_span_id", "agent_version", "policy_bundle_ref")
 _KEPT = (
     *("gen_ai.", "dd.cost.", "dd.at_most.", "dd.model.target", "dd.model.boundary", "error.type"),
-    *("dd.tied_by", "dd.invocation_id", "dd.tool.digest", "dd.outcome"),
+    *("dd.tied_by", "dd.invocation_id", "dd.tool.digest", "dd.outcome", "dd.model.refused"),
 )
 _SUBJECTS = ("gen_ai.request.model", "gen_ai.data_source.id", "gen_ai.tool.name")
 _RENAMED = {"snapshot_ref": "gen_ai.data_source.id", "source_id": "dd.source_id", "hits": "dd.hits"}
@@ -155,7 +155,7 @@ def _about_run(attempt: Attempt) -> Json:
 def _about_work(span: Json) -> Json:
     """An agent can write anything into a claimed span's attributes, so none of them leaves."""
     about = {"dd.origin": span["origin"]}
-    if span["name"] in ("chat", "retrieval"):
+    if span["name"] in ("chat", "embeddings", "retrieval"):
         about["gen_ai.operation.name"] = span["name"]
     if span["origin"] == "witnessed":
         for name, value in span["attributes"].items():

@@ -12,7 +12,7 @@ const MAX_READ = 60;
 const TIES = { tracestate: "tracestate", "only-run": "the agent's only run" };
 
 const isTool = ({ name }) => name === "execute_tool" || name === "tool_refused";
-const isModel = ({ name, attributes }) => name === "chat_refused" || "dd.model.target" in attributes;
+const isModel = ({ name, attributes }) => name.endsWith("_refused") || "dd.model.target" in attributes;
 
 function Callee({ span }) {
   const told = span.attributes;
@@ -21,12 +21,14 @@ function Callee({ span }) {
   return html`
     <span class="quiet">${isTool(span) ? "tool" : "model"}</span>${" "}
     ${id ? html`<a href=${link("runs", id)}>${told["gen_ai.tool.name"]}</a>` : target}
+    ${span.name === "embeddings" && " (embeddings)"}
     ${model && model !== target && html` <span class="quiet">${" "}${model}</span>`}
   `;
 }
 
 function Fate({ told, run }) {
   if (told["error.type"]) return html`<${Badge} word=${words(told["error.type"])} tone="bad" />`;
+  if (told["dd.model.refused"]) return html`<${Badge} word="declined" tone="warn" />`;
   if (told["dd.outcome"] !== "referred") return html`<${Badge} word="succeeded" />`;
   const status = run?.envelope?.outcome.status;
   return html`
@@ -57,7 +59,7 @@ export function Calls({ run }) {
     return new Map((await Promise.all(read)).map((one) => [one.invocation_id, one]));
   });
   if (!spans.length) return null;
-  const models = spans.some(isModel);
+  const models = !spans.every(isTool);
   return html`
     <${Card} title="Tool calls and model calls" aside="The harness made them for the agent.">
       <${Loaded} from=${runs}>
