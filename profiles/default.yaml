@@ -5,6 +5,7 @@ agents:                       # agent id: action class
   licence-advisor: advise
   description-checker: advise
   careless-advisor: advise
+  hasty-advisor: advise
   deposit-readiness: advise
   depositor: deposit
 actions_requiring_approval: [deposit]

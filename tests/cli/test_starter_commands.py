@@ -23,7 +23,7 @@ def agent_urls(tmp_path_factory):
         text=True,
     ) as agents:
         try:
-            yield dict(agents.stdout.readline().strip().split(" is serving on ") for _ in range(5))
+            yield dict(agents.stdout.readline().strip().split(" is serving on ") for _ in range(6))
         finally:
             agents.terminate()
 

@@ -32,7 +32,7 @@ def test_the_tutorial_does_what_it_shows(tmp_path):
     ) as agents:
         try:
             # The page's agents listen on fixed ports, and these on free ones.
-            urls = [agents.stdout.readline().split()[-1] for _ in range(5)]
+            urls = [agents.stdout.readline().split()[-1] for _ in range(6)]
             moves = ";".join(f"s|http://127.0.0.1:{n}$|{url}|" for n, url in enumerate(urls, 8101))
             script = "\n".join(f'{command}\necho "@@ $?"' for command, *_ in steps())
             script = script.replace("/path/to/your/data", data)

@@ -60,7 +60,7 @@ def _failed_with(result: Result, slug: str) -> bool:
 def _scenes(folder: Path) -> Iterator[Scene]:
     deposits = folder / "deposits"
     yield Scene(
-        "An answer is verified against the pinned SPDX licence list",
+        "A cited record is verified against the pinned SPDX licence list",
         "licence-advisor",
         {"schema_class": "Question", "text": "Our data is under cc by 4"},
         lambda r: (
@@ -78,6 +78,15 @@ def _scenes(folder: Path) -> Iterator[Scene]:
         "careless-advisor",
         {"schema_class": "Question", "text": "Which licence suits seismology?"},
         lambda r: _failed_with(r, "grounding-violation") and "Seismology" not in str(r.document),
+    )
+    yield Scene(
+        "A false sentence about a true record is caught, with no model",
+        "hasty-advisor",
+        {"schema_class": "Question", "text": "cc by 4"},
+        lambda r: (
+            [s.status for s in r.checks.sources] == ["verified"]
+            and [(c.verdict, c.by) for c in r.checks.claims][-1:] == [("unsupported", "exact")]
+        ),
     )
     yield Scene(
         "A call is refused by the profile",
@@ -102,13 +111,10 @@ def _scenes(folder: Path) -> Iterator[Scene]:
         ),
     )
     yield Scene(
-        "A plain agent reads a true policy, and a false sentence about it is caught with no model",
+        "An unchanged agent's model calls and tool calls are recorded, and its answer is checked",
         "helpdesk",
         {"schema_class": "Message", "message_text": "What is our retention policy?"},
-        lambda r: (
-            [(c["verdict"], c["by"]) for c in r.document["checks"].get("claims", ())]
-            == [("unchecked", "exact"), ("unsupported", "exact")]
-        ),
+        lambda r: [claim.verdict for claim in r.checks.claims] == ["unchecked", "unsupported"],
     )
     yield Scene(
         "Its call of a tool that deletes waits for a steward, and nothing is deleted",
@@ -134,7 +140,7 @@ def demo(
         Path | None, typer.Option(metavar="DIR", help="Work in DIR, and leave the ledger there.")
     ] = None,
 ) -> None:
-    """Start the harness and six agents, put questions to them, and check what comes back.
+    """Start the harness and seven agents, put questions to them, and check what comes back.
 
     It works in a temporary folder and reads no DD_ setting. It exits 1 if a result is off.
     """

@@ -109,6 +109,8 @@ def answer_lines(envelope: Json) -> Iterator[Row]:
     yield from claim_lines([c for c in claims if not inside or c["place"] != _MESSAGE])
     if why := _NOT_CHECKED.get(checks.get("claims_check", {}).get("status")):
         yield "unchecked", why
+    elif "claims_check" not in checks and checks["sources"] and "problem" not in envelope:
+        yield "unchecked", "the answer's sentences; only the records that it cites were checked"
 
 
 def claim_lines(claims: Sequence[Json]) -> Iterator[Row]:

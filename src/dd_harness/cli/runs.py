@@ -368,13 +368,13 @@ def _particulars(run: Json, tool_runs: dict[str, Json]) -> Lines:
     yield "withheld", withheld.get("reply")
     yield from run_lines.claim_lines(withheld.get("claims") or ())
     yield "late", withheld.get("late")
-    for check in withheld.get("sources") or checks.get("sources", ()):
-        cited = check.get("source_id") or check.get("place")
-        yield "source", " ".join(filter(None, (cited, check["status"], check.get("retrieval"))))
     for finding in withheld.get("findings") or checks.get("grounding", ()):
         said = "; ".join(filter(None, map(finding.get, ("cause", "remedy"))))
         yield "finding", f"{finding['rule']} at {finding.get('place') or '/'}: {said}"
     yield "found", withheld.get("found")
+    for check in withheld.get("sources") or checks.get("sources", ()):
+        cited = check.get("source_id") or check.get("place")
+        yield "source", " ".join(filter(None, (cited, check["status"], check.get("retrieval"))))
     yield "receipt", run["receipt"]
 
 
