@@ -77,9 +77,10 @@ def spans_at(server: Remote, document: Json) -> list[Json]:
     return []
 
 
-def summary(document: Json, spans: Sequence[Json] = (), payload: bool = False) -> Iterator[Row]:
+def summary(document: Json, spans: Sequence[Json] = (), brief: bool = False) -> Iterator[Row]:
     """How a run ended and what was checked, as labelled lines.
 
+    `brief` leaves out the payload, and only counts a contract agent's unchecked sentences.
     The checks of records come last, so that no word of the agent's stands under `verified`.
     """
     envelope = Envelope.model_validate(document)
@@ -91,10 +92,10 @@ def summary(document: Json, spans: Sequence[Json] = (), payload: bool = False) -
     else:
         status = outcome.status if outcome.final else "waiting"
         yield status, (outcome.statement or "") + " (degraded)" * outcome.degraded
-    if payload and (shown := run_lines.payload_of(document)):
+    if not brief and (shown := run_lines.payload_of(document)):
         shown = {name: item for name, item in shown.items() if name != "grounded_on"}
         yield "payload", json.dumps(shown, indent=2, ensure_ascii=False)
-    yield from run_lines.answer_lines(document)
+    yield from run_lines.answer_lines(document, brief)
     yield from run_lines.review_lines(document)
     for finding in envelope.checks.grounding:
         said = problem and finding.cause in problem.detail
@@ -107,7 +108,7 @@ def summary(document: Json, spans: Sequence[Json] = (), payload: bool = False) -
 
 
 def in_full(document: Json, spans: Sequence[Json] = ()) -> Iterator[str]:
-    for row in (*summary(document, spans, payload=True), ("run", document["invocation_id"])):
+    for row in (*summary(document, spans), ("run", document["invocation_id"])):
         yield run_lines.in_columns(row)
     if document.get("problem", {}).get("effect"):
         yield f"{'effect':10} unknown: the agent may have acted"

@@ -85,7 +85,7 @@ def _scenes(folder: Path) -> Iterator[Scene]:
         {"schema_class": "Question", "text": "cc by 4"},
         lambda r: (
             [s.status for s in r.checks.sources] == ["verified"]
-            and [(c.verdict, c.by) for c in r.checks.claims][-1:] == [("unsupported", "exact")]
+            and [c.by for c in r.checks.claims if c.verdict == "unsupported"] == ["exact"]
         ),
     )
     yield Scene(
@@ -222,7 +222,7 @@ def _play(client: Client, url: str, scene: Scene) -> tuple[bool, Result | None]:
     try:
         result = client.call(scene.agent, scene.input)
         spans = spans_at(Remote(url, token=""), result.document)
-        held, lines = scene.holds(result), list(summary(result.document, spans))
+        held, lines = scene.holds(result), list(summary(result.document, spans, brief=True))
         steps = result.document.get("workflow", {}).get("steps", ())
         lines[:0] = (("step", f"{step['id']}: {step['status']}") for step in steps)
     except CallError as error:

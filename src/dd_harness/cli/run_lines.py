@@ -1,5 +1,6 @@
 """A run in labelled lines, for `call`, `runs show` and `demo`: what it did, said and rests on."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from textwrap import shorten
 
@@ -94,7 +95,7 @@ def payload_of(envelope: Json) -> Json | None:
     return {"parts": payload["parts"]} if "parts" in payload else None
 
 
-def answer_lines(envelope: Json) -> Iterator[Row]:
+def answer_lines(envelope: Json, brief: bool = False) -> Iterator[Row]:
     """A plain answer in full, with a verdict before each claim. Of any other, the claims alone."""
     checks, message = envelope["checks"], message_of(envelope) or ""
     claims = checks.get("claims") or []
@@ -106,7 +107,11 @@ def answer_lines(envelope: Json) -> Iterator[Row]:
         yield "answer", "\n".join([*rows, *_marked("", message[done:])])
     elif message:
         yield "answer", message
-    yield from claim_lines([c for c in claims if not inside or c["place"] != _MESSAGE])
+    others = [claim for claim in claims if not inside or claim["place"] != _MESSAGE]
+    shown = [claim for claim in others if not brief or claim["verdict"] != "unchecked"]
+    yield from claim_lines(shown)
+    if left := len(others) - len(shown):
+        yield "unchecked", f"{counted(left, 'sentence')}, in which the exact check found no fault"
     if why := _NOT_CHECKED.get(checks.get("claims_check", {}).get("status")):
         yield "unchecked", why
     elif "claims_check" not in checks and checks["sources"] and "problem" not in envelope:
@@ -124,8 +129,9 @@ def _claim_rows(claim: Json) -> Iterator[str]:
     if claim.get("score") is not None:
         notes.append(f"a model's judgement, with the score {claim['score']:.2f}")
     if passage := claim.get("passage"):
-        source = "" if claim["source_id"].startswith("invocation:") else f"{claim['source_id']}: "
-        notes.append(f"compared with {source}{_quoted(passage)}")
+        name = claim.get("source_id") or ""
+        source = f"{name}: " if name and not name.startswith(("invocation:", "input:")) else ""
+        notes.append(f"compared with {source}{_quoted(_nearest(passage, claim['text']))}")
     for note in notes:
         yield from _marked("", f"  {one_line(note)}")
 
@@ -134,6 +140,16 @@ def _marked(verdict: str, text: str) -> list[str]:
     """An answer's own lines stay right of the verdicts, so that none can pass for one."""
     lines = [line for line in text.strip().split("\n") if line.strip()]
     return [f"{'' if n else verdict:{_VERDICT_WIDTH}}{line}" for n, line in enumerate(lines)]
+
+
+def _nearest(passage: str, text: str) -> str:
+    """Of a passage too long to show, the sentence that shares most words with the text."""
+    if len(passage) <= MAX_QUOTED:
+        return passage
+    words = set(re.findall(r"\w+", text.lower()))
+    sentences = re.split(r"(?<=[.!?])\s+", passage.strip())
+    best = max(sentences, key=lambda one: len(words.intersection(re.findall(r"\w+", one.lower()))))
+    return "… " * (best != sentences[0]) + best + " …" * (best != sentences[-1])
 
 
 def _quoted(text: str) -> str:
