@@ -17,7 +17,7 @@ from dd_harness.checks.redaction import screen_request
 from dd_harness.cli import run_lines
 from dd_harness.cli.access import SIGN_IN, Access, Remote, RemoteRefusal, path_of
 from dd_harness.cli.run_lines import Row
-from dd_harness.cli.shared import AsJson, Commands, plain, print_result
+from dd_harness.cli.shared import AsJson, Commands, counted, plain, print_result
 from dd_harness.domain.events import AgentFailed
 from dd_harness.domain.request import Request
 from dd_harness.settings import Settings
@@ -87,6 +87,8 @@ def summary(document: Json, spans: Sequence[Json] = (), brief: bool = False) -> 
     outcome, problem = envelope.outcome, envelope.problem
     yield from run_lines.call_lines(spans)
     yield from run_lines.cost_lines(document)
+    if asides := len(run_lines.asides_of(document)):
+        yield "thoughts", f"{counted(asides, 'part')} beside the answer, which `runs show` has"
     if problem:
         yield "failed", f"{problem.slug}: {problem.detail}"
     else:

@@ -228,6 +228,8 @@ def _review_lines(review: Json) -> Lines:
     yield "claimed", review["claimed_by"] and party(review["claimed_by"])
     if of_tool:
         yield "arguments", review["input"] or ("none" if review["input"] == {} else None)
+        if " removed]" in str(review["input"]):
+            yield "", "where the ledger removed personal data, the tool may get the real value"
     else:
         yield "input", review["input"]
     yield from ((name, review[name]) for name in ("parts", "metadata"))

@@ -7,6 +7,7 @@ from textwrap import shorten
 import orjson
 
 from dd_harness.cli.shared import counted, one_line
+from dd_harness.domain.answer import is_aside
 from dd_harness.ledger.activity import Activity, activities
 from dd_sdk.documents import Json
 
@@ -88,11 +89,18 @@ def message_of(envelope: Json) -> str | None:
 
 
 def payload_of(envelope: Json) -> Json | None:
-    """What `answer_lines` leaves out of the payload."""
+    """What `answer_lines` and `asides_of` leave out of the payload."""
     payload: Json | None = envelope.get("payload")
     if payload is None or message_of(envelope) is None:
         return payload
-    return {"parts": payload["parts"]} if "parts" in payload else None
+    parts = [part for part in payload.get("parts", ()) if not is_aside(part)]
+    return {"parts": parts} if parts else None
+
+
+def asides_of(envelope: Json) -> list[Json]:
+    """A framework's thoughts, and its own account of its tool calls. They are not the answer."""
+    parts = envelope["payload"].get("parts", ()) if message_of(envelope) is not None else ()
+    return list(filter(is_aside, parts))
 
 
 def answer_lines(envelope: Json, brief: bool = False) -> Iterator[Row]:

@@ -361,6 +361,7 @@ def _particulars(run: Json, tool_runs: dict[str, Json]) -> Lines:
     if envelope:
         unseen = [("usage", "no model call went through the harness; any other is unknown")]
         yield from list(run_lines.cost_lines(envelope)) or unseen
+        yield "thoughts", run_lines.asides_of(envelope)
         yield "payload", run_lines.payload_of(envelope)
         yield from run_lines.answer_lines(envelope)
         yield from run_lines.review_lines(envelope)

@@ -1,6 +1,15 @@
 import { at, download, get, save } from "../api.js";
 import { count, money, number, short } from "../format.js";
-import { Answer, Findings, Input, ReviewLinks, slugOf, WhyNot, Withheld } from "../parts/answer.js";
+import {
+  Answer,
+  Findings,
+  Input,
+  ReviewLinks,
+  Said,
+  slugOf,
+  WhyNot,
+  Withheld,
+} from "../parts/answer.js";
 import {
   Badge,
   Card,
@@ -202,7 +211,9 @@ function Content({ run, me }) {
       envelope &&
       !envelope.problem &&
       run.state !== "waiting" &&
-      html`<${Answer} envelope=${envelope} reply=${run.reply} judged=${!run.request?.tool_of} />`
+      (run.request?.tool_of
+        ? html`<${Card} title="The tool's result"><${Said} envelope=${envelope} reply=${run.reply} /><//>`
+        : html`<${Answer} envelope=${envelope} reply=${run.reply} />`)
     }
     ${
       envelope &&

@@ -42,9 +42,24 @@ const quotesOf = (payload, id) =>
 const partsOf = (reply) =>
   [reply.message, ...(reply.artifacts ?? [])].flatMap((holder) => holder?.parts ?? []);
 
+/** As JSON, with the characters that would be invisible, or would reorder the rest, escaped. */
+function Arguments({ of }) {
+  const unit = (one) => `\\u${one.charCodeAt(0).toString(16).padStart(4, "0")}`;
+  const text = JSON.stringify(of, null, 2).replaceAll(/\p{Cf}/gu, (found) =>
+    found.split("").map(unit).join(""),
+  );
+  return html`
+    <pre>${text}</pre>
+    ${
+      text.includes(" removed]") &&
+      html`<p class="quiet">Where the ledger removed personal data, the tool may get the real value.</p>`
+    }
+  `;
+}
+
 /** All of it but its class, since a steward may approve what this shows. Arguments are exact. */
 export function Input({ request: { message, input, tool_of } }) {
-  if (tool_of) return html`<pre>${JSON.stringify(input, null, 2)}</pre>`;
+  if (tool_of) return html`<${Arguments} of=${input} />`;
   const { schema_class, ...fields } = input ?? {};
   return message?.parts
     ? html`<${Parts} of=${message.parts} />`
@@ -189,8 +204,7 @@ function Citations({ envelope: { evidence = [], payload, checks, grounding_mode 
   `;
 }
 
-/** `judged` is false for a tool's result, which is evidence and makes no claims. */
-export const Answer = ({ envelope, reply, judged = true }) => html`
+export const Answer = ({ envelope, reply }) => html`
   ${
     envelope.outcome.final &&
     envelope.awaits &&
@@ -204,7 +218,7 @@ export const Answer = ({ envelope, reply, judged = true }) => html`
   <div class="halves">
     <${Card} title="Answer" aside=${envelope.payload?.schema_class}>
       <${Said} envelope=${envelope} reply=${reply} />
-      ${judged && html`<${NotChecked} check=${envelope.checks.claims_check} />`}
+      <${NotChecked} check=${envelope.checks.claims_check} />
     <//>
     <${Card} title=${envelope.grounding_mode ? "Cited records" : "What was read"}>
       <${Citations} envelope=${envelope} />

@@ -43,7 +43,10 @@ function Claim({ claim, evidence }) {
     <article class="record compared">
       <div class="halves">
         <div>
-          <p><${Badge} word=${verdict} /> <span class="quiet small">by ${how}</span></p>
+          <p>
+            <${Badge} word=${verdict} />${" "}
+            <span class="quiet small">${verdict !== "unchecked" && `by ${how}`}</span>
+          </p>
           <p class="text">${text}</p>
           <p class="quiet small">${sentence(cause) || MEANINGS[verdict]}</p>
         </div>

@@ -14,7 +14,7 @@ const SIGNS = { good: "✓", bad: "✕", warn: "…", plain: "–" };
 const NOT_REACHED = ["plain", "not reached"];
 
 /** A tone and a few words for each step, from what the record shows. */
-function stepsOf({ envelope, spans, state }) {
+function stepsOf({ envelope, spans, state, request }) {
   const slug = slugOf(envelope);
   const held = envelope.reviews?.some((review) => review.stage === "result");
   const took = (name) =>
@@ -53,13 +53,14 @@ function stepsOf({ envelope, spans, state }) {
   // By the findings, since an envelope from an older release says `verified` beside them.
   const unlike = sources.length && grounding.some(({ rule }) => rule === "E1" || rule === "Q1");
   const compared = unlike ? ["bad", "not as pinned"] : verified && ["good", `${count(verified, "record")} verified`];
+  const kind = request?.tool_of ? "a tool" : "a plain agent";
   const unsupported = envelope.checks.claims_check?.counts?.unsupported;
   const released = unsupported ? ["warn", `released, ${unsupported} unsupported`] : ["good", "released"];
   return after(
     admitted,
     accepted,
     ["good", "answered"],
-    judged(false, envelope.grounding_mode ? ["good", "no finding"] : ["plain", "a plain agent"]),
+    judged(false, envelope.grounding_mode ? ["good", "no finding"] : ["plain", kind]),
     judged(true, compared || untold || ["plain", "none compared"]),
     slug === "grounding-violation" ? ["plain", "nothing released"] : stop || released,
   );
