@@ -53,7 +53,11 @@ def test_what_was_not_counted_is_unknown_and_what_was_free_is_0():
         return {"name": "chat", **times, "attributes": {"dd.model.target": "m", **told}}
 
     free = {"dd.cost.amount": "0", "dd.cost.currency": "EUR", "dd.cost.price_version": "1"}
-    spans = [call(), call(**free, **{"gen_ai.usage.input_tokens": 0}), call() | {"origin": "claimed"}]
+    spans = [
+        call(),
+        call(**free, **{"gen_ai.usage.input_tokens": 0}),
+        call() | {"origin": "claimed"},
+    ]
     usage = {"model_calls": 2, "input_tokens": None, "output_tokens": None, "cost": None}
     assert shown("", spans=spans, usage=usage)[:3] == [
         "model      m: tokens unknown, cost unknown; tied by the run's grant",

@@ -45,7 +45,9 @@ def helpdesk(folder, *arguments, price=None, **variables):
     ):
         page = (ROOT / "docs/existing-agents.md").read_text()
         page = page.replace("http://127.0.0.1:9000", url).replace("http://127.0.0.1:9100", tools)
-        for block, adds, name in re.findall(r"```yaml\n(# (add to )?(\w+\.yaml).*?)```", page, re.S):
+        for block, adds, name in re.findall(
+            r"```yaml\n(# (add to )?(\w+\.yaml).*?)```", page, re.S
+        ):
             with (folder / name).open("a" if adds else "w") as file:
                 file.write(block.replace("urn:example:steward", "urn:example:pilot"))
         (folder / "helpdesk.key").write_text(f"{KEY}\n")

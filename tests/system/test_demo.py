@@ -50,6 +50,7 @@ def test_a_result_that_is_off_fails_the_demo(tmp_path):
         assert demo.process.wait(240) == 1
         assert re.findall("^✗ (.*),", demo.output, re.M) == ["A deposit waits for a steward"]
         assert demo.left_nothing()
+    assert (tmp_path / "kept/deleted.txt").read_text() == "ds-2\n"
     assert list((tmp_path / "kept/runs").rglob("*.jsonl"))
 
 

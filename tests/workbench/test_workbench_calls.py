@@ -15,7 +15,10 @@ TAG = "<img src=x class=planted onerror=alert(1)>"
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    with helpdesk(tmp_path_factory.mktemp("helpdesk"), "--workbench") as site, chromium() as browser:
+    with (
+        helpdesk(tmp_path_factory.mktemp("helpdesk"), "--workbench") as site,
+        chromium() as browser,
+    ):
         site.browser = browser
         yield site
 

@@ -18,11 +18,12 @@ from dd_harness.cli import run_lines
 from dd_harness.cli.access import SIGN_IN, Access, Remote, RemoteRefusal, path_of
 from dd_harness.cli.run_lines import Row
 from dd_harness.cli.shared import AsJson, Commands, counted, plain, print_result
+from dd_harness.domain.card import BadCard, Card
 from dd_harness.domain.events import AgentFailed
 from dd_harness.domain.request import Request
 from dd_harness.settings import Settings
 from dd_sdk.client import CallError, Client
-from dd_sdk.contract import AGENT_SPEC, Envelope
+from dd_sdk.contract import Envelope
 from dd_sdk.documents import DocumentError, Json, check_contract, parse
 
 MAX_INPUT_BYTES = 4 * 2**20
@@ -193,20 +194,14 @@ def read_argument(source: str) -> str:
 
 def _from_text(text: str, agent: str, card: Json) -> Json:
     """The input whose one required field is a string. With no card, the run itself says why."""
-    extensions = card.get("capabilities", {}).get("extensions", ())
-    spec = next((e["params"] for e in extensions if e.get("uri") == AGENT_SPEC), None)
-    if spec is None:
-        return {"schema_class": "Message", "message_text": text}
-    fitting = []
-    for name, schema in spec["accepts"].items():
-        with suppress(AttributeError, LookupError, TypeError, ValueError):
-            (field,) = set(schema.get("required") or schema["properties"]) - {"schema_class"}
-            if schema["properties"][field]["type"] == "string":
-                fitting.append({"schema_class": name, field: text})
-    if len(fitting) != 1:
-        classes = plain(" or ".join(spec["accepts"]))
+    try:
+        read = Card.of(card)
+    except BadCard:
+        read = Card.of({})
+    if (document := read.input_for(text)) is None:
+        classes = plain(" or ".join(read.spec.accepts.declared if read.spec else ()))
         raise HarnessError(f"--text does not fit {agent!r}", f"give it a {classes} as JSON")
-    return fitting[0]
+    return document
 
 
 def through(

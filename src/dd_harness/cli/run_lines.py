@@ -45,7 +45,9 @@ def _model_call(call: Activity) -> str:
     operation = f" {call.operation}" if call.operation not in (None, "chat") else ""
     failed = f"failed ({call.error}), " if call.error else "declined, " * call.declined
     used, most = call.counted, call.at_most
-    said = _spent(used.input_tokens, used.output_tokens, [used.cost.document()] if used.cost else [])
+    said = _spent(
+        used.input_tokens, used.output_tokens, [used.cost.document()] if used.cost else []
+    )
     ceiling = f" (charged at most {_money([most.cost.document()])})" if most.cost else ""
     return f"{call.name}{model}{operation}: {failed}{said}{ceiling}"
 

@@ -83,10 +83,10 @@ export const WhyNot = ({ problem }) => html`
 `;
 
 /** A framework's thought, or its own account of a tool call. See `is_aside` in the harness. */
-const isAside = ({ metadata, data }) =>
+const isAside = ({ metadata, data, text }) =>
   metadata?.adk_thought === true ||
   metadata?.thought === true ||
-  ASIDES.includes(metadata?.adk_type) ||
+  (text === undefined && ASIDES.includes(metadata?.adk_type)) ||
   (data != null && Object.keys(data).join() === "tool_results");
 
 const Spoken = ({ parts }) => html`
