@@ -7,6 +7,10 @@ import openai
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, Field, TypeAdapter
+from pydantic_ai import Agent
+from pydantic_ai.models.openai import OpenAIResponsesModel
+from pydantic_ai.providers.openai import OpenAIProvider
+from support.framework_agent import opening_hours
 from support.providers import USAGE, Holding, chunk, chunks, completion, provider_double, status
 
 from dd_harness.base.errors import ConfigError, Refused
@@ -17,6 +21,7 @@ from dd_harness.upstream.models import Targets
 from upstream.test_model_targets import LOCAL, write
 from upstream.test_models import CLAUDE_SAYS, HI, KEY, PRICE, RULES, TOOL, claude_events, refusal
 
+AGENT_KEY = "key-of-keyed-0123456789"
 MAIL = "ada@example.org"
 LOOK = {"type": "function", "name": "look", "parameters": {"type": "object"}, "strict": False}
 CALL = {"id": "t1", "type": "function", "function": {"name": "look", "arguments": '{"q": 1}'}}
@@ -50,10 +55,19 @@ def harness(provider, tmp_path_factory):
         target("far-native", "native", boundary="external"),
     ]
     terms = {"agent": {"models": [target["name"] for target in targets]}}
+    terms["keyed"] = {"models": ["chat"]}
+    keyed = {"keyed": {"url": provider.url, "key": {"env": "AGENT_KEY"}}}
     models, folder = {"system": RULES, "targets": targets}, tmp_path_factory.mktemp("routes")
     policy = {"privacy": {"external": "redact"}}
     with Holding.serving(
-        folder, models, terms, policy=policy, KEY=KEY, PLACEHOLDER="ollama"
+        folder,
+        models,
+        terms,
+        keyed,
+        AGENT_KEY=AGENT_KEY,
+        policy=policy,
+        KEY=KEY,
+        PLACEHOLDER="ollama",
     ) as held:
         yield held
 
@@ -440,3 +454,25 @@ def test_only_this_turns_tool_results_are_reported():
     assert reported(turn("old") + turn("new"), False) == [("look", "new")]
     assert reported([*turn("old"), HI], True) == []
     assert reported([*turn("new"), HI], False) == [("look", "new")]
+
+
+def test_a_key_alone_lists_models_and_spends_nothing(harness, provider):
+    provider.script(completion())
+    client = harness.openai.with_options(base_url=f"{harness.url}/grant/v1", api_key=AGENT_KEY)
+    assert [model.id for model in client.models.list()] == ["chat"]
+    for route in (client.responses, client.embeddings):
+        with pytest.raises(openai.PermissionDeniedError):
+            route.create(model="chat", input="hi")
+    assert provider.bodies == []
+
+
+async def test_a_framework_streams_responses_and_uses_its_tool(harness, provider):
+    function = {"name": "opening_hours", "arguments": '{"day": "Monday"}'}
+    called = [chunk(tool_calls=[CALL | {"function": function}]), *chunks()]
+    provider.script(called, chunks("From ", "nine."))
+    with harness.grant() as run:
+        client = openai.AsyncOpenAI(base_url=run.client.base_url, api_key=run.client.api_key)
+        model = OpenAIResponsesModel("chat", provider=OpenAIProvider(openai_client=client))
+        async with client, Agent(model, tools=[opening_hours]).run_stream("When?") as result:
+            assert await result.get_output() == "From nine."
+    assert provider.bodies[1]["messages"][-1]["content"] == "Monday: 9 to 5"

@@ -228,6 +228,13 @@ def test_a_failed_call_does_not_satisfy_a_profile_that_requires_one(harness, pro
     assert [finding["rule"] for finding in run.envelope["checks"]["grounding"]] == ["M1"]
 
 
+def test_nor_does_a_refusal_or_an_embedding(harness, provider):
+    provider.script(completion(None, refusal="No."), {"data": [{"embedding": [1.0]}]})
+    with harness.grant("required") as run:
+        run.ask("near"), run.client.embeddings.create(model="near", input="hi")
+    assert [finding["rule"] for finding in run.envelope["checks"]["grounding"]] == ["M1"]
+
+
 def test_a_grant_has_a_limit_and_dies_with_its_run(harness, provider):
     with harness.grant("twice") as run:
         run.ask("near"), run.ask("default")

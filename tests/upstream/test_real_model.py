@@ -60,6 +60,12 @@ def check_target(harness, name, url):
         whole = run.ask(name, QUESTION, temperature=0).choices[0].message.content
         stream = run.ask(name, QUESTION, temperature=0, stream=True)
         pieces = [text for piece in stream if (text := piece.choices[0].delta.content)]
+    with harness.grant() as other:
+        asked = {"model": name, "input": QUESTION, "temperature": 0}
+        assert "Paris" in other.client.responses.create(**asked).output_text
+        events = list(other.client.responses.create(**asked, stream=True))
+    assert "Paris" in events[-1].response.output_text
+    assert other.envelope["usage"]["input_tokens"] == run.envelope["usage"]["input_tokens"]
     assert "Paris" in whole
     assert len(pieces) > 1 and "Paris" in "".join(pieces)
 
