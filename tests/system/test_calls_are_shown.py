@@ -41,15 +41,6 @@ def test_call_shows_each_call_the_cost_and_each_sentence_beside_its_passage(says
     output = says("call", "helpdesk", "--text", RETENTION)
     assert labels(output)[:5] == ["model", "tool", "model", "usage", "succeeded"]
     assert labels(output)[5:] == ["answer", "read", "run"]
-        "model",
-        "tool",
-        "model",
-        "usage",
-        "succeeded",
-        "answer",
-        "read",
-        "run",
-    ]
     assert output.count("; tied by the agent's only run") == 3
     taken, given, cost = re.search(r"calls: (\d+) tokens in, (\d+) out, (\S+) EUR", output).groups()
     assert Decimal(cost) == Decimal(int(taken) + 2 * int(given)) / 1000

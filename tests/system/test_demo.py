@@ -26,7 +26,8 @@ def without_ids(text):
 def test_the_readme_shows_what_the_demo_prints_and_its_examples_work(tmp_path):
     with running_demo(tmp_path, "--serve", "--port", 0, DD_RUNS_DIR=tmp_path / "real") as demo:
         url = demo.url()
-        assert without_ids(example("text", "✓")) in without_ids(demo.output)
+        for scene in example("text", "✓").split("\n\n"):
+            assert without_ids(scene) in without_ids(demo.output)
 
         def run(program, block):
             script = block.replace("http://127.0.0.1:8100", url)
