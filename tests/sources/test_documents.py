@@ -104,6 +104,20 @@ def test_a_mixed_folder_imports_every_kind_and_stops_at_a_file_it_would_leave_ou
     assert hits == {"a.pdf#embargo", "c.html#embargo"}
 
 
+def test_a_word_broken_at_a_line_s_end_is_whole_and_a_compound_keeps_its_hyphen(tmp_path):
+    lines = [
+        "a long term of storage is stor-",
+        "age for the tradi-",
+        "tional and long-",
+        "term use",
+    ]
+    content = pdf([(10, 50, 700 - 12 * n, line) for n, line in enumerate(lines)])
+    (record,) = records(tmp_path, "a.pdf", content)
+    assert (
+        record["text"] == "a long term of storage is storage for the traditional and long-term use"
+    )
+
+
 REFUSED = {
     "scan.pdf": (pdf(SCAN, "BT /F 8 Tf 9 9 Td (Scanned by X) Tj ET " + SCAN), {}, "is a scan"),
     "locked.pdf": (pdf([(10, 50, 700, "Secret")], trailer=LOCK), {}, "is encrypted"),

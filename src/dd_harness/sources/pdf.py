@@ -8,7 +8,7 @@ import math
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -29,6 +29,7 @@ _CELL_GAP = 1.2
 """A gap between cells, in heights of the type."""
 _BROKEN = "\x02"
 """PDFium's mark for a hyphen at the end of a line."""
+_BROKEN_WORD = re.compile(rf"\b(\w+){_BROKEN} ?(\w+)")
 _ITEM = re.compile(r"[-\u2013\u2022\u25aa\u25cf\u25e6*] |\(?(\d{1,3}(\.\d+)*|[a-z]|[ivx]+)[.)] |\^")
 _LIGATURES = {code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)}
 _UNKNOWN = re.compile("[\0\1\3-\x08\x0e-\x1f\ue000-\uf8ff\ufffd]")
@@ -60,20 +61,31 @@ def pdf_blocks(path: Path, notes: list[str]) -> list[Block]:
     pages = groupby(_paragraphs(lines), lambda one: one.page)
     paragraphs = [one for _, page in pages for one in _with_footnotes_moved(list(page))]
     levels = _by_bookmarks(paragraphs, bookmarks) or _by_type(paragraphs)
-    words = set(re.findall(r"\w+", " ".join(line.text for line in lines).lower()))
-
-    def mended(broken: re.Match[str]) -> str:
-        """The hyphen stays, unless the document also has the word without it."""
-        whole = broken[1] + broken[2]
-        return whole if whole.lower() in words else f"{broken[1]}-{broken[2]}"
-
+    mended = _mender("\n".join(one.text for one in paragraphs))
     blocks = []
     for position, one in enumerate(paragraphs):
-        text = re.sub(rf"\b(\w+){_BROKEN} ?(\w+)", mended, one.text).replace(_BROKEN, "-")
+        text = _BROKEN_WORD.sub(mended, one.text).replace(_BROKEN, "-")
         level = levels.get(position, 0)
         text = text.replace(" | ", " ") if level else text
         blocks.append(Block(text, level, one.page, tight=" | " in text))
     return blocks
+
+
+def _mender(text: str) -> Callable[[re.Match[str]], str]:
+    """Whether a hyphen at a line's end belongs to its word is told by the rest of the text."""
+    words = set(re.findall(r"[^\W\d]+", _BROKEN_WORD.sub(" ", text).lower()))
+    known = [(start + end).lower() in words for start, end in _BROKEN_WORD.findall(text)]
+    hyphenates = sum(known) > len(known) / 4
+
+    def mended(broken: re.Match[str]) -> str:
+        start, end = broken.groups()
+        is_compound = (
+            not (start + end).isalpha() or not end.islower() or {start.lower(), end} <= words
+        )
+        is_one_word = (start + end).lower() in words or (hyphenates and not is_compound)
+        return start + end if is_one_word else f"{start}-{end}"
+
+    return mended
 
 
 def _read(document: Any, notes: list[str]) -> list[Line]:
