@@ -149,6 +149,18 @@ async def test_what_is_said_on_the_way_is_checked_too(tmp_path):
     assert (finding.rule, finding.place) == ("C1", "/messages")
 
 
+async def test_a_thought_claims_nothing_and_is_redacted_across_its_pieces(tmp_path):
+    pieces = f"{FALSE} I could ask ada@un", "i-x.org about it."
+    thought = [{"text": text, "metadata": {"adk_thought": True}} for text in pieces]
+    said = Chunk({"artifactId": "a", "parts": [*thought, {"text": TRUE}]})
+    agent = plain([said, Status("completed")])
+    async with site_of(tmp_path, agent, claims="withhold", privacy={"stored": "redact"}) as site:
+        envelope = (await site.call()).document
+    assert marks(envelope["checks"]["claims"]) == [(TRUE, "unchecked")]
+    kept = "".join(part["text"] for part in envelope["payload"]["parts"])
+    assert kept == f"{FALSE} I could ask [email removed] about it."
+
+
 async def test_a_steward_sees_the_verdicts_that_are_then_released(tmp_path, model):
     async with site_of(tmp_path, plain(LIE), claims="refer", model="doubting") as site:
         run = await site.call()

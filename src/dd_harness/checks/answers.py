@@ -6,7 +6,7 @@ from dd_harness.checks import citations
 from dd_harness.checks.case import Case
 from dd_harness.checks.decision import Answer, check
 from dd_harness.checks.grounding import Account, lint, read_account
-from dd_harness.domain.answer import Reply, answer_text, this_turn
+from dd_harness.domain.answer import Reply, answer_text, beside_text, this_turn
 from dd_harness.domain.card import Spec
 from dd_harness.domain.events import PAUSED
 from dd_harness.domain.evidence import Evidence
@@ -102,7 +102,7 @@ def _of_plain(case: Case, reply: Reply) -> Answer:
     output, records = reply.output, citations.records_read(case, reply.witnessed)
     turn = this_turn(output, case.earlier_artifacts)
     payload: Json = {"schema_class": "Message", "message_text": answer_text(turn)}
-    if others := [part for part in turn.parts if "text" not in part]:
+    if others := beside_text(turn.parts):
         payload["parts"] = others
     return Answer(
         outcome={"status": "suspended" if output.state in PAUSED else "succeeded"},

@@ -18,7 +18,7 @@ from dd_harness.checks.citations import listing_of
 from dd_harness.checks.decision import Decision, Redactions
 from dd_harness.checks.privacy import Screened, screen, screen_parts
 from dd_harness.checks.verdicts import prose
-from dd_harness.domain.answer import Output, answer_text, bytes_of, rewritten, text_of
+from dd_harness.domain.answer import Output, answer_text, beside_text, bytes_of, rewritten, text_of
 from dd_harness.domain.card import pointer
 from dd_harness.domain.evidence import Evidence
 from dd_harness.domain.failure import Failure
@@ -158,7 +158,10 @@ def _screen_reply(decision: Decision, policy: Policy, where: str) -> None:
     if payload and answer.turn:  # its text is put together again, from pieces that are now clean
         own = {artifact["artifactId"] for artifact in answer.turn.artifacts}
         artifacts = [artifact for artifact in output.artifacts if artifact["artifactId"] in own]
-        answer.turn = replace(output, artifacts=artifacts)
+        before, answer.turn = answer.turn.parts, replace(output, artifacts=artifacts)
+        if "parts" in payload:  # a thought comes in pieces too
+            pairs = zip(before, answer.turn.parts, strict=True)
+            payload["parts"] = [part for was, part in pairs if beside_text([was])]
         payload["message_text"] = answer_text(answer.turn)
     parts = payload.pop("parts", None) if payload and plain else None
     payload = result.value(payload)

@@ -13,7 +13,7 @@ from dd_harness.checks.case import Case
 from dd_harness.checks.claims import Claim, Text
 from dd_harness.checks.decision import Answer, Verdicts
 from dd_harness.checks.fields import declared_in
-from dd_harness.domain.answer import all_text, answer_text, strings_in, text_of
+from dd_harness.domain.answer import is_aside, joined, strings_in, text_of
 from dd_harness.domain.card import Path, pointer
 from dd_harness.domain.evidence import Evidence
 from dd_harness.domain.finding import Finding
@@ -44,9 +44,12 @@ def prose(case: Case, answer: Answer) -> Iterator[tuple[Path, str, Sequence[str]
     if answer.turn and answer.payload:
         yield ("payload", "message_text"), answer.payload["message_text"], ()
         for at, part in enumerate(answer.payload.get("parts", ())):
-            yield from _strings(part.get("data"), ("payload", "parts", at, "data"), (), ())
-        if rest := all_text(answer.turn).removeprefix(answer_text(answer.turn)):
-            yield ("messages",), rest, ()
+            if not is_aside(part):
+                yield from _strings(part.get("data"), ("payload", "parts", at, "data"), (), ())
+        parts = (part for message in answer.turn.history for part in message["parts"])
+        working = joined(part.get("text", "") for part in parts if not is_aside(part))
+        if not answer.payload["message_text"].startswith(working):
+            yield ("messages",), working, ()
     elif answer.account:
         cited = list(dict.fromkeys(ref.source_id for ref in answer.account.references))
         yield from _strings(answer.outcome.get("statement"), ("outcome", "statement"), cited, ())
