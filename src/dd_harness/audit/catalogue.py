@@ -170,7 +170,7 @@ class Known:
 
     def _watched(self) -> list[Source]:
         given = self.snapshot.sources.of_tenant(self.caller.tenant).only(self.terms.sources)
-        return [source for source in given if source.pattern and self.terms.identifiers != "off"]
+        return [one for one in given if one.pin.is_watched and self.terms.identifiers != "off"]
 
     def _before(self, targets: list[Target]) -> Iterator[Check]:
         profile = self.snapshot.profile
@@ -268,7 +268,9 @@ class Known:
 def _pack(source: Source) -> Json:
     # Not `origin`, which is often a URL, and perhaps one with a key in it.
     shown = {"snapshot_refs", "sha256", "id_field", "id_pattern", "licence", "date", "scope"}
-    return source.pin.model_dump(mode="json", include=shown)
+    return source.pin.model_dump(
+        mode="json", include=shown | ({"identifiers"} if source.pin.identifiers else set())
+    )
 
 
 def _target(target: Target) -> Json:
@@ -298,7 +300,7 @@ def gate_entry(name: str, agents: list[Entry], snapshot: Snapshot) -> Entry:
     description, consumes, emits = GATES[name]
     checked = [agent for agent in agents if name in agent.applied_layers]
     packs = {pack["sha256"]: pack for agent in checked for pack in agent.knowledge_packs}
-    reads = {SOURCE_CHECK: "sha256", IDENTIFIERS: "id_pattern"}.get(name)
+    reads = {SOURCE_CHECK: ["sha256"], IDENTIFIERS: ["id_pattern", "identifiers"]}.get(name, [])
     model_call: ModelCall = "optional" if name == CLAIMS else "none"
     privacy = snapshot.profile.privacy
     rules = {"external": privacy.external.actions, "stored": privacy.stored.actions}
@@ -310,7 +312,7 @@ def gate_entry(name: str, agents: list[Entry], snapshot: Snapshot) -> Entry:
         consumes=[consumes],
         emits=[emits],
         logic_paths=[LogicPath(name=consumes, model_call=model_call, emits=[emits])],
-        knowledge_packs=[pack for pack in packs.values() if reads and pack[reads]],
+        knowledge_packs=[pack for pack in packs.values() if any(map(pack.get, reads))],
         logic_packs=[rules_pack(snapshot)],
         privacy_boundaries=rules if name == PRIVACY else {},
         **_use_of(name, agents),

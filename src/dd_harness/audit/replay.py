@@ -399,7 +399,7 @@ class Replayer:
         for pin in lost:
             refs = set(pin.snapshot_refs)
             given = (allowed is None or refs & set(allowed)) and tenant in (pin.tenants or [tenant])
-            if given and (refs & cited or (scanned and pin.id_pattern)):
+            if given and (refs & cited or (scanned and pin.is_watched)):
                 ref = pin.snapshot_refs[0]
                 raise _Unreplayable(f"the source {ref!r} (sha256 {pin.sha256}) is not at hand")
 
