@@ -3,8 +3,9 @@
 import json
 
 import pytest
-from support.mcp_site import served, with_tools
+from support.mcp_site import KEYED, served, with_tools
 from support.processes import Deployment, free_port
+from support.sdk_agent import SdkAgent
 
 from dd_harness.domain.profile import Profile
 
@@ -38,3 +39,16 @@ def test_a_server_that_is_down_hides_no_other(cli, tmp_path, library):
     assert cli("tools", "list", "library", DD_CONFIG=site.config).code == 0
     wrong = cli("tools", "list", "libary", DD_CONFIG=site.config)
     assert wrong.code == 2 and "the servers are down, library" in wrong.err
+
+
+def test_check_names_a_server_that_is_down_and_a_tool_that_is_missing(cli, tmp_path, library):
+    tools = {"library.search_policies": "read", "library.serach": "read"}
+    profile = {"agents": {"helpdesk": {"action_class": "advise", "tools": tools}}}
+    with SdkAgent().serving() as agent:
+        agents = {"helpdesk": {"url": agent.url, **KEYED}}
+        site = Deployment(tmp_path, agents, profile=profile, tools="tools.yaml")
+        with_tools(site, library={"url": library.url}, down={"command": ["no-such-program"]})
+        done = cli("check", "--json", DD_CONFIG=site.config)
+    lines = [line for line in json.loads(done.out)["checks"] if "tool server" in line["subject"]]
+    assert done.code == 1 and [line["status"] for line in lines] == ["ok", "failed", "failed"]
+    assert "library.serach" in lines[1]["detail"] and "not found" in lines[2]["detail"]
