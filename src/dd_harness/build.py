@@ -156,7 +156,7 @@ def assemble(
     lifetime.attach(close=jobs.close)
     lifetime.attach(hear=pauses.hear, start=pauses.start, stop=pauses.close)
     lifetime.attach(
-        start=partial(_suspect_busy, store, first, grants.turns), close=grants.turns.close
+        start=partial(_suspect_busy, store, first, grants.turns, caller), close=grants.turns.close
     )
     lifetime.attach(start=recovery.start, stop=recovery.close)
     lifetime.attach(close=caller.close)
@@ -194,9 +194,11 @@ def tell_of_reviews(harness: Harness, webhook: str | None, site_url: str | None)
         harness.lifetime.attach(hear=notices.hear, chore=notices.keep_telling, close=notices.close)
 
 
-async def _suspect_busy(store: Store, snapshot: Snapshot, turns: Turns) -> None:
+async def _suspect_busy(store: Store, snapshot: Snapshot, turns: Turns, caller: Caller) -> None:
     """An agent may still be at a run that the last process was cut off from."""
     for agent in filter(takes_turns, snapshot.agents.values()):
+        if await caller.keep_turn_for_paused(agent):
+            continue
         working = await store.count(Query(agent=agent.name, states=[WORKING]))
         last = await store.runs(Query(agent=agent.name), limit=1)
         if working or (last and last[0].problem in ("run-interrupted", "agent-timeout")):
@@ -375,10 +377,11 @@ def gaps(snapshot: Snapshot, cards: metering.Cards) -> Iterator[str]:
         outside or any(t.external for t in snapshot.models)
     ):
         yield "privacy.external applies to nothing: no agent or model has `boundary: external`"
-    if not any(source.pattern for source in snapshot.sources):
+    if not any(source.pin.is_watched for source in snapshot.sources):
         for name, terms in snapshot.profile.agents.items():
             if "identifiers" in terms.model_fields_set and terms.identifiers != "off":
-                yield f"no identifier of {name!r} is checked: no source has an id_pattern"
+                cause = "no source has identifiers or an id_pattern"
+                yield f"no identifier of {name!r} is checked: {cause}"
 
 
 async def _published(settings: Settings) -> manifests.InForce:

@@ -18,7 +18,7 @@ from dd_harness.cli import shared
 
 COMMANDS = {
     "serve": ("serve", "Serve the agents that the profile permits."),
-    "demo": ("demo", "Start the harness and five agents, and question them."),
+    "demo": ("demo", "Start the harness and the reference agents, and question them."),
     "init": ("init", "Write a starter deployment."),
     "check": ("check", "Check the settings, profile, pins, agents and database."),
     "call": ("call", "Make one governed call."),

@@ -39,7 +39,7 @@ TUNABLE = {
     ),
     "models": frozenset(
         {"model", "system", "timeout_s", "attempt_timeout_s", "retries", "max_reply_bytes"}
-        | {"max_output_tokens", "max_tokens_field", "allow_params", "price"}
+        | {"max_output_tokens", "context_tokens", "max_tokens_field", "allow_params", "price"}
     ),
     "tools": frozenset(
         {"timeout_s", "list_timeout_s", "refresh_s", "max_concurrency", "max_reply_bytes"}
