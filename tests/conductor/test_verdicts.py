@@ -16,6 +16,7 @@ from dd_harness.checks import verdicts
 from dd_harness.domain.events import Chunk, Status
 from dd_harness.ledger.record import Record
 from dd_harness.testing import PERMISSIVE, ScriptedAgent
+from dd_harness.transport.a2a.tasks import reply_of
 
 REF = "licences:1"
 POLICY = {"id": "pol-7", "text": "Research data must be kept for ten years after a project ends."}
@@ -94,7 +95,9 @@ async def test_mark_releases_a_false_sentence_beside_its_passage(tmp_path):
     claim = run.envelope.checks.claims[1]
     assert (claim.by, claim.source_id, claim.retrieval) == ("exact", "pol-7", "named")
     assert "ten years" in claim.passage
-    assert checks["claims_check"]["counts"]["unsupported"] == 1
+    counts = {"supported": 0, "unsupported": 1, "unclear": 0, "unchecked": 1}
+    assert checks["claims_check"]["counts"] == counts
+    assert reply_of(run, direct=True)["task"]["metadata"]["dd.claims"] == counts
 
 
 async def test_a_statement_and_the_prose_of_a_payload_are_checked(tmp_path):

@@ -28,7 +28,7 @@ async def test_the_agent_is_under_thirty_lines_and_passes_the_page_s_test(tmp_pa
 async def test_the_worked_guard_passes_the_finder(tmp_path):
     finder = defined(blocks("writing-an-agent.md", "python")[0])["finder"]
     follows = defined(*blocks("grounding.md", "python"))["follows"]
-    profile = {**PERMISSIVE, **yaml.load(blocks("grounding.md", "yaml")[0], yaml.BaseLoader)}
+    profile = {**PERMISSIVE, **yaml.load(blocks("grounding.md", "yaml")[-1], yaml.BaseLoader)}
     sources = {"spdx:3.29": [{"id": "MIT", "name": "MIT License"}]}
     async with make_conductor(
         tmp_path, finder, follows, profile=profile, sources=sources
