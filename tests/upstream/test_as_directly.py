@@ -222,3 +222,30 @@ async def test_a_reply_over_the_cap_is_told_in_a_files_bytes(tmp_path, wire):
         problem = json.dumps(await harness.problem())
     assert "3072 bytes for files" in problem and "max_reply_bytes" in problem
     assert "nonsense" not in problem
+
+
+async def test_a_restart_gives_no_other_run_an_agent_that_may_go_on(tmp_path, wire, monkeypatch):
+    monkeypatch.setenv("KEY", SECRET)
+    now = asks_to_sign_in(wire)
+    async with governed(tmp_path, wire.url, key={"env": "KEY"}) as harness:
+        await harness.view()
+    wire.calls.clear()
+    async with governed(tmp_path, wire.url, key={"env": "KEY"}) as harness:
+        other = asyncio.create_task(harness.view("other"))
+        await until(lambda: wire.methods.count("GetTask") > 2)
+        assert not sent(wire)
+        now[0] = task("Done.")
+        assert (await other).state == "completed"
+
+
+async def test_a_first_message_is_new_only_once_its_caller_has_moved_its_task_on(tmp_path, wire):
+    wire.replies = [task("Which?", "INPUT_REQUIRED")]
+    first, reply = (message(said) | {"role": "ROLE_USER"} for said in ("go", "that"))
+    async with governed(tmp_path, wire.url) as harness:
+        asked = await harness.view(message=first)
+        assert (await harness.view(message=first)).id == asked.id
+        second = await harness.view(message=reply, task_id=asked.task_id)
+        assert (await harness.view(message=reply, task_id=asked.task_id)).id == second.id
+        anew = await harness.view(message=first)
+        assert (await harness.view(message=first)).id == anew.id != asked.id
+    assert len(sent(wire)) == 3

@@ -12,11 +12,12 @@ from dd_harness.base.errors import Refused, once_begun
 from dd_harness.conductor.approvals import unspent_decision
 from dd_harness.conductor.relay import Tail
 from dd_harness.conductor.run import Live, Run, Watcher
+from dd_harness.conductor.tasks import CANCELLED, turn_key
 from dd_harness.domain.events import Agent
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.request import Request
 from dd_harness.ledger.keys import Keys
-from dd_harness.ledger.kinds import Opening
+from dd_harness.ledger.kinds import CLOSED, Opening
 from dd_harness.ledger.record import WAITING, WORKING, Record, opening_in
 from dd_harness.ledger.store import Query, Store
 from dd_harness.ledger.view import owner_of
@@ -158,13 +159,25 @@ class Repeats:
         if last is None:
             return Claim((name,))
         if last.state not in (WORKING, WAITING) and (
-            last.updated < stamp(now() - self._window) or last.did_nothing
+            last.updated < stamp(now() - self._window)
+            or last.did_nothing
+            or await self._taken_up(last)
         ):
             return Claim((f"{name}:{last.id}",), (name,))
         if last.erased:
             detail = "this message has been answered, and its run erased; use a new messageId"
             raise Refused("idempotency-conflict", detail)
         return last
+
+    async def _taken_up(self, record: Record) -> bool:
+        """Its caller has answered or cancelled the task that it opened, and so had the reply."""
+        if record.erased or record.previous or record.status != "suspended":
+            return False
+        after = await self._store.holder(turn_key(record.id))
+        if after and (closed := CLOSED.of(after)):
+            return bool(closed.body and closed.body["detail"] == CANCELLED)
+        opening = opening_in(after) if after else None
+        return opening is not None and not opening["request"].get("follows")
 
     async def _outcome_here(self, invocation_id: str, watch: Watcher | None) -> Record:
         for _ in range(_ORPHAN_WAIT_S * 10):

@@ -14,7 +14,7 @@ from dd_harness.conductor.calling import cancel_upstream, statuses
 from dd_harness.conductor.recorder import Recorder
 from dd_harness.conductor.run import Live, Run, is_durable
 from dd_harness.conductor.snapshot import Snapshot
-from dd_harness.conductor.tasks import own_task, paused_task
+from dd_harness.conductor.tasks import CANCELLED, own_task, paused_task
 from dd_harness.domain.answer import Output
 from dd_harness.domain.events import PAUSED
 from dd_harness.domain.failure import Failure
@@ -47,7 +47,7 @@ log = logging.getLogger(__name__)
 
 
 def cancelled(*, called: bool) -> Failure:
-    return Failure("run-cancelled", "the caller cancelled the task", acted=called)
+    return Failure("run-cancelled", CANCELLED, acted=called)
 
 
 def _is_news(message: Json, told: list[Json]) -> bool:

@@ -14,6 +14,7 @@ from dd_harness.ledger.store import Query, Reader
 from dd_harness.ledger.view import View, context_of
 from dd_sdk.documents import Json
 
+CANCELLED = "the caller cancelled the task"
 MAX_REFERENCES = 32
 CONTEXT_WAIT_S = 30
 """How long a message waits for the agent to name the context that an earlier one opened."""

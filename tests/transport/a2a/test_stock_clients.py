@@ -55,3 +55,11 @@ async def test_a_contract_agent_with_one_text_field_takes_plain_text(tmp_path):
             assert (await sdk.call("a", "two")).outcome.status == "abstained"
     given = [call.message["parts"][0]["data"]["input"] for call in agent.calls]
     assert given == [{"schema_class": "Question", "text": text} for text in ("one", "two")]
+
+
+def test_a_repeated_message_s_push_config_is_kept(caller, world):
+    first = caller.task("ask", messageId="again")
+    push = {"taskPushNotificationConfig": {"url": f"{world.webhook.url}/again"}}
+    assert caller.task("ask", messageId="again", configuration=push)["id"] == first["id"]
+    listed = caller.rpc("ListTaskPushNotificationConfigs", {"taskId": first["id"]})["result"]
+    assert [config["url"] for config in listed["configs"]] == [f"{world.webhook.url}/again"]

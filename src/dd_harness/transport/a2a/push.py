@@ -262,10 +262,14 @@ class Inline:
     invocation_id: str = ""
 
     def watch(self, update: Update) -> None:
-        if self.saving is None and isinstance(update, Began | Record):
+        if isinstance(update, Began | Record):
             record = update.record if isinstance(update, Began) else update
-            self.invocation_id = record.id
-            self.saving = self.notifier.adopt(record.task_id, self.config, self.visit)
+            self.belongs_to(record.id, record.task_id)
+
+    def belongs_to(self, invocation_id: str, task_id: str) -> None:
+        if self.saving is None:
+            self.invocation_id = invocation_id
+            self.saving = self.notifier.adopt(task_id, self.config, self.visit)
 
     async def saved(self) -> None:
         if self.saving:

@@ -157,6 +157,11 @@ class _Sending:
     at_once: bool
     push: Inline | None
 
+    def answered(self, run: View) -> None:
+        """A repeated message may be answered by a run that has ended, of which nothing is heard."""
+        if self.push:
+            self.push.belongs_to(run.id, run.task_id)
+
     async def saved(self) -> None:
         if self.push:
             await self.push.saved()
@@ -224,6 +229,7 @@ class Service:
         run = await self._invoke(
             sending.request, visit, sending.push.watch if sending.push else None
         )
+        sending.answered(run)
         await sending.saved()
         _relay_typed_error(run, visit)
         return reply_of(run, visit.direct, sending.history_length)
@@ -319,7 +325,7 @@ class Service:
                 for event in events:
                     told = True
                     yield event
-            run = await work
+            sending.answered(run := await work)
             if not told:
                 _relay_typed_error(run, visit)
                 if patience_s:
