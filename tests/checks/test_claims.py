@@ -249,6 +249,16 @@ def test_a_flag_is_not_asked_about_for_a_word_that_another_field_has():
     assert len(claims.pairs(found)) == 1
 
 
+@pytest.mark.parametrize(
+    ("answer", "verdict"),
+    [("I recommend Zenodo.", "unclear"), ("I recommend Zenodo, as it is free.", "unsupported")],
+)
+def test_advice_is_held_to_the_record_only_where_it_gives_a_reason(answer, verdict):
+    found = checked(answer, ZENODO)
+    [claim] = claims.judged(found, dict.fromkeys(claims.pairs(found), 0.0001))
+    assert claim.verdict == verdict
+
+
 def test_a_tool_that_gives_its_result_twice_is_read_once_and_its_run_id_is_no_figure():
     run = "invocation:12345678-0042-4a77-8b3c-0123456789ab"
     item = Evidence("tool", run, {"text": json.dumps(ZENODO), "data": ZENODO}, "witnessed")

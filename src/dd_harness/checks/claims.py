@@ -20,7 +20,7 @@ from dd_harness.checks.passages import (
     stems,
     texts_of,
 )
-from dd_harness.checks.sentences import Sentence, split
+from dd_harness.checks.sentences import Sentence, only_advises, split
 from dd_harness.checks.subjects import Tie, misnamed, tie
 from dd_harness.checks.terms import ADDRESSES, Known, terms_in
 from dd_harness.domain.evidence import Evidence
@@ -38,7 +38,7 @@ LEAST_IF_PLAIN = 0.2
 """The model saw all that could support the sentence, or it is a few words about a field."""
 LEAST_IF_CLOSE = 0.015
 """The sentence is short, and in the record's own words."""
-LEAST = 0.0005
+LEAST = 0.0003
 
 Verdict = Literal["supported", "unsupported", "unclear", "unchecked"]
 Scores = Mapping[str, float]
@@ -202,7 +202,7 @@ class _Run:
         topic = tied[0].record if namings else topic
         if not sentence.claims and not cause:
             return None, topic
-        alone = len(self.records.all) == 1
+        alone = len(self.records.of(text.cites) or self.records.all) == 1
         comparisons = tuple(made for one in tied for made in _compared(one, alone=alone))
         said = text.text[sentence.start : sentence.end]
         claim = Claim(said, text.place, sentence.start, sentence.end, cause=cause)
@@ -228,11 +228,13 @@ class _Run:
 
 
 def _compared(tied: Tie, *, alone: bool) -> Iterator[Comparison]:
-    """`alone`: the evidence has no other record."""
+    """`alone`: the text cites no other record, or the evidence has none."""
     record, said, called, is_clear = tied
     passage = record.passage(said, called)
     words = stems(said) - stems(called or record.subject)
-    if not is_clear:
+    if not record.is_text and only_advises(said):
+        least = 0.0
+    elif not is_clear:
         least = LEAST
     elif (record.is_short and alone) if record.is_text else (record.is_short or len(words) <= 4):
         least = LEAST_IF_PLAIN

@@ -70,6 +70,12 @@ _NO_CLAIM = re.compile(
     r"|(?:there is )?no (?:\w+ )?(?:information|mention)\b",
     re.I,
 )
+_ADVICE = re.compile(
+    r"^(?:(?:i|we)(?:'d| would)? (?:recommend|suggest)|you (?:could|might)|consider|try|use)\b"
+    r"|\b(?:good|best|better|great|suitable|right) (?:choice|fit|option|match)\b",
+    re.I,
+)
+_REASON = re.compile(r"\b(?:because|since|as|which|that|its|with|and|not)\b|[,;:\u2014]", re.I)
 _GOES_ON = re.compile(r"[,;] (?:but|however|though|and)\b|;")
 
 
@@ -99,6 +105,11 @@ def split(text: str) -> Iterator[Sentence]:
                 heading, introduction = last[:200], ""
             elif kind == "text" or last.endswith(":"):
                 introduction = last[:200]
+
+
+def only_advises(said: str) -> bool:
+    """As `I recommend Zenodo` does, which gives no reason that a record could bear out."""
+    return bool(_ADVICE.search(said)) and not _REASON.search(said)
 
 
 def spans(text: str) -> Iterator[tuple[int, int]]:
