@@ -28,6 +28,7 @@ from dd_harness.conductor.opening import Opener
 from dd_harness.conductor.pauses import Pauses
 from dd_harness.conductor.recorder import Recorder
 from dd_harness.conductor.recovery import Recovery
+from dd_harness.conductor.refusals import Refusals
 from dd_harness.conductor.reload import Snapshots
 from dd_harness.conductor.reviews import Reviews
 from dd_harness.conductor.run import Live
@@ -149,7 +150,9 @@ def assemble(
         _principal=principal,
     )
 
+    refusals = Refusals(store)
     lifetime.attach(close=store.close)
+    lifetime.attach(chore=refusals.keep_writing, close=refusals.write)
     lifetime.attach(chore=snapshots.keep_looking, close=snapshots.close)
     if replicas:
         lifetime.attach(start=replicas.present, close=replicas.close)
@@ -173,6 +176,7 @@ def assemble(
         reviews,
         exceptions,
         recovery,
+        refusals,
         jobs,
         lifetime,
         replicas,

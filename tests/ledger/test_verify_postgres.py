@@ -22,7 +22,16 @@ from dd_harness.ledger.entries import Draft
 
 pytestmark = pytest.mark.full
 
-TABLES = ("dd_ledger", "dd_chains", "dd_entries", "dd_runs", "dd_keys", "dd_tags", "dd_counters")
+TABLES = (
+    "dd_ledger",
+    "dd_chains",
+    "dd_entries",
+    "dd_runs",
+    "dd_keys",
+    "dd_tags",
+    "dd_counters",
+    "dd_tallies",
+)
 THIRD = "chain = 'chain-2' AND seq = 3"
 
 

@@ -1,6 +1,6 @@
 """Answers questions about what is configured and about runs that have ended.
 
-`replay` judges runs again, `export` gives them out, `figures` counts them, `conversations` groups
-them, and `source_changes` finds those that cited a changed record. `catalogue` describes the agents
-and gates.
+`replay` judges runs again, `export` gives them out, `report` and `figures` count them,
+`conversations` groups them, and `source_changes` finds those that cited a changed record.
+`report_page` lays a report out. `catalogue` describes the agents and gates.
 """

@@ -53,7 +53,7 @@ async def _lines(
     store: Store, viewer: Principal | None, query: Query, form: str
 ) -> AsyncIterator[bytes]:
     if form == "csv":
-        yield codecs.BOM_UTF8 + _csv_line(COLUMNS)  # without the mark, Excel misreads UTF-8
+        yield codecs.BOM_UTF8 + csv_line(COLUMNS)  # without the mark, Excel misreads UTF-8
     # What a failed run cited was withheld, and a match would give it away.
     hide_failed = query.tag and viewer and not viewer.roles & OVERSEERS
     async for row in listing.rows(store, query, order="oldest", at_once=50):
@@ -64,7 +64,7 @@ async def _lines(
         seen = await listing.find(store, viewer, row.id)
         run = listing.detail(seen) | {"status": row.status, "problem": row.problem}
         run["acting_for"] = seen.acting_for
-        yield _csv_line(_cells(run)) if form == "csv" else orjson.dumps(run) + b"\n"
+        yield csv_line(_cells(run)) if form == "csv" else orjson.dumps(run) + b"\n"
 
 
 def _cells(run: Json) -> list[object]:
@@ -80,7 +80,7 @@ def _cells(run: Json) -> list[object]:
     return [flat[column] for column in COLUMNS]
 
 
-def _csv_line(cells: Iterable[object]) -> bytes:
+def csv_line(cells: Iterable[object]) -> bytes:
     line = io.StringIO()
     csv.writer(line, quoting=csv.QUOTE_ALL).writerow(map(_as_text, cells))
     return line.getvalue().encode()

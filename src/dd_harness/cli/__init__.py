@@ -23,6 +23,7 @@ COMMANDS = {
     "check": ("check", "Check the settings, profile, pins, agents and database."),
     "call": ("call", "Make one governed call."),
     "runs": ("runs", "List, read, export, replay and erase runs."),
+    "report": ("report", "Sum up a period: use, refusals, cost and approvals."),
     "verify": ("verify", "Check the ledger, or one answer against its receipt."),
     "crate": ("runs", "Write a run's Process Run Crate."),
     "source": ("source", "Import, pin, search and compare sources."),

@@ -15,6 +15,7 @@ import typer
 from dd_harness.base import http
 from dd_harness.base.errors import ConfigError, HarnessError
 from dd_harness.base.files import replacing
+from dd_harness.base.html import readable
 from dd_harness.build import build_harness, live_snapshot
 from dd_harness.cli.access import MAX_REPLY_BYTES, Access, Remote, path_of
 from dd_harness.cli.shared import (
@@ -81,7 +82,7 @@ class Outputs:
 
 def print_report(report: Report) -> None:
     for name, said in report_formats.facts_of(report):
-        print(f"{name:<12}{report_formats.readable(said)}")
+        print(f"{name:<12}{readable(said)}")
     if report.scenarios:
         print()
         print_table(*report_formats.table(report))
@@ -91,14 +92,14 @@ def print_report(report: Report) -> None:
         print("\nThe dataset is blind, so its cases are not shown.")
     print(f"\n{report_formats.verdict_line(report)}")
     for reason in report.reasons:
-        print(f"  {report_formats.readable(reason)}")
+        print(f"  {readable(reason)}")
 
 
 def _print_cases(cases: list[CaseResult], which: str) -> None:
     for case in cases[:MAX_PRINTED]:
-        print(f"\n{report_formats.mark(case)} {report_formats.readable(case.id)}")
+        print(f"\n{report_formats.mark(case)} {readable(case.id)}")
         for line in filter(None, (case.input, *report_formats.remarks(case))):
-            print(f"  {report_formats.readable(line)}")
+            print(f"  {readable(line)}")
     if len(cases) > MAX_PRINTED:
         print(f"\n{len(cases) - MAX_PRINTED} more {which}; --json, --junit and --html list them.")
 

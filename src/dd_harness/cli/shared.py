@@ -17,9 +17,12 @@ from dd_harness.base.errors import ConfigError, HarnessError
 from dd_harness.base.files import replacing
 
 if TYPE_CHECKING:
+    from pydantic import BaseModel
+
     from dd_harness.settings import Settings
     from dd_sdk.documents import Json
 
+Model = TypeVar("Model", bound="BaseModel")
 Command = TypeVar("Command", bound=Callable[..., Any])
 Lines = Iterable[tuple[str, object]]
 """Labels with their values."""
@@ -113,6 +116,18 @@ def settings_from(config: Path | None) -> "Settings":
     from dd_harness.settings import Settings  # `--help` does without it
 
     return Settings.from_env(config=config or _leading_config)
+
+
+def from_options(model: "type[Model]", options: "Json") -> "Model":
+    """The model of those of a command's options that are named like its fields."""
+    from pydantic import ValidationError  # `--help` does without it
+
+    try:
+        return model.model_validate({name: options[name] for name in model.model_fields})
+    except ValidationError as error:
+        first = error.errors()[0]
+        option = "".join(f"--{name}: " for name in first["loc"][:1]).replace("--run:", "RUN:")
+        raise HarnessError(option + first["msg"].removeprefix("Value error, ")) from None
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from dd_harness.conductor.exceptions import Exceptions
 from dd_harness.conductor.grants import Grants
 from dd_harness.conductor.lifetime import Lifetime
 from dd_harness.conductor.recovery import Recovery
+from dd_harness.conductor.refusals import Refusals
 from dd_harness.conductor.reload import Snapshots
 from dd_harness.conductor.reviews import Reviews
 from dd_harness.conductor.run import Live
@@ -33,6 +34,7 @@ class Harness:
     reviews: Reviews
     exceptions: Exceptions
     recovery: Recovery
+    refusals: Refusals
     jobs: Jobs
     lifetime: Lifetime
     replicas: "Replicas | None"

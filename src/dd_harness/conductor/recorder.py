@@ -1,9 +1,11 @@
 """Writes every entry of a run, and reads their bodies back. docs/ledger.md lists the kinds."""
 
 import asyncio
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime, timedelta
+from typing import cast
 
 from dd_harness.base.clock import now, stamp, uuid7
 from dd_harness.base.errors import Refused
@@ -24,8 +26,8 @@ from dd_harness.domain.evidence import Evidence
 from dd_harness.domain.failure import Failure, Referral
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.profile import Profile
-from dd_harness.ledger import kinds, once
-from dd_harness.ledger.entries import Draft
+from dd_harness.ledger import kinds, once, tallies
+from dd_harness.ledger.entries import Draft, Entry
 from dd_harness.ledger.kinds import (
     ClosedFacts,
     Ending,
@@ -36,10 +38,11 @@ from dd_harness.ledger.kinds import (
     ReferralBody,
     ResultFacts,
     Review,
+    RunFacts,
     StateFacts,
     WaitingFacts,
 )
-from dd_harness.ledger.record import WAITING, WORKING, Record
+from dd_harness.ledger.record import WAITING, WORKING, Record, facts_in
 from dd_harness.ledger.store import Conflict, Reader, Store
 from dd_harness.ledger.view import citing, context_of, in_project, keyed_hash, owner_of, tenant_of
 from dd_sdk.documents import Json
@@ -294,6 +297,7 @@ class Recorder:
         if record.request_is_partial:
             await sealing.discard(self.store, record.id)
         draft = kinds.RESULT.draft(_ending(envelope), {"envelope": envelope}, record.id)
+        draft = replace(draft, facts=self._tallied(draft.facts, record.entries, draft.body))
         record = await self._continue(record, draft)
         if profile:
             await self._count_denial(record, profile)
@@ -331,6 +335,8 @@ class Recorder:
             claims = run.case.kind != "tool" or draft.kind == kinds.REFERRAL
             place = run.place if claims else replace(run.place, keys=(), tags=())
             facts |= self._first_facts(run, place, facts.get("tags", []))
+        if draft.kind == kinds.RESULT:
+            facts = self._tallied(facts, run.entries, body)
         limits = charge.limits if charge else None
         async with run.writing:
             lean = Draft(draft.kind, run.id, facts, once.lean(body, run.place.earlier, run.entries))
@@ -342,6 +348,13 @@ class Recorder:
         may_wait = draft.kind == kinds.REFERRAL or (draft.kind == kinds.INTENT and run.durable)
         if run.asked and may_wait:
             await sealing.seal(self.store, run.id, run.asked)
+
+    def _tallied(self, facts: Json, entries: Sequence[Entry], body: Json) -> Json:
+        """A result's facts, with what its run adds to a report."""
+        merged = cast(RunFacts, {**facts_in(entries[0]), **facts} if entries else facts)
+        tallied: Json = {**tallies.facts_of(self.keys, merged, entries, cast(Ending, body))}
+        tags = [*facts.get("tags", ()), *tallied.pop("tags")]
+        return facts | tallied | ({"tags": tags} if tags else {})
 
     def _first_facts(self, run: Run, place: Place, tags: list[str]) -> Json:
         keys, principal = self.store.keys, run.case.principal

@@ -5,5 +5,6 @@
 own, and `feature_kinds` those of the rest. `store` is the interface, which `jsonl` (over
 `segments`, `index` and `runs_directory`) and `postgres` implement; `backends` opens either. `keys`,
 `receipts` and `verify` prove what was written. `record`, `view` and `listing` read runs, `crates`
-packs them, and `erasure` removes them. `manifests` holds what a release froze.
+packs them, `tallies` says what each adds to a report, and `erasure` removes them.
+ `manifests` holds what a release froze.
 """

@@ -19,7 +19,7 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_vali
 from dd_harness.base.errors import Refused
 from dd_harness.domain.events import PAUSED
 from dd_harness.domain.principal import Principal
-from dd_harness.ledger import listing
+from dd_harness.ledger import listing, tallies
 from dd_harness.ledger.crates import hold_crates
 from dd_harness.ledger.feature_kinds import (
     EVALUATION,
@@ -444,6 +444,8 @@ class _Sweep:
     async def _remove(self, batch: dict[str, Row]) -> None:
         ids = [row.id for row in batch.values() if not row.erased]
         if not self.done.dry_run:
+            old = (row.id for row in batch.values() if row.answer is None and not row.erased)
+            await asyncio.gather(*(tallies.keep(self._store, run) for run in old))
             async with hold_crates(self._store):
                 if self._runs_dir:
                     await asyncio.to_thread(remove_crates, self._runs_dir, batch)

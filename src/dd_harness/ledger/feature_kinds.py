@@ -280,6 +280,18 @@ def circuit_key(owner: str, agent: str, *number: int) -> str:
     return ":".join(("circuit", owner, agent, *map(str, number)))
 
 
+# Reports
+
+
+class TallyFacts(Facts):
+    tallies: list[Json]
+    answer: NotRequired[str]
+
+
+TALLY = EntryKind[TallyFacts, Empty]("tally")
+REFUSALS = EntryKind[TallyFacts, Empty]("refusals")
+
+
 # Webhooks
 
 

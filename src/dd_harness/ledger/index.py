@@ -12,7 +12,7 @@ from dd_harness.base.files import PRIVATE
 from dd_harness.ledger.entries import AnyEntry, Head
 from dd_harness.ledger.kinds import ERASURE
 from dd_harness.ledger.segments import START, Location
-from dd_harness.ledger.store import MERGED, Query, Row, row_changes
+from dd_harness.ledger.store import AMOUNTS, MERGED, SORTS, Query, Row, Tally, row_changes
 
 _NARROW = ("id", "task", "parent", "context", "expired_by")
 _BROAD = ("tag", "states", "owner", "status", "agent", "tenant")
@@ -27,6 +27,7 @@ _TABLE_TO_WALK = {
 }
 _CONDITIONS = {
     "tag": "EXISTS (SELECT 1 FROM tags WHERE tag = ? AND tags.position = runs.position)",
+    "answer": "coalesce(answer, CASE status WHEN 'failed' THEN 'withheld' END) = ?",
     "since": "started >= ?",
     "until": "started < ?",
     "updated_since": "updated >= ?",
@@ -85,7 +86,7 @@ def _source(given: dict[str, Any], lead: str | None, table: str = "") -> tuple[s
     return f"FROM {table} WHERE {' AND '.join(conditions)}", values
 
 
-VERSION = 4
+VERSION = 5
 """Raise it whenever the tables change: an index of another version is rebuilt."""
 
 _TABLES = f"""
@@ -112,6 +113,11 @@ CREATE INDEX runs_by_expiry ON runs (expires) WHERE expires IS NOT NULL;
 CREATE TABLE keys (key TEXT PRIMARY KEY, seq INTEGER) WITHOUT ROWID;
 CREATE TABLE tags (tag TEXT, position INTEGER, PRIMARY KEY (tag, position)) WITHOUT ROWID;
 CREATE TABLE counters (name TEXT PRIMARY KEY, value INTEGER) WITHOUT ROWID;
+CREATE INDEX runs_untallied ON runs (started) WHERE answer IS NULL;
+CREATE TABLE tallies (
+    {", ".join(Tally._fields)}, tenant, started, seq, number,
+    PRIMARY KEY ({", ".join(SORTS)}, seq, number)
+) WITHOUT ROWID;
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
@@ -126,6 +132,11 @@ _SUPERSEDE = """UPDATE runs SET last_in_conversation = 0 WHERE position = (
 _FOLLOWED = "UPDATE runs SET latest = 0, expires = NULL WHERE id = ?"
 _COUNT = """INSERT INTO counters VALUES (?, ?)
     ON CONFLICT DO UPDATE SET value = value + excluded.value"""
+_TALLY = f"INSERT INTO tallies VALUES (?{', ?' * (len(Tally._fields) + 3)})"
+_TALLY_OF_RUN = f"""INSERT INTO tallies
+    SELECT agent, owner{", ?" * (len(Tally._fields) - 2)}, tenant, started, ?, ?
+    FROM runs WHERE id = ?"""
+_SUMS = f"SELECT {', '.join(SORTS)}, sum({'), sum('.join(AMOUNTS)}) FROM tallies"
 _REMEMBERED_COUNTERS = 4096
 _ORDERS = {
     "newest": ("position DESC", "position < ?"),
@@ -216,6 +227,12 @@ class Index:
             for name, amount in facts.get("counts", {}).items():
                 self._counters.pop(name, None)
                 execute(_COUNT, (name, amount))
+            for number, given in enumerate(facts.get("tallies", ())):
+                tally = tuple(map(given.get, Tally._fields, Tally()))
+                if entry.run is None:
+                    execute(_TALLY, (*tally, given["tenant"], given["started"], entry.seq, number))
+                else:
+                    execute(_TALLY_OF_RUN, (*tally[2:], entry.seq, number, entry.run))
             if entry.run is not None:
                 if facts["version"] != 1:
                     changes.append(_change(entry))
@@ -298,6 +315,19 @@ class Index:
     def count(self, query: Query) -> int:
         where, values = matching(self._db, query, by_position=False)
         return self._one(f"SELECT count(*) {where}", *values) or 0
+
+    def tallies(self, query: Query) -> tuple[list[Tally], list[str]]:
+        """The table is in the order of its groups, so one pass adds them up with no sorting."""
+        given = {name: value for name, value in vars(query).items() if value is not None}
+        source, values = _source(given, None)
+        where = source.removeprefix("FROM runs ")
+        untallied = f"SELECT id FROM runs INDEXED BY runs_untallied {where} AND answer IS NULL"
+        self._db.execute("SAVEPOINT reading")
+        try:
+            sums = self._db.execute(f"{_SUMS} {where} GROUP BY {', '.join(SORTS)}", values)
+            return [*map(Tally._make, sums)], [id for (id,) in self._db.execute(untallied, values)]
+        finally:
+            self._db.execute("RELEASE reading")
 
     def _locations(self, where: str, *values: object) -> list[Location]:
         select = f"SELECT segment, offset, length FROM entries WHERE {where}"

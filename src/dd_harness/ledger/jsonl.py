@@ -56,7 +56,7 @@ from dd_harness.ledger.runs_directory import (
     torn_lines,
 )
 from dd_harness.ledger.segments import Location, Segments
-from dd_harness.ledger.store import Conflict, Query, Row, check_indexable
+from dd_harness.ledger.store import Conflict, Query, Row, Tally, check_indexable
 from dd_sdk.documents import Json
 
 CHAIN = "main"
@@ -123,6 +123,9 @@ class JsonlReader:
 
     async def count(self, query: Query) -> int:
         return await self._ask(lambda index: index.count(query))
+
+    async def tallies(self, query: Query) -> tuple[list[Tally], list[str]]:
+        return await self._ask(lambda index: index.tallies(query))
 
     async def holder(self, key: str) -> AnyEntry | None:
         location = await self._ask(lambda index: index.holder(key))
@@ -496,6 +499,22 @@ class JsonlStore(LockedLedger):
                 return entry
 
         return KEY.among([await self._to_its_end(work())])[0]
+
+    async def tallies(self, query: Query) -> tuple[list[Tally], list[str]]:
+        """A million runs take most of a second, so a thread reads the saved index."""
+
+        async def save() -> None:
+            async with self._writing():
+                await self._write(Batch(CHAIN, self._index), save=True)
+
+        def read() -> tuple[list[Tally], list[str]]:
+            with closing(Index.to_read(self.directory / INDEX_FILE)) as index:
+                return index.tallies(query)
+
+        with suppress(Refused, sqlite3.Error):
+            await self._to_its_end(save())
+            return await asyncio.to_thread(read)
+        return await super().tallies(query)  # the disk is full, or the index needs mending
 
     async def checkpoint(self) -> str:
         return self._sign_checkpoint()

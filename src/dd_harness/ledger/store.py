@@ -1,10 +1,12 @@
 """What the rest of the harness asks of a store, and what an entry's facts mean to one.
 
-All derived state comes from entries' facts. Three facts have a meaning to the store itself:
+All derived state comes from entries' facts. Four facts have a meaning to the store itself:
 
 - `keys`: names that only one entry in the whole ledger may hold;
 - `counts`: whole amounts to add to named counters;
-- `tags`: names by which the entry's run can be found.
+- `tags`: names by which the entry's run can be found;
+- `tallies`: amounts for reports, each with the fields of a `Tally`. Those of an entry that has no
+  run also say their `tenant`, and when they `started`.
 
 The facts named like the fields of `Row` are merged, in order, into the row of the entry's run.
 """
@@ -50,7 +52,36 @@ class Row(NamedTuple):
     status: str | None
     problem: str | None
     expires: str | None
+    answer: str | None = None
+    """`given`, `withheld` or `none`. It is set with the run's tallies."""
     erased: bool = False
+
+
+class Tally(NamedTuple):
+    """Amounts of one sort, added up. `owner` and `approver` are pseudonyms."""
+
+    agent: str = ""
+    owner: str = ""
+    problem: str = ""
+    approver: str = ""
+    currency: str = ""
+    runs: int = 0
+    refused: int = 0
+    withheld: int = 0
+    approved: int = 0
+    approvals: int = 0
+    metered_runs: int = 0
+    unmetered_runs: int = 0
+    unpriced_runs: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    millionths: int = 0
+    """Of the currency."""
+    rest: int = 0
+    """In billionths of a millionth."""
+
+
+SORTS, AMOUNTS = Tally._fields[:5], Tally._fields[5:]
 
 
 @dataclass(frozen=True)
@@ -66,6 +97,8 @@ class Query:
     parent: str | None = None
     states: Sequence[str] | None = None
     status: str | None = None
+    answer: str | None = None
+    """Also gives the failed runs that have no `answer`, for the caller to look into."""
     latest: bool | None = None
     tag: str | None = None
     since: str | None = None
@@ -106,6 +139,12 @@ class Reader(Protocol):
         """One page of runs. `after` is the last row of the page before."""
 
     async def count(self, query: Query) -> int: ...
+
+    async def tallies(self, query: Query) -> tuple[list[Tally], list[str]]:
+        """The sums, and the ids of the runs that have no tallies, both as of one moment.
+
+        The query may have a `tenant`, an `owner`, `since` and `until`.
+        """
 
     async def holder(self, key: str) -> Entry | None:
         """The entry that holds a key."""
@@ -158,10 +197,19 @@ def check_indexable(facts: Json) -> None:
             fits = isinstance(value, dict) and all(
                 type(amount) is int and abs(amount) <= MAX_INTEGER for amount in value.values()
             )
+        elif name == "tallies":
+            fits = isinstance(value, list) and all(map(_is_tally, value))
         else:
             fits = isinstance(value, str | None) or (name not in MERGED and name != "previous")
         if not fits:
             raise ValueError(f"the fact {name!r} has a value that the index cannot hold")
+
+
+def _is_tally(given: object) -> bool:
+    return isinstance(given, dict) and all(
+        type(value) is int and 0 <= value <= MAX_INTEGER if name in AMOUNTS else type(value) is str
+        for name, value in given.items()
+    )
 
 
 def row_changes(entry: AnyEntry) -> Json:

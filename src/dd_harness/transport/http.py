@@ -14,6 +14,7 @@ from starlette.responses import Response, StreamingResponse
 
 from dd_harness.base import trace
 from dd_harness.base.errors import Refused
+from dd_harness.base.problems import PROBLEMS
 from dd_harness.conductor.grants import Grant
 from dd_harness.conductor.harness import Harness
 from dd_harness.domain.principal import Identity, Principal
@@ -50,11 +51,22 @@ class Site:
         principal = await self.identity.authenticate(bearer(request))
         if request.scope.get("dd.remote"):  # see locality.py
             principal = replace(principal, remote=True)
+        request.scope["dd.caller"] = principal
         await self.harness.snapshots.catch_up()  # roles come from the profile in force
         profile = self.harness.snapshot.profile
         if (named := request.headers.get("dd-on-behalf-of")) is not None:
-            return profile.end_user(principal, unquote(named))
+            request.scope["dd.caller"] = user = profile.end_user(principal, unquote(named))
+            return user
         return profile.with_roles(principal)
+
+    def counted(self, request: Request, refused: Refused) -> Refused:
+        """Counts the refusal of a call to an agent, unless it is about a run or a task."""
+        of_task = -32009 <= PROBLEMS[refused.slug].rpc <= -32001
+        if not (of_task or "dd.invocation_id" in refused.metadata):
+            agent = request.path_params.get("name", "")
+            known = agent if agent in self.harness.snapshot.agents else ""
+            self.harness.refusals.count(refused, request.scope.get("dd.caller"), known)
+        return refused
 
     def grant(self, request: Request) -> Grant:
         grant = self.harness.grants.find(bearer(request), request.headers.getlist("tracestate"))

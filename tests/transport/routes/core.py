@@ -56,6 +56,7 @@ ROWS = [
     Row("GET /api/harnesses", SIGNED_IN, private=True),
     Row("GET /metrics", OVERSEERS | {"outsider"}, private=True),
     Row("GET /runs", SIGNED_IN, private=True),
+    Row("GET /report", SIGNED_IN, private=True),
     Row("GET /runs/{id}", READERS, a_run),
     Row("GET /runs/{id}/crate", READERS, a_run),
     Row("GET /runs/{id}/withheld", OVERSEERS, a_run),

@@ -53,7 +53,7 @@ def derive_again(database: Database, show: Show) -> int:
         connection.execute("UPDATE dd_ledger SET id = %s", [report.ledger])
         connection.execute(
             """DELETE FROM dd_runs; DELETE FROM dd_keys; DELETE FROM dd_tags;
-            DELETE FROM dd_counters; SET LOCAL enable_seqscan = off;
+            DELETE FROM dd_counters; DELETE FROM dd_tallies; SET LOCAL enable_seqscan = off;
             INSERT INTO dd_chains SELECT DISTINCT chain FROM dd_entries ON CONFLICT DO NOTHING"""
         )
         rows = streamed(
@@ -221,7 +221,7 @@ def _copy(connection: Connection, runs: Path, end: Head, show: Show) -> None:
 def _finish(connection: Connection, runs: Path, keys: Keys, report: Report) -> None:
     lines = (line for _, line in islice(_segments(runs).lines(), report.chains[CHAIN].seq))
     reader.vouch_for(keys, (unseal(line) for line in lines if b'"run":null' in line))
-    connection.execute("ANALYZE dd_entries, dd_runs, dd_keys, dd_tags, dd_counters")
+    connection.execute("ANALYZE dd_entries, dd_runs, dd_keys, dd_tags, dd_counters, dd_tallies")
     token = receipts.checkpoint(keys, str(report.ledger), report.chains, stamp())
     with alone(connection):
         connection.execute("UPDATE dd_ledger SET checkpoint = %s, moving = false", [token])

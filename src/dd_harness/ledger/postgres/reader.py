@@ -29,7 +29,7 @@ from dd_harness.ledger.postgres.database import (
     check_current,
     has_table,
 )
-from dd_harness.ledger.store import Query, Row, row_changes
+from dd_harness.ledger.store import AMOUNTS, SORTS, Query, Row, Tally, row_changes
 from dd_sdk.documents import Json
 from dd_sdk.hashing import content_hash
 
@@ -40,6 +40,7 @@ _ESCAPE = re.compile(r"\\(.)")
 _CONDITIONS = {
     "states": "state = ANY (%s)",
     "tag": "position IN (SELECT position FROM dd_tags WHERE tag = %s)",
+    "answer": "coalesce(answer, CASE status WHEN 'failed' THEN 'withheld' END) = %s",
     "since": "started >= %s",
     "until": "started < %s",
     "updated_since": "updated >= %s",
@@ -73,6 +74,11 @@ def derived(entry: AnyEntry) -> Json:
         made["keys"] = list(map(_name, keys))
     if counts := facts.get("counts"):
         made["counts"] = {_name(name): amount for name, amount in counts.items()}
+    if "tallies" in facts:
+        made["tallies"] = [
+            {name: _name(v) if isinstance(v, str) else v for name, v in tally.items()}
+            for tally in facts["tallies"]
+        ]
     if entry.run is not None:
         row = row_changes(entry) | ({"replica": facts["replica"]} if "replica" in facts else {})
         made["run"] = _name(entry.run)
@@ -190,6 +196,11 @@ _LOOK_UP = """SELECT
         WHERE asked->>0 = 'holder' AND key = asked->>1)
     FROM jsonb_array_elements(%s::jsonb) WITH ORDINALITY AS listed (asked, number)
     ORDER BY number"""
+_SUMS = ", ".join(
+    [f"coalesce({name}, '')" for name in SORTS]
+    + [f"coalesce(sum({name}), 0)::bigint" for name in AMOUNTS]
+)
+_TALLIES_S = 60
 _SCAN = """SELECT number, position, line
     FROM jsonb_array_elements(%s::jsonb) WITH ORDINALITY AS listed (asked, number), LATERAL (
         SELECT position, line FROM dd_entries
@@ -287,6 +298,18 @@ class PostgresReader:
     async def count(self, query: Query) -> int:
         where, values = matching(query)
         return int((await self._select(query, f"SELECT count(*) {where}", values))[0][0])
+
+    async def tallies(self, query: Query) -> tuple[list[Tally], list[str]]:
+        source, values = matching(query)
+        where = source.removeprefix("FROM dd_runs ")
+        sums = f"SELECT {_SUMS} FROM dd_tallies {where} GROUP BY {', '.join(SORTS)}"
+        async with self.database.connection(_TALLIES_S) as one, one.transaction():
+            await one.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
+            await one.execute(f"SET LOCAL statement_timeout = '{_TALLIES_S}s'")
+            found = await (await one.execute(sums, values, prepare=False)).fetchall()
+            untallied = await one.execute(f"SELECT id {source} AND answer IS NULL", values)
+            ids = [unescaped(id) async for (id,) in untallied]
+        return [Tally(unescaped(agent), *rest) for agent, *rest in found], ids
 
     async def holder(self, key: str) -> AnyEntry | None:
         _, line = await self._look_ups.ask(("holder", escaped(key)))

@@ -19,17 +19,22 @@ from dd_harness.ledger.postgres.database import (
     streamed,
 )
 from dd_harness.ledger.postgres.reader import HALF_MOVED, NO_LEDGER, derived
-from dd_harness.ledger.store import Row
+from dd_harness.ledger.store import Row, Tally
 from dd_harness.ledger.verify import Fault, Report
 from dd_sdk.documents import Json
 
 _FIELDS = ("id", *(name for name in Row._fields if name != "id"), "replica")
+_OF_RUN = ("started", "tenant", "agent", "owner")
+_TALLY = (*_OF_RUN, *Tally._fields[2:])
+_IN_ORDER = ", ".join(f"{number} NULLS FIRST" for number in range(1, len(_TALLY) + 2))
 # On disk, since a ledger may be larger than memory. Both databases sort text by its bytes.
-_SCRATCH = """
+_SCRATCH = f"""
 CREATE TABLE keys (key, chain, seq);
 CREATE TABLE counts (name, amount);
 CREATE TABLE tags (run, tag);
 CREATE TABLE changes (run, position, row);
+CREATE TABLE firsts (run PRIMARY KEY, started, tenant, agent, owner);
+CREATE TABLE tallies (run, position, {", ".join(_TALLY)});
 """
 _COMPARED = {
     "dd_keys": (
@@ -39,6 +44,12 @@ _COMPARED = {
     "dd_counters": (
         "SELECT name, sum(amount) FROM counts GROUP BY name ORDER BY name",
         "SELECT name, value FROM dd_counters ORDER BY name",
+    ),
+    "dd_tallies": (
+        f"""SELECT position, {", ".join(f"coalesce(firsts.{n}, tallies.{n})" for n in _OF_RUN)},
+            {", ".join(_TALLY[len(_OF_RUN) :])}
+        FROM tallies LEFT JOIN firsts USING (run) ORDER BY {_IN_ORDER}""",
+        f"SELECT position, {', '.join(_TALLY)} FROM dd_tallies ORDER BY {_IN_ORDER}",
     ),
     "dd_tags": (
         "SELECT DISTINCT run, tag FROM tags ORDER BY run, tag",
@@ -63,6 +74,12 @@ class Expected:
             insert("INSERT INTO counts VALUES (?, ?)", counts.items())
         if tags := made.get("tags"):
             insert("INSERT INTO tags VALUES (?, ?)", [(made["run"], tag) for tag in tags])
+        if made.get("row", {}).get("version") == 1:
+            first = made["run"], *map(made["row"].get, _OF_RUN)
+            insert("INSERT OR IGNORE INTO firsts VALUES (?, ?, ?, ?, ?)", [first])
+        if tallies := made.get("tallies"):
+            each = [(made.get("run"), position, *map(one.get, _TALLY)) for one in tallies]
+            insert(f"INSERT INTO tallies VALUES (?, ?{', ?' * len(_TALLY)})", each)
         changes: list[tuple[str, Json]] = [(made["run"], made["row"])] if "run" in made else []
         if "previous" in made:
             changes.append((made["previous"], {"latest": False, "expires": None}))

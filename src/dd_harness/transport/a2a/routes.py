@@ -47,7 +47,7 @@ class JsonRpc:
             check_version(request)
             return await self._dispatch(call_id, call, visit)
         except Exception as error:
-            refused = refusal_of(error)
+            refused = self.site.counted(request, refusal_of(error))
         if refused.status == 401:
             return http.problem_response(refused)
         said_in_http = refused.status in _SAID_IN_HTTP or isinstance(refused, Unanswered)
@@ -125,7 +125,7 @@ class HttpJson:
                 on_error=lambda refused: _http_error(refused, _status(refused), major),
             )
         except Exception as error:
-            refused = refusal_of(error)
+            refused = self.site.counted(request, refusal_of(error))
         if refused.status == 401:
             return http.problem_response(refused)
         # 415 remains for a body that is not JSON, which is HTTP's matter and no operation's.

@@ -78,7 +78,8 @@ class _Endpoint:
             toolbox = await self._toolbox(request)
             body = orjson.dumps(await self._site.body(request))
         except Exception as error:
-            return await refusal(http.as_refusal(error), self._challenge)(scope, receive, send)
+            refused = self._site.counted(request, http.as_refusal(error))
+            return await refusal(refused, self._challenge)(scope, receive, send)
         if self._sdk is None:  # it takes most of a second, which no other call should wait for
             name = "dd_harness.transport.mcp.endpoint"
             self._sdk = await asyncio.to_thread(importlib.import_module, name)

@@ -9,6 +9,7 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute
 
 from dd_harness.base.errors import Refused
+from dd_harness.base.html import POLICY
 from dd_harness.base.jobs import Background
 from dd_harness.base.problems import problem
 from dd_harness.domain.principal import Principal
@@ -16,7 +17,7 @@ from dd_harness.domain.profile import Name
 from dd_harness.ledger.listing import Paging
 from dd_harness.releases import evaluations
 from dd_harness.releases.report import Report
-from dd_harness.releases.report_formats import POLICY, junit, page
+from dd_harness.releases.report_formats import junit, page
 from dd_harness.releases.runner import Order, Progress, carry_out, define_job
 from dd_harness.transport import http
 from dd_harness.transport.rest.admin import WRITES, Nothing

@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute
 
-from dd_harness.audit import conversations
+from dd_harness.audit import conversations, report
 from dd_harness.audit.figures import Figures, figures
 from dd_harness.base.errors import Refused
 from dd_harness.domain.principal import Principal
@@ -64,6 +64,12 @@ def routes(site: http.Site) -> list[BaseRoute]:
         if withheld is None:
             raise Refused("forbidden", "this needs the role auditor or steward")
         return withheld
+
+    @api.route("GET", "/report", "Report on a period", who="principal", reply=report.Report)
+    async def get_report(caller: Principal, query: report.Period) -> Json:
+        """Of the caller's own runs or, for an auditor or a steward, their tenant's."""
+        await site.harness.refusals.write()
+        return await report.report(store, caller, query)
 
     @api.route(
         "GET",
