@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import httpx
 import pytest
 from support import wire_agent
-from support.accounts import say, the_input
+from support.accounts import account, say, the_input
 from support.parts import make_conductor
 from support.processes import ROOT, command
 from support.providers import Holding, completion, provider_double
@@ -23,6 +23,10 @@ from dd_harness.testing import PERMISSIVE, ScriptedAgent
 
 COUNTS = ("runs", "refused", "withheld", "approved")
 STRICT = {"Answer": {"type": "object", "required": ["never"]}}
+
+
+def misfit(call):
+    return account([the_input(call)], [the_input(call)])
 
 
 def counts(row):
@@ -40,7 +44,7 @@ async def test_each_fate_of_a_call_is_counted_once_and_outlasts_erasure(tmp_path
     agents = [
         ScriptedAgent("agent", "Fine."),
         ScriptedAgent("broken", Status("failed")),
-        ScriptedAgent("misfit", the_input, grounding_mode="input_only", emits=STRICT),
+        ScriptedAgent("misfit", misfit, grounding_mode="input_only", emits=STRICT),
     ]
     rules = [
         rule("deny", "input.message_text == 'denied'", id="a", agents=["agent"]),

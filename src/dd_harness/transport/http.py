@@ -62,7 +62,9 @@ class Site:
     def counted(self, request: Request, refused: Refused) -> Refused:
         """Counts the refusal of a call to an agent, unless it is about a run or a task."""
         of_task = -32009 <= PROBLEMS[refused.slug].rpc <= -32001
-        if not (of_task or "dd.invocation_id" in refused.metadata):
+        if not (
+            of_task or refused.slug == "unknown-method" or "dd.invocation_id" in refused.metadata
+        ):
             agent = request.path_params.get("name", "")
             known = agent if agent in self.harness.snapshot.agents else ""
             self.harness.refusals.count(refused, request.scope.get("dd.caller"), known)
