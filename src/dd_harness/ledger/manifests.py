@@ -1,6 +1,7 @@
 """A release's manifest: its form, its place in the ledger, and the files that it keeps."""
 
 import asyncio
+import hashlib
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -218,9 +219,35 @@ def manifest_in(entry: Proposed | None) -> Manifest:
     return manifest
 
 
+def written(files: Mapping[str, Path | None]) -> Json:
+    """A manifest's parts that come from the files of `LISTS`."""
+    read = {file: ConfigFile(path).document if path else None for file, path in files.items()}
+    parts = {file: bare(file, document or {}) for file, document in read.items()}
+    code = {
+        name: hashlib.sha256(path.read_bytes()).hexdigest()
+        for name, path in code_files(parts["models"], files["models"])
+    }
+    return parts | {"code": code}
+
+
+def code_files(models: Json, file: Path | None) -> Iterator[tuple[str, Path]]:
+    """The Python file of each model target that has one."""
+    for target in models["targets"]:
+        place = (target.get("callable") or "").rpartition(":")[0]
+        if place.endswith(".py") and file:
+            yield target["name"], file.parent / place
+
+
+def bare(file: str, document: Json) -> Json:
+    entries = document.get(LISTS[file]) or []
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise HarnessError(f"{file}: {LISTS[file]} should be a list of mappings")
+    return without_queries(document | {LISTS[file]: entries})
+
+
 def without_queries(document: Json) -> Json:
-    bare: Json = _mapped(document, _URLS, lambda url: re.sub(r"\?.*", QUERY, url))
-    return bare
+    left: Json = _mapped(document, _URLS, lambda url: re.sub(r"\?.*", QUERY, url))
+    return left
 
 
 def _placed(entry: Json, file: str, real: Path | None) -> Json:
