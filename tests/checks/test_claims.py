@@ -111,6 +111,10 @@ def test_markdown_is_split_and_what_claims_nothing_is_skipped(newline):
         ),
         ("**MIT**\n- Deprecated: No", [("MIT", "MIT License is not Deprecated.")]),
         ("Deposit data in Zenodo.", [(POLICY["id"], "Deposit data in Zenodo.")]),
+        ("Under retention.md#period, data is kept.", [(POLICY["id"], "data is kept.")]),
+        ("The retention policy says that data is kept.", [(POLICY["id"], "data is kept.")]),
+        ("Data is kept (see retention.md).", [(POLICY["id"], "Data is kept.")]),
+        ("Under water, data is kept (dry).", [(POLICY["id"], "Under water, data is kept (dry).")]),
         ("Zenodo has a DOI.", [(ZENODO["id"], "Zenodo has a DOI.")]),
     ],
 )

@@ -21,7 +21,7 @@ from dd_harness.checks.passages import (
     texts_of,
 )
 from dd_harness.checks.sentences import Sentence, only_advises, split
-from dd_harness.checks.subjects import Tie, misnamed, tie
+from dd_harness.checks.subjects import Tie, misnamed, tie, without_citation
 from dd_harness.checks.terms import ADDRESSES, Known, terms_in
 from dd_harness.domain.evidence import Evidence
 from dd_sdk.documents import Json
@@ -230,6 +230,7 @@ class _Run:
 def _compared(tied: Tie, *, alone: bool) -> Iterator[Comparison]:
     """`alone`: the text cites no other record, or the evidence has none."""
     record, said, called, is_clear = tied
+    said = without_citation(said, record) if record.is_text else said
     passage = record.passage(said, called)
     words = stems(said) - stems(called or record.subject)
     if not record.is_text and only_advises(said):

@@ -28,6 +28,14 @@ _COMPARING = re.compile(r"(?:un)?like (?:the )?", re.I)
 _OPENING = re.compile(r"(?:(?:while|whereas|although|both|the|(neither)) )*", re.I)
 _ELLIPSIS = re.compile(r" (?:is|are)( not|n't)?(?: too)?\.?")
 _NAMING = re.compile(r"\b(?:name|named|called|id|identifier)\b")
+_SOURCE = r"([^\s,]+(?: [^\s,]+){0,4}?)"
+_CITATION = re.compile(
+    rf"^(?:according to|under|(?:as )?per|as stated in|in) {_SOURCE}, "
+    rf"|^{_SOURCE} (?:says|states|specifies|notes)(?: that)? "
+    r"|,? according to (\S+?)(?=\.?$)| [(\[]([^()\[\]]{1,120})[)\]]",
+    re.I,
+)
+_DOCUMENT = re.compile(r"\b(?:policy|document|guidelines|guidance|handbook|record)$")
 _IS = re.compile(r" (?:is|are)(?: both| all)?( not|n't)?\b")
 
 
@@ -60,6 +68,19 @@ def tie(
         after = "'s" if pronoun[2] else " is" if pronoun[0].endswith("'s") else ""
         said = record.subject + after + said[pronoun.end() :]
     yield Tie(record, said)
+
+
+def without_citation(said: str, record: Record) -> str:
+    """A text does not say its own name, so it would not entail `Under pol-7, data is kept`."""
+    file = record.content.get("file") if isinstance(record.content, dict) else None
+    own = [name.lower() for name in (record.source_id, *record.ids, str(file or "")) if name]
+
+    def dropped(found: re.Match[str]) -> str:
+        source = found[found.lastindex or 0].lower()
+        is_own = any(name in source for name in own if not name.isdigit())
+        return "" if is_own or (found.start() == 0 and _DOCUMENT.search(source)) else found[0]
+
+    return _CITATION.sub(dropped, said).strip() or said
 
 
 def _subjects(said: str, namings: list[Naming], records: Records) -> list[Subject]:
