@@ -48,7 +48,25 @@ async function request(path, { body, signal } = {}) {
 export const get = async (path, query, signal) =>
   (await request(withQuery(path, query), { signal })).json();
 
-export const post = async (path, body = {}) => (await request(path, { body })).json();
+const tabs = new BroadcastChannel(ROOT.href);
+const followers = new Set();
+const tell = () => followers.forEach((follower) => follower());
+tabs.addEventListener("message", tell);
+
+/** Calls `follower` when any tab may have changed something. Returns the function that ends that. */
+export function whenChanged(follower) {
+  followers.add(follower);
+  return () => followers.delete(follower);
+}
+
+export function changed() {
+  tell();
+  tabs.postMessage(null);
+}
+
+/** A refusal counts as a change too: it often means that the page was behind. */
+export const post = async (path, body = {}) =>
+  (await request(path, { body }).finally(changed)).json();
 
 /** The results of a streamed A2A call, one by one. */
 export async function* stream(path, method, params, signal) {

@@ -32,7 +32,7 @@ function Shown({ route, me }) {
   const [error, retry] = useErrorBoundary();
   const known = Object.hasOwn(PAGES, route.page);
   const file = (known && route.id && PAGES[route.page].one) || route.page;
-  const module = useLoad(file, async () => known && import(`./pages/${file}.js`));
+  const module = useLoad(file, async () => known && import(`./pages/${file}.js`), { once: true });
   if (error)
     return html`
       <${Page} title="This page cannot be shown"><${Failure} error=${error} retry=${retry} /><//>

@@ -9,7 +9,6 @@ import { STATUSES } from "../vocabulary.js";
 
 const PERIODS = { day: "24 hours", week: "7 days", month: "30 days" };
 const OUTCOMES = [...STATUSES, "working"];
-const REFRESH_MS = 30_000;
 
 const sum = (values) => values.reduce((a, b) => a + b, 0);
 const total = (bucket) => sum(Object.values(bucket.counts));
@@ -112,7 +111,7 @@ function Chart({ buckets }) {
 }
 
 function Health({ sampled }) {
-  const catalogue = useGet("api/harnesses", {}, () => REFRESH_MS);
+  const catalogue = useGet("api/harnesses");
   const figure =
     (name, show = number) =>
     (agent) =>
@@ -159,7 +158,7 @@ const Figure = ({ name, value, href, children }) => html`
 
 export default function Overview({ query, me }) {
   const period = Object.hasOwn(PERIODS, query.period) ? query.period : "day";
-  const figures = useGet("overview", { period }, () => REFRESH_MS);
+  const figures = useGet("overview", { period });
   const tabs = Object.entries(PERIODS).map(([id, name]) => ({
     id,
     name,

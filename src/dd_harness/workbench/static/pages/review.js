@@ -200,7 +200,7 @@ function Content({ review, me, reload }) {
 }
 
 export default function Review({ id, me }) {
-  const review = useGet(at`reviews/${id}`, {}, ({ state }) => state === "working" && 1000);
+  const review = useGet(at`reviews/${id}`);
   return html`
     <${Page}
       title="Review ${short(id)}"

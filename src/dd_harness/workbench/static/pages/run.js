@@ -34,8 +34,6 @@ import { Value } from "../parts/value.js";
 import { link } from "../router.js";
 import { html } from "../view.js";
 
-const AGAIN_MS = { working: 1000, waiting: 5000 };
-
 function spent({ model_calls, input_tokens, output_tokens, cost }) {
   const tokens =
     input_tokens == null || output_tokens == null
@@ -263,7 +261,7 @@ export default function Run({ id, query, me }) {
     const mayHold = me.oversees && run.envelope?.problem;
     return { ...run, withheld: mayHold && (await get(at`runs/${id}/withheld`, {}, signal)) };
   }
-  const loaded = useLoad(id, read, (run) => AGAIN_MS[run.state]);
+  const loaded = useLoad(id, read);
   const run = loaded.data;
   const about =
     run &&

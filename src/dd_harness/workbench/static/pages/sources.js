@@ -17,7 +17,7 @@ const CitedBy = ({ id }) => html`
 `;
 
 function Records({ id, q }) {
-  const found = useGet(at`sources/${id}/records`, { q, limit: SHOWN });
+  const found = useGet(at`sources/${id}/records`, { q, limit: SHOWN }, { once: true });
   return html`
     <${Card}
       title="Records"
@@ -57,7 +57,7 @@ function Records({ id, q }) {
 }
 
 function Changes({ id, against }) {
-  const compared = useGet(at`sources/${id}/changes`, { against });
+  const compared = useGet(at`sources/${id}/changes`, { against }, { once: true });
   return html`
     <${Loaded} from=${compared}>
       ${({ counts, items }) =>

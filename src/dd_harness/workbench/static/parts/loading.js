@@ -1,45 +1,66 @@
 // Reading from the harness, with its loading, empty and error states.
-import { get } from "../api.js";
+import { get, whenChanged } from "../api.js";
 import { sentence } from "../format.js";
 import { currentRoute, here } from "../router.js";
 import { signIn } from "../session.js";
-import { html, useLayoutEffect, useState } from "../view.js";
+import { Fragment, html, useLayoutEffect, useState } from "../view.js";
 import { Empty, Notice } from "./basics.js";
 
+const PAUSE_MS = { usual: 5000, busy: 1000 };
+const PAUSE_PER_MS_TAKEN = 10;
+const BUSY = ["working", "running"];
+
 /**
- * The result of `load(signal)`, for as long as `key` stays the same. Leaving cancels it.
- * `again(data)` may give the milliseconds after which to read once more.
+ * The result of `load(signal)` for `key`, kept up to date. Leaving cancels it.
+ *
+ * It is read again after a write in any tab, and otherwise after a pause, which is longer for a
+ * slow read. A hidden tab waits until it is shown. If the server fails or the token expires, the
+ * last data stays beside the error, so that nothing typed is lost. With `once`, it is read once.
  */
-export function useLoad(key, load, again) {
+export function useLoad(key, load, { once } = {}) {
   const [state, setState] = useState({});
   const [round, setRound] = useState(0);
   const reload = () => setRound((before) => before + 1);
   // Not useEffect, which would wait for the next paint before it asks.
   useLayoutEffect(() => {
-    const reading = new AbortController();
+    const [reading, began] = [new AbortController(), performance.now()];
+    const { signal } = reading;
+    const again = () =>
+      document.hidden
+        ? document.addEventListener("visibilitychange", reload, { signal })
+        : reload();
+    const unfollow = once ? null : whenChanged(again);
     let timer;
-    const settle = (result) => reading.signal.aborted || setState({ key, ...result });
-    load(reading.signal).then(
-      (data) => {
-        const pause = !reading.signal.aborted && again?.(data);
-        if (pause) timer = setTimeout(reload, pause);
-        settle({ data });
-      },
-      (error) => error.name === "AbortError" || settle({ error }),
+    function settle({ data, error }) {
+      if (signal.aborted || error?.name === "AbortError") return;
+      const gone = [403, 404].includes(error?.status);
+      setState((before) => ({
+        key,
+        error,
+        data: error && !gone && before.key === key ? before.data : data,
+      }));
+      if (error?.status === 401) return unfollow?.();
+      if (once || gone || error?.status === 400) return;
+      const least = BUSY.includes(data?.state) ? PAUSE_MS.busy : PAUSE_MS.usual;
+      timer = setTimeout(again, Math.max(least, PAUSE_PER_MS_TAKEN * (performance.now() - began)));
+    }
+    load(signal).then(
+      (data) => settle({ data }),
+      (error) => settle({ error }),
     );
-    return () => (reading.abort(), clearTimeout(timer));
+    return () => (reading.abort(), clearTimeout(timer), unfollow?.());
   }, [key, round]);
   return { ...(state.key === key && state), reload };
 }
 
-export const useGet = (path, query, again) =>
-  useLoad(JSON.stringify([path, query]), (signal) => get(path, query, signal), again);
+export const useGet = (path, query, options) =>
+  useLoad(JSON.stringify([path, query]), (signal) => get(path, query, signal), options);
 
-export function Failure({ error, retry }) {
+export function Failure({ error, retry, stale }) {
   const { status } = error;
   return html`
     <${Notice} tone="bad" role="alert" title=${error.title ?? "Something went wrong"}>
-      <p>${sentence(error.message)}</p>
+      <p>${sentence(error.message)} ${stale && "What follows may be out of date."}</p>
       ${
         status === 401 &&
         html`<button type="button" onClick=${() => signIn()}>Sign in again</button>`
@@ -64,12 +85,13 @@ export function Failure({ error, retry }) {
 }
 
 /** Its child is a function of the data. */
-export function Loaded({ from, children }) {
-  if (from.error)
-    return html`<${Failure} error=${from.error} retry=${from.reload} />`;
-  if (from.data === undefined)
+export function Loaded({ from: { data, error, reload }, children }) {
+  if (data === undefined && !error)
     return html`<p class="loading" role="status">Loading…</p>`;
-  return children(from.data);
+  return html`
+    ${error && html`<${Failure} error=${error} retry=${reload} stale=${data !== undefined} />`}
+    ${data !== undefined && html`<${Fragment}>${children(data)}<//>`}
+  `;
 }
 
 /** One page of a list; the cursor is in the address. Its child gets the items, and `reload`. */

@@ -127,7 +127,7 @@ export function Waterfall({ run }) {
   const trace = useLoad(run.invocation_id + run.updated, async (signal) => {
     const budget = { left: MAX_CHILDREN, unread: 0 };
     return { rows: await rowsOf(run, 0, budget, signal), unread: budget.unread };
-  });
+  }, { once: run.state !== "waiting" });
   return html`
     <${Loaded} from=${trace}>
       ${({ rows, unread }) => {
