@@ -5,7 +5,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 PACKAGING := pyproject.toml hatch.toml constraints.txt
 
-.PHONY: demo test test-full eval lint constraints
+.PHONY: demo test test-full eval lint reference constraints
 
 demo: .venv/.base
 	@$(BIN)/dd-harness demo $(ARGS)
@@ -24,6 +24,9 @@ lint: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+reference: .venv/.base
+	$(BIN)/python scripts/write_reference.py > docs/reference.md
 
 constraints: | .venv/.made
 	$(BIN)/python scripts/pin_versions.py

@@ -20,10 +20,11 @@ LOST = frozenset({502, 504})
 
 class Retry(Section):
     attempts: int = Field(3, ge=1, le=10)
-    """How often one request is sent at most, the first time included."""
+    """How often one request is sent at most."""
     first_wait_s: float = Field(0.1, ge=0, le=60)
+    """The first wait. It doubles each time, less up to half at random."""
     max_wait_s: float = Field(5, ge=0, le=600)
-    """Caps the doubling. A server's own `Retry-After` is bounded by the deadline alone."""
+    """Where the doubling stops."""
 
     async def wait(
         self,

@@ -48,7 +48,7 @@ def account_is_sound(case: Case, answer: Answer) -> Iterator[Finding]:
     holds_stream=lambda case: case.terms.model_call == "required",
 )
 def model_use_is_allowed(case: Case, answer: Answer) -> Iterator[Finding]:
-    """M1: an answer keeps to the profile's `model_call`. The grant enforces the rest of it."""
+    """M1: an answer keeps to the profile's `model_call`."""
     if not _succeeded(answer):
         return
     if case.terms.model_call == "required" and not _model_answered(answer):

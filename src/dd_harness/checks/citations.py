@@ -126,7 +126,7 @@ def without_false_verification(answer: Answer, findings: Sequence[Finding]) -> l
 
 @check(applies=lambda case: case.spec)
 def records_are_pinned(case: Case, answer: Answer) -> Iterator[Finding]:
-    """S1 to S3: each cited record is in its pinned source, unchanged."""
+    """S1, S2, S3: each cited record is in its source (S1), unchanged (S2), and pinned here (S3)."""
     return (record.fault for record in answer.records if record.fault)
 
 
@@ -225,7 +225,7 @@ def _mentions(case: Case, released: Texts, records: Sequence[Evidence]) -> list[
 
 @check(applies=watched, holds_stream=lambda case: case.terms.identifiers == "enforce")
 def identifiers_exist(case: Case, answer: Answer) -> Iterator[Finding]:
-    """T1: an identifier of a source's pattern or schemes is in that source."""
+    """T1: each identifier is in its source, in a cited record, or in the caller's own words."""
     cause = "it names an identifier that is not in the pinned source"
     remedy = "have the agent look identifiers up, or pin a newer copy of the source"
     observed = case.terms.identifiers == "observe"

@@ -257,7 +257,10 @@ Rule = Callable[[Account], Iterator[Finding]]
 
 
 def lint(account: Account) -> list[Finding]:
-    """G0, and the rules of the agent's mode for any payload or evidence that would be released."""
+    """G0: a success has a payload of a class that the agent emits, and all is well formed.
+
+    The rules of the agent's mode follow, for any payload or evidence that would be released.
+    """
     if account.payload is None and not account.evidence:
         return account.malformed
     rules = (evidence_hashes_to_its_hash, *_BY_MODE[account.spec.grounding_mode])
@@ -265,7 +268,7 @@ def lint(account: Account) -> list[Finding]:
 
 
 def evidence_hashes_to_its_hash(account: Account) -> Iterator[Finding]:
-    """E1."""
+    """E1: the content of each evidence item has the hash that the item gives."""
     for item in account.evidence:
         if item.content is not None and (actual := content_hash(item.content)) != item.content_hash:
             cause = "the content does not hash to its content_hash"
@@ -292,14 +295,14 @@ def references_were_retrieved(account: Account) -> Iterator[Finding]:
 
 
 def evidence_was_retrieved(account: Account) -> Iterator[Finding]:
-    """G3."""
+    """G3: each evidence item was retrieved."""
     for item in _unread(account, account.evidence):
         cause = "the evidence item was not retrieved with this hash"
         yield Finding("G3", item.path, cause, "give only what was retrieved", item.found)
 
 
 def references_have_evidence(account: Account) -> Iterator[Finding]:
-    """G4."""
+    """G4: each reference has its evidence item."""
     given = {(item.key, ref) for item in account.evidence for ref in (None, item.snapshot_ref)}
     for ref in account.references:
         if (ref.key, ref.snapshot_ref) not in given:
@@ -308,14 +311,14 @@ def references_have_evidence(account: Account) -> Iterator[Finding]:
 
 
 def nothing_was_retrieved(account: Account) -> Iterator[Finding]:
-    """R1 and D1."""
+    """R1, D1: nothing was retrieved."""
     for span in account.retrievals:
         cause = f"a record was retrieved in the mode {account.spec.grounding_mode}"
         yield Finding(f"{_family(account)}1", span.path, cause, "declare the mode retrieval")
 
 
 def only_own_things_are_cited(account: Account) -> Iterator[Finding]:
-    """R2 and D2: only the input, and in delegation the run's own children, with our hashes."""
+    """R2, D2: only the input is cited and, in delegation, the run's own children."""
     case, family = account.case, _family(account)
     citable = {(case.input_ref, case.input_hash)}
     what, remedy = "the input", "cite dd.input_ref with dd.input_hash"
@@ -331,7 +334,7 @@ def only_own_things_are_cited(account: Account) -> Iterator[Finding]:
 
 
 def the_input_is_cited(account: Account) -> Iterator[Finding]:
-    """R3 and D3."""
+    """R3, D3: the input is cited."""
     cited = {ref.source_id for ref in account.references}
     if account.payload is not None and account.case.input_ref not in cited:
         remedy = "add dd.input_ref, with dd.input_hash, to grounded_on"
@@ -339,7 +342,7 @@ def the_input_is_cited(account: Account) -> Iterator[Finding]:
 
 
 def no_model_was_called(account: Account) -> Iterator[Finding]:
-    """N1."""
+    """N1: no model was called."""
     for chat in account.chats:
         cause = "a model was called in the mode none"
         yield Finding("N1", chat.path, cause, "declare the mode input_only")

@@ -145,7 +145,10 @@ def concluded(case: Case, answer: Answer, reading: Reading, judged: Judged | Non
 
 
 def faults(case: Case, answer: Answer) -> Iterator[Finding]:
-    """C1 and C2, which `refer` and `withhold` act on. Each place is given once."""
+    """C1, C2: no sentence is unsupported (C1), and none went without its check (C2).
+
+    `refer` and `withhold` act on them. Each place is given once.
+    """
     verdicts = answer.verdicts
     if verdicts is None:
         return

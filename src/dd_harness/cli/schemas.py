@@ -93,7 +93,7 @@ class _AsWritten(GenerateJsonSchema):
 
     def model_schema(self, schema: Any) -> Json:
         described, model = super().model_schema(schema), schema["cls"]
-        notes = dict(_field_notes(model))
+        notes = dict(field_notes(model))
         for name, field in described["properties"].items():
             about = {key: field.pop(key) for key in ("description", "default") if key in field}
             field.pop("title", None)
@@ -107,7 +107,7 @@ class _AsWritten(GenerateJsonSchema):
         return {"anyOf": [short, described]} if short else described
 
 
-def _field_notes(model: type[BaseModel]) -> Iterator[tuple[str, str]]:
+def field_notes(model: type[BaseModel]) -> Iterator[tuple[str, str]]:
     """The text under each field. Pydantic can read it too, but then at every start-up."""
     for part in reversed(model.__mro__):
         if issubclass(part, Section):

@@ -37,14 +37,19 @@ class Policy(Section):
     """An action for each kind. One action alone stands for all five."""
 
     email: Action = "allow"
+    """Email addresses."""
     phone: Action = "allow"
+    """Phone numbers."""
     card: Action = "allow"
+    """Payment card numbers."""
     iban: Action = "allow"
+    """IBANs."""
     api_key: Action = "allow"
+    """Keys, tokens and passwords."""
     binary: Action | None = None
-    """For a file that is not text, and so cannot be read. Unset: the strictest of the others."""
+    """Files that are not text. By default, the strictest action of the other kinds."""
     phone_regions: Annotated[Words, Field(max_length=MAX_REGIONS), AfterValidator(_regions)] = ()
-    """Where a number is a phone number even with no country code, label or usual grouping."""
+    """Further regions whose national numbers are found without a label, such as `[ES, NO]`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -69,9 +74,10 @@ class Policy(Section):
 
 class Privacy(Section):
     external: Policy = Policy()
-    """For what goes to an agent or a model target whose boundary is `external`."""
+    """For what goes to an agent, model or tool server with `boundary: external`. One action, or one
+    for each kind."""
     stored: Policy = Policy()
-    """For what is written to the ledger, and so for what is released."""
+    """Likewise, for what is stored and released. It holds back streams."""
 
 
 Name = Annotated[str, Field(min_length=1, max_length=256)]
@@ -90,7 +96,9 @@ class Window(Section):
     """Outside it the profile permits nothing. A date alone is its first instant in UTC."""
 
     since: Moment | None = None
+    """The first moment. A date alone is midnight UTC."""
     until: Moment | None = None
+    """The first moment that is no longer included."""
 
     @model_validator(mode="after")
     def _in_order(self) -> Self:
@@ -106,31 +114,33 @@ class Ceiling(Section):
     """The most that an exception to a rule may be."""
 
     max_days: int = Field(ge=1, le=366)
+    """Days for which an exception lasts."""
     max_uses: int = Field(ge=1, le=1_000_000)
+    """Runs that an exception covers."""
 
 
 class Rule(Section):
     """The first rule whose condition holds decides. One that cannot be evaluated denies."""
 
     id: Name
-    """Names the rule in envelopes and exceptions."""
+    """Its name."""
     on: Stage = "request"
-    """Before the agent is called, or before its result is released."""
+    """Whether it judges the request or the result. An enforced rule on results holds back
+    streams."""
     agents: tuple[Name, ...] | None = Field(None, min_length=1)
-    """Unset: every agent."""
+    """The agents that it covers, and tools as `server.tool`. By default, all."""
     when: str
-    """CEL over principal, agent, action_class, input, parts, now, parent and tool_calls; on a
-    result also over outcome, payload, evidence, claims and claims_check."""
+    """A CEL condition."""
     then: Literal["allow", "deny", "refer"]
-    """`refer` waits for a steward."""
+    """What follows if the condition holds."""
     reason: Sentence
     """What the caller and the steward are told."""
     instead: Sentence | None = None
     """What a denied caller can do."""
     mode: Literal["enforce", "observe"] = "enforce"
-    """`observe` records what the rule would have done, and does nothing."""
+    """`observe` only records what it would have done."""
     exceptions: Ceiling | None = None
-    """Unset: the rule admits no exception."""
+    """The most that an exception to it may allow. Without this, it has none."""
 
     @model_validator(mode="after")
     def _compiles(self, read: ValidationInfo) -> Self:
@@ -160,18 +170,18 @@ class Budget(Section):
     per: Literal["principal", "agent", "tenant"]
     """Each of these has a budget of this size to itself."""
     window: Literal["minute", "hour", "day", "month"]
-    """Of the calendar, in UTC."""
+    """The period, by the calendar in UTC."""
     agents: tuple[Name, ...] | None = Field(None, min_length=1)
-    """Counts only runs of these agents, and runs below them. Unset: every run."""
+    """Count only the runs of these agents or tools, and the runs below them. By default, all."""
     calls: int | None = Field(None, ge=0, le=10**15)
-    """Runs that are let through to their agent."""
+    """Runs that are admitted, tool calls among them. Guards take none."""
     tokens: int | None = Field(None, ge=0, le=10**15)
-    """Of models called through grants, in and out."""
+    """Tokens of model calls through the harness."""
     money: dict[
         Annotated[str, Field(pattern=r"^[A-Z]{3}$")],
         Annotated[Decimal, Field(ge=0, le=10**9, decimal_places=9)],
     ] = Field(default_factory=dict)
-    """An amount for each currency, such as `EUR: 20`. Currencies are never added together."""
+    """Their cost, with a limit for each currency."""
 
     @model_validator(mode="after")
     def _limits_something(self) -> Self:
@@ -184,14 +194,15 @@ class DenialCircuit(Section):
     """Stops one principal's calls to one agent after too many denials."""
 
     enabled: bool | None = None
-    """Unset: only for callers who can be told apart. `true`: for the configured principal too."""
+    """Unset, it counts only callers who can be told apart."""
     in_a_row: int = Field(3, ge=1, le=200)
-    """This many denials in a row open it."""
+    """It opens after this many denials in a row."""
     denials: int = Field(10, ge=1, le=200)
-    """So do this many among the last `of_last` decisions."""
+    """It also opens after this many denials among the last `of_last` decisions."""
     of_last: int = Field(50, ge=1, le=200)
+    """See `denials`."""
     cool_down_s: Seconds = 900
-    """How long it stays open, unless a steward resets it."""
+    """How long it stays open."""
 
     @model_validator(mode="after")
     def _can_trip(self) -> Self:
@@ -212,8 +223,11 @@ class Assessor(Section):
     """An agent that may settle referrals in a steward's place."""
 
     agent: Name
+    """An agent whose own action class needs no approval."""
     action_classes: tuple[Name, ...] = Field(min_length=1)
+    """The classes whose reviews it may settle."""
     timeout_s: float = Field(30, gt=0, le=3600)
+    """How long it has to answer."""
 
 
 Role = Literal["auditor", "steward", "publisher", "admin"]
@@ -227,9 +241,13 @@ class Guard(Section):
     """Another agent, which passes or objects to what goes in or comes out."""
 
     agent: Name
+    """An agent of `agents.yaml`. Naming it here permits this use alone."""
     on: GuardStage
+    """What it judges."""
     mode: Literal["enforce", "observe"] = "enforce"
+    """`observe` only records what it says."""
     timeout_s: float = Field(10, gt=0, le=3600)
+    """How long it has to answer."""
 
 
 def _tool_name(name: str) -> str:
@@ -245,35 +263,43 @@ class Terms(Section):
     """What the profile gives one agent. An action class alone is short for this."""
 
     action_class: Name
+    """Your word for what the agent does. A contract agent's card must declare the same."""
     sources: tuple[Name, ...] | None = None
-    """The snapshot refs that the agent may rest on. Unset: every pinned source."""
+    """The snapshot refs that it may read and cite. By default, all."""
     unresolved: Literal["fail", "warn"] = "fail"
-    """What rule S3 does with a snapshot that is not pinned here."""
+    """`warn` releases an answer that cites a source which is not pinned (rule S3)."""
     identifiers: Literal["enforce", "observe", "off"] = "enforce"
-    """What rule T1 does with a plain agent's invented identifier."""
+    """What follows from an identifier that no pinned source has (rule T1)."""
     claims: Literal["mark", "refer", "withhold", "off"] = "mark"
-    """What is done with an answer that has a sentence which its evidence does not support."""
+    """What follows from an unsupported sentence."""
     witnessed: bool = False
-    """Only what the agent read through its grant counts as retrieved."""
+    """Only what it read through the harness counts as retrieved."""
     models: tuple[Name, ...] = ()
-    """The model targets that its grant may call."""
+    """The model targets that it may call."""
     tools: dict[ToolName, Name] = Field(default_factory=dict)
-    """The tools that it may call, as `server.tool`, each with its action class."""
+    """The tools that it may call, as `server.tool: action class`. Any other is hidden and
+    refused."""
     model_call: Literal["none", "optional", "hybrid", "required", "external_optional"] | None = None
-    """The part that models play in its answers. Unset: it follows from `models`."""
+    """Whether it may or must call a model."""
     delegates: tuple[Name, ...] | None = None
-    """The agents to which it may delegate. Unset: any that the profile permits."""
+    """The agents to which it may delegate. By default, any that is permitted."""
     guards: tuple[Guard, ...] = Field((), max_length=MAX_GUARDS)
+    """Agents that judge its input or output."""
     review_results: bool = False
-    """Hold every result for a steward."""
+    """Each of its results waits for a steward."""
     review_referrals: bool = False
-    """Hold a result for a steward where the agent itself refers the matter."""
+    """Its results with the status `referred` wait for a steward."""
     risk: float | None = Field(None, ge=0, le=1)
-    """For workflows' gates and pools. Unset: 0.5 if its action class needs approval, else 0."""
+    """For workflows' gates. By default 0.5 where it needs approval or has an external model, and
+    otherwise 0."""
     max_reads: int = Field(1000, ge=0, le=100_000)
+    """Reads of pinned sources in one run."""
     max_model_calls: int = Field(20, ge=0, le=10_000)
+    """Model requests in one run, refused ones included."""
     max_tool_calls: int = Field(100, ge=0, le=10_000)
+    """Tool calls in one run."""
     max_children: int = Field(32, ge=0, le=10_000)
+    """Delegated runs in one run."""
 
 
 def _spelt_out(given: Any) -> Any:
@@ -288,34 +314,39 @@ def _terms_of_tool(action_class: str) -> Terms:
 
 class Profile(Section):
     profile_id: Name
+    """Its name, which each envelope gives."""
     version: Name
-    """With `profile_id`, names the profile in every envelope."""
+    """Its version, which each envelope gives."""
     agents: dict[Name, Annotated[Terms, BeforeValidator(_spelt_out)]] = Field(default_factory=dict)
-    """The agents that may be called, each with its action class or its terms."""
+    """Each permitted agent, with its action class or its terms. Any other is refused."""
     actions_requiring_approval: tuple[Name, ...] = ()
-    """Calls of these action classes wait for a steward, whatever a rule allows."""
+    """The action classes whose calls wait for a steward."""
     roles: dict[Role, tuple[Name, ...]] = Field(default_factory=dict)
-    """The ids of the principals that hold each role."""
+    """The ids of the principals who hold each role."""
     apps: tuple[Name, ...] = ()
-    """Principals that may name an end user in `dd.on_behalf_of`."""
+    """The principals that may name their end users."""
     effective: Window = Window()
+    """The period outside which every call is denied."""
     rules: tuple[Rule, ...] = Field((), max_length=500)
-    """In order. Where none holds, a call to a listed agent goes on."""
+    """The first rule whose condition holds decides."""
     budgets: tuple[Budget, ...] = Field((), max_length=50)
-    """A call must fit in every one."""
+    """A call must fit in every budget."""
     denial_circuit: DenialCircuit = DenialCircuit()
+    """Stops a caller whom one agent's rules deny too often."""
     privacy: Privacy = Privacy()
+    """What happens to personal data and secrets."""
     assessor: Assessor | None = None
+    """An agent that may settle some reviews."""
     review_expires_s: Seconds = 7 * 86400
-    """How long a referral waits for a steward."""
+    """How long a review waits for a steward."""
     approval_expires_s: Seconds = 3600
-    """How long an approval can be acted on."""
+    """How soon an approved run must begin."""
     paused_expires_s: Seconds = 86400
-    """How long a task waits for its caller's next turn."""
+    """How long a task waits for its caller's answer."""
     max_delegation_depth: int = Field(1, ge=0, le=16)
-    """How many runs may stand above a delegated one."""
+    """Levels of child runs."""
     max_turns: int = Field(50, ge=1, le=1000)
-    """In one task."""
+    """Turns in one task."""
 
     @model_validator(mode="after")
     def _rule_ids_differ(self) -> Self:

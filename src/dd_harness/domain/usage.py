@@ -68,12 +68,19 @@ AT_MOST = "dd.at_most", "dd.at_most.cost"
 
 class Price(Section):
     input_per_million: Rate
+    """The price of a million input tokens."""
     output_per_million: Rate
+    """The price of a million output tokens."""
     cached_input_per_million: Rate | None = None
+    """Of input that is read from the provider's cache. By default, as input."""
     cache_write_per_million: Rate | None = None
+    """Of input that is written to it. By default as input, and for Anthropic 1.25 times that."""
     cache_write_1h_per_million: Rate | None = None
+    """Of input that is kept there for an hour. For Anthropic, twice the input's by default."""
     currency: str = Field(pattern=r"^[A-Z]{3}$")
+    """Such as `EUR`."""
     version: str = Field(min_length=1, max_length=128)
+    """Your name for this price list, which each cost records."""
 
     def of(self, tokens: Tokens) -> Cost | None:
         if tokens.input is None or tokens.output is None:

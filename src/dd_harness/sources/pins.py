@@ -94,22 +94,34 @@ class Pin(Section):
     snapshot_refs: tuple[Annotated[str, Field(min_length=1, max_length=256)], ...] = Field(
         min_length=1
     )
+    """The names of this version, such as `spdx:3.29`."""
     path: FilePath | None = None
+    """A UTF-8 file with one JSON object a line."""
     url: SecureUrl | None = Field(None, repr=False)
+    """An HTTPS address of such a file, in place of `path`. It is downloaded once."""
     id_field: str = Field(min_length=1)
+    """The field with each record's id."""
     sha256: Annotated[str, AfterValidator(_sha256)]
+    """Of the file's bytes. With any other hash the server does not start."""
     id_pattern: Annotated[str, AfterValidator(_pattern)] | None = None
+    """A regular expression that finds this source's ids in answers."""
     identifiers: tuple[Annotated[str, AfterValidator(_identifiers)], ...] = ()
-    """Each is a scheme, such as `doi`, or a scheme and the field that holds it: `doi=links.doi`."""
+    """The schemes to look for in answers: `doi`, `orcid`, `ror`, `isbn`, `url`. `doi=FIELD` takes
+    them from one field."""
     origin: str | None = None
+    """Where the copy is from."""
     licence: str | None = None
+    """Its terms."""
     date: str | None = None
+    """The day of the copy."""
     max_age_days: int | None = Field(None, ge=0)
+    """This many days after `date`, `check` calls it stale. It is still served."""
     scope: str | None = Field(None, pattern=r"^\S+$")
-    """The scope that a caller must have for a run to use this source."""
+    """The scope that a caller's token needs for a run to read or cite it."""
     tenants: tuple[str, ...] | None = Field(None, min_length=1)
-    """The tenants to which it belongs. For any other it is not pinned. Unset: all share it."""
+    """The tenants to which it belongs. By default, all."""
     read_as: Reading = Reading()
+    """The options of `source add`, which `source update` uses again."""
 
     @property
     def is_watched(self) -> bool:
@@ -150,6 +162,7 @@ class Pin(Section):
 
 class SourcesFile(Section):
     sources: tuple[Pin, ...] = ()
+    """The pins. `source add` writes them."""
 
     @model_validator(mode="after")
     def _refs_differ(self) -> Self:

@@ -1,4 +1,4 @@
-"""`agents.yaml`: which agents there are, and how each is run. docs/agents-yaml.md has each key."""
+"""`agents.yaml`: which agents there are, and how each is run."""
 
 import math
 import re
@@ -36,23 +36,24 @@ AgentName = Annotated[str, AfterValidator(_agent_name)]
 
 class AgentOptions(Section):
     timeout_s: float = Field(3600, gt=0, le=86400)
-    """For the whole call."""
+    """One deadline for the card, every attempt and the whole reply."""
     silence_s: float | None = Field(None, gt=0, le=86400)
-    """How long it may show no progress. Unset: five minutes, or no limit beside a `timeout_s`."""
+    """How long it may show no progress. By default 300, or no limit if `timeout_s` is set."""
     idempotent: bool = False
-    """A call that may or may not have reached the agent can be sent again."""
+    """The same message twice does no harm, so more can be retried."""
     max_concurrency: int = Field(128, ge=1, le=100_000)
+    """Calls to it at one time."""
     grant: bool = False
-    """Give a plain agent a grant. A contract agent always has one."""
+    """Sends a plain agent a grant with each message. A contract agent always has one."""
     pseudonym: bool = False
-    """Tell the agent a stable pseudonym of the caller."""
+    """Sends it a stable pseudonym of the caller, as `dd.caller` in the message's metadata."""
     boundary: Literal["local", "external"] = "local"
-    """What leaves for an external agent passes the profile's privacy gate."""
+    """`external` applies `privacy.external` to what it is sent."""
 
     key: Secret | None = None
-    """What the agent presents to the harness, for its models and tools."""
+    """The secret that the agent presents to the harness, to reach its models and tools."""
     traced: bool = False
-    """Its calls carry the `tracestate` that it was sent, so it may have many runs at once."""
+    """Its calls with `key` carry `tracestate`. Otherwise it gets one run at a time."""
 
     @cached_property
     def key_value(self) -> str | None:
@@ -73,24 +74,34 @@ class AgentOptions(Section):
 
 class AgentEntry(AgentOptions):
     name: AgentName
+    """Its id, here, in the profile and in `/agents/{name}/`."""
     url: HttpUrl
-    """The agent's base URL, or its card's whole URL."""
+    """Its base URL, or its card's whole URL."""
     disabled: bool = False
+    """Nothing is sent to it, and its secrets are not read."""
     endpoint: HttpUrl | None = None
-    """Where to call the agent, whatever address its card gives."""
+    """The URL to call, in place of the one on its card."""
     allow_origins: tuple[HttpUrl, ...] = ()
-    """Other origins on which the agent's card may place its endpoint."""
+    """Other origins on which its card may place the endpoint. They get its credentials."""
     streaming: bool = True
-    """Ask for a stream if its card offers one."""
+    """`false` asks for no stream, for an agent whose card promises one wrongly."""
     max_reply_bytes: int = Field(16 * 2**20, ge=1024, le=2**28)
+    """The size of one reply or one whole stream. Files travel as base64, which takes a third
+    more."""
     card_refresh_s: float = Field(60, gt=0, le=86400)
+    """The age at which its card is fetched again."""
     card_grace_s: float = Field(300, ge=0, le=86400)
-    """How long past its refresh a card stays in use while no new one can be fetched."""
+    """How much longer a card is used while no new one can be fetched."""
     auth: Auth = Auth()
+    """The credentials that the harness presents to it."""
     tls: Tls | None = None
+    """Its authority, and the harness's client certificate."""
     forward_headers: Words = ()
+    """The caller's headers that it gets."""
     retry: Retry = Retry()
+    """How often a request is sent again."""
     breaker: BreakerOptions = BreakerOptions()
+    """Stops calls to it while it keeps failing."""
 
     @model_validator(mode="after")
     def _headers_may_pass(self) -> Self:
@@ -122,6 +133,7 @@ class AgentEntry(AgentOptions):
 
 class AgentsFile(Section):
     agents: tuple[AgentEntry, ...] = ()
+    """The agents, and how to reach them."""
 
     @model_validator(mode="after")
     def _names_differ(self) -> Self:

@@ -14,8 +14,9 @@ log = logging.getLogger(__name__)
 
 class BreakerOptions(Section):
     failures: int = Field(5, ge=0, le=1_000_000)
-    """Failures in a row that open the circuit. 0: it never opens."""
+    """Failed calls in a row that open the circuit. 0 turns it off."""
     open_s: float = Field(1, gt=0, le=86400)
+    """While it is open, one call in this many seconds passes as a probe."""
 
 
 class Breaker:

@@ -39,7 +39,9 @@ class Secret(_Unquoted):
     """Where a secret is kept."""
 
     env: str | None = None
+    """The variable that holds the secret."""
     file: FilePath | None = None
+    """The file that holds the secret. It is read again every 10 s."""
 
     @model_validator(mode="after")
     def _one_place(self) -> Self:
@@ -76,6 +78,7 @@ def _text(path: Path) -> str:
 
 class ApiKey(Secret):
     header: str = "X-API-Key"
+    """The header in which it is sent."""
 
     @model_validator(mode="after")
     def _header_is_a_name(self) -> Self:
@@ -88,18 +91,28 @@ class OAuth(_Unquoted):
     """The client credentials grant (RFC 6749, section 4.4)."""
 
     token_url: SecureUrl
+    """The token endpoint: HTTPS, or HTTP on loopback."""
     client_id: str = Field(min_length=1)
+    """The harness's client id."""
     client_secret: Secret
+    """Its secret."""
     method: Literal["client_secret_basic", "client_secret_post"] = "client_secret_basic"
+    """How the secret is sent."""
     scopes: Words = ()
+    """Sent to the token endpoint."""
     audience: str | None = None
+    """Sent to the token endpoint."""
     resource: str | None = None
+    """Sent to the token endpoint."""
 
 
 class Auth(_Unquoted):
     bearer: Secret | None = None
+    """A secret that is sent as `Authorization: Bearer`."""
     api_key: ApiKey | None = None
+    """A secret that is sent in a header of its own. It can stand beside either of the others."""
     oauth: OAuth | None = None
+    """The client credentials grant."""
 
     @model_validator(mode="before")
     @classmethod
@@ -128,11 +141,13 @@ class Auth(_Unquoted):
 
 class Tls(Section):
     ca: FilePath | None = None
-    """Trusted for this server, in place of the system's authorities."""
+    """PEM authorities to trust in place of the system's."""
     cert: FilePath | None = None
+    """A PEM client certificate."""
     key: FilePath | None = None
-    """Unset where `cert` holds the key too."""
+    """Its key, unless `cert` holds it."""
     key_password: Secret | None = None
+    """The secret of an encrypted key."""
 
     @model_validator(mode="after")
     def _key_has_cert(self) -> Self:

@@ -1,4 +1,4 @@
-"""`models.yaml`. docs/models.md has each key."""
+"""`models.yaml`. The notes under its keys become docs/reference.md."""
 
 import ipaddress
 import re
@@ -49,29 +49,45 @@ def _is_inside(host: str) -> bool:
 
 class TargetEntry(Section):
     name: Annotated[str, AfterValidator(_target_name)]
+    """What profiles and agents call it."""
     transport: Literal["openai", "anthropic", "python"]
+    """The API that it speaks."""
     boundary: Literal["local", "external"]
-    """No address tells this: a server on loopback may pass its prompts on."""
+    """`local` if prompts stay within the institution."""
     url: HttpUrl | None = None
+    """The API's base URL. HTTP is allowed on loopback, and for a local target at a private address
+    or name."""
     model: str | None = Field(None, min_length=1, max_length=256)
+    """The server's name for the model."""
     callable: str | None = None
+    """For `python`: `file.py:function` or `module:function`."""
     key: Secret | None = None
-    """Sent as the transport's providers expect it. `auth` is for any other way."""
+    """The provider's key."""
     auth: Auth | None = None
+    """Other credentials, as for an agent."""
     tls: Tls | None = None
+    """As for an agent."""
     system: str = ""
+    """Follows the file's `system`."""
     timeout_s: float = Field(120, gt=0, le=3600)
+    """One deadline for a call and its retries."""
     attempt_timeout_s: float | None = Field(None, gt=0, le=3600)
-    """How long one attempt waits for the reply to begin."""
+    """How long one attempt waits for the reply's headers."""
     retries: int = Field(2, ge=0, le=2)
+    """After a failed connection, a time-out, 408, 429, 500, 502 to 504 or 529, and never once a
+    stream has begun."""
     max_reply_bytes: int = Field(2**20, ge=1024, le=2**20)
+    """The size of a reply, which can only be lowered. Embeddings may have 128 MiB."""
     max_output_tokens: int = Field(4096, ge=1, le=10**6)
+    """The most that a call may ask for, and the default."""
     context_tokens: int | None = Field(None, ge=16)
-    """How many tokens the server takes, prompt and answer together."""
+    """A prompt that is estimated to be longer is refused. For Ollama the default is 4096."""
     max_tokens_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
+    """The server's name for that limit. OpenAI's reasoning models need `max_completion_tokens`."""
     allow_params: Words = ()
-    """Parameters beyond OpenAI's that agents may send."""
+    """Further top-level parameters that agents may send."""
     price: Price | None = None
+    """Without it, cost is unknown."""
 
     @model_validator(mode="after")
     def _fits_its_transport(self) -> Self:
@@ -129,9 +145,11 @@ class TargetEntry(Section):
 
 class ModelsFile(Section):
     system: str = ""
-    """The deployment's constraints, which stand first in every call."""
+    """Text that stands first in every call. No agent can remove it."""
     allow_hosts: Words = ()
+    """Every host but loopback that a target or its token issuer is on."""
     targets: tuple[TargetEntry, ...] = Field((), max_length=256)
+    """The models."""
 
     @model_validator(mode="after")
     def _names_differ(self) -> Self:

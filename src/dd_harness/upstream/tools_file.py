@@ -1,4 +1,4 @@
-"""`tools.yaml`: the MCP servers, and how to reach them. docs/tools.md has each key."""
+"""`tools.yaml`: the MCP servers, and how to reach them."""
 
 import re
 from functools import cached_property
@@ -41,25 +41,33 @@ def _variable(given: Any, info: ValidationInfo) -> Secret | str:
 
 class ServerEntry(Section):
     name: Annotated[str, AfterValidator(_server_name)]
+    """The first part of its tools' names. `sources` is taken."""
     url: HttpUrl | None = None
-    """The server's streamable HTTP endpoint."""
+    """Its streamable HTTP endpoint."""
     auth: Auth = Auth()
+    """With `url`: as for an agent."""
     tls: Tls | None = None
+    """With `url`: as for an agent."""
     command: tuple[str, ...] | None = Field(None, min_length=1)
-    """A program that speaks MCP on its standard input and output, and its arguments."""
+    """In place of `url`: a program that speaks MCP over stdio, and its arguments."""
     env: dict[str, Annotated[Secret | str, BeforeValidator(_variable)]] = Field(
         default_factory=dict
     )
+    """With `command`: its variables, each as text or as a secret."""
     cwd: FilePath = Field(Path(), validate_default=True)
+    """With `command`: where it runs. By default, beside this file."""
     boundary: Literal["local", "external"] = "local"
+    """`external` applies `privacy.external` to the arguments."""
     timeout_s: float = Field(60, gt=0, le=86400)
-    """For one tool call."""
+    """The deadline of one call."""
     list_timeout_s: float = Field(30, gt=0, le=3600)
-    """For starting or reaching the server, and for listing its tools."""
+    """The time for starting or reaching the server and listing its tools."""
     refresh_s: float = Field(60, gt=0, le=86400)
+    """The age at which its tools are listed again."""
     max_concurrency: int = Field(128, ge=1, le=100_000)
-    """Calls of any one tool."""
+    """Calls of any one tool at a time."""
     max_reply_bytes: int = Field(16 * 2**20, ge=1024, le=2**28)
+    """The size of one reply. A command's is measured once it has been read."""
 
     @cached_property
     def options(self) -> AgentOptions:
@@ -111,6 +119,7 @@ class ServerEntry(Section):
 
 class ToolsFile(Section):
     servers: tuple[ServerEntry, ...] = ()
+    """The MCP servers."""
 
     @model_validator(mode="after")
     def _names_differ(self) -> Self:
