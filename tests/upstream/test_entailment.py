@@ -64,14 +64,14 @@ async def test_a_long_passage_is_cut_but_a_long_sentence_is_not_judged(model):
     assert list(await model.score(pairs)) == ["passage"]
 
 
-def test_the_command_judges_with_the_model_that_is_set(cli, tmp_path):
+def test_the_command_judges_with_the_default_model(cli, tmp_path):
     evidence = [
         {"id": "MIT", "name": "MIT License", "osi_approved": True},
         {"id": "MIT-0", "name": "MIT No Attribution", "osi_approved": False},
     ]
     line = {"id": 1, "evidence": evidence, "text": "MIT is OSI approved. MIT-0 is OSI approved."}
     (tmp_path / "in.jsonl").write_text(json.dumps(line))
-    done = cli("claims", "check", tmp_path / "in.jsonl", "--json", DD_CLAIMS_MODEL=TWO_LABELS)
+    done = cli("claims", "check", tmp_path / "in.jsonl", "--json", DD_CLAIMS_MODEL="default")
     assert [(c["verdict"], c["by"], c["source_id"]) for c in json.loads(done.out)["claims"]] == [
         ("supported", "model", "MIT"),
         ("unsupported", "model", "MIT-0"),
