@@ -1,9 +1,7 @@
 """Other people's MCP software: the SDK's 1.x, the filesystem server and the conformance suite."""
 
 import json
-import shutil
 import subprocess
-import sys
 from types import SimpleNamespace
 
 import httpx
@@ -14,11 +12,10 @@ from starlette.routing import Route
 from support import tool_server
 from support.doubles import serving
 from support.mcp_site import KEY, KEYED, client_of, live_run, served, with_tools
-from support.processes import ROOT, Deployment, eventually, free_port
+from support.peers import installed, run
+from support.processes import Deployment, eventually, free_port
 from support.replicas import replicas
 from support.sdk_agent import SdkAgent
-
-from system.test_peers import run
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(900)]
 
@@ -35,11 +32,7 @@ SCENARIOS = ["server-initialize", "ping", "tools-list", *(f"tools-call-{name}" f
 
 @pytest.fixture(scope="module")
 def peers(tmp_path_factory):
-    folder = shutil.copytree(ROOT / "tests/peers/mcp", tmp_path_factory.mktemp("peers") / "copy")
-    run("npm", "install", "--ignore-scripts", "--no-audit", "--no-fund", cwd=folder)
-    run(sys.executable, "-m", "venv", "venv", cwd=folder)
-    run(folder / "venv/bin/pip", "install", "--no-compile", "-r", "requirements.txt", cwd=folder)
-    return folder
+    return installed("mcp", tmp_path_factory.mktemp("peers"))
 
 
 @pytest.fixture(scope="module")

@@ -1,13 +1,12 @@
 """Clients and agents on other people's frameworks work with only the base URL changed."""
 
 import json
-import shutil
 import subprocess
-import sys
 from contextlib import ExitStack, contextmanager
 
 import pytest
-from support.processes import ROOT, Deployment, eventually
+from support.peers import installed, run
+from support.processes import Deployment, eventually
 from support.sdk_agent import DIALECTS, SdkAgent, message, sdk_client, send
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(900)]
@@ -15,20 +14,9 @@ pytestmark = [pytest.mark.full, pytest.mark.timeout(900)]
 BINDINGS = {"JSONRPC": "js-rpc", "HTTP+JSON": "js-rest"}
 
 
-def run(*arguments, cwd):
-    done = subprocess.run(arguments, cwd=cwd, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
 @pytest.fixture(scope="module")
 def peers(tmp_path_factory):
-    """A copy of `tests/peers` with its packages installed."""
-    folder = shutil.copytree(ROOT / "tests" / "peers", tmp_path_factory.mktemp("peers") / "copy")
-    run("npm", "install", "--ignore-scripts", "--no-audit", "--no-fund", cwd=folder)
-    run(sys.executable, "-m", "venv", "venv", cwd=folder)
-    run(folder / "venv/bin/pip", "install", "--no-compile", "-r", "requirements.txt", cwd=folder)
-    return folder
+    return installed(".", tmp_path_factory.mktemp("peers"))
 
 
 @contextmanager
