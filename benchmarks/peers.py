@@ -1,21 +1,27 @@
-"""The servers that speed.py compares: `python peers.py ROLE PORT [UPSTREAM]`, all on loopback."""
+"""The benchmarks' servers: `python peers.py ROLE PORT [UPSTREAM]`, all on loopback."""
 
 import asyncio
 import contextlib
+import itertools
 import sys
+import time
 from pathlib import Path
 
 import aiohttp
 import orjson
 import uvicorn
 from starlette.applications import Starlette
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
 from dd_sdk import content_hash
 
 SPDX = Path(__file__).parents[1] / "data" / "spdx.jsonl"
 KINDS = ("contract", "plain", "slow")
+WORD = "Research"
+"""Every answer of `services` has it."""
+TOKEN_S = 0.01
+"""Tokens come apart, as a model's do, so that they share no read or write."""
 
 
 def card(name, url):
@@ -73,20 +79,109 @@ def agent(url, _):
     return Starlette(routes=[route for kind in KINDS for route in routes(kind)])
 
 
+@contextlib.asynccontextmanager
+async def with_session(app):
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+        yield {"session": session}
+
+
+def services(*_):
+    """An MCP server and a model, both scripted, and as cheap as they can be."""
+    schema = {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]}
+    text = f"{WORD} data is kept for ten years. " * 28
+    results = {
+        "initialize": {
+            "protocolVersion": "2025-11-25",
+            "capabilities": {"tools": {}},
+            "serverInfo": {"name": "library", "version": "1"},
+        },
+        "tools/list": {"tools": [{"name": "search", "description": "Find", "inputSchema": schema}]},
+        "tools/call": {"content": [{"type": "text", "text": text}], "isError": False},
+    }
+    usage = {"prompt_tokens": 400, "completion_tokens": 200, "total_tokens": 600}
+
+    async def mcp(request):
+        call = orjson.loads(await request.body())
+        if "id" not in call:
+            return Response(status_code=202)
+        unknown = {"error": {"code": -32601, "message": "Method not found"}}
+        said = {"result": results[call["method"]]} if call["method"] in results else unknown
+        return json({"jsonrpc": "2.0", "id": call["id"], **said})
+
+    def completion(kind, **choice):
+        about = {"id": "c", "object": kind, "created": 1, "model": "m"}
+        return about | {"choices": [{"index": 0, **choice}]}
+
+    async def events(tokens):
+        token = completion("chat.completion.chunk", delta={"content": f"{WORD} "})
+        for _ in range(tokens):
+            yield b"data: %b\n\n" % orjson.dumps(token)
+            await asyncio.sleep(TOKEN_S)
+        last = completion("chat.completion.chunk", delta={}, finish_reason="stop")
+        yield b"data: %b\n\ndata: [DONE]\n\n" % orjson.dumps(last | {"usage": usage})
+
+    async def chat(request):
+        asked = orjson.loads(await request.body())
+        if asked.get("stream"):
+            return StreamingResponse(events(asked["max_tokens"]), media_type="text/event-stream")
+        said = {"message": {"role": "assistant", "content": text}, "finish_reason": "stop"}
+        return json(completion("chat.completion", **said) | {"usage": usage})
+
+    paths = {"/mcp": mcp, "/v1/chat/completions": chat}
+    return Starlette(routes=[Route(path, to, methods=["POST"]) for path, to in paths.items()])
+
+
+def caller(url, _):
+    """An agent that makes the request in its message several times, and passes `tracestate` on."""
+    numbers = itertools.count(10)
+
+    async def timed(session, order, headers):
+        began, body, waited = time.perf_counter(), b"", None
+        sent = order["body"] | ({"id": next(numbers)} if "id" in order["body"] else {})
+        async with session.post(order["url"], json=sent, headers=headers) as reply:
+            async for piece in reply.content.iter_any():
+                body += piece
+                if waited is None and WORD.encode() in body:
+                    waited = time.perf_counter() - began
+        if waited is None or b'"error"' in body:
+            raise RuntimeError(body[:600])
+        return waited
+
+    async def rpc(request):
+        call = orjson.loads(await request.body())
+        order = call["params"]["message"]["parts"][0]["data"]
+        headers = order["headers"] | {"tracestate": request.headers.get("tracestate", "")}
+        session, times = request.state.session, int(order["times"])
+        try:
+            seconds = [await timed(session, order, headers) for _ in range(times)]
+        except RuntimeError as error:
+            result = {"error": {"code": -32603, "message": str(error)}}
+        else:
+            said = {"artifactId": "a", "parts": [{"text": "Done."}]}
+            task = {"id": "t", "contextId": "c", "status": {"state": "TASK_STATE_COMPLETED"}}
+            task["artifacts"] = [said | {"metadata": {"seconds": seconds}}]
+            result = {"result": {"task": task}}
+        return json({"jsonrpc": "2.0", "id": call["id"], **result})
+
+    async def describe(request):
+        return json(card("caller", f"{url}/a2a"))
+
+    routes = [Route("/a2a", rpc, methods=["POST"]), Route("/.well-known/agent-card.json", describe)]
+    return Starlette(routes=routes, lifespan=with_session)
+
+
 def bare(_, upstream):
     """The floor: bytes in, bytes out."""
 
-    @contextlib.asynccontextmanager
-    async def lifespan(app):
-        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
-            yield {"session": session}
-
     async def forward(request):
         url, body = upstream + request.url.path, await request.body()
-        async with request.state.session.post(url, data=body) as reply:
-            return Response(await reply.read(), media_type="application/json")
+        reply = await request.state.session.post(url, data=body)
+        if reply.content_type == "text/event-stream":
+            return StreamingResponse(reply.content.iter_any(), media_type=reply.content_type)
+        return Response(await reply.read(), media_type="application/json")
 
-    return Starlette(routes=[Route("/{kind}/a2a", forward, methods=["POST"])], lifespan=lifespan)
+    routes = [Route("/{path:path}", forward, methods=["POST"])]
+    return Starlette(routes=routes, lifespan=with_session)
 
 
 def stock(url, upstream):
@@ -130,6 +225,6 @@ def json(value):
 
 if __name__ == "__main__":
     role, port, *upstream = sys.argv[1:]
-    make = {"agent": agent, "bare": bare, "stock": stock}[role]
+    make = {server.__name__: server for server in (agent, services, caller, bare, stock)}[role]
     app = make(f"http://127.0.0.1:{port}", upstream[0] if upstream else None)
     uvicorn.run(app, host="127.0.0.1", port=int(port), log_level="error", backlog=4096)

@@ -53,12 +53,12 @@ class Server:
 
 
 @contextmanager
-def running(command_for_port):
+def running(command_for_port, **options):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url, began = f"http://127.0.0.1:{port}", time.perf_counter()
     with tempfile.TemporaryFile() as log:
-        process = subprocess.Popen(command_for_port(str(port)), stderr=log)
+        process = subprocess.Popen(command_for_port(str(port)), stderr=log, **options)
         try:
             while not answers(f"{url}/healthz"):
                 if process.poll() is not None:
@@ -118,8 +118,8 @@ async def load(url, kind, count, callers):
     numbers, seconds = iter(range(count)), []
 
     async def caller(session):
-        for number in numbers:
-            message = {"messageId": f"m{number}", "role": "ROLE_USER", "parts": parts}
+        for _ in numbers:  # a repeated messageId would be answered from the ledger
+            message = {"messageId": os.urandom(8).hex(), "role": "ROLE_USER", "parts": parts}
             call = {
                 "jsonrpc": "2.0",
                 "id": 1,
