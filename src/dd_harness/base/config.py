@@ -125,5 +125,9 @@ def explain(error: ErrorDetails) -> tuple[Place, str]:
         wanted = "it should be a mapping of keys to values"
     if error["type"] in ("tuple_type", "list_type", "frozen_set_type"):
         wanted = "it should be a list"
+    if raised and isinstance(error["input"], dict):  # a whole mapping says nothing when quoted
+        return place, f"{name}: {wanted}" if name else wanted
+    if error["type"] == "string_too_short" and not error["input"]:
+        return place, f"{name} is empty; fill it in"
     found = "empty" if error["input"] is None else repr(error["input"])[:60]
     return place, f"{name or 'the file'} is {found}; {wanted}"
