@@ -1,5 +1,6 @@
 """Exceptions to rules: one steward proposes, another approves, and each use is counted."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal
@@ -11,6 +12,7 @@ from dd_harness.base.errors import Refused
 from dd_harness.checks.second_person import second_person
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.profile import Ceiling, Name, Profile, Rule, Sentence
+from dd_harness.ledger.erasure import described, namesakes
 from dd_harness.ledger.feature_kinds import (
     EXCEPTION,
     EXCEPTION_DECISION,
@@ -22,12 +24,17 @@ from dd_harness.ledger.feature_kinds import (
     exception_key,
 )
 from dd_harness.ledger.listing import Paging
-from dd_harness.ledger.store import Conflict, Store
-from dd_harness.ledger.view import tenant_of
+from dd_harness.ledger.record import Record
+from dd_harness.ledger.store import Conflict, Query, Store
+from dd_harness.ledger.view import owner_of, tenant_of
 from dd_sdk.contract import ActingFor
 from dd_sdk.documents import Json
 
 State = Literal["proposed", "approved", "rejected", "revoked", "expired", "spent", "lapsed"]
+
+MAX_PEOPLE = 200
+_RECENT_RUNS = 2000
+_HARNESS = Principal("urn:dd-harness:harness", "The harness", "service")
 
 
 class Proposal(BaseModel):
@@ -44,7 +51,8 @@ class Proposal(BaseModel):
 
 class RuleException(Proposal):
     id: str
-    state: State = Field(description="`lapsed`: the rule or its ceiling has changed.")
+    state: State = Field(description="`lapsed`, for good: the rule or its ceiling has changed.")
+    principal_name: str | None = Field(description="Null until somebody has called with that id.")
     used: int
     expires_at: str
     proposed_by: ActingFor
@@ -58,6 +66,11 @@ class ExceptionPage(BaseModel):
 
 class ExceptionSearch(Paging):
     state: State | None = None
+
+
+class Choices(BaseModel):
+    rules: list[dict[str, Any]] = Field(description="Those that admit exceptions, with ceilings.")
+    people: list[ActingFor] = Field(description="Recent callers. Those who were denied come first.")
 
 
 @dataclass(frozen=True)
@@ -75,7 +88,30 @@ class _Stored:
         rule = _rule(profile, self.proposal.rule)
         if rule is None or rule.digest != self.facts["rule_digest"]:
             return False
-        return _within(rule.exceptions, self.proposal)
+        covered = not (rule.agents and self.proposal.agent) or self.proposal.agent in rule.agents
+        return covered and _within(rule.exceptions, self.proposal)
+
+
+async def record_lapses(store: Store, profile: Profile) -> None:
+    """Ends the exceptions that the profile in force does not fit, so that none comes back."""
+    async for _, entry in EXCEPTION.scan(store):
+        if entry.body:
+            await _record_lapse(store, profile, _Stored.of(entry.facts, entry.body))
+
+
+async def _record_lapse(store: Store, profile: Profile, one: _Stored) -> None:
+    name = one.facts["id"]
+    key = exception_key(name, "lapsed")
+    if one.facts["until"] <= stamp() or one.fits(profile) or await store.holder(key):
+        return
+    reason = f"the rule is not the same in {profile.ref}"
+    body = ExceptionDecisionBody(
+        decision="lapse", reason=reason, by=_HARNESS.acting_for(), at=stamp()
+    )
+    with suppress(Conflict):
+        await store.append(
+            EXCEPTION_DECISION.draft({"id": name, "decision": "lapse", "keys": [key]}, body)
+        )
 
 
 class Exceptions:
@@ -83,6 +119,28 @@ class Exceptions:
         self._store = store
         self._cursor = 0
         self._unexpired: dict[str, _Stored] = {}
+        self._begun = False
+
+    async def choices(self, profile: Profile, viewer: Principal) -> Choices:
+        """The rules and the people that a proposal can name."""
+        every = [*profile.agents, *sorted(profile.tools)]
+        rules = [
+            {"id": rule.id, "reason": rule.reason, **rule.exceptions.model_dump()}
+            | {"agents": [name for name in every if rule.covers(rule.on, name)]}
+            for rule in profile.rules
+            if rule.exceptions and rule.mode == "enforce"
+        ]
+        query = Query(tenant=tenant_of(self._store.keys, viewer), erased=False)
+        rows = await self._store.runs(query, limit=_RECENT_RUNS)
+        rows.sort(key=lambda row: row.problem != "policy-denied")
+        people = []
+        for run in list({row.owner: row.id for row in rows if not row.parent}.values())[
+            :MAX_PEOPLE
+        ]:
+            record = await Record.load(self._store, run)
+            if record and not record.erased and not record.principal.via:
+                people.append(ActingFor(**record.principal.acting_for()))
+        return Choices(rules=rules, people=people)
 
     async def propose(self, profile: Profile, steward: Principal, proposal: Proposal) -> Json:
         second_person(steward, "steward")
@@ -94,10 +152,14 @@ class Exceptions:
         if not _within(rule.exceptions, proposal):
             ceiling = f"{rule.exceptions.max_days} days and {rule.exceptions.max_uses} uses"
             raise Refused("invalid-params", f"the profile's ceiling for this rule is {ceiling}")
-        if proposal.agent and proposal.agent not in (
-            rule.agents or {*profile.agents, *profile.tools}
+        if rule.mode == "observe":
+            raise Refused("invalid-params", "the rule is only observed, so it stops nobody")
+        agent = proposal.agent
+        if agent and not (
+            rule.covers(rule.on, agent) and agent in {*profile.agents, *profile.tools}
         ):
-            raise Refused("invalid-params", f"the rule does not cover the agent {proposal.agent!r}")
+            raise Refused("invalid-params", f"the rule does not cover the agent {agent!r}")
+        await self._check_is_an_id(steward, proposal.principal)
         name = uuid7()
         facts: ExceptionFacts = {
             "id": name,
@@ -110,6 +172,24 @@ class Exceptions:
         await self._store.append(draft)
         return await self._described(profile, _Stored(facts, proposal, steward))
 
+    async def _check_is_an_id(self, steward: Principal, given: str) -> None:
+        """Someone who has yet to call is unknown here, so their id is judged by its form."""
+        if await self._name_of(steward.tenant, given):
+            return
+        near = await namesakes(self._store, given, tenant_of(self._store.keys, steward))
+        if any(one.via and one.id == given for one in near):
+            raise Refused("invalid-params", "an exception never covers a user whom an app names")
+        mistaken = any(given.casefold() in (one.id.casefold(), one.name.casefold()) for one in near)
+        if mistaken or (":" in steward.id and (":" not in given or " " in given)):
+            offered = "; ".join(described(one, steward.tenant) for one in near if not one.via)
+            remedy = f"did you mean {offered}?" if offered else f"yours, for one, is {steward.id!r}"
+            raise Refused("invalid-params", f"{given!r} is not the id of a principal; {remedy}")
+
+    async def _name_of(self, tenant: str, principal: str) -> str | None:
+        owner = owner_of(self._store.keys, Principal(principal, "", tenant=tenant))
+        record = await Record.newest(self._store, Query(owner=owner, erased=False))
+        return record.principal.name if record and not record.erased else None
+
     async def decide(
         self, profile: Profile, steward: Principal, name: str, decision: str, reason: str
     ) -> Json:
@@ -119,7 +199,7 @@ class Exceptions:
         authors = () if revoking else (one.author, served)
         assurance = second_person(steward, "steward", *authors)
         state = (await self._described(profile, one))["state"]
-        # A spent one may yet serve a run that waits, and a lapsed one returns if its rule does.
+        # A spent one may yet serve a run that waits.
         if state != "proposed" and not (revoking and state in ("approved", "spent", "lapsed")):
             raise Refused("review-closed", f"the exception is already {state}")
         body = ExceptionDecisionBody(
@@ -158,6 +238,9 @@ class Exceptions:
 
     async def standing(self, profile: Profile, principal: Principal, agent: str) -> dict[str, str]:
         """By rule id, an approved exception with uses left that covers this call."""
+        if not (self._begun or principal.evaluation):  # the files may have changed before the start
+            await record_lapses(self._store, profile)
+            self._begun = True
         # An app could name anyone, so an exception never covers a user whom an app names.
         if principal.via or not any(rule.exceptions for rule in profile.rules):
             return {}
@@ -223,6 +306,8 @@ class Exceptions:
         )
         if revoked or (decided and decided.facts["decision"] == "reject"):
             state = "revoked" if revoked else "rejected"
+        elif await self._store.holder(exception_key(facts["id"], "lapsed")):
+            state = "lapsed"
         elif facts["until"] <= stamp():
             state = "expired"
         elif uses is not None and await self._store.counter(exception_key(facts["id"])) >= uses:
@@ -232,12 +317,14 @@ class Exceptions:
         return state, [entry.body for entry in (decided, revoked) if entry and entry.body]
 
     async def _described(self, profile: Profile, one: _Stored) -> Json:
-        name, fits = one.facts["id"], one.fits(profile)
+        name = one.facts["id"]
+        await _record_lapse(self._store, profile, one)
         state, decisions = await self._state(one.facts, one.proposal.uses)
         return {
             "id": name,
-            "state": "lapsed" if state in ("proposed", "approved") and not fits else state,
+            "state": state,
             **one.proposal.model_dump(),
+            "principal_name": await self._name_of(one.author.tenant, one.proposal.principal),
             "used": await self._store.counter(exception_key(name)),
             "expires_at": one.facts["until"],
             "proposed_by": one.author.acting_for(),

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dd_harness.base.errors import HarnessError, Refused
 from dd_harness.base.jobs import Background, Grouped
 from dd_harness.conductor.calling import LATE_ANSWER_S
+from dd_harness.conductor.exceptions import record_lapses
 from dd_harness.conductor.snapshot import Snapshot
 from dd_harness.ledger import manifests
 from dd_harness.ledger.feature_kinds import Publication
@@ -76,7 +77,12 @@ class Snapshots:
     async def reload(self) -> None:
         """Load what is in force again, here alone, or raise and keep the old snapshot."""
         async with self._loading:
-            self.swap(await asyncio.to_thread(self._load))
+            await self._load_again()
+
+    async def _load_again(self) -> None:
+        self.swap(await asyncio.to_thread(self._load))
+        with suppress(Refused):  # in an outage; reading an exception records its lapse too
+            await record_lapses(self._store, self.current.profile)
 
     def swap(self, snapshot: Snapshot) -> None:
         old, self.current = self.current, snapshot
@@ -133,7 +139,7 @@ class Snapshots:
             return self._fail(switches, error)
         self._in_force.manifest = manifest
         try:
-            self.swap(await asyncio.to_thread(self._load))
+            await self._load_again()
         except HarnessError as error:
             if self.current.release != (manifest.id if manifest else None):
                 return self._fail(switches, error)

@@ -3,7 +3,14 @@
 from transport.routes import MARK, OVERSEERS, READERS, SIGNED_IN, Row
 
 DECISION = {"decision": "reject", "reason": MARK}
-PROPOSAL = {"rule": "no", "principal": "p", "days": 1, "uses": 1, "reason": "r", "evidence": ["e"]}
+PROPOSAL = {
+    "rule": "no",
+    "principal": "urn:p",
+    "days": 1,
+    "uses": 1,
+    "reason": "r",
+    "evidence": ["e"],
+}
 
 
 async def a_review(world):
@@ -34,6 +41,7 @@ ROWS = [
     Row("POST /reviews/{id}/release", {"steward"}, a_claimed_review, {}),
     Row("GET /exceptions", OVERSEERS | {"outsider"}, private=True),
     Row("POST /exceptions", {"steward", "outsider"}, body=PROPOSAL),
+    Row("GET /exception-choices", {"steward", "outsider"}, private=True),
     Row("GET /exceptions/{id}", OVERSEERS, an_exception),
     Row("POST /exceptions/{id}", {"steward"}, an_exception, DECISION),
     Row("GET /circuits", OVERSEERS | {"outsider"}, private=True),

@@ -97,6 +97,16 @@ def _exceptions(site: http.Site) -> list[BaseRoute]:
         """It has no effect until another steward approves it."""
         return await book.propose(harness.snapshot.profile, caller, body)
 
+    @api.route(
+        "GET",
+        "/exception-choices",
+        "List what an exception can name",
+        who=STEWARD,
+        reply=exceptions.Choices,
+    )
+    async def exception_choices(caller: Principal) -> exceptions.Choices:
+        return await book.choices(harness.snapshot.profile, caller)
+
     @api.route("GET", one, "Read an exception", who=OVERSEERS, reply=shape)
     async def get_exception(caller: Principal, id: str) -> Json:
         return await book.describe(harness.snapshot.profile, caller, id)
