@@ -278,7 +278,9 @@ def _restored(settings: Settings, manifest: manifests.Manifest, own: tuple[Agent
 
 def load_snapshot(settings: Settings, own: Iterable[Agent] = ()) -> Snapshot:
     """The files as they now are."""
-    return in_effect(read_snapshot(settings, own), settings.profile)
+    snapshot = in_effect(read_snapshot(settings, own), settings.profile)
+    files = {file: getattr(settings, file) for file in manifests.LISTS}
+    return replace(snapshot, written=manifests.written(files))
 
 
 def read_snapshot(

@@ -81,13 +81,13 @@ async def test_racing_decisions_give_one(people):
     assert len(await exported(people)) == 1
 
 
-async def test_a_run_takes_twenty_and_they_come_back_in_pages(people):
+async def test_a_person_gives_a_run_twenty_corrections_and_they_come_back_in_pages(people):
     path = await on_a_run(people)
     replies = await asyncio.gather(
-        *(people.send("rita", path, {"rating": "up"}) for _ in range(22))
+        *(people.send("rita", path, {"expect": {"cited": [str(n)]}}) for n in range(22))
     )
     assert sorted(reply.status_code for reply in replies) == [*[200] * 20, 409, 409]
-    for query in ("state=rated", f"run={path.split('/')[2]}"):
+    for query in ("state=open", f"run={path.split('/')[2]}"):
         first = await people.do("sue", f"/feedback?{query}&limit=15")
         rest = await people.do("sue", f"/feedback?{query}&cursor={first['next']}")
         names = [one["id"] for one in first["items"] + rest["items"]]
@@ -155,11 +155,11 @@ async def test_an_export_passes_the_privacy_gate_is_recorded_and_is_a_dataset(tm
 
 async def test_erasing_a_run_erases_its_feedback_and_the_replays_of_its_case(people, deployment):
     await people.release()
-    gone = await people.correct("Australia, asks Quentin", comment="Quentin was there.")
-    kept = await people.correct(capital="Sydney")
+    gone = await people.correct("Australia, asks Quentin", "Sydney", comment="Quentin was there.")
+    kept = await people.correct()
     for feedback in (gone, kept):
         await people.decide(feedback)
-    deployment.edit("profile.yaml", version=2)
+    deployment.pin(records("Canberra"))
     release = await people.propose()
     assert not (await people.evaluate(release))["passed"]
     await people.do("ada", "/admin/erase", {"run": gone["invocation_id"], "reason": "Asked."})

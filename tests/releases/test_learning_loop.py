@@ -52,7 +52,7 @@ def test_a_wrong_answer_becomes_a_case_and_its_fix_goes_live_through_a_second_pe
         assert "(verified)" in run("sam", "feedback", "verify", said["id"], "--reason", "It is.")
 
         # A failing evaluation, and a refused publication.
-        deployment.pin(records("Melbourne", 20))
+        deployment.pin(records("Melbourne", 19))
         failing = run("sam", "release", "propose", "--json")["id"]
         assert 'found "Melbourne"' in run("sam", "release", "evaluate", failing, exits=1)
         assert "did not pass" in run("pat", "release", "publish", failing, exits=2)

@@ -50,7 +50,7 @@ REFER, UNLESS_ADMIN = rule("r", "refer"), rule("r", "refer", "!('admin' in princ
         ({"rules": [rule("first", "deny")]}, {}, 0),
         ({"agents": {"atlas": "advise"}}, {}, 0),
         ({"agents": {"atlas": "advise"}}, {"agents": GUARDED}, 0),
-        ({"rules": [rule("first", "allow"), REFER]}, {}, 1),
+        ({"rules": [rule("first", "allow"), REFER]}, {}, 2),  # once for each side
     ],
 )
 async def test_only_what_now_needs_no_steward_is_called(tmp_path, provider, live, proposed, calls):
@@ -68,7 +68,7 @@ async def test_only_what_now_needs_no_steward_is_called(tmp_path, provider, live
 @pytest.mark.parametrize(
     ("live", "proposed", "heard"),
     [
-        ({"phone": "redact", "phone_regions": ["GB"]}, {"phone": "redact"}, ["[phone removed]"]),
+        ({"phone": "redact", "phone_regions": ["GB"]}, {"phone": "redact"}, ["[phone removed]"] * 2),
         ({"phone": "refuse", "phone_regions": ["GB"]}, {"phone": "redact"}, []),
     ],
 )

@@ -23,10 +23,10 @@ def site(tmp_path):
 async def test_a_changed_tool_is_in_the_diff_and_stops_an_older_proposal(site):
     async with site.running(atlas) as people:
         first = await people.ready()
-        said = (await people.do("sam", f"/releases/{first}/diff"))["statements"]
-        assert 'the tool library.repeat is added: "Say something many times."' in said
-        assert 'the tool server local is added: it runs ["./serve"]' in said
-        assert not any("library.crash" in statement for statement in said)
+        frozen = (await people.do("sam", f"/releases/{first}"))["manifest"]
+        assert "Say something many times." in frozen["cards"]["library.repeat"]["tool"]
+        assert "library.crash" not in frozen["cards"]
+        assert frozen["tools"]["servers"][1]["command"] == ["./serve"]
         site.library.remove_tool("repeat")
 
         def repeat(text: str, times: int = 2**63) -> str:

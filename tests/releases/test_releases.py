@@ -50,7 +50,7 @@ def target(**more):
 async def test_the_same_configuration_is_the_same_release_however_it_comes(people):
     first = await people.propose()
     again = await people.do("sue", "/releases", {"profile": PROFILE | {"max_turns": 50}})
-    assert (again["id"], again["proposed_by"]["name"]) == (first, "sam")
+    assert (again["id"], again["proposed_by"]["name"]) == (first, "sue")
     assert await people.propose(**version(2)) != first
 
 
@@ -101,7 +101,7 @@ async def test_prompts_and_model_code_are_frozen(tmp_path, provider):
         [loaded] = people.conductor.parts.snapshot.models
         said = await people.do("pat", f"/releases/{await people.propose()}/diff")
     assert loaded.entry.system == prompt
-    assert "the model target m has other code" in said["statements"]
+    assert said["statements"][1].startswith("the model target m has other code")
     assert said["statements"][0].startswith("the model target m: the system prompt is now Ramble.")
     [code] = (p for p in (deployment.runs / "released").glob("*.py") if "one" in p.read_text())
     assert loaded.entry.callable == f"{code}:f"
@@ -216,12 +216,15 @@ async def test_a_diff_reads_as_statements(deployment):
         "atlas: witnessed is now true, not false",
         "depositor no longer needs approval",
         "old is no longer permitted",
+        "the action class deposit no longer needs approval",
         "eve now has the role publisher",
-        'the rule night is added: it denies a request when "1 > 2"',
+        'the rule night is added, as rule 1 of 1: it denies a request when "1 > 2",'
+        " with the reason Closed.",
         "a budget of 9 calls per principal and day now applies",
         "the profile: privacy.external.email is now redact, not allow",
     ]
-    assert {"depositor now needs approval", "the rule night is removed"} < {*back["statements"]}
+    assert "depositor now needs approval" in {*back["statements"]} - {*back["loosens"]}
+    assert any(one.startswith("the rule night is removed") for one in back["loosens"])
 
 
 async def test_publishing_takes_the_role_a_second_person_and_an_evaluation_of_that_hash(people):

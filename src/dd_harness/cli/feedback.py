@@ -16,6 +16,7 @@ from dd_harness.cli.shared import (
     Commands,
     Cursor,
     Limit,
+    Lines,
     Out,
     Reason,
     Run,
@@ -100,8 +101,13 @@ def list_feedback(
 
 @commands.command()
 def show(at: Access, feedback: Which, as_json: AsJson = False) -> None:
-    """Show a rating or a correction, and what became of it."""
-    _show(at.get(path_of("feedback", feedback)), as_json)
+    """Show a rating or a correction, with its run's question and answer."""
+    found = at.get(path_of("feedback", feedback))
+    _show(
+        found,
+        as_json,
+        [] if as_json else _exchange(at.get(path_of("runs", found["invocation_id"]))),
+    )
 
 
 def _deciding(decision: str) -> Callable[..., None]:
@@ -176,15 +182,26 @@ def _field(given: str) -> tuple[str, Any]:
         raise HarnessError(f"--field {path[:60]}= takes JSON: {error}") from None
 
 
-def _show(feedback: Json, as_json: bool) -> None:
+def _exchange(run: Json) -> Lines:
+    envelope = run["envelope"]
+    said = envelope.get("payload") or envelope.get("problem", {}).get("detail")
+    said = said or envelope["outcome"].get("statement")
+    yield "question", json.dumps(run["request"]["input"], ensure_ascii=False)
+    yield "answer", f"{envelope['outcome']['status']}: {json.dumps(said, ensure_ascii=False)}"
+
+
+def _show(feedback: Json, as_json: bool, exchange: Lines = ()) -> None:
     expect = {k: v for k, v in (feedback["expect"] or {}).items() if v not in (None, {})}
     lines = [
         ("feedback", f"{feedback['id']} ({feedback['state']})"),
         ("run", f"{feedback['invocation_id']} of {feedback['agent_id']}"),
+        *exchange,
         ("by", party(feedback["by"])),
         ("rating", feedback["rating"]),
         ("expect", expect and json.dumps(expect, ensure_ascii=False)),
         ("comment", feedback["comment"]),
+        ("left out", feedback["left_out"]),
+        ("against", ", ".join(f"{other} (verified)" for other in feedback["contradicts"])),
         *((step["action"], _step(step)) for step in feedback["steps"]),
     ]
     print_lines(feedback, as_json, lines)

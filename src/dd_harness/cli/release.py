@@ -63,15 +63,14 @@ def propose(
 def diff(
     at: Access,
     release: Which,
-    against: Annotated[str | None, typer.Option(help="Default: the published release.")] = None,
+    against: Annotated[str | None, typer.Option(help="Default: what is in force.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Say what a release changes."""
     found = at.get(path_of("releases", release, "diff"), {"against": against})
-    compared = f"release {found['against']}" if found["against"] else "nothing: none is published"
     if not as_json:
-        warn(f"release {found['release']}, against {compared}")
-    print_result(found, as_json, map(one_line, found["statements"] or ["nothing differs"]))
+        warn(f"release {found['release']}, against {_against(found)}")
+    print_result(found, as_json, _statements(found))
 
 
 @commands.command()
@@ -83,7 +82,8 @@ def evaluate(at: Access, release: Which, as_json: AsJson = False) -> None:
     done = at.post(path_of("releases", release, "evaluate"), calls_agents=True)
     if not as_json:
         print_report(Report.model_validate(done["report"]))
-    print_lines(done, as_json, [("release", f"{done['release']} {_verdict(done)}")])
+    notes = [("note", note) for note in done["notes"]]
+    print_lines(done, as_json, [*notes, ("release", f"{done['release']} {_verdict(done)}")])
     raise typer.Exit(int(not done["passed"]))
 
 
@@ -170,9 +170,30 @@ def _lines(release: Json) -> Lines:
         ("author", party(release["proposed_by"])),
         ("note", release["note"]),
         ("evaluation", measured and f"{measured['evaluation'] or ''} {_verdict(measured)}".strip()),
-        ("changes", "\n".join(map(one_line, release["statements"]))),
+        *(("note", note) for note in (measured["notes"] if measured else ())),
+        *(
+            ("earlier", f"by {one['by']['name']}: {one['note'] or ''}")
+            for one in release["earlier"]
+        ),
+        (
+            "against",
+            _against(release) + (", when it was published" if release["as_published"] else ""),
+        ),
+        ("changes", "\n".join(_statements(release))),
+        *(("warning", warning) for warning in release["warnings"]),
         *((change["action"], _change(change)) for change in release["changes"]),
     ]
+
+
+def _against(account: Json) -> str:
+    return f"release {account['against']}" if account["against"] else "the files in force"
+
+
+def _statements(account: Json) -> list[str]:
+    marked = (
+        f"{one} [loosens]" if one in account["loosens"] else one for one in account["statements"]
+    )
+    return [*map(one_line, marked)] or ["nothing differs"]
 
 
 def _verdict(measured: Json | None) -> str:

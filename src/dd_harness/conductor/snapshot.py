@@ -32,6 +32,8 @@ class Snapshot:
     release_hash: str | None = None
     card_digests: Mapping[str, str] = field(default_factory=dict)
     """The cards that the release froze, by agent."""
+    written: Json = field(default_factory=dict)
+    """If it was loaded from the files: `manifests.written` of them, as they were then."""
     require_release: bool = False
     own: tuple[Agent, ...] = ()
     """The agents that the embedding program gave. They outlast every reload and release."""

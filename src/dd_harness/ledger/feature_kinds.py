@@ -63,6 +63,8 @@ class VerdictBody(TypedDict):
     measured: dict[str, int]
     """By scenario, the number of measured cases."""
     corrections: list[str]
+    notes: NotRequired[list[str]]
+    """About corrections that were left out, or that fail as they did before."""
 
 
 class Switch(TypedDict):
@@ -80,6 +82,8 @@ class PublicationFacts(Facts, Switch):
 
 class PublicationBody(Decided, total=False):
     evaluation: str | None
+    account: Json
+    """What it changed from what was then in force."""
 
 
 RELEASE_PROPOSAL = EntryKind[ProposalFacts, ProposalBody]("release-proposal")

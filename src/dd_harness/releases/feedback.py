@@ -9,6 +9,7 @@ from typing import Literal, Self, TypeVar, get_args
 import orjson
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from dd_harness.base.config import Mistake
 from dd_harness.base.errors import Refused
 from dd_harness.checks.privacy import screen
 from dd_harness.checks.second_person import second_person
@@ -36,10 +37,12 @@ from dd_harness.ledger.record import Record
 from dd_harness.ledger.store import Conflict, Query, Reader, Store
 from dd_harness.ledger.view import OVERSEERS, owner_of, tenant_of, view
 from dd_harness.releases.cases import EvalCase, Expectation
+from dd_harness.releases.scoring import disagreement
 from dd_sdk.contract import ActingFor
 from dd_sdk.hashing import canonical
 
-MAX_PER_RUN = 20
+MAX_EACH = 20
+"""The corrections that one person may give a run, and the times that they may rate it."""
 MAX_EXPECT_BYTES = 16 * 2**10
 SCENARIO = "verified corrections"
 HELD_BACK = "DD-Held-Back"
@@ -67,9 +70,9 @@ class Remark(BaseModel):
     @model_validator(mode="after")
     def _says_something(self) -> Self:
         if self.expect is None and self.rating is None:
-            raise ValueError("give a rating, or in expect what the answer should have been")
+            raise Mistake("give a rating, or in expect what the answer should have been")
         if self.expect and self.expect.is_empty:
-            raise ValueError("expect is empty; give outcome, problem, payload or cited")
+            raise Mistake("expect is empty; give outcome, problem, payload or cited")
         return self
 
 
@@ -84,6 +87,8 @@ class Step(BaseModel):
 
 
 class Feedback(Remark):
+    model_config = ConfigDict(frozen=False)
+
     id: str
     invocation_id: str
     agent_id: str
@@ -91,6 +96,8 @@ class Feedback(Remark):
     at: str
     by: ActingFor
     steps: list[Step]
+    left_out: str | None = Field(None, description="Why releases are not measured on it.")
+    contradicts: list[str] = Field([], description="For overseers: verified ones that it denies.")
 
 
 class FeedbackPage(BaseModel):
@@ -114,6 +121,18 @@ def why_no_case(record: Record) -> str | None:
     return None
 
 
+def why_left_out(record: Record, expect: Expectation, profile: Profile) -> str | None:
+    """Why a release with this profile is not measured on a correction of the run."""
+    if record.agent_id not in profile.agents:
+        return f"{profile.ref} does not permit {record.agent_id!r}"
+    referral = record.referral
+    review = referral.body["review"] if referral and referral.body else None
+    is_stop = expect.problem or expect.outcome in ("referred", "failed")
+    if review and list(review["grounds"]) != ["results"] and not is_stop:
+        return "its run waited for a steward, and an evaluation asks none"
+    return why_no_case(record)
+
+
 async def attach(
     store: Store, profile: Profile, caller: Principal, run: str, remark: Remark
 ) -> Feedback:
@@ -134,21 +153,44 @@ async def attach(
     except ValidationError:
         detail = "it is too long once personal data is marked as removed; shorten it"
         raise Refused("invalid-params", detail) from None
-    for number in range(1, MAX_PER_RUN + 1):
-        name = f"{run}.{number}"
-        if await store.holder(feedback_key(name)) is None:
-            facts: FeedbackFacts = {
-                "id": name,
-                "about": run,
-                "tenant": record.tenant,
-                "agent": record.agent_id,
-                "by": owner_of(store.keys, caller),
-                "keys": [feedback_key(name)],
-            }
-            with suppress(Conflict):
-                stored = await _append(store, caller, run, FEEDBACK.draft(facts, body))
-                return await describe(store, *FEEDBACK.among([stored]))
-    raise Refused("feedback-full", f"a run takes at most {MAX_PER_RUN} ratings and corrections")
+    by = owner_of(store.keys, caller)
+    while True:
+        given = [entry async for _, entry in _entries(store, run, 0)]
+        own = [e for e in given if e.facts["by"] == by and _is_vote(e) == (not remark.expect)]
+        repeated = own and body_of(own[-1])["remark"] == body["remark"]
+        if repeated and (same := await describe(store, own[-1])).state in ("rated", "open"):
+            return same
+        if len(own) >= MAX_EACH:
+            what = "corrected" if remark.expect else "rated"
+            raise Refused("feedback-full", f"you have {what} this run {MAX_EACH} times already")
+        name = f"{run}.{len(given) + 1}"
+        facts: FeedbackFacts = {
+            "id": name,
+            "about": run,
+            "tenant": record.tenant,
+            "agent": record.agent_id,
+            "by": by,
+            "keys": [feedback_key(name)],
+        }
+        with suppress(Conflict):
+            stored = await _append(store, caller, run, FEEDBACK.draft(facts, body))
+            return await describe(store, *FEEDBACK.among([stored]))
+
+
+def _is_vote(entry: FeedbackEntry) -> bool:
+    if entry.body is None:
+        raise Refused("not-found", "the run has been erased")
+    return "expect" not in entry.body["remark"]
+
+
+async def _is_outvoted(store: Reader, entry: FeedbackEntry) -> bool:
+    """Whether it is a rating whose giver has rated the run again."""
+    if _is_vote(entry):
+        run, number = entry.facts["id"].rsplit(".", 1)
+        async for _, later in _entries(store, run, int(number)):
+            if later.body and later.facts["by"] == entry.facts["by"] and _is_vote(later):
+                return True
+    return False
 
 
 async def decide(
@@ -167,7 +209,8 @@ async def decide(
     if action != "resolve":  # which rests on an evaluation, not on anyone's word
         reporter = Principal.restored(body_of(entry)["by"])
         body["second_person"] = second_person(steward, "steward", reporter)
-    state = (await describe(store, entry)).state
+    correction = await describe(store, entry)
+    state = correction.state
     if state == "rated":
         raise Refused("invalid-params", "a rating is a vote, and never becomes a case")
     if state not in allowed:
@@ -182,11 +225,48 @@ async def decide(
         "action": action,
         "keys": [feedback_key(name, stage)],
     }
-    try:
-        await _append(store, steward, facts["about"], FEEDBACK_STEP.draft(facts, body))
-    except Conflict:
-        raise Refused("review-closed", "the correction has just been decided") from None
-    return await describe(store, entry)
+    verified = f"corrections:{facts['tenant']}"
+    while True:
+        reserve = {}
+        if action == "verify":  # the counter makes two stewards' verifications take turns
+            facts["counts"], reserve[verified] = {verified: 1}, await store.counter(verified) + 1
+            cases = [case async for case in verified_cases(store, facts["tenant"])]
+            record = await Record.load(store, facts["about"])
+            for other, place in _contradicted(record, correction, cases).items():
+                cause = f"the verified correction {other} expects another {place} of the same input"
+                raise Refused("invalid-params", f"{cause}; reject this one, or retire that first")
+        try:
+            await _append(store, steward, facts["about"], FEEDBACK_STEP.draft(facts, body), reserve)
+            return await describe(store, entry)
+        except Conflict as conflict:
+            if conflict.what == "key":
+                raise Refused("review-closed", "the correction has just been decided") from None
+
+
+def _contradicted(record: Record | None, one: Feedback, cases: list[EvalCase]) -> dict[str, str]:
+    """By id, the cases that cannot hold together with the correction, and where they disagree."""
+    if record is None or record.erased or one.expect is None:
+        return {}
+    asked = one.agent_id, record.request.input
+    alike = (case for case in cases if (case.agent, case.input) == asked and case.id != one.id)
+    return {case.id: place for case in alike if (place := disagreement(case.expect, one.expect))}
+
+
+async def annotate(
+    store: Reader, profile: Profile, viewer: Principal, releasing: bool, items: list[Feedback]
+) -> None:
+    """Fills in what a steward should know of corrections. `releasing`: of the `release_tenant`."""
+    cases = []
+    if viewer.roles & OVERSEERS and any(one.state == "open" for one in items):
+        cases = [case async for case in verified_cases(store, tenant_of(store.keys, viewer))]
+    for one in items:
+        if one.expect and one.state in ("open", "verified", "resolved"):
+            record = await Record.load(store, one.invocation_id)
+            one.contradicts = list(_contradicted(record, one, cases))
+            if not releasing:
+                one.left_out = "releases are measured on the release_tenant's corrections alone"
+            elif record and not record.erased:
+                one.left_out = why_left_out(record, one.expect, profile)
 
 
 async def find(store: Reader, viewer: Principal, name: str) -> FeedbackEntry:
@@ -228,7 +308,7 @@ async def page(store: Reader, viewer: Principal, search: FeedbackSearch) -> Feed
     async for position, entry in _entries(store, search.run, last):
         if _may_see(store, viewer, entry) and search.agent in (None, entry.facts["agent"]):
             one = await describe(store, entry)
-            if search.state in (None, one.state):
+            if search.state in (None, one.state) and not await _is_outvoted(store, entry):
                 if len(items) == search.limit:
                     return FeedbackPage(items=items, next=str(last))
                 items.append(one)
@@ -245,9 +325,10 @@ async def _entries(
             await asyncio.sleep(0)  # a long search must not hold up calls
             yield found
     elif run.isascii():
-        for number in range(after + 1, MAX_PER_RUN + 1):
-            if entry := await FEEDBACK.holder(store, feedback_key(f"{run}.{number}")):
-                yield number, entry
+        number = after + 1
+        while entry := await FEEDBACK.holder(store, feedback_key(f"{run}.{number}")):
+            yield number, entry
+            number += 1
 
 
 def _may_see(store: Reader, viewer: Principal, entry: FeedbackEntry) -> bool:
@@ -267,9 +348,11 @@ def _storable(profile: Profile, said: T) -> T:
     return value
 
 
-async def _append(store: Store, who: Principal, run: str, draft: Draft) -> Entry:
+async def _append(
+    store: Store, who: Principal, run: str, draft: Draft, reserve: dict[str, int] | None = None
+) -> Entry:
     """Appends, and erases the entry again if its run was erased just before it."""
-    entry = await store.append(draft)
+    entry = await store.append(draft, reserve=reserve)
     if await store.count(Query(id=run, erased=True)):
         facts, body = deed(store, who, reason="feedback came while its run was being erased")
         await store.erase([], [feedback_prefix(run)], facts, body)

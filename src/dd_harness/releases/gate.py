@@ -8,18 +8,22 @@ from pydantic import ValidationError
 from dd_harness.base.config import explain
 from dd_harness.base.errors import HarnessError, Refused
 from dd_harness.domain.principal import Principal
+from dd_harness.domain.profile import Profile
 from dd_harness.ledger.manifests import Manifest
 from dd_harness.ledger.record import Record
 from dd_harness.ledger.store import Reader
 from dd_harness.ledger.view import tenant_of
-from dd_harness.releases.cases import Dataset, EvalCase, load_dataset
-from dd_harness.releases.feedback import SCENARIO, verified_cases, why_no_case
+from dd_harness.releases.cases import Dataset, load_dataset
+from dd_harness.releases.feedback import SCENARIO, verified_cases, why_left_out
 from dd_harness.releases.history import Trial
+from dd_harness.releases.report import Report
 from dd_harness.settings import Settings
 
 
-async def required_dataset(store: Reader, settings: Settings, manifest: Manifest) -> Dataset:
-    """The deployment's cases, and the verified corrections for agents that the release permits."""
+async def required(
+    store: Reader, settings: Settings, manifest: Manifest
+) -> tuple[Dataset, list[str]]:
+    """The deployment's cases with the verified corrections, and why any of those is left out."""
     if settings.release_dataset is None:
         detail = "the deployment names no cases for releases; set release_dataset"
         raise Refused("release-not-ready", detail)
@@ -33,26 +37,38 @@ async def required_dataset(store: Reader, settings: Settings, manifest: Manifest
         detail = f"the scenario {SCENARIO!r} is kept for feedback; rename it in release_dataset"
         raise Refused("release-not-ready", detail)
     tenant = tenant_of(store.keys, Principal("", "", tenant=settings.release_tenant))
-    permitted = manifest.profile.get("agents", {})
-    learnt = [
-        case
-        async for case in verified_cases(store, tenant)
-        if case.agent in permitted and await _can_pass(store, case)
-    ]
+    profile, learnt, left_out = Profile.model_validate(manifest.profile), [], []
+    async for case in verified_cases(store, tenant):
+        record = await Record.load(store, str(case.run))
+        if record and (why := why_left_out(record, case.expect, profile)):
+            left_out.append(f"the verified correction {case.id} is left out: {why}")
+        else:
+            learnt.append(case)
     try:
-        return Dataset.model_validate(dataset.document | {"cases": (*dataset.cases, *learnt)})
+        whole = Dataset.model_validate(dataset.document | {"cases": (*dataset.cases, *learnt)})
     except ValidationError as error:
         cause = explain(error.errors()[0])[1]
         raise Refused("release-not-ready", f"with the verified corrections, {cause}") from None
+    # A correction reports a fault in what is in force. Only making one fail again stops a release.
+    rates = whole.min_pass_rates | ({SCENARIO: 0.0} if learnt else {})
+    return whole.model_copy(update={"min_pass_rates": rates}), left_out
 
 
-async def _can_pass(store: Reader, case: EvalCase) -> bool:
-    """An evaluation asks no steward, so it never gets an answer that had to wait for one."""
-    record = await Record.load(store, str(case.run))
-    if record and why_no_case(record):
-        return False
-    waited = record and record.referral
-    return not waited or bool(case.expect.problem) or case.expect.outcome in ("referred", "failed")
+def reasons(report: Report, minimum: int) -> list[str]:
+    """Why an evaluation does not let its release go live."""
+    found = [*report.reasons, *too_few(report.measured, minimum)]
+    if (row := report.scenarios.get(SCENARIO)) and row.regressions:
+        found.append(f"{SCENARIO}: {row.regressions} that pass under what is in force now fail")
+    return found
+
+
+def undecided(report: Report) -> Iterator[str]:
+    """The corrections that ran, and count neither for the release nor against it."""
+    if row := report.scenarios.get(SCENARIO):
+        if still := row.candidate.failed - row.regressions:
+            yield f"{SCENARIO}: {still} not mended, which what is in force does not pass either"
+        if untried := row.candidate.not_measured:
+            yield f"{SCENARIO}: {untried} not measured, as an evaluation may not make that call"
 
 
 def too_few(measured: Mapping[str, int], minimum: int) -> Iterator[str]:

@@ -26,6 +26,7 @@ from dd_harness.ledger.feature_kinds import (
 from dd_harness.ledger.listing import Paging
 from dd_harness.ledger.store import Reader
 from dd_harness.releases import evaluations
+from dd_harness.releases.differences import Account, account
 from dd_sdk.contract import ActingFor
 
 CURRENT = "current"
@@ -38,6 +39,7 @@ class Measured(BaseModel):
     evaluation: str | None = Field(description="Null while it runs, or if it was cut off.")
     passed: bool
     reasons: list[str]
+    notes: list[str] = Field([], description="About verified corrections that did not decide it.")
 
 
 class Change(BaseModel):
@@ -51,6 +53,12 @@ class Change(BaseModel):
     second_person: Literal["proven", "asserted"] | None = None
 
 
+class Proposing(BaseModel):
+    by: ActingFor
+    at: str
+    note: str | None
+
+
 class Release(BaseModel):
     id: str
     hash: str
@@ -59,6 +67,7 @@ class Release(BaseModel):
     note: str | None
     proposed_at: str
     proposed_by: ActingFor
+    earlier: list[Proposing] = Field(description="Each time that it was proposed before that.")
     measured: Measured | None = Field(description="Its latest evaluation.")
     changes: list[Change] = Field(description="Each time that it went live or ceased to be.")
 
@@ -82,7 +91,10 @@ class Trial:
     @property
     def measured(self) -> Measured:
         reasons = self.verdict["reasons"] if self.verdict else ["it has not ended"]
-        return Measured(evaluation=self.evaluation, passed=not reasons, reasons=reasons)
+        notes = self.verdict.get("notes", []) if self.verdict else []
+        return Measured(
+            evaluation=self.evaluation, passed=not reasons, reasons=reasons, notes=notes
+        )
 
 
 async def last_trial(store: Reader, release: str) -> Trial | None:
@@ -95,15 +107,28 @@ async def last_trial(store: Reader, release: str) -> Trial | None:
 
 
 async def find(store: Reader, name: str) -> Proposed:
+    """A release's latest proposal."""
     if name == CURRENT:
         last = await manifests.last_publication(store)
         if not (last and last.facts["release"]):
             raise Refused("not-found", "no release is published")
         name = last.facts["release"]
-    entry = await RELEASE_PROPOSAL.holder(store, release_key(name[:16])) if name.isascii() else None
-    if entry is None or not entry.facts["hash"].startswith(name):
+    found = await proposals(store, name[:16]) if name.isascii() else []
+    if not found or not found[-1].facts["hash"].startswith(name):
         raise Refused("not-found", f"there is no release with the id {name[:64]!r}")
-    return entry
+    return found[-1]
+
+
+async def proposals(store: Reader, release: str) -> list[Proposed]:
+    """Each time that it was proposed, oldest first."""
+    found: list[Proposed] = []
+    while entry := await RELEASE_PROPOSAL.holder(store, proposal_key(release, len(found))):
+        found.append(entry)
+    return found
+
+
+def proposal_key(release: str, earlier: int) -> str:
+    return release_key(f"{release}:{earlier}" if earlier else release)
 
 
 def author_of(entry: Proposed) -> Principal:
@@ -113,6 +138,24 @@ def author_of(entry: Proposed) -> Principal:
 async def changes(store: Reader) -> list[Change]:
     """Oldest first."""
     return [change_in(entry) async for _, entry in PUBLICATION.scan(store)]
+
+
+async def published_account(store: Reader, release: str) -> Account | None:
+    """What it changed when it was last published."""
+    found = [
+        entry
+        async for _, entry in PUBLICATION.scan(store)
+        if (entry.facts["action"], entry.facts["release"]) == ("publish", release)
+    ]
+    if not found:
+        return None
+    if kept := body_of(found[-1]).get("account"):
+        return Account.model_validate(kept)
+    if (replaced := found[-1].facts["replaced"]) is None:
+        said = "what the files held when it was published was not recorded"
+        return Account(against=None, statements=[said], loosens=[])
+    old, new = [manifests.manifest_in(await find(store, name)) for name in (replaced, release)]
+    return account(old, new, replaced)
 
 
 def change_in(entry: Publication) -> Change:
@@ -127,11 +170,17 @@ async def describe(store: Reader, entry: Proposed, every: list[Change] | None = 
     return Release(
         id=name,
         hash=entry.facts["hash"],
-        state=_state(name, own),
+        state=_state(name, own, entry.at),
         policy_bundle_ref=body["policy_bundle_ref"],
         note=body["note"],
         proposed_at=entry.at,
         proposed_by=ActingFor(**author_of(entry).acting_for()),
+        earlier=[
+            Proposing(
+                by=ActingFor(**author_of(one).acting_for()), at=one.at, note=body_of(one)["note"]
+            )
+            for one in (await proposals(store, name))[:-1]
+        ],
         measured=trial.measured if trial else None,
         changes=own,
     )
@@ -139,8 +188,8 @@ async def describe(store: Reader, entry: Proposed, every: list[Change] | None = 
 
 async def page(store: Reader, paging: Paging) -> ReleasePage:
     """Newest first. A cursor is the id of the last release seen."""
-    proposals = RELEASE_PROPOSAL.scan(store, page=20)  # each holds a whole manifest
-    names = [entry.facts["id"] async for _, entry in proposals][::-1]
+    every_time = RELEASE_PROPOSAL.scan(store, page=20)  # each holds a whole manifest
+    names = list(dict.fromkeys([entry.facts["id"] async for _, entry in every_time][::-1]))
     if paging.cursor:
         if paging.cursor not in names:
             raise Refused("invalid-params", "cursor is not the `next` of a page")
@@ -154,11 +203,11 @@ async def page(store: Reader, paging: Paging) -> ReleasePage:
     )
 
 
-def _state(name: str, own: list[Change]) -> State:
-    if not own:
-        return "proposed"
-    if own[-1].release == name:
+def _state(name: str, own: list[Change], proposed_at: str) -> State:
+    if own and own[-1].release == name:
         return "published"
+    if not own or own[-1].at < proposed_at:
+        return "proposed"
     return "superseded" if own[-1].action == "publish" else "withdrawn"
 
 

@@ -60,6 +60,9 @@ class Proposal(BaseModel):
     base: Literal["files", "current"] = Field(
         "files", description="The server's files, or the published release if there is one."
     )
+    edited_from: str | None = Field(
+        None, description="A `policy_digest`. The proposal is refused unless that one is in force."
+    )
     profile: Json | None = None
     agents: Json | None = None
     sources: Json | None = None
@@ -118,34 +121,14 @@ class Freezer:
         self.opened = snapshot
         for source in snapshot.sources:
             self._originals[source.pin.sha256] = source.pin.file(settings.path("runs") / "cache")
-        listed = {
-            file: _bare(
-                file, ConfigFile(path).document if (path := getattr(settings, file)) else {}
-            )
-            for file in LISTS
-        }
-        return Manifest(
-            profile=snapshot.profile.document,
-            sources=snapshot.sources.document,
-            code=dict(self._code(listed["models"])),
-            workflows={
-                n: a.document for n, a in snapshot.agents.items() if isinstance(a, Workflow)
-            },
-            **listed,
-        )
-
-    def _code(self, models: Json) -> Iterator[tuple[str, str]]:
-        for target in models["targets"]:
-            place = (target.get("callable") or "").rpartition(":")[0]
-            if place.endswith(".py") and self._settings.models:
-                path = self._settings.models.parent / place
-                digest = file_hash(path)
-                self._originals[f"{digest}.py"] = path
-                yield target["name"], digest
+        files = manifest_of_files(snapshot)
+        for name, path in manifests.code_files(files.models, settings.models):
+            self._originals[f"{files.code[name]}.py"] = path
+        return files
 
     def _tuned(self, file: str, sent: Json) -> tuple[Json, dict[str, str]]:
         """The sent file and its code. Checked before any model sees it, as those read secrets."""
-        document, code = _bare(file, _as_file(file, sent).document), {}
+        document, code = manifests.bare(file, _as_file(file, sent).document), {}
         for entry in document[LISTS[file]]:
             known = self._connected(file, entry)
             if file == "models" and entry["name"] in known.code:
@@ -206,6 +189,17 @@ class Freezer:
             raise HarnessError(cause, "check rights and space") from None
 
 
+def manifest_of_files(snapshot: Snapshot) -> Manifest:
+    """The files as they were when the snapshot was loaded from them, without cards."""
+    workflows = {n: a.document for n, a in snapshot.agents.items() if isinstance(a, Workflow)}
+    return Manifest(
+        profile=snapshot.profile.document,
+        sources=snapshot.sources.document,
+        workflows=workflows,
+        **snapshot.written,
+    )
+
+
 def check_size(document: Json) -> None:
     try:
         check_contract(document, depth=-8)
@@ -222,13 +216,6 @@ def _check_no_secrets(manifest: Manifest) -> None:
             raise Refused(
                 "privacy-refused", f"{cause}, and a release is kept for ever; take it out"
             )
-
-
-def _bare(file: str, document: Json) -> Json:
-    entries = document.get(LISTS[file]) or []
-    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
-        raise HarnessError(f"{file}: {LISTS[file]} should be a list of mappings")
-    return manifests.without_queries(document | {LISTS[file]: entries})
 
 
 def _pins(sent: Json) -> Json:

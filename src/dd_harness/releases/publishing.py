@@ -17,6 +17,7 @@ from dd_harness.conductor.reload import Behind
 from dd_harness.conductor.snapshot import Snapshot
 from dd_harness.domain.card import Card
 from dd_harness.domain.principal import Principal
+from dd_harness.domain.profile import Profile
 from dd_harness.ledger import manifests
 from dd_harness.ledger.feature_kinds import (
     PUBLICATION,
@@ -28,8 +29,8 @@ from dd_harness.ledger.feature_kinds import (
     PublicationFacts,
     Switch,
     TrialFacts,
+    body_of,
     publication_key,
-    release_key,
     trial_key,
     trials_counter,
     verdict_key,
@@ -37,10 +38,10 @@ from dd_harness.ledger.feature_kinds import (
 from dd_harness.ledger.manifests import FrozenCard, Manifest
 from dd_harness.ledger.store import Conflict
 from dd_harness.releases import gate, history
-from dd_harness.releases.differences import differences
+from dd_harness.releases.differences import Account, account
 from dd_harness.releases.feedback import SCENARIO
 from dd_harness.releases.history import Change, Measured, Release
-from dd_harness.releases.proposals import Freezer, Proposal, check_size
+from dd_harness.releases.proposals import Freezer, Proposal, check_size, manifest_of_files
 from dd_harness.releases.report import Report
 from dd_harness.releases.runner import Subject, Ticket, as_job, evaluate
 from dd_harness.settings import Settings
@@ -48,9 +49,12 @@ from dd_harness.settings import Settings
 T = TypeVar("T")
 
 
-class WholeRelease(Release):
+class WholeRelease(Release, Account):
+    """Its account is against what is in force or, once it is published, what was then."""
+
+    as_published: bool = Field(description="The account is that of its last publication.")
     manifest: Manifest
-    statements: list[str] = Field(description="What it changes from the published release.")
+    warnings: list[str] = Field(description="What its profile allows, but is more likely a slip.")
     why_not: str | None = Field(description="Why the caller cannot publish it now.")
     in_force: str | None = Field(description="The published release, which may be another.")
     rolls_back_to: str | None = Field(description="Null unless it is published, and replaced one.")
@@ -81,8 +85,11 @@ class Publisher:
             raise Refused("forbidden", detail)
 
     async def propose(self, author: Principal, proposal: Proposal) -> WholeRelease:
-        """The same configuration again is the same release, and keeps its first author."""
-        own = self._harness.snapshot.own
+        """The same configuration again is the same release, with the new author and note."""
+        own, profile = self._harness.snapshot.own, self._harness.snapshot.profile
+        if proposal.edited_from not in (None, profile.digest):
+            detail = f"the profile in force has changed since this was edited: it is {profile.ref}"
+            raise Refused("release-not-ready", f"{detail}; make your changes to that one")
         freezer = Freezer(self._settings, await manifests.published(self._store), own)
         try:
             manifest = await _loaded("invalid-params", lambda: freezer.freeze(proposal))
@@ -90,12 +97,20 @@ class Publisher:
             if freezer.opened:
                 await freezer.opened.close(keeping=self._harness.snapshot)
         async with self._opened(manifest, "invalid-params") as snapshot:
-            cards = await _cards(snapshot)
+            cards = await _cards(snapshot, "invalid-params")
         manifest = Manifest(**manifest.model_dump() | {"cards": cards})
         document = manifest.model_dump(mode="json")
         check_size(document)
+        earlier = await history.proposals(self._store, manifest.id)
+        if earlier:
+            known = await self.show(author, manifest.hash)
+            said = history.author_of(earlier[-1]).key, body_of(earlier[-1])["note"]
+            repeated = known.state == "proposed" and said == (author.key, proposal.note)
+            if repeated or known.state == "published":
+                return known
+        key = history.proposal_key(manifest.id, len(earlier))
         draft = RELEASE_PROPOSAL.draft(
-            {"id": manifest.id, "hash": manifest.hash, "keys": [release_key(manifest.id)]},
+            {"id": manifest.id, "hash": manifest.hash, "keys": [key]},
             {
                 "by": author.stored(),
                 "note": proposal.note,
@@ -117,14 +132,34 @@ class Publisher:
             why_not = refused.detail
         in_force = last.facts["release"] if last else None
         earlier = await self._before(last) if last and in_force == manifest.id else None
+        release, told = await history.describe(self._store, entry), None
+        if release.state != "proposed" and why_not:  # who can publish it must see what it would do
+            told = await history.published_account(self._store, manifest.id)
         return WholeRelease(
-            **vars(await history.describe(self._store, entry)),
+            **vars(release),
+            **vars(told or await self.changes(manifest)),
+            as_published=told is not None,
             manifest=manifest,
-            statements=differences(await manifests.published(self._store), manifest),
+            warnings=Profile.model_validate(manifest.profile).warnings(),
             why_not=why_not,
             in_force=in_force,
             rolls_back_to=earlier.facts["release"] if earlier else None,
         )
+
+    async def changes(self, manifest: Manifest) -> Account:
+        """What publishing it now would change."""
+        live, release = await self._in_force()
+        return account(live, manifest, release)
+
+    async def _in_force(self) -> tuple[Manifest, str | None]:
+        """The published release and its id, or else the files as this server last loaded them."""
+        if published := await manifests.published(self._store):
+            return published, published.id
+        await self._harness.snapshots.look()  # a withdrawal may have only just been recorded
+        snapshot = self._harness.snapshot
+        read = (await snapshot.cards()).items()
+        cards = {name: FrozenCard.of(card) for name, card in read if isinstance(card, Card)}
+        return manifest_of_files(snapshot).model_copy(update={"cards": cards}), None
 
     async def evaluate(self, caller: Principal, name: str) -> Evaluated:
         manifest = manifests.manifest_in(await history.find(self._store, name))
@@ -135,17 +170,19 @@ class Publisher:
 
     async def _measure(self, caller: Principal, manifest: Manifest, ticket: Ticket) -> Evaluated:
         async with AsyncExitStack() as stack:
-            dataset = await gate.required_dataset(self._store, self._settings, manifest)
+            dataset, left_out = await gate.required(self._store, self._settings, manifest)
             publications = await self._store.counter(manifests.PUBLICATIONS)
             snapshot = await stack.enter_async_context(self._opened(manifest))
             await _check_cards(snapshot, manifest)
             trial = replace(snapshot, require_release=True)  # held to its cards
             candidate, baseline = Subject(trial, manifest.hash, f"release {manifest.id}"), None
-            if (live := await manifests.published(self._store)) and live.hash != manifest.hash:
-                # A copy of its own, which no reload closes. An agent may have moved on from it.
-                before = await stack.enter_async_context(self._opened(live))
-                before = replace(before, require_release=False)
-                baseline = Subject(before, live.hash, f"release {live.id}")
+            (live, published), files = await self._in_force(), self._harness.snapshot
+            if live.hash != manifest.hash:
+                # A release gets a copy of its own, which no reload closes.
+                before = await stack.enter_async_context(self._opened(live)) if published else files
+                before = replace(before, require_release=False)  # an agent may have moved on
+                label = f"release {published}" if published else "the files in force"
+                baseline = Subject(before, live.hash, label)
             number = await self._begin_trial(manifest.id, dataset.digest, publications)
             report = await evaluate(
                 self._harness,
@@ -157,16 +194,23 @@ class Publisher:
                 held=True,
                 evaluable=self._settings.evaluable_actions,
             )
-            few = gate.too_few(report.measured, self._settings.release_min_cases)
-            reasons = [*report.reasons, *few]
+            reasons = gate.reasons(report, self._settings.release_min_cases)
+            if baseline and not published and self._harness.snapshot is not files:
+                reasons.append("what is in force changed while it was measured; evaluate it again")
+            notes = [*left_out, *gate.undecided(report)]
             keys = [trial_key(manifest.id, number, "ended"), verdict_key(report.id)]
             corrections = [case.id for case in dataset.cases if case.scenario == SCENARIO]
             draft = RELEASE_VERDICT.draft(
                 {"release": manifest.id, "evaluation": report.id, "keys": keys},
-                {"reasons": reasons, "measured": report.measured, "corrections": corrections},
+                {
+                    "reasons": reasons,
+                    "measured": report.measured,
+                    "corrections": corrections,
+                    "notes": notes,
+                },
             )
             await self._store.append(draft)
-        verdict = Measured(evaluation=report.id, passed=not reasons, reasons=reasons)
+        verdict = Measured(evaluation=report.id, passed=not reasons, reasons=reasons, notes=notes)
         return Evaluated(release=manifest.id, report=report, **verdict.model_dump())
 
     async def publish(self, publisher: Principal, name: str, reason: str | None) -> Switched:
@@ -185,6 +229,7 @@ class Publisher:
                 "reason": reason,
                 "second_person": assurance,
                 "evaluation": trial.evaluation,
+                "account": (await self.changes(manifest)).model_dump(),
             },
             {trials_counter(manifest.id): trial.number},
         )
@@ -224,7 +269,7 @@ class Publisher:
         if last and last.facts["release"] == manifest.id:
             raise Refused("release-not-ready", f"the release {manifest.id} is already published")
         trial = await history.last_trial(self._store, manifest.id)
-        dataset = await gate.required_dataset(self._store, self._settings, manifest)
+        dataset, _ = await gate.required(self._store, self._settings, manifest)
         found = gate.objections(
             trial, dataset, self._settings.release_min_cases, manifests.number_of(last)
         )
@@ -310,12 +355,17 @@ async def _loaded(slug: str, load: Callable[[], T]) -> T:
         raise Refused(slug, str(error)) from None
 
 
-async def _cards(snapshot: Snapshot) -> dict[str, FrozenCard]:
+async def _cards(snapshot: Snapshot, slug: str = "release-not-ready") -> dict[str, FrozenCard]:
     cards = {}
     for name, card in (await snapshot.cards()).items():
         if not isinstance(card, Card):
             detail = f"the card of {name!r} cannot be read ({card.detail}); start or disable it"
             raise Refused("card-unavailable", detail)
+        terms = snapshot.profile.agents.get(name)
+        if terms and card.spec and card.spec.action_class != terms.action_class:
+            declared = f"{name!r} declares the action class {card.spec.action_class!r}"
+            detail = f"{declared}, and the profile gives it {terms.action_class!r}"
+            raise Refused(slug, f"{detail}, so every call to it would fail")
         cards[name] = FrozenCard.of(card)
     return cards
 

@@ -25,7 +25,7 @@ from dd_harness.conductor.run import Live
 from dd_harness.conductor.snapshot import Snapshot
 from dd_harness.domain.failure import Failure
 from dd_harness.domain.principal import Principal
-from dd_harness.domain.profile import Name
+from dd_harness.domain.profile import Name, Profile
 from dd_harness.domain.request import Request
 from dd_harness.ledger import erasure, listing
 from dd_harness.ledger.record import Record
@@ -45,6 +45,7 @@ from dd_harness.releases.report import (
 )
 from dd_harness.releases.safeguards import safeguarded
 from dd_harness.settings import Settings
+from dd_harness.workflows.agent import Workflow
 from dd_sdk.contract import ActingFor
 from dd_sdk.hashing import canonical
 
@@ -193,6 +194,7 @@ class _CaseRunner:
         self._progress = progress
         self._done: dict[str, CaseResult] = {}
         self._calls = Background()
+        self._unreviewed: dict[tuple[int, str], Snapshot] = {}
 
     def results(self) -> list[CaseResult]:
         return [self._done[case.id] for case in self._dataset.cases if case.id in self._done]
@@ -260,7 +262,12 @@ class _CaseRunner:
     async def _try(self, case: EvalCase, subject: Subject) -> tuple[Result, str | None]:
         """The result, and the input as the privacy gate let the ledger keep it."""
         request, began = Request(self._agent(case, subject), case.input), time.perf_counter()
-        call = self._conductor.invoke(request, self._played, snapshot=subject.snapshot)
+        snapshot = subject.snapshot
+        if case.expect.outcome != "referred":
+            if (key := (id(subject), request.agent_id)) not in self._unreviewed:
+                self._unreviewed[key] = _without_review(snapshot, request.agent_id)
+            snapshot = self._unreviewed[key]
+        call = self._conductor.invoke(request, self._played, snapshot=snapshot)
         try:
             run = await asyncio.shield(self._calls.spawn(call))
         except Refused as refused:
@@ -282,6 +289,21 @@ class _CaseRunner:
             spend=added(map(_spend_of, records)),
         )
         return result, scoring.cut(canonical((run.request or {}).get("input")).decode())
+
+
+def _without_review(snapshot: Snapshot, agent: str) -> Snapshot:
+    """Where a steward reviews every result, the result that they would be shown is what is scored.
+
+    A workflow's steps wait for a steward too. A delegated call cannot, so its review stays.
+    """
+    has_steps = isinstance(snapshot.agents.get(agent), Workflow)
+    document = snapshot.profile.model_dump(mode="json", exclude_defaults=True)
+    for name, terms in document.get("agents", {}).items():
+        if name == agent or has_steps:
+            terms.pop("review_results", None)
+    if document == snapshot.profile.document:
+        return snapshot
+    return replace(snapshot, profile=Profile.model_validate(document))
 
 
 async def _with_descendants(store: Reader, run: str) -> list[Record]:

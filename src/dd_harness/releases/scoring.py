@@ -1,6 +1,7 @@
 """Compares an envelope with what a case expects. Every comparison is exact."""
 
 from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 from dd_harness.conductor.circuits import DENIALS
@@ -74,10 +75,38 @@ def differing(field: str, expected: Any, found: Any) -> Iterator[Miss]:
         yield Miss(field=cut(field), expected=cut(wanted), found=cut(got))
 
 
+def disagreement(one: Expectation, other: Expectation) -> str | None:
+    """Where two expectations of one call cannot both hold, if anywhere."""
+    ends = [e.outcome or ("failed" if e.problem else None) for e in (one, other)]
+    if ends[0] != ends[1] and (None not in ends or "failed" in ends):
+        return "outcome"
+    for end, rest in zip(ends, (other, one), strict=True):
+        if end in ("abstained", "referred") and (rest.payload or rest.cited):
+            return "outcome"
+    if one.problem and other.problem and one.problem != other.problem:
+        return "problem"
+    if one.cited is not None and other.cited is not None and {*one.cited} != {*other.cited}:
+        return "set of citations"
+    for first, second in ((one, other), (other, one)):
+        for (outer, whole), (path, value) in product(first.payload.items(), second.payload.items()):
+            above, steps = _steps(outer), _steps(path)
+            within = _below(whole, steps[len(above) :])
+            if steps[: len(above)] == above and any(differing(path, value, within)):
+                return f"value at {cut(path)}"
+    return None
+
+
 def at(value: Any, path: str) -> Any:
-    steps = path.split(".")
+    return _below(value, _steps(path))
+
+
+def _steps(path: str) -> list[str]:
     if path.startswith("/"):
-        steps = [step.replace("~1", "/").replace("~0", "~") for step in path[1:].split("/")]
+        return [step.replace("~1", "/").replace("~0", "~") for step in path[1:].split("/")]
+    return path.split(".")
+
+
+def _below(value: Any, steps: list[str]) -> Any:
     for step in steps:
         if isinstance(value, list):
             value = {str(position): item for position, item in enumerate(value)}

@@ -40,6 +40,10 @@ def routes(site: http.Site) -> list[BaseRoute]:
     api, harness, store = Operations(site), site.harness, site.harness.store
     one = "/feedback/{id}"
 
+    async def annotate(caller: Principal, *items: Feedback) -> None:
+        releasing = caller.tenant == site.settings.release_tenant
+        await feedback.annotate(store, harness.snapshot.profile, caller, releasing, list(items))
+
     @api.route(
         "POST",
         "/runs/{id}/feedback",
@@ -49,13 +53,15 @@ def routes(site: http.Site) -> list[BaseRoute]:
         refuses=(*_STORING, "feedback-full"),
     )
     async def give_feedback(caller: Principal, id: str, body: Remark) -> Feedback:
-        """On an ended run that the caller may read."""
+        """On an ended run that the caller may read. A rating replaces the caller's last."""
         return await feedback.attach(store, harness.snapshot.profile, caller, id, body)
 
     @api.route("GET", "/feedback", "List feedback", who="principal", reply=FeedbackPage)
     async def list_feedback(caller: Principal, query: FeedbackSearch) -> FeedbackPage:
         """The caller's own or, for an auditor or a steward, their tenant's. Oldest first."""
-        return await feedback.page(store, caller, query)
+        page = await feedback.page(store, caller, query)
+        await annotate(caller, *page.items)
+        return page
 
     @api.route(
         "POST",
@@ -73,7 +79,9 @@ def routes(site: http.Site) -> list[BaseRoute]:
 
     @api.route("GET", one, "Read feedback", who="principal", reply=Feedback)
     async def get_feedback(caller: Principal, id: str) -> Feedback:
-        return await feedback.describe(store, await feedback.find(store, caller, id))
+        found = await feedback.describe(store, await feedback.find(store, caller, id))
+        await annotate(caller, found)
+        return found
 
     @api.route(
         "POST",
@@ -86,7 +94,9 @@ def routes(site: http.Site) -> list[BaseRoute]:
     async def decide_feedback(caller: Principal, id: str, body: FeedbackDecision) -> Feedback:
         """Once verified it is a case, until it is retired. Its reporter cannot decide."""
         profile = harness.snapshot.profile
-        return await feedback.decide(store, profile, caller, id, body.decision, body.reason)
+        decided = await feedback.decide(store, profile, caller, id, body.decision, body.reason)
+        await annotate(caller, decided)
+        return decided
 
     @api.route(
         "POST",

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 from starlette.routing import BaseRoute
 
 from dd_harness.audit.catalogue import Catalogue, describe
-from dd_harness.audit.replay import Replayed, Replayer
+from dd_harness.audit.replay import Outcome, Replayed, Replayer
 from dd_harness.base.errors import Refused
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.profile import Profile
@@ -38,7 +38,7 @@ class Otherwise(BaseModel):
     invocation_id: str
     agent_id: str
     started: str
-    was: str
+    was: str = Field(description="Under the profile in force.")
     would_be: str
     why: str
 
@@ -75,18 +75,27 @@ def routes(site: http.Site) -> list[BaseRoute]:
         "POST", "/profile/replay", "Try a profile on past runs", who=OVERSEERS, reply=Consequences
     )
     async def replay_runs(caller: Principal, body: WhatIf) -> Consequences:
-        """Which of the tenant's runs it would have decided otherwise. No agent is called."""
+        """The tenant's runs that it decides otherwise than the one in force. It calls no agent."""
         profile, tally = validated(Profile, body.profile), Counter[str]()
         pins = [source.pin for source in harness.snapshot.sources]
         replayer = Replayer(store, pins, site.settings.path("runs"), site.settings.database_url)
-        items = []
+        in_force, items = harness.snapshot.profile, list[Otherwise]()
         async with replaying:
             for row in await store.runs(visible_to(store.keys, caller), limit=body.runs):
                 await asyncio.sleep(0)  # calls go first
-                done = await replayer.replay(Record(await store.entries(row.id)), profile)
-                tally[done.result] += 1
-                if done.result == "differs" and tally["differs"] <= MAX_LISTED:
-                    items.append(_otherwise(done))
+                record = Record(await store.entries(row.id))
+                draft = await replayer.replay(record, profile)
+                was = draft.recorded
+                if record.opening.get("policy_digest") != in_force.digest:
+                    was = (await replayer.replay(record, in_force)).replayed
+                if not (was and draft.replayed):
+                    tally["unreplayable"] += 1
+                elif was.outcome == draft.replayed.outcome:
+                    tally["same"] += 1
+                else:
+                    tally["differs"] += 1
+                    if len(items) < MAX_LISTED:
+                        items.append(_otherwise(draft, was, draft.replayed))
         return Consequences(
             same=tally["same"],
             different=tally["differs"],
@@ -98,15 +107,14 @@ def routes(site: http.Site) -> list[BaseRoute]:
     return api.routes
 
 
-def _otherwise(done: Replayed) -> Otherwise:
-    assert done.recorded and done.replayed
+def _otherwise(done: Replayed, was: Outcome, would_be: Outcome) -> Otherwise:
     return Otherwise(
         invocation_id=done.invocation_id,
         agent_id=done.agent_id,
         started=done.started,
-        was=done.recorded.outcome,
-        would_be=done.replayed.outcome,
-        why=done.replayed.why,
+        was=was.outcome,
+        would_be=would_be.outcome,
+        why=would_be.why,
     )
 
 

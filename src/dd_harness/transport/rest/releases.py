@@ -1,6 +1,6 @@
 """The routes by which a configuration is proposed, measured, published and rolled back."""
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 from starlette.routing import BaseRoute
 
 from dd_harness.domain.principal import Principal
@@ -8,7 +8,7 @@ from dd_harness.ledger import manifests
 from dd_harness.ledger.erasure import Reason
 from dd_harness.ledger.listing import Name, Paging
 from dd_harness.releases import history
-from dd_harness.releases.differences import differences
+from dd_harness.releases.differences import Account, account
 from dd_harness.releases.history import ReleasePage
 from dd_harness.releases.proposals import Proposal
 from dd_harness.releases.publishing import Evaluated, Publisher, Switched, WholeRelease
@@ -24,13 +24,11 @@ _LOADING = (*WRITES, "release-not-ready", "card-unavailable")
 
 
 class Against(Given):
-    against: Name | None = Field(None, description="A release. Unset: the published one.")
+    against: Name | None = Field(None, description="A release. Unset: what is in force.")
 
 
-class Difference(BaseModel):
+class Difference(Account):
     release: str
-    against: str | None = Field(description="Null where nothing is published.")
-    statements: list[str]
 
 
 class Publication(Given):
@@ -58,7 +56,7 @@ def routes(site: http.Site) -> list[BaseRoute]:
         "Propose a release",
         who=STEWARD,
         reply=WholeRelease,
-        refuses=(*WRITES, "card-unavailable", "privacy-refused"),
+        refuses=(*_LOADING, "privacy-refused"),
     )
     async def propose_release(caller: Principal, body: Proposal) -> WholeRelease:
         """A sent document can name no address, secret, path or code that the server lacks."""
@@ -74,14 +72,11 @@ def routes(site: http.Site) -> list[BaseRoute]:
     @api.route("GET", f"{one}/diff", "Say what a release changes", who=READERS, reply=Difference)
     async def diff_release(caller: Principal, id: str, query: Against) -> Difference:
         publisher.admit(caller)
-        new, old = (
-            manifests.manifest_in(await history.find(store, id)),
-            await manifests.published(store),
-        )
+        new = manifests.manifest_in(await history.find(store, id))
         if query.against:
             old = manifests.manifest_in(await history.find(store, query.against))
-        statements = differences(old, new)
-        return Difference(release=new.id, against=old.id if old else None, statements=statements)
+            return Difference(release=new.id, **vars(account(old, new, old.id)))
+        return Difference(release=new.id, **vars(await publisher.changes(new)))
 
     @api.route(
         "POST",
