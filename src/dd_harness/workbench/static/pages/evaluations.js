@@ -99,7 +99,7 @@ function Cases({ report: { cases, baseline }, query }) {
 }
 
 function Evaluation({ id, query }) {
-  const loaded = useGet(at`evaluations/${id}`, {}, ({ state }) => state === "running" && 2000);
+  const loaded = useGet(at`evaluations/${id}`);
   const report = loaded.data;
   const about =
     report &&

@@ -1,12 +1,13 @@
-import { post } from "../api.js";
+import { post, Problem } from "../api.js";
 import { count, number } from "../format.js";
 import { Badge, Card, Hash, More, Notice, Page, RunLink, Table, When } from "../parts/basics.js";
+import { merged, useKept } from "../parts/draft.js";
 import { Field, Form } from "../parts/forms.js";
 import { Loaded, useGet } from "../parts/loading.js";
 import { Agents, Approvals, Roles, Rules, tidied } from "../parts/profile-forms.js";
 import { Value } from "../parts/value.js";
 import { go, link } from "../router.js";
-import { html, useEffect, useState } from "../view.js";
+import { html, useRef, useState } from "../view.js";
 
 const IN_FORMS = [
   "profile_id",
@@ -17,9 +18,6 @@ const IN_FORMS = [
   "rules",
 ];
 const RUNS = { n500: "the newest 500 runs", n5000: "the newest 5,000 runs" };
-
-/** By who is signed in, so that a draft outlasts a look at another page and not a change of identity. */
-const drafts = new WeakMap();
 
 const nextVersion = (version) => (/^\d+$/.test(version) ? String(+version + 1) : version);
 
@@ -47,7 +45,7 @@ function Consequences({ found: { same, different, unreplayable, items, warnings 
             Run: (one) => html`<${RunLink} id=${one.invocation_id} />`,
             Agent: (one) => one.agent_id,
             Began: (one) => html`<${When} at=${one.started} />`,
-            Was: (one) => html`<${Badge} word=${one.was} />`,
+            "As it is now": (one) => html`<${Badge} word=${one.was} />`,
             "Would be": (one) => html`<${Badge} word=${one.would_be} />`,
             Why: (one) => html`<span class="text">${one.why}</span>`,
           }}
@@ -57,30 +55,41 @@ function Consequences({ found: { same, different, unreplayable, items, warnings 
   `;
 }
 
+/** The fields stand outside the forms that send them, so the browser does not check them itself. */
+function checkFilled(fields) {
+  const wrong = fields.querySelector("input:invalid, textarea:invalid");
+  if (!wrong) return;
+  wrong.reportValidity();
+  const field = `${wrong.closest("fieldset").ariaLabel}: “${wrong.labels[0].textContent}”`;
+  const detail = wrong.value ? `${field}: ${wrong.validationMessage}` : `${field} is empty`;
+  throw new Problem(0, { title: "The draft is not complete", detail });
+}
+
 function Editor({ inForce: { document: original, policy_digest: digest, agents }, me }) {
-  const [kept, setKept] = useState(drafts.get(me));
+  const [kept, keep] = useKept(me);
   const [tried, setTried] = useState({});
-  const keep = (next) => (drafts.set(me, next), setKept(next));
-  const draft = kept?.draft ?? original;
-  const change = (keys) => keep({ of: kept?.of ?? digest, draft: { ...draft, ...keys } });
-  useEffect(() => {
-    const warn = (event) => drafts.get(me) && event.preventDefault();
-    addEventListener("beforeunload", warn);
-    return () => removeEventListener("beforeunload", warn);
-  }, []);
+  const fields = useRef();
+  const now = kept ?? { of: digest, base: original, draft: original };
+  const { draft } = now;
+  const stale = now.of !== digest;
+  const change = (keys) => keep({ ...now, draft: { ...draft, ...keys } });
+  const carryOver = () =>
+    keep({ of: digest, base: original, draft: merged(now.base, draft, original), note: now.note });
+  const trial = JSON.stringify([digest, draft]);
   async function replay({ runs }) {
-    setTried({
-      draft,
-      found: await post("profile/replay", { profile: tidied(draft), runs: +runs.slice(1) }),
-    });
+    checkFilled(fields.current);
+    const found = await post("profile/replay", { profile: tidied(draft), runs: +runs.slice(1) });
+    setTried({ trial, found });
   }
   async function propose({ version, note }) {
+    checkFilled(fields.current);
     const release = await post("releases", {
       base: "current",
+      edited_from: now.of,
       profile: { ...tidied(draft), version },
       note,
     });
-    keep(undefined);
+    keep(null);
     go(link("releases", release.id));
   }
   const rest = Object.entries(original).filter(([key]) => !IN_FORMS.includes(key));
@@ -90,16 +99,23 @@ function Editor({ inForce: { document: original, policy_digest: digest, agents }
       kept &&
       html`
         <${Notice}
-          tone=${kept.of === digest ? "info" : "warn"}
-          title=${kept.of === digest ? "This is a draft, and nothing is in force until it is published" : "The profile has changed since you began this draft"}
+          tone=${stale ? "warn" : "info"}
+          title=${stale ? "The profile has changed since you began this draft" : "This is a draft, and nothing is in force until it is published"}
         >
-          <button type="button" class="link" onClick=${() => keep(undefined)}>
-            Discard the draft
-          </button>
+          <p>
+            ${stale ? "Proposing it as it is would undo that change." : "It is kept in this browser until you propose or discard it."}
+          </p>
+          <div class="row">
+            ${
+              stale &&
+              html`<button type="button" onClick=${carryOver}>Make my changes to the new profile</button>`
+            }
+            <button type="button" class="link" onClick=${() => keep(null)}>Discard the draft</button>
+          </div>
         <//>
       `
     }
-    <fieldset class="stack" disabled=${!me.oversees} aria-label="The profile">
+    <fieldset ref=${fields} class="stack" disabled=${!me.oversees} aria-label="The profile">
       <${Agents} ...${parts} />
       <${Approvals} ...${parts} />
       <${Roles} ...${parts} />
@@ -117,10 +133,11 @@ function Editor({ inForce: { document: original, policy_digest: digest, agents }
     }
     ${
       me.oversees &&
+      !stale &&
       html`
         <${Card}
           title="What would have gone otherwise"
-          aside="Stored runs are judged again. No agent is called."
+          aside="Stored runs are judged under the draft and under what is in force. No agent is called."
         >
           <${Form}
             inline
@@ -131,7 +148,7 @@ function Editor({ inForce: { document: original, policy_digest: digest, agents }
             <${Field} label="Among" name="runs" options=${RUNS} />
           <//>
           ${
-            tried.draft === draft &&
+            tried.trial === trial &&
             html`<${Consequences} found=${tried.found} />`
           }
         <//>
@@ -139,6 +156,7 @@ function Editor({ inForce: { document: original, policy_digest: digest, agents }
     }
     ${
       me.is("steward") &&
+      !stale &&
       html`
         <${Card}
           title="Propose it as a release"
@@ -148,12 +166,15 @@ function Editor({ inForce: { document: original, policy_digest: digest, agents }
             <${Field}
               label="Version"
               name="version"
-              value=${nextVersion(original.version)}
+              value=${now.version ?? nextVersion(original.version)}
+              onValue=${(version) => keep({ ...now, version })}
               required
             />
             <${Field}
               label="What changes, and why"
               name="note"
+              value=${now.note}
+              onValue=${(note) => keep({ ...now, note })}
               rows="2"
               required
               maxlength="2000"

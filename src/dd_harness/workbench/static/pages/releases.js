@@ -19,7 +19,7 @@ const Measured = ({ of }) => html`
 const ReleaseLink = ({ id }) => html`<a class="mono" href=${link("releases", id)}>${id}</a>`;
 
 function Report({ id }) {
-  const report = useGet(at`evaluations/${id}`);
+  const report = useGet(at`evaluations/${id}`, {}, { once: true });
   return html`
     <${Loaded} from=${report}>
       ${(data) => html`
@@ -30,11 +30,10 @@ function Report({ id }) {
   `;
 }
 
-function Publishing({ release, me, reload }) {
+function Publishing({ release, me }) {
   const [warnings, setWarnings] = useState([]);
   async function act(action, body) {
     setWarnings((await post(at`releases/${release.id}/${action}`, body)).warnings);
-    reload();
   }
   const rollBack = ({ decision, reason }) =>
     act("rollback", { reason, withdraw: decision === "withdraw" });
@@ -109,24 +108,52 @@ function Publishing({ release, me, reload }) {
   `;
 }
 
-function Content({ release, me, reload }) {
-  const { id, measured, statements, state } = release;
+function Changes({ release }) {
+  const { against, statements, loosens, as_published, earlier, warnings } = release;
+  const base = against ? html`release <${ReleaseLink} id=${against} />` : "the server's files";
+  const rest = statements.filter((one) => !loosens.includes(one));
   return html`
     <${Card}
-      title="What it changes"
-      aside="Against what is published now. While nothing is, all is new."
+      title=${as_published ? "What it changed" : "What it changes"}
+      aside=${html`<span>Against ${base}, in force ${as_published ? "before it" : "now"}.</span>`}
     >
       ${
         release.note &&
         html`<p class="statement text">${release.note}</p>`
       }
       ${
-        statements.length
-          ? html`<${List} items=${statements} />`
-          : html`<p class="quiet">Nothing: this is what is published.</p>`
+        loosens.length > 0 &&
+        html`<${Notice} tone="warn" title="These may loosen a safeguard"><${List} items=${loosens} /><//>`
       }
+      ${
+        rest.length > 0 &&
+        html`<${List} items=${rest} />`
+      }
+      ${
+        statements.length === 0 &&
+        html`<p class="quiet">It freezes that configuration just as it is.</p>`
+      }
+      ${
+        warnings.length > 0 &&
+        html`<${Notice} tone="warn" title="Perhaps a slip"><${List} items=${warnings} /><//>`
+      }
+      ${earlier.map(
+        (one) => html`
+          <p class="quiet">
+            <${Who} is=${one.by} /> proposed the same before, <${When} at=${one.at} />.${" "}
+            <span class="text">${one.note}</span>
+          </p>
+        `,
+      )}
       <${More} title="All that it freezes"><${Value} of=${release.manifest} /><//>
     <//>
+  `;
+}
+
+function Content({ release, me }) {
+  const { id, measured, state } = release;
+  return html`
+    <${Changes} release=${release} />
     <${Card}
       title="Evaluation"
       aside=${html`<${Measured} of=${measured} />`}
@@ -138,6 +165,10 @@ function Content({ release, me, reload }) {
             <${List} items=${measured.reasons} />
           <//>
         `
+      }
+      ${
+        measured?.notes.length > 0 &&
+        html`<${Notice} title="What did not count"><${List} items=${measured.notes} /><//>`
       }
       ${
         measured?.evaluation
@@ -152,7 +183,7 @@ function Content({ release, me, reload }) {
             <${Action}
               main=${!measured}
               busy="Running the cases…"
-              act=${() => post(at`releases/${id}/evaluate`).then(reload)}
+              act=${() => post(at`releases/${id}/evaluate`)}
             >
               ${measured ? "Evaluate again" : "Evaluate"}
             <//>
@@ -160,7 +191,7 @@ function Content({ release, me, reload }) {
         `
       }
     <//>
-    <${Card} title="Publication"><${Publishing} release=${release} me=${me} reload=${reload} /><//>
+    <${Card} title="Publication"><${Publishing} release=${release} me=${me} /><//>
   `;
 }
 
@@ -183,7 +214,7 @@ function Release({ id, me }) {
       back=${{ name: "Releases", href: link("releases") }}
     >
       <${Loaded} from=${loaded}>
-        ${() => html`<${Content} release=${release} me=${me} reload=${loaded.reload} />`}
+        ${() => html`<${Content} release=${release} me=${me} />`}
       <//>
     <//>
   `;

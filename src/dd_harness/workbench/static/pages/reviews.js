@@ -58,8 +58,8 @@ function whoseTurn({ acting_for, claimed_by, why_not }, me) {
   return claimed_by ? `claimed by ${claimed_by.name}` : !why_not && "you can decide";
 }
 
-function Exception({ one, me, reload }) {
-  const decide = (body) => post(at`exceptions/${one.id}`, body).then(reload);
+function Exception({ one, me }) {
+  const decide = (body) => post(at`exceptions/${one.id}`, body);
   const own = me.made(one.proposed_by) || me.made({ principal_id: one.principal });
   const open = one.state === "proposed";
   const buttons = open && !own ? { approve: "Approve", reject: "Reject" } : { revoke: "Revoke" };
@@ -67,13 +67,14 @@ function Exception({ one, me, reload }) {
     <article class="record">
       <header>
         <h3>${one.rule}</h3>
-        <span class="quiet">for ${one.principal}</span>
+        <span class="quiet">for <bdi>${one.principal_name ?? one.principal}</bdi></span>
         <${Badge} word=${one.state} />
       </header>
       <${Facts}
         of=${{
           Reason: html`<span class="text">${one.reason}</span>`,
           Evidence: html`<${List} items=${one.evidence} />`,
+          For: html`<span class="text">${one.principal}</span>`,
           Agent: one.agent,
           Used: html`
             ${one.used} of ${one.uses} times, until${" "}
@@ -82,6 +83,15 @@ function Exception({ one, me, reload }) {
           "Proposed by": html`<${Who} is=${one.proposed_by} />`,
         }}
       />
+      ${
+        !one.principal_name &&
+        ["proposed", "approved"].includes(one.state) &&
+        html`<${Notice} tone="warn">Nobody has called with this id. Check that it is right.<//>`
+      }
+      ${
+        one.state === "lapsed" &&
+        html`<p class="quiet">Its rule changed, which ended it for good.</p>`
+      }
       ${one.decisions.map(
         ({ by, decision, reason }) => html`
           <p class="quiet">
@@ -99,71 +109,96 @@ function Exception({ one, me, reload }) {
       }
       ${
         me.is("steward") &&
-        (open || one.state === "approved") &&
+        ["proposed", "approved", "spent", "lapsed"].includes(one.state) &&
         html`<${Decide} key=${one.state} buttons=${buttons} act=${decide} />`
       }
     </article>
   `;
 }
 
-function Exceptions({ me }) {
-  const [round, setRound] = useState(0);
+function Proposing({ choices: { rules, people } }) {
+  const [picked, pick] = useState();
+  const rule = rules.find(({ id }) => id === picked) ?? rules[0];
+  if (!rule) return html`<${Empty}>No rule in force admits exceptions.<//>`;
+  if (!people.length) return html`<${Empty}>Nobody has called yet.<//>`;
+  const whom = people.map((one) => [one.principal_id, `${one.name} (${one.principal_id})`]);
+  const agents = rule.agents.map((name) => [name, name]);
   async function propose({ days, uses, evidence, agent, ...named }) {
-    await post("exceptions", {
-      ...named,
-      agent: agent || null,
-      days: +days,
-      uses: +uses,
-      evidence: lines(evidence),
-    });
-    setRound(round + 1);
+    const bounds = { agent: agent || null, days: +days, uses: +uses };
+    await post("exceptions", { ...named, ...bounds, evidence: lines(evidence) });
     return "Proposed. Another steward must approve it.";
   }
   return html`
-    <${Paged}
-      key=${round}
-      path="exceptions"
-      empty="There are none. A rule admits exceptions only if the profile gives it a ceiling."
-    >
-      ${(items, reload) =>
-        items.map(
-          (one) => html`<${Exception} key=${one.id} one=${one} me=${me} reload=${reload} />`,
-        )}
+    <${Form} act=${propose} buttons=${{ propose: "Propose" }}>
+      <div class="halves">
+        <${Field}
+          label="Rule"
+          name="rule"
+          options=${rules.map(({ id }) => id)}
+          value=${rule.id}
+          onValue=${pick}
+          hint=${rule.reason}
+        />
+        <${Field}
+          label="For"
+          name="principal"
+          required
+          options=${Object.fromEntries([["", "Choose a person"], ...whom])}
+          hint="Recent callers, with those who were denied first."
+        />
+      </div>
+      <div class="inline" key=${rule.id}>
+        <${Field} label="Agent" name="agent" options=${Object.fromEntries([["", "any"], ...agents])} />
+        <${Field}
+          label="Days, up to ${rule.max_days}"
+          name="days"
+          type="number"
+          min="1"
+          max=${rule.max_days}
+          value=${Math.min(7, rule.max_days)}
+          required
+        />
+        <${Field}
+          label="Uses, up to ${rule.max_uses}"
+          name="uses"
+          type="number"
+          min="1"
+          max=${rule.max_uses}
+          value="1"
+          required
+        />
+      </div>
+      <${Field} label="Why" name="reason" rows="2" required maxlength="2000" />
+      <${Field}
+        label="Evidence"
+        name="evidence"
+        rows="2"
+        required
+        hint="One item a line, such as a ticket's address."
+      />
     <//>
-    ${
-      me.is("steward") &&
-      html`
-        <${More} title="Propose an exception">
-          <${Form} act=${propose} buttons=${{ propose: "Propose" }}>
-            <div class="inline">
-              <${Field} label="Rule's id" name="rule" required />
-              <${Field} wide label="Principal's id" name="principal" required />
-              <${Field} label="Agent, if just one" name="agent" />
-              <${Field}
-                label="Days"
-                name="days"
-                type="number"
-                min="1"
-                max="366"
-                value="7"
-                required
-              />
-              <${Field} label="Uses" name="uses" type="number" min="1" value="1" required />
-            </div>
-            <${Field} label="Why" name="reason" rows="2" required maxlength="2000" />
-            <${Field}
-              label="Evidence"
-              name="evidence"
-              rows="2"
-              required
-              hint="One item a line, such as a ticket's address."
-            />
-          <//>
-        <//>
-      `
-    }
   `;
 }
+
+/** Read once, so that the lists do not move under the steward's choice. */
+const Propose = () => html`
+  <${Loaded} from=${useGet("exception-choices", {}, { once: true })}>
+    ${(choices) => html`<${Proposing} choices=${choices} />`}
+  <//>
+`;
+
+const Exceptions = ({ me }) => html`
+  <${Paged}
+    path="exceptions"
+    empty="There are none. A rule admits exceptions only if the profile gives it a ceiling."
+  >
+    ${(items) => items.map((one) => html`<${Exception} key=${one.id} one=${one} me=${me} />`)}
+  <//>
+  ${
+    me.is("steward") &&
+    html`<${More} title="Propose an exception"><${Propose} /><//>`
+  }
+`;
 
 const Corrections = ({ state, me }) => html`
   <${Paged}
@@ -171,10 +206,7 @@ const Corrections = ({ state, me }) => html`
     query=${{ state }}
     empty="No correction is ${words(state)}. One is made on a run's page, under Feedback."
   >
-    ${(items, reload) =>
-      items.map(
-        (remark) => html`<${Remark} key=${remark.id} remark=${remark} me=${me} reload=${reload} />`,
-      )}
+    ${(items) => items.map((one) => html`<${Remark} key=${one.id} remark=${one} me=${me} />`)}
   <//>
 `;
 
@@ -183,7 +215,7 @@ function Circuits({ me }) {
   const reset =
     (id) =>
     ({ reason }) =>
-      post(at`circuits/${id}/reset`, { reason }).then(open.reload);
+      post(at`circuits/${id}/reset`, { reason });
   return html`
     <${Loaded} from=${open}>
       ${({ items }) =>

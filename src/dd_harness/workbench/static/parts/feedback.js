@@ -1,7 +1,8 @@
 // Ratings and corrections: giving them, and verifying them.
-import { at, post } from "../api.js";
-import { lines } from "../format.js";
+import { at, post, Problem } from "../api.js";
+import { lines, sentence } from "../format.js";
 import { html } from "../view.js";
+import { Input, Said } from "./answer.js";
 import { Badge, Card, More, Notice, RunLink, When, Who } from "./basics.js";
 import { Action, Decide, Field, Form } from "./forms.js";
 import { Loaded, useGet } from "./loading.js";
@@ -12,8 +13,41 @@ const given = (expect) =>
     Object.entries(expect).filter(([, value]) => value !== null && JSON.stringify(value) !== "{}"),
   );
 
-export function Remark({ remark, me, reload }) {
-  const decide = (body) => post(at`feedback/${remark.id}`, body).then(reload);
+function Exchange({ id }) {
+  return html`
+    <${Loaded} from=${useGet(at`runs/${id}`, {}, { once: true })}>
+      ${({ request, envelope, reply }) =>
+        request &&
+        html`
+          <div class="halves">
+            <div class="stack"><h4>The question</h4><${Input} request=${request} /></div>
+            <div class="stack"><h4>The answer</h4><${Said} envelope=${envelope} reply=${reply} /></div>
+          </div>
+        `}
+    <//>
+  `;
+}
+
+function Contradicted({ id }) {
+  return html`
+    <${Notice} tone="warn" title="It contradicts a verified correction">
+      <${Loaded} from=${useGet(at`feedback/${id}`)}>
+        ${(other) => html`
+          <p>
+            Reject this one, or first retire that of <${Who} is=${other.by} /> on${" "}
+            <${RunLink} id=${other.invocation_id} />, which expects:
+          </p>
+          <${Value} of=${given(other.expect)} />
+        `}
+      <//>
+    <//>
+  `;
+}
+
+/** `onItsRun` where the page shows the question and the answer already. */
+export function Remark({ remark, me, onItsRun }) {
+  const decide = (body) => post(at`feedback/${remark.id}`, body);
+  const { contradicts, left_out } = remark;
   return html`
     <article class="record">
       <header>
@@ -33,6 +67,10 @@ export function Remark({ remark, me, reload }) {
         }
       </header>
       ${
+        !onItsRun &&
+        html`<${Exchange} id=${remark.invocation_id} />`
+      }
+      ${
         remark.comment &&
         html`<p class="text">${remark.comment}</p>`
       }
@@ -42,6 +80,11 @@ export function Remark({ remark, me, reload }) {
           <h4>It should have been</h4>
           <${Value} of=${given(remark.expect)} />
         `
+      }
+      ${contradicts.map((id) => html`<${Contradicted} key=${id} id=${id} />`)}
+      ${
+        left_out &&
+        html`<${Notice} title="Releases are not measured on it">${sentence(left_out)}<//>`
       }
       ${remark.steps.map(
         (step) => html`
@@ -58,15 +101,16 @@ export function Remark({ remark, me, reload }) {
           ? html`<${Notice}>You reported this, so another steward must verify it.<//>`
           : html`
               <${Decide}
-                buttons=${{ verify: "Verify", reject: "Reject" }}
+                buttons=${{ ...(!contradicts.length && { verify: "Verify" }), reject: "Reject" }}
                 act=${decide}
-                hint="Once verified, it is a case that releases must pass."
+                hint=${left_out || contradicts.length ? undefined : "Once verified, releases are measured on it."}
               />
             `)
       }
       ${
         ["verified", "resolved"].includes(remark.state) &&
         me.is("steward") &&
+        !me.made(remark.by) &&
         html`
           <${More} title="It no longer holds">
             <${Decide} buttons=${{ retire: "Retire" }} act=${decide} />
@@ -78,10 +122,14 @@ export function Remark({ remark, me, reload }) {
 }
 
 export function Feedback({ id, me }) {
-  const remarks = useGet("feedback", { run: id });
-  const send = (body) => post(at`runs/${id}/feedback`, body).then(remarks.reload);
+  const remarks = useGet("feedback", { run: id, limit: 200 });
+  const send = (body) => post(at`runs/${id}/feedback`, body);
   async function correct({ outcome, cited, comment }) {
     const expect = { ...(outcome && { outcome }), ...(cited.trim() && { cited: lines(cited) }) };
+    if (!Object.keys(expect).length) {
+      const detail = "Choose the right outcome, or name the records to cite";
+      throw new Problem(0, { title: "Nothing is corrected yet", detail });
+    }
     await send({ expect, comment: comment.trim() || null });
     return "Sent. A steward will look at it.";
   }
@@ -109,7 +157,7 @@ export function Feedback({ id, me }) {
         ${({ items }) =>
           items.map(
             (remark) => html`
-              <${Remark} key=${remark.id} remark=${remark} me=${me} reload=${remarks.reload} />
+              <${Remark} key=${remark.id} remark=${remark} me=${me} onItsRun />
             `,
           )}
       <//>

@@ -130,6 +130,7 @@ function Rule({ rule, onRule, children }) {
   const ceiling = (key) => ({
     type: "number",
     min: 1,
+    required: Object.values(rule.exceptions ?? {}).some(Boolean),
     value: rule.exceptions?.[key],
     onValue: (text) =>
       onRule({ ...rule, exceptions: { ...rule.exceptions, [key]: text ? +text : undefined } }),
