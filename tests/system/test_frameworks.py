@@ -270,6 +270,22 @@ def test_a_deletion_waits_for_a_steward_and_is_made_once(world, site, way):
     check_deleted_once(world, site, review)
 
 
+def test_each_turn_of_a_conversation_has_the_pinned_record_that_it_read(world, site):
+    context = {}
+    with site.reader:
+        for rule in RULES:
+            said = {"messageId": rule["id"], "role": "ROLE_USER", "parts": [{"text": rule["id"]}]}
+            sent = {"message": said | context}
+            reply = site.rpc("SendMessage", sent, agent="reader", headers=world.researcher)
+            [answer] = reply["result"].values()
+            context = {"contextId": answer["contextId"]}
+            run = get(world, site, f"/runs/{answer['metadata']['dd.invocation_id']}")["envelope"]
+            assert run["payload"]["message_text"].strip() == rule["text"]
+            [read], [checked] = run["evidence"], run["checks"]["sources"]
+            assert read["source_id"] == checked["source_id"] == rule["id"]
+            assert (checked["status"], checked["retrieval"]) == ("verified", "witnessed")
+
+
 def test_the_callers_of_a_plain_agent_take_turns(world, site):
     read_at_once(world, site, "plain", 4)
 

@@ -149,10 +149,10 @@ class Grant:
         }
         self.witness("execute_tool", start, {key: told for key, told in about.items() if told})
         if output is None:
-            return self._told(_why_no_result(child))
+            return self.told(_why_no_result(child))
         self.tool_results.append(tool_result(child.id, name, output))
         for part in output.parts:
-            self._told(part.get("text", ""))
+            self.told(part.get("text", ""))
         return output
 
     def report_tool_result(self, tool: str, text: str) -> None:
@@ -160,10 +160,11 @@ class Grant:
         text = text[:MAX_TOOL_EVIDENCE]
         if len(self.tool_results) < MAX_TOOL_RESULTS and not self._passed_through(text):
             name = f"invocation:{self.run.id}#{len(self.tool_results) + 1}"
-            content = {"text": self._told(text)}
+            content = {"text": self.told(text)}
             self.tool_results.append(Evidence("tool", name, content, "claimed", tool=tool[:128]))
 
-    def _told(self, text: str) -> str:
+    def told(self, text: str) -> str:
+        """Note text that the harness gives the agent, so that it is never taken for `claimed`."""
         self._results_seen.add(_gist(text))
         return text
 

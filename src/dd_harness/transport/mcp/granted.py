@@ -96,6 +96,15 @@ class SourceTools(_Granted):
 
     async def call(self, tool: str, arguments: Json, meta: Json) -> Json:
         grant = self.grant(meta)
+        try:
+            result = json_result(await self._found(grant, tool, arguments))
+        except Refused as refused:
+            grant.told(refused.detail)
+            raise
+        grant.told(result["content"][0]["text"])
+        return result
+
+    async def _found(self, grant: Grant, tool: str, arguments: Json) -> Json:
         if tool not in _SCHEMAS:
             raise Refused("not-found", f"there is no tool {tool[:80]!r}; use search or read")
         given = {name: value for name, value in arguments.items() if value is not None}
@@ -107,14 +116,12 @@ class SourceTools(_Granted):
             if len(holding) > 1:
                 detail = f"several sources have this id; give source as one of {', '.join(holding)}"
                 raise Refused("invalid-params", detail)
-            return json_result(
-                _shown(await grant.record(next(iter(holding or sources)), given["id"]))
-            )
+            return _shown(await grant.record(next(iter(holding or sources)), given["id"]))
         limit = int(given.get("limit", DEFAULT_HITS))
         ranked = [await grant.search(ref, given["query"], limit) for ref in sources]
         # Scores of different sources do not compare, so their best matches take turns.
         hits = [_shown(hit) for rank in zip_longest(*ranked) for hit in rank if hit]
-        return json_result({"results": hits})
+        return {"results": hits}
 
 
 def _named(grant: Grant, name: str) -> dict[str, Source]:
