@@ -18,6 +18,8 @@ MAX_INTEGER = 2**53 - 1
 """The largest integer in a contract document: RFC 8785 hashes numbers as doubles."""
 
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+_AS_BRACKETS = bytes.maketrans(b"{}", b"[]")
+_NO_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -42,9 +44,8 @@ def parse(raw: bytes | str) -> Any:
     # inexact number and no lone surrogate, and seeing that takes a quarter of the time.
     try:
         value = orjson.loads(raw)
-        if orjson.dumps(value) == raw:
-            if raw.count(b"{") + raw.count(b"[") > MAX_WIRE_DEPTH:
-                _check_depth(value)
+        if (form := orjson.dumps(value)) == raw:
+            _check_depth(form)
             return value
     except (orjson.JSONDecodeError, orjson.JSONEncodeError):
         pass
@@ -62,8 +63,7 @@ def _parse_strictly(raw: bytes | str) -> Any:
         raise NotJson(f"not JSON at {place} ({error.msg.lower()})") from None
     except RecursionError:
         raise _too_deep(MAX_WIRE_DEPTH) from None
-    if text.count("{") + text.count("[") > MAX_WIRE_DEPTH:
-        _check_depth(value)
+    _check_depth(text.encode(errors="replace"))
     if _SURROGATE_ESCAPE.search(text):
         try:
             orjson.dumps(value)
@@ -74,9 +74,9 @@ def _parse_strictly(raw: bytes | str) -> Any:
 
 def check_contract(value: object, depth: int = 1) -> None:
     """Raise `DocumentError` unless the value is a contract document."""
-    try:  # the quick way to see that a small document is one
+    try:  # the quick way to see that a document is one
         form = orjson.dumps(value, option=orjson.OPT_STRICT_INTEGER)
-        if form.count(b"{") + form.count(b"[") + depth <= MAX_DEPTH and orjson.loads(form) == value:
+        if _nests_within(form, MAX_DEPTH - depth) and orjson.loads(form) == value:
             return
     except orjson.JSONEncodeError:
         pass
@@ -111,19 +111,21 @@ def _too_deep(limit: int) -> DocumentError:
     return DocumentError(f"the nesting is deeper than the limit of {limit}")
 
 
-def _check_depth(value: object) -> None:
-    level = [value]
-    for _ in range(MAX_WIRE_DEPTH):
-        level = [
-            item
-            for node in level
-            if isinstance(node, dict | list)
-            for item in (node.values() if isinstance(node, dict) else node)
-            if isinstance(item, dict | list)
-        ]
-        if not level:
-            return
-    raise _too_deep(MAX_WIRE_DEPTH)
+def _check_depth(form: bytes) -> None:
+    if not _nests_within(form, MAX_WIRE_DEPTH):
+        raise _too_deep(MAX_WIRE_DEPTH)
+
+
+def _nests_within(form: bytes, limit: int) -> bool:
+    """Of well-formed JSON. Reading its brackets takes a tenth of the time of visiting its values."""
+    if len(form) <= 2 * limit or form.count(b"{") + form.count(b"[") <= limit:
+        return True
+    unescaped = form.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = unescaped.translate(_AS_BRACKETS, _NO_STRUCTURE).replace(b'""', b"")
+    brackets = b"".join(marks.split(b'"')[::2])  # those outside strings
+    for _ in range(limit):
+        brackets = brackets.replace(b"[]", b"")  # one level, the innermost
+    return not brackets
 
 
 def _object(pairs: list[tuple[str, Any]]) -> Json:

@@ -18,7 +18,13 @@ def canonical(value: Any) -> bytes:
     plain agent's message it is written as its digits.
     """
     form = orjson.dumps(value, option=orjson.OPT_SORT_KEYS)
-    return form if _is_the_rfc_form(form, value) else orjson.dumps(_in_rfc_order(value))
+    # That differs from the RFC only in some floats, and in the order of keys beyond the basic
+    # plane. Text that only looks like such a key takes the slow way too, which does no harm.
+    if not form.isascii() and _BEYOND_THE_BASIC_PLANE.search(form):
+        return orjson.dumps(_in_rfc_order(_with_rfc_numbers(value)))
+    if _has_floats(value):
+        return orjson.dumps(_with_rfc_numbers(value), option=orjson.OPT_SORT_KEYS)
+    return form
 
 
 def content_hash(value: Any) -> str:
@@ -26,13 +32,7 @@ def content_hash(value: Any) -> str:
     return hashlib.sha256(canonical(value)).hexdigest()
 
 
-def _is_the_rfc_form(form: bytes, value: Any) -> bool:
-    """Sorted orjson differs from the RFC only in floats, and in keys beyond the basic plane.
-
-    Text that only looks like such a key takes the slow way too, which does no harm.
-    """
-    if not form.isascii() and _BEYOND_THE_BASIC_PLANE.search(form):
-        return False
+def _has_floats(value: Any) -> bool:
     unseen = [value]
     for item in unseen:  # it grows on the way
         if type(item) in _EXACT:
@@ -42,8 +42,20 @@ def _is_the_rfc_form(form: bytes, value: Any) -> bool:
         elif isinstance(item, (list, tuple)):
             unseen += item
         elif isinstance(item, float):
-            return False
-    return True
+            return True
+    return False
+
+
+def _with_rfc_numbers(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {k: v if type(v) in _EXACT else _with_rfc_numbers(v) for k, v in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [item if type(item) in _EXACT else _with_rfc_numbers(item) for item in value]
+    if not isinstance(value, float):
+        return value
+    if 0.001 <= abs(value) < 1e15:  # both write the shortest digits, and here with no exponent
+        return int(value) if value.is_integer() else value
+    return orjson.Fragment(rfc8785.dumps(value))
 
 
 def _in_rfc_order(value: Any) -> Any:
@@ -52,6 +64,4 @@ def _in_rfc_order(value: Any) -> Any:
         return {key: _in_rfc_order(value[key]) for key in keys}
     if isinstance(value, list | tuple):
         return [_in_rfc_order(item) for item in value]
-    if isinstance(value, float):
-        return orjson.Fragment(rfc8785.dumps(value))
     return value

@@ -26,6 +26,7 @@ from urllib.request import getproxies_environment, proxy_bypass
 import aiohttp
 from yarl import URL
 
+from dd_harness.base.room import BURST, Take
 from dd_harness.base.urls import as_sent, is_loopback
 
 NETWORK_ERRORS = (aiohttp.ClientError, OSError)
@@ -228,23 +229,27 @@ def describe(error: BaseException) -> str:
     return str(error)
 
 
-async def read(response: Response, cap: int) -> bytes:
+async def read(response: Response, cap: int, take: Take | None = None) -> bytes:
     body = bytearray()
     async for chunk in _uncompressed(response):
         if len(body) + len(chunk) > cap:
             raise TooLarge(cap)
+        if take:
+            await take(len(chunk))
         body += chunk
     return bytes(body)
 
 
-async def sse_data(response: Response, cap: int) -> AsyncGenerator[bytes, None]:
+async def sse_data(response: Response, cap: int, take: Take | None = None) -> AsyncGenerator[bytes, None]:
     """The data of each server-sent event. The cap is on the whole stream."""
     partial: list[bytes] = []
     data: list[bytes] = []
-    after_cr, size = False, 0
+    after_cr, size, count = False, 0, 0
     async for chunk in _uncompressed(response):
         if (size := size + len(chunk)) > cap:
             raise TooLarge(cap)
+        if take:
+            await take(len(chunk))
         # The space keeps a last, empty piece after a line's end, which `splitlines` would drop.
         *lines, rest = ((chunk.removeprefix(b"\n") if after_cr else chunk) + b" ").splitlines()
         after_cr = chunk.endswith(b"\r")
@@ -256,6 +261,8 @@ async def sse_data(response: Response, cap: int) -> AsyncGenerator[bytes, None]:
                 event, data = b"\n".join(data), []
                 if event:
                     yield event
+                if (count := count + 1) % BURST == 0:  # what is buffered comes with no wait
+                    await asyncio.sleep(0)
         partial.append(rest[:-1])
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from dd_harness.base.errors import Refused
 from dd_harness.base.jobs import Background
+from dd_harness.base.room import BURST
 from dd_harness.base.trace import HANDLE
 from dd_harness.conductor.grants import Grant, Grants
 from dd_harness.conductor.local_grant import LocalGrant
@@ -129,7 +130,9 @@ class Exchange:
         elif isinstance(event, Result) and self._told and not event.bare:
             event = self._of_this_turn(event)
         ready: list[Status | Chunk] = []
-        for change in self._as_sent.changes(event):
+        for count, change in enumerate(self._as_sent.changes(event), 1):
+            if count % BURST == 0:  # a whole task may bring thousands
+                await asyncio.sleep(0)
             if isinstance(change, Status):
                 change = replace(change, timestamp=None)
             self._as_sent.apply(change)
@@ -351,6 +354,7 @@ class Caller:
             grant=LocalGrant(grant) if grant else None,
             tracestate=f"{HANDLE}{grant.handle}" if grant and grant.handle else None,
             secrets=set(grant.secrets) if grant else set(),
+            take=run.slot.share.take,
         )
 
     async def _abandon(
@@ -414,6 +418,8 @@ async def _fell_silent(
     clock, either = asyncio.get_running_loop().time, [listening, run.stopped]
     while not (listening.done() or run.stopped.done()) and clock() < run.deadline:
         heard_at = max(exchange.heard_at, grant.active_at if grant else 0)
+        if run.slot.share.waiting:  # it is the harness that does not listen
+            heard_at = exchange.heard_at = clock()
         silent_at = heard_at + run.agent.options.patience_s
         if silent_at <= clock():
             return True

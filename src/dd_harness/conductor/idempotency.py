@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from dd_harness.base import trace
 from dd_harness.base.clock import now, stamp
 from dd_harness.base.errors import Refused, once_begun
+from dd_harness.base.room import aside, size_of
 from dd_harness.conductor.approvals import unspent_decision
 from dd_harness.conductor.relay import Tail
 from dd_harness.conductor.run import Live, Run, Watcher
@@ -67,6 +68,10 @@ def _repeats(keys: Keys, first: Opening, request: Request, agent: Agent | None) 
     return had_more and asked == fingerprint(keys, _bare(request), None)
 
 
+def _size(request: Request) -> int:
+    return size_of(request.input, request.message)
+
+
 def _bare(request: Request) -> Request:
     parts = {name: value for name, value in request.message.items() if name == "parts"}
     return replace(request, options={}, message=parts)
@@ -123,7 +128,7 @@ class Repeats:
         if holder is None:
             return Claim((key,))
         first = opening_in(holder)
-        if not request.step and not (first and _repeats(keys, first, request, agent)):
+        if not request.step and not (first and await aside(_size(request), _repeats, keys, first, request, agent)):
             detail = "this idempotency key was used for another request; use a new key"
             raise Refused("idempotency-conflict", detail)
         with once_begun(str(holder.run)):
@@ -152,7 +157,7 @@ class Repeats:
         self, request: Request, caller: Principal, agent: Agent | None, parent: Run | None
     ) -> Record | Claim:
         keys = self._store.keys
-        content = fingerprint(keys, request, forwarded(request, agent))
+        content = await aside(_size(request), fingerprint, keys, request, forwarded(request, agent))
         sender = parent.trace.span_id if parent else owner_of(keys, caller)
         name = "sent:" + keys.pseudonym("sent", sender, request.message["messageId"], content)
         last = await self._last(name)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from dd_harness.base.errors import Refused
+from dd_harness.base.room import Room, Share
 from dd_harness.domain.limits import Limits
 
 
@@ -45,9 +46,10 @@ class _Gate:
 
 
 class Slot:
-    """One run's place in each gate."""
+    """One run's place in each gate, and the room that its agent's reply takes."""
 
-    def __init__(self) -> None:
+    def __init__(self, share: Share) -> None:
+        self.share = share
         self._gates: list[_Gate] = []
         self._lent = 0
 
@@ -78,6 +80,7 @@ class Slots:
         self._server = _Gate("the harness", limits.max_concurrency)
         self._agents: dict[str, _Gate] = {}
         self._owners: Counter[str] = Counter()
+        self._replies = Room(limits.max_bytes_in_flight)
 
     @property
     def queued(self) -> int:
@@ -91,10 +94,12 @@ class Slots:
                 detail = f"a principal may have {limit} runs at once (max_per_principal)"
                 raise Refused("too-many-requests", detail)
             self._owners[owner] += 1
-        slot = Slot()
+        # A child waits for no room, since its parent may be what holds it.
+        slot = Slot(Share(self._replies, waits=owner is not None))
         try:
             yield slot
         finally:
+            slot.share.close()
             slot._give_back()
             if owner is not None:
                 self._owners[owner] -= 1

@@ -15,6 +15,7 @@ import orjson
 
 from dd_harness.base import http
 from dd_harness.base.retry import LOST, REFUSED, retry_after
+from dd_harness.base.room import Take, aside
 from dd_harness.base.trace import without_handle
 from dd_harness.domain import a2a
 from dd_harness.domain.a2a import ErrorReply, Malformed
@@ -153,6 +154,9 @@ class Client:
         self._cap = cap
         self._headers = {name: _header_value(value) for name, value in headers.items()}
         self._again = again
+        self._take: Take | None = None
+        self._size = 0
+        """Of the last result."""
 
     def send(self, call: Call) -> AsyncGenerator[Event, None]:
         params: Json = {"message": call.message, "configuration": {}}
@@ -160,7 +164,7 @@ class Client:
             params["configuration"]["acceptedOutputModes"] = modes
         if metadata := call.options.get("metadata"):
             params["metadata"] = metadata
-        self._headers["traceparent"] = call.traceparent
+        self._headers["traceparent"], self._take = call.traceparent, call.take
         if call.tracestate:  # ours replaces whatever of that name the caller sent
             theirs = without_handle(self._headers.get("tracestate", ""))
             self._headers["tracestate"] = ",".join([call.tracestate, *theirs])
@@ -175,11 +179,11 @@ class Client:
     async def poll(self, task_id: str | None) -> Event:
         for _ in range(_WORKERS - 1):
             try:
-                return self._event({"task": await self.ask("GetTask", {"id": task_id})})
+                return await self._event({"task": await self.ask("GetTask", {"id": task_id})})
             except Fault as fault:
                 if (fault.failure.found or {}).get("code") != -32001:
                     raise
-        return self._event({"task": await self.ask("GetTask", {"id": task_id})})
+        return await self._event({"task": await self.ask("GetTask", {"id": task_id})})
 
     async def ask(self, operation: str, params: Json, repeatable: bool = True) -> Any:
         """The result of one request. It is sent again where that is safe."""
@@ -190,7 +194,7 @@ class Client:
                     if _is_stream(reply) or not reply.is_success:
                         async with aclosing(self._results_in(operation, reply)) as results:
                             return await anext(results, None)
-                    return self._result(operation, await http.read(reply, self._cap))
+                    return await self._whole(operation, reply)
             except (Fault, *ERRORS) as error:
                 failures.append(_as_fault(error))
             await self._before_another(failures, repeatable, heard=False)
@@ -200,7 +204,7 @@ class Client:
         stale = PAUSED if "taskId" in params["message"] else frozenset()
         async with aclosing(self._results("SendStreamingMessage", params, repeatable)) as results:
             async for result in results:
-                yield (event := self._event(result))
+                yield (event := await self._event(result))
                 as_it_was = isinstance(event, Result) and self.state in stale
                 # A message may be the first of several, and only the stream's end tells.
                 more = isinstance(event, Chunk) or (isinstance(event, Result) and event.bare)
@@ -218,7 +222,7 @@ class Client:
         if call.follows:
             event = await self.poll(call.message["taskId"])
         else:
-            event = self._event(await self.ask("SendMessage", params, call.repeatable))
+            event = await self._event(await self.ask("SendMessage", params, call.repeatable))
         pause = _FIRST_POLL_S
         while isinstance(event, Result) and self.state not in SETTLED:
             yield event
@@ -227,9 +231,9 @@ class Client:
             event = await self.poll(event.status.task_id)
         yield event
 
-    def _event(self, result: object) -> Event:
+    async def _event(self, result: object) -> Event:
         try:
-            event = a2a.event(result)
+            event = await aside(self._size, a2a.event, result)
         except a2a.Malformed as error:
             raise of_error(error) from None
         if not isinstance(event, Chunk):
@@ -278,11 +282,18 @@ class Client:
         if not reply.is_success:
             raise await self._refusal(operation, reply)
         if _is_stream(reply):
-            async with aclosing(http.sse_data(reply, self._cap)) as stream:
+            async with aclosing(http.sse_data(reply, self._cap, self._take)) as stream:
                 async for data in stream:
-                    yield self._result(operation, data)
+                    self._size = len(data)
+                    yield await aside(self._size, self._result, operation, data)
         else:
-            yield self._result(operation, await http.read(reply, self._cap))
+            yield await self._whole(operation, reply)
+
+    async def _whole(self, operation: str, reply: http.Response) -> Any:
+        # A polled task comes again and again, and takes the place of the one before.
+        raw = await http.read(reply, self._cap, None if operation == "GetTask" else self._take)
+        self._size = len(raw)
+        return await aside(self._size, self._result, operation, raw)
 
     def _result(self, operation: str, raw: bytes) -> Any:
         return self._endpoint.dialect.result(operation, self._link.parse(raw))

@@ -131,6 +131,8 @@ class Pieces:
         return pieces
 
     def _read(self, piece: _Piece, *sequences: tuple[str, ...]) -> None:
+        if not self._tails and all(_is_clear_of(secret, piece.text) for secret in self._secrets):
+            return
         for sequence in sequences:
             tail = [*self._tails.pop(sequence, ()), (piece, 0)]
             text = _text(tail)
@@ -153,6 +155,10 @@ class Pieces:
             self._endings = [ending for ending in self._endings if ending[0].of != piece.of]
         elif ending := self._tails.get((piece.of,)):
             self._endings.append(ending[-1])
+
+
+def _is_clear_of(secret: str, text: str) -> bool:
+    return secret[:TELLING] not in text and could_begin(secret, text) == len(text)
 
 
 def _spans(secret: str, text: str) -> list[tuple[int, int]]:

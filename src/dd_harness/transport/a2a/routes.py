@@ -1,15 +1,19 @@
 """The A2A routes of the harness and of each agent, over JSON-RPC and HTTP+JSON, in 1.0 and 0.3."""
 
+import asyncio
+from abc import ABC, abstractmethod
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from dd_harness.base.errors import Refused, Unanswered
 from dd_harness.base.problems import PROBLEMS
+from dd_harness.base.room import SMALL_BYTES, Room, Share
 from dd_harness.domain.a2a import OPERATIONS, REST, RPC, Malformed, camel, error_type
 from dd_harness.transport import http
 from dd_harness.transport.a2a.cards import Cards
@@ -25,24 +29,62 @@ _METHODS = {
     if (method := dialect.method(operation))
 }
 _SAID_IN_HTTP = frozenset({403, 408, 413, 429, 503})
+ROOM_WAIT_S = 60
 
 
 @dataclass(frozen=True)
-class JsonRpc:
+class Binding(ABC):
     site: http.Site
     service: Service
     visitor: Visitor
+    room: Room
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """As an ASGI application: `answer` raises nothing, so Starlette need not wrap it."""
-        response = await self.answer(Request(scope, receive))
-        await response(scope, receive, send)
+        with closing(Share(self.room)) as share:
+            response = await self.answer(Request(scope, receive), share)
+            await response(scope, receive, send)
 
-    async def answer(self, request: Request) -> Response:
+    @abstractmethod
+    async def answer(self, request: Request, share: Share) -> Response: ...
+
+    async def body(self, request: Request, visit: Visit, share: Share) -> Any:
+        """A large one is left unread until there is room. A run's child waits for none."""
+        cap, declared = self.site.settings.max_body_bytes, request.headers.get("content-length", "")
+        if visit.grant:
+            return await self.site.body(request)
+        if declared.isdecimal():
+            if SMALL_BYTES < int(declared) <= cap:
+                await _make_room(share, int(declared))
+            return await self.site.body(request)
+        size = 0
+
+        async def receive() -> Message:
+            nonlocal size
+            message = await request.receive()
+            before, size = size, size + len(message.get("body", b""))
+            if before <= SMALL_BYTES < size:  # it does not say how much is to come
+                await _make_room(share, cap)
+            return message
+
+        return await self.site.body(Request(request.scope, receive))
+
+
+async def _make_room(share: Share, size: int) -> None:
+    try:
+        async with asyncio.timeout(ROOM_WAIT_S):
+            await share.take(size)
+    except TimeoutError:
+        detail = f"other large requests left no room in {ROOM_WAIT_S} s (max_bytes_in_flight)"
+        raise Refused("overloaded", detail) from None
+
+
+class JsonRpc(Binding):
+    async def answer(self, request: Request, share: Share) -> Response:
         call_id = None
         try:
             visit = await self.visitor(request)
-            call = await self.site.body(request)
+            call = await self.body(request, visit, share)
             call_id = _id(call)
             check_version(request)
             return await self._dispatch(call_id, call, visit)
@@ -104,19 +146,14 @@ _STATUSES = {-32002: 400, -32005: 400, -32006: 500}
 _PRECONDITIONS = frozenset({-32002, -32003, -32004, -32007, -32008, -32009})
 
 
-@dataclass(frozen=True)
-class HttpJson:
-    site: http.Site
-    service: Service
-    visitor: Visitor
-
-    async def answer(self, request: Request) -> Response:
+class HttpJson(Binding):
+    async def answer(self, request: Request, share: Share) -> Response:
         path = "/" + request.path_params["path"]
         major, operation = "0" if path.startswith("/v1/") else "1", None
         try:
             visit = replace(await self.visitor(request), dialect=("HTTP+JSON", major))
             check_version(request)
-            operation, params = await self._asked(request, major, path)
+            operation, params = await self._asked(request, path, visit, share)
             return await self.service.answer(
                 operation,
                 params,
@@ -133,13 +170,14 @@ class HttpJson:
         body = _http_error(refused, status, major)
         return http.json_response(body, status, http.refusal_headers(refused))
 
-    async def _asked(self, request: Request, major: str, path: str) -> tuple[str, Json]:
+    async def _asked(self, request: Request, path: str, visit: Visit, share: Share) -> tuple[str, Json]:
+        major = visit.dialect[1]
         found = REST[major].find(request.method, path)
         if found is None:
             raise Refused("unknown-method", f"A2A has no {request.method} {path[:80]!r}")
         operation, in_path = found
         said = OPERATIONS[operation]
-        given = await self.site.body(request) if said.has_body else _query(request)
+        given = await self.body(request, visit, share) if said.has_body else _query(request)
         if not isinstance(given, dict):
             raise Malformed("the body must be an object")
         given = {camel(name): value for name, value in given.items()}
@@ -177,14 +215,15 @@ def a2a_routes(site: http.Site) -> list[BaseRoute]:
 
     cards = Cards(site)
     service = Service(site.harness, cards, Notifier(site.harness, site.settings.push_hosts))
-    rpc, rest = JsonRpc(site, service, visitor), HttpJson(site, service, visitor)
+    room = Room(site.settings.max_bytes_in_flight)
+    rpc, rest = JsonRpc(site, service, visitor, room), HttpJson(site, service, visitor, room)
     endpoints = ("", "/agents/{name}")
     return [
         *(Route(endpoint + "/a2a", rpc, methods=["POST"]) for endpoint in endpoints),
-        Route(f"{http.GRANT_PATH}/a2a", JsonRpc(site, service, delegator), methods=["POST"]),
+        Route(f"{http.GRANT_PATH}/a2a", JsonRpc(site, service, delegator, room), methods=["POST"]),
         *(Route(endpoint + "/a2a/", rpc, methods=["POST"]) for endpoint in endpoints),
         *(
-            Route(endpoint + "/a2a/{path:path}", rest.answer, methods=VERBS)
+            Route(endpoint + "/a2a/{path:path}", rest, methods=VERBS)
             for endpoint in endpoints
         ),
         *(

@@ -12,6 +12,7 @@ from starlette.responses import Response
 from dd_harness.base.clock import stamp
 from dd_harness.base.errors import Refused
 from dd_harness.base.problems import PROBLEMS
+from dd_harness.base.room import aside, size_of
 from dd_harness.conductor.harness import Harness
 from dd_harness.conductor.run import Update, Watcher
 from dd_harness.conductor.snapshot import Snapshot
@@ -139,6 +140,8 @@ async def _card(snapshot: Snapshot, name: str) -> Card | None:
 
 
 MAX_PAGE = 100
+MAX_PAGE_BYTES = 4 * 2**20
+"""A page of tasks ends before the one that would take it past this, unless that is its first."""
 FIRST_EVENT_S = 0.5
 """How long `returnImmediately` waits to learn whether a plain agent makes a task at all."""
 
@@ -260,13 +263,19 @@ class Service:
             after = found[0]._replace(updated=at)
         rows = await self._store.runs(query, limit=size + 1, after=after, order="updated")
         tasks, artifacts = [], given.get("includeArtifacts", False)
+        taken, left = 0, MAX_PAGE_BYTES
         for row in rows[:size]:
+            await asyncio.sleep(0)  # a page of large runs must not hold up calls
             record = await Record.load(self._store, row.id)
             if record and not record.erased:
-                tasks.append(await self._task(record, visit, history_length, artifacts))
+                task = await self._task(record, visit, history_length, artifacts)
                 if not artifacts:
-                    tasks[-1].pop("artifacts", None)
-        more = f"{rows[size - 1].updated}_{rows[size - 1].id}" if len(rows) > size else ""
+                    task.pop("artifacts", None)
+                if (left := left - size_of(task)) < 0 and tasks:
+                    break
+                tasks.append(task)
+            taken += 1
+        more = f"{rows[taken - 1].updated}_{rows[taken - 1].id}" if len(rows) > taken else ""
         total = await self._store.count(query)
         return {"tasks": tasks, "nextPageToken": more, "pageSize": size, "totalSize": total}
 
@@ -314,8 +323,7 @@ class Service:
         try:
             while True:
                 try:
-                    async with asyncio.timeout(patience_s):
-                        update = await updates.get()
+                    update = await _next(updates, patience_s)
                 except TimeoutError:
                     events = narrator.opening()
                 else:
@@ -338,11 +346,10 @@ class Service:
 
     async def _invoke(self, request: Request, visit: Visit, watch: Watcher | None) -> View:
         if visit.grant:
-            return await visit.grant.delegate(request, watch)
+            return await _signed(await visit.grant.delegate(request, watch))
         current = self._harness.snapshot  # brought up to date when the caller was named
-        return await self._harness.conductor.invoke(
-            request, visit.caller, watch=watch, snapshot=current
-        )
+        invoke = self._harness.conductor.invoke
+        return await _signed(await invoke(request, visit.caller, watch=watch, snapshot=current))
 
     async def _sending(self, params: Json, visit: Visit) -> _Sending:
         request, configuration = await read_message(self._harness.snapshot, params, visit)
@@ -377,10 +384,23 @@ class Service:
         shown = run.shown.copy() if run else None
         if shown is None and replicas and whole:
             shown = await replicas.shown(record)
-        return task_of(View(self._store, record), visit.direct, history_length, shown)
+        return task_of(await _signed(View(self._store, record)), visit.direct, history_length, shown)
 
     def _owner(self, visit: Visit) -> str:
         return owner_of(self._store.keys, visit.caller)
+
+
+async def _next(updates: asyncio.Queue[Update | None], patience_s: float | None) -> Update | None:
+    if patience_s is None:
+        return await updates.get()
+    async with asyncio.timeout(patience_s):
+        return await updates.get()
+
+
+async def _signed(run: View) -> View:
+    """With its receipt made, which takes the hash of all that it released."""
+    await aside(size_of(run.document, run.output and run.output.artifacts), lambda: run.receipt)
+    return run
 
 
 def _history_length(given: Json) -> int | None:

@@ -1,7 +1,8 @@
 """A run's view as an A2A task, and a task's updates as A2A events, with none missed or repeated."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
+from itertools import chain
 
 from dd_harness.base.clock import stamp
 from dd_harness.base.scrub import replaced
@@ -32,17 +33,17 @@ def task_of(
     ours = _our_message(run, own)
     said = output.history if own and not ours else output.messages
     asked = None if run.request and run.request.get("follows") else run.message
-    history = [*run.earlier.get("history", ()), asked, *said]
+    history = list(filter(None, [*run.earlier.get("history", ()), asked, *said]))
+    if history_length is not None:
+        history = history[-history_length:] if history_length else []
     task: Json = {
         "id": run.task_id,
         "contextId": run.context_id,
         "status": _status(run, state, ours or (output.message if own else None), run.updated),
         "artifacts": output.artifacts if own else _our_artifacts(run, direct),
-        "history": [_in_task(run, message) for message in history if message],
+        "history": [_in_task(run, message) for message in history],
         "metadata": {**(output.metadata if own else {}), **_our_metadata(run)},
     }
-    if history_length is not None:
-        task["history"] = task["history"][-history_length:] if history_length else []
     return {name: value for name, value in task.items() if value}
 
 
@@ -85,7 +86,7 @@ class Narrator:
 
     def tell(self, update: Update) -> list[Json]:
         if isinstance(update, Record):
-            return self.ending(View(self._store, update))
+            return list(self.ending(View(self._store, update)))
         if isinstance(update, Began):
             self._run, self._shown = View(self._store, update.record), update.shown.copy()
             # A plain agent may yet answer with a bare message, which no task may precede.
@@ -104,24 +105,27 @@ class Narrator:
         self._shown.apply(update)
         return [*events, self._event(self._run, update)]
 
-    def ending(self, run: View) -> list[Json]:
+    def ending(self, run: View) -> Iterator[Json]:
+        """One by one, since a stream that was held back has all of its events still to come."""
         if not self._opened:
             reply = reply_of(run, self._direct, self._history_length)
             if "message" in reply or self._run is None or self._eager:
                 self._run = run
-                return [reply] if "message" in reply else self.opening()
-        events, task = self.opening(), task_of(run, self._direct)
+                yield from [reply] if "message" in reply else self.opening()
+                return
+        yield from self.opening()
+        task = task_of(run, self._direct, 0)
         held = run.output.history if run.output and self._direct else []
-        changes: list[Status | Chunk] = [
-            *(Status(WORKING, m, anew=True) for m in untold(held, self._shown.messages)),
-            *(Chunk(a, last=True) for a in task.get("artifacts", ()) if not self._shown.holds(a)),
-        ]
+        changes: Iterator[Status | Chunk] = chain(
+            (Status(WORKING, m, anew=True) for m in untold(held, self._shown.messages)),
+            (Chunk(a, last=True) for a in task.get("artifacts", ()) if not self._shown.holds(a)),
+        )
         for change in changes:
             self._shown.apply(change)
-            events.append(self._event(run, change))
+            yield self._event(run, change)
         self._run = run
         last = {**_ids(run), "status": task["status"], "metadata": task["metadata"]}
-        return [*events, {"statusUpdate": last}]
+        yield {"statusUpdate": last}
 
     def _event(self, run: View, change: Status | Chunk) -> Json:
         update = {**_ids(run), **({"metadata": change.metadata} if change.metadata else {})}

@@ -1,0 +1,176 @@
+"""What large calls cost, and how long they keep others waiting. docs/performance.md has the method.
+
+    python benchmarks/scale.py [ROW ...]
+
+Each row has a new server. It reads /proc, so it runs on Linux. Everything is on loopback.
+"""
+
+import asyncio
+import os
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import aiohttp
+import orjson
+import workloads as work
+import yaml
+from speed import running
+
+TICK_S = 0.005
+PRIVATE = {"privacy": {"stored": "redact"}}
+RULE = {"agents": ["granted"], "then": "deny", "reason": "No."}
+RULES = {"rules": [RULE | {"id": f"r{n}", "when": f"size(input) > {n + 9}"} for n in range(500)]}
+
+
+@dataclass(frozen=True)
+class Row:
+    title: str
+    size: int
+    send: Callable
+    profile: dict = field(default_factory=dict)
+    prepare: Callable | None = None
+
+
+def streamed(order, agent="plain"):
+    return work.telling(order, stream=True, agent=agent)
+
+
+def granted(order):
+    return work.telling(order, agent="granted")
+
+
+ROWS = {
+    "artifacts": Row("20,000 chunks, each its own artifact", 20_000, streamed("artifacts")),
+    "grounded": Row("The same after a tool call, with claims checked", 20_000, streamed("grounded", "granted")),
+    "appends": Row("20,000 chunks of one artifact", 20_000, streamed("appends")),
+    "statuses": Row("20,000 status messages", 20_000, streamed("statuses")),
+    "turns": Row("50 turns of 20 KB each way", 50, work.turns),
+    "long-task": Row("500 turns of 200 bytes each way", 500, lambda c, n: work.turns(c, n, 200), {"max_turns": 500}),
+    "file": Row("A 3 MB file, then 19 short turns", 3_000_000, work.file_then_turns),
+    "list": Row("`ListTasks` over 50 tasks with 3 MB files", 50, work.first_page, prepare=work.stored_files),
+    "table-in": Row("A 3 MB JSON table in", 3_000_000, work.table_in),
+    "table-out": Row("A 2 MB JSON table out", 2_000_000, work.telling("table")),
+    "private": Row("1 MB each way under the privacy gate", 1_000_000, work.text_both_ways, PRIVATE),
+    "tool-text": Row("A tool's result of 2 MB of text", 2_000_000, granted("tool-text")),
+    "tool-table": Row("A tool's result of a 2 MB table", 2_000_000, granted("tool-table")),
+    "model": Row("3 MB to a model, and 0.5 MB back", 3_000_000, granted("model")),
+    "uploads": Row("Forty 3 MB uploads at once", 40, work.uploads),
+    "streams": Row("Ten 10 MB streams at once", 10, work.streams),
+    "calls": Row("200 small calls", 200, work.small_calls),
+    "rules": Row("The same, with 500 rules for another agent", 200, work.small_calls, RULES),
+}
+
+
+class Meter:
+    """Runs in the server's process. Each SIGUSR1 writes what was used since the one before."""
+
+    def __init__(self, path, counting):
+        self.path, self.counting, self.loop = path, counting, None
+        self.lines = self.stall_s = self.began_s = self.ticked_s = 0
+
+    def tick(self):
+        now = time.process_time()
+        self.stall_s, self.ticked_s = max(self.stall_s, now - self.ticked_s), now
+        self.loop.call_later(TICK_S, self.tick)
+
+    def count(self, frame, event, argument):
+        self.lines += 1
+        return self.count
+
+    def begin(self):
+        if self.counting:
+            threading.settrace(self.count)
+            sys.settrace(self.count)
+        else:
+            self.tick()
+
+    def report(self, *_):
+        if self.loop is None:
+            self.loop = asyncio.get_running_loop()
+            self.loop.call_soon_threadsafe(self.begin)
+        self.loop.call_soon_threadsafe(self.write)
+
+    def write(self):
+        peak_kb = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
+        used = {"cpu_s": time.process_time() - self.began_s, "stall_s": self.stall_s}
+        used |= {"lines": self.lines, "peak": int(peak_kb) * 1024}
+        self.path.with_suffix(".new").write_bytes(orjson.dumps(used))
+        self.path.with_suffix(".new").rename(self.path)
+        Path("/proc/self/clear_refs").write_text("5")  # forgets the peak
+        self.lines, self.stall_s, self.began_s = 0, 0, time.process_time()
+
+
+def serve(folder, port, counting):
+    from dd_harness.cli import main
+
+    signal.signal(signal.SIGUSR1, Meter(Path(folder, "meter"), counting == "True").report)
+    sys.argv[1:] = ["serve", "--port", port, "--config", f"{folder}/harness.yaml"]
+    main()
+
+
+def agent():
+    return running(lambda port: [sys.executable, work.__file__, port])
+
+
+@contextmanager
+def metered(agent_url, profile, counting=False):
+    """A server in the default configuration. Gives a function that measures a row on it."""
+    reach = {"tools": {"library.text": "read", "library.table": "read"}, "models": ["m"]}
+    permitted = {"plain": "advise", "granted": {"action_class": "advise", **reach}}
+    target = {"name": "m", "transport": "openai", "boundary": "local", "model": "m"}
+    files = {
+        "profile": {"profile_id": "b", "version": 1, "agents": permitted, **profile},
+        "agents": {"agents": [{"name": n, "url": agent_url, "grant": n == "granted"} for n in permitted]},
+        "sources": {"sources": []},
+        "tools": {"servers": [{"name": "library", "url": f"{agent_url}/mcp"}]},
+        "models": {"targets": [target | {"url": f"{agent_url}/v1"}]},
+    }
+    files["harness"] = {n: f"{n}.yaml" for n in files} | {"runs": "runs", "principal_id": "b"}
+    with tempfile.TemporaryDirectory() as folder:
+        for name, document in files.items():
+            Path(folder, f"{name}.yaml").write_text(yaml.safe_dump(orjson.loads(orjson.dumps(document))))
+        command = [sys.executable, __file__, "serve", folder]
+        with running(lambda port: [*command, port, str(counting)]) as server:
+            asyncio.run(measure(server, Path(folder), Row("", 10, granted("tool-text")), 10))
+            yield lambda row, size: asyncio.run(measure(server, Path(folder), row, size))
+
+
+async def measure(server, folder, row, size):
+    async def reading():
+        os.kill(server.pid, signal.SIGUSR1)
+        async with asyncio.timeout(60):
+            while not (folder / "meter").exists():
+                await asyncio.sleep(0.005)
+        used = orjson.loads((folder / "meter").read_bytes())
+        (folder / "meter").unlink()
+        return used | {"stored": sum(one.stat().st_size for one in folder.rglob("*.jsonl"))}
+
+    async with aiohttp.ClientSession() as session:
+        if row.prepare:
+            await row.prepare(work.Caller(session, server.url), size)
+        before, caller = await reading(), work.Caller(session, server.url)
+        await row.send(caller, size)
+        after = await reading()
+    return after | {"stored": after["stored"] - before["stored"], "received": caller.received}
+
+
+def main(names):
+    print("| Work | CPU | Longest stall | Peak memory | Ledger | Replies |\n|---|---|---|---|---|---|")
+    with agent() as the_agent:
+        for row in (ROWS[name] for name in names or ROWS):
+            with metered(the_agent.url, row.profile) as measured:
+                used = measured(row, row.size)
+            times = f"{used['cpu_s']:.2f} s | {used['stall_s'] * 1000:.0f} ms"
+            sizes = f"{used['stored'] / 1e6:.1f} MB | {used['received'] / 1e6:.1f} MB"
+            print(f"| {row.title} | {times} | {used['peak'] / 1e6:.0f} MB | {sizes} |", flush=True)
+
+
+if __name__ == "__main__":
+    serve(*sys.argv[2:]) if sys.argv[1:2] == ["serve"] else main(sys.argv[1:])

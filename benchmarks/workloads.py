@@ -1,0 +1,230 @@
+"""Each sort of large input, at any size, for scale.py. `python workloads.py PORT` is their agent.
+
+A caller tells the agent what to do in the first two words of its message, such as `chunks 20000`.
+The same server is the agent's MCP server and its model.
+"""
+
+import asyncio
+import base64
+import random
+import sys
+import uuid
+
+import aiohttp
+import orjson
+import uvicorn
+from peers import card, json
+from starlette.applications import Starlette
+from starlette.responses import Response, StreamingResponse
+from starlette.routing import Route
+
+HEADERS = {"Content-Type": "application/json", "A2A-Version": "1.0"}
+SENTENCE = "Records of the {0} survey are kept for {0} days. Write to ada{0}@example.org for more. "
+
+
+def prose(size):
+    return "".join(SENTENCE.format(n) for n in range(size // 80 + 1))[:size]
+
+
+def table(size):
+    """Rows of about 80 bytes."""
+    rows = range(size // 80)
+    return {"rows": [{"id": n, "site": f"site {n}", "depth": n / 8, "ok": True, "tags": ["a", "b"]} for n in rows]}
+
+
+def file(size):
+    raw = base64.b64encode(random.Random(size).randbytes(size * 3 // 4)).decode()
+    return {"raw": raw, "mediaType": "application/octet-stream", "filename": "data.bin"}
+
+
+# What callers do. Each gives back once its last reply has been read.
+
+
+class Caller:
+    def __init__(self, session, url):
+        self.session, self.url, self.received = session, url, 0
+
+    async def rpc(self, method, params, agent="plain"):
+        call = orjson.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params})
+        url = f"{self.url}/agents/{agent}/a2a"
+        async with self.session.post(url, data=aiohttp.BytesPayload(call), headers=HEADERS) as reply:
+            body = await reply.read()
+        self.received += len(body)
+        last = orjson.loads(body.rstrip().rpartition(b"\ndata: ")[2].removeprefix(b"data: "))
+        assert "result" in last, last
+        return last["result"]
+
+    async def say(self, text, *parts, agent="plain", stream=False, task=None, ends="COMPLETED"):
+        message = {"messageId": uuid.uuid4().hex, "role": "ROLE_USER"}
+        message |= {"parts": [{"text": text}, *parts], **({"taskId": task} if task else {})}
+        method = "SendStreamingMessage" if stream else "SendMessage"
+        params = {"message": message, "configuration": {"historyLength": 0}}
+        (said,) = (await self.rpc(method, params, agent)).values()
+        assert said["status"]["state"] == f"TASK_STATE_{ends}", said["status"]
+        return said.get("id")
+
+
+def telling(order, **how):
+    return lambda caller, size: caller.say(f"{order} {size}", **how)
+
+
+async def table_in(caller, size):
+    await caller.say("text 10", {"data": table(size)})
+
+
+async def text_in(caller, size):
+    await caller.say(f"text 10 {prose(size)}")
+
+
+async def text_both_ways(caller, size):
+    await caller.say(f"text {size} {prose(size)}")
+
+
+async def turns(caller, count, size=20_000):
+    task = None
+    for turn in range(count):
+        said = f"ask {size} {turn} {prose(size)}"
+        task = await caller.say(said, task=task, ends="INPUT_REQUIRED")
+
+
+async def file_then_turns(caller, size):
+    task = await caller.say("ask 3", file(size), ends="INPUT_REQUIRED")
+    for _ in range(19):
+        await caller.say("ask 3", task=task, ends="INPUT_REQUIRED")
+
+
+async def uploads(caller, count):
+    part = file(3_000_000)
+    await asyncio.gather(*(caller.say("wait 1", part) for _ in range(count)))
+
+
+async def streams(caller, count):
+    await asyncio.gather(*(caller.say("flood 10000000", stream=True) for _ in range(count)))
+
+
+async def stored_files(caller, count):
+    for _ in range(count):
+        await caller.say("text 10", file(3_000_000))
+
+
+async def first_page(caller, _):
+    assert (await caller.rpc("ListTasks", {"includeArtifacts": True}))["tasks"]
+
+
+async def small_calls(caller, count):
+    for _ in range(count):
+        await caller.say("text 10")
+
+
+# What the agent does
+
+
+def artifact(name, *parts, append=False):
+    update = {"taskId": "t", "artifact": {"artifactId": name, "parts": parts}, "append": append}
+    return {"artifactUpdate": update}
+
+
+def status(state, text=None):
+    said = {"messageId": uuid.uuid4().hex, "role": "ROLE_AGENT", "parts": [{"text": text}]}
+    now = {"state": f"TASK_STATE_{state}", **({"message": said} if text else {})}
+    return {"statusUpdate": {"taskId": "t", "contextId": "c", "status": now}}
+
+
+def words(count):
+    return [f"{word} " for word in prose(count * 8).split()[:count]]
+
+
+async def granted(message, path, body):
+    given = message["metadata"]
+    headers = {"Authorization": f"Bearer {given['dd.grant_token']}", **HEADERS}
+    headers |= {"Accept": "application/json, text/event-stream"}
+    async with aiohttp.ClientSession(headers=headers) as session:
+        sent = aiohttp.BytesPayload(orjson.dumps(body))
+        async with session.post(given["dd.grant_url"] + path, data=sent) as reply:
+            said = await reply.read()
+    assert reply.ok and b'"error"' not in said and b'"isError":true' not in said, said[:500]
+
+
+async def use_tool(message, name, size):
+    params = {"name": name, "arguments": {"size": size}}
+    call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
+    await granted(message, "/mcp/library", call)
+
+
+async def events(message):
+    order, size, *_ = message["parts"][0]["text"].split(maxsplit=2)
+    size, said = int(size), [artifact("a", {"text": SENTENCE.format(1)})]
+    match order:
+        case "text":
+            said = [artifact("a", {"text": prose(size)})]
+        case "table":
+            said = [artifact("a", {"data": table(size)})]
+        case "ask":
+            return [status("INPUT_REQUIRED", f"{uuid.uuid4()} {prose(size)}")]
+        case "wait":
+            await asyncio.sleep(size)
+        case "artifacts" | "grounded":
+            said = [artifact(str(uuid.uuid4()), {"text": word}) for word in words(size)]
+            if order == "grounded":
+                await use_tool(message, "text", 2000)
+        case "appends":
+            said = [artifact("a", {"text": word}, append=True) for word in words(size)]
+        case "statuses":
+            said = [status("WORKING", word) for word in words(size)]
+        case "flood":
+            text = prose(size)
+            pieces = (text[at : at + 10_000] for at in range(0, size, 10_000))
+            said = [artifact("a", {"text": piece}, append=True) for piece in pieces]
+        case "tool-text" | "tool-table":
+            await use_tool(message, order.removeprefix("tool-"), size)
+        case "model":
+            asked = [{"role": "user", "content": prose(1000)}] * (size // 1000)
+            await granted(message, "/v1/chat/completions", {"model": "m", "messages": asked})
+    return [status("WORKING"), *said, status("COMPLETED")]
+
+
+async def agent(request):
+    call = orjson.loads(await request.body())
+    results = await events(call["params"]["message"])
+    frames = (orjson.dumps({"jsonrpc": "2.0", "id": call["id"], "result": r}) for r in results)
+    whole = b"".join(b"data: %b\n\n" % frame for frame in frames)
+    return StreamingResponse(iter([whole]), media_type="text/event-stream")
+
+
+async def describe(request):
+    return json(card("plain", f"{request.base_url}a2a") | {"capabilities": {"streaming": True}})
+
+
+async def tools(request):
+    call = orjson.loads(await request.body())
+    if "id" not in call:
+        return Response(status_code=202)
+    match call["method"], call.get("params"):
+        case "initialize", _:
+            about = {"serverInfo": {"name": "library", "version": "1"}}
+            said = {"protocolVersion": "2025-11-25", "capabilities": {"tools": {}}, **about}
+        case "tools/list", _:
+            names = "text", "table"
+            said = {"tools": [{"name": name, "inputSchema": {"type": "object"}} for name in names]}
+        case "tools/call", {"name": "text", "arguments": {"size": size}}:
+            said = {"content": [{"type": "text", "text": prose(size)}]}
+        case "tools/call", {"arguments": {"size": size}}:
+            said = {"content": [], "structuredContent": table(size)}
+        case _:
+            error = {"code": -32601, "message": "no such method"}
+            return json({"jsonrpc": "2.0", "id": call["id"], "error": error})
+    return json({"jsonrpc": "2.0", "id": call["id"], "result": said})
+
+
+async def model(request):
+    await request.body()
+    choice = {"index": 0, "message": {"role": "assistant", "content": prose(500_000)}}
+    head = {"id": "1", "object": "chat.completion", "created": 1, "model": "m"}
+    return json(head | {"choices": [choice | {"finish_reason": "stop"}]})
+
+
+if __name__ == "__main__":
+    posts = {"/a2a": agent, "/mcp": tools, "/v1/chat/completions": model}
+    routes = [Route(path, answer, methods=["POST"]) for path, answer in posts.items()]
+    app = Starlette(routes=[*routes, Route("/.well-known/agent-card.json", describe)])
+    uvicorn.run(app, host="127.0.0.1", port=int(sys.argv[1]), log_level="error")
