@@ -178,7 +178,7 @@ async def events(message):
         case "tool-text" | "tool-table":
             await use_tool(message, order.removeprefix("tool-"), size)
         case "model":
-            asked = [{"role": "user", "content": prose(1000)}] * (size // 1000)
+            asked = [{"role": "user", "content": prose(2000)}] * (size // 2000)
             await granted(message, "/v1/chat/completions", {"model": "m", "messages": asked})
     return [status("WORKING"), *said, status("COMPLETED")]
 

@@ -35,6 +35,21 @@ def size_of(*values: Any) -> int:
     return len(orjson.dumps(values))
 
 
+def weigh(*values: Any) -> int:
+    """About their size as JSON, counted only as far as `aside` needs to know it."""
+    size, unseen = 0, list(values)
+    for item in unseen:  # it grows on the way
+        if type(item) is str:
+            size += len(item)
+        elif isinstance(item, (dict, list, tuple)):
+            size += 16 * len(item)
+            if size <= ON_THE_LOOP_BYTES:
+                unseen += item.values() if isinstance(item, dict) else item
+        if size > ON_THE_LOOP_BYTES:
+            break
+    return size
+
+
 class Room:
     """Bounds the bytes that large bodies hold together.
 

@@ -11,7 +11,7 @@ A password may hold any character, so where it ends depends on the syntax around
 import re
 import unicodedata
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, cached_property
 
 import phonenumbers
 from phonenumbers import NumberParseException, PhoneNumber, PhoneNumberFormat
@@ -21,9 +21,41 @@ from dd_harness.domain.profile import Policy
 
 Span = tuple[int, int]
 
+STRETCH = 2**15
+
+
+class _Scanner:
+    """A pattern that is searched for in whole texts, and matches no empty one.
+
+    No other thread runs during a search, so a long text is searched a stretch at a time. Only
+    the places where a match may begin are limited, so the matches are the same.
+    """
+
+    def __init__(self, pattern: str, flags: int = 0) -> None:
+        self._pattern = re.compile(pattern, flags)
+
+    @cached_property
+    def _up_to_a_match(self) -> re.Pattern[str]:
+        skip = rf"(?s:.{{0,{STRETCH - 1}}}?)"
+        return re.compile(rf"{skip}(?={self._pattern.pattern})", self._pattern.flags)
+
+    def search(self, text: str, position: int = 0) -> re.Match[str] | None:
+        while len(text) - position > STRETCH:
+            if skipped := self._up_to_a_match.match(text, position):
+                return self._pattern.match(text, skipped.end())
+            position += STRETCH
+        return self._pattern.search(text, position)
+
+    def finditer(self, text: str) -> Iterator[re.Match[str]]:
+        position = 0
+        while found := self.search(text, position):
+            position = found.end()
+            yield found
+
+
 _NAME = r"pass(?:word|wd|phrase|wort)|pwd|(?<=[_.])(?:pass|pw)|(?<=db|pg)pass|sshpass"
 _PASSWORD_FIELD = re.compile(rf"(?:{_NAME})$", re.IGNORECASE)
-_PASSWORD_LABEL = re.compile(
+_PASSWORD_LABEL = _Scanner(
     rf"(?=[ps])(?:(?P<sure>{_NAME})|secret(?:_?key)?|(?<![a-z])pass(?==))"
     r"(?:(?: is:? |[\"'\\*\]]{0,3} {0,16}(?:(?P<equals>=(?:==|>)?)|:))[ *]{0,16}|(?P<tag>>))"
     r"|(?P<option>--password +(?!-)|\blogin \S{1,128}\s{1,16}password +)",
@@ -58,7 +90,7 @@ _STAND_IN = re.compile(
 _DIRECTORY = re.compile(r"(?:/[\w.-]+)+/?|[A-Z]:\\.*")
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
 
-_USER = re.compile(
+_USER = _Scanner(
     r"://[^\s:/?#\[\"]{0,128}:"
     r"|(?i:jdbc:oracle:\w{3,4}:|\b(?:sqlplus|expdp|impdp|sqlldr) (?:-\w+ )?)\w{1,128}/"
 )
@@ -72,7 +104,7 @@ _REST_OF_URL = re.compile(r"(?:(?!://|\"[,:}\]])\S){1,2048}")
 _CLEARLY_A_HOST = re.compile(
     r"@(?:(?:[\w-]+(?:\.[\w-]+)+|localhost|[\w-]+:\d+)(?::\d+)?[/?,;]|[\w-]+/[\w-]*\?\w+=)"
 )
-_ELSEWHERE = re.compile(
+_ELSEWHERE = _Scanner(
     r"(?<![\w.-])[\w.-]{1,64}:(?!//)(\S{1,256})@(?:tcp|unix)\("  # MySQL in Go
     r"|^[\w.*-]{1,255}:(?:[56]43\d|\*):[\w*-]{1,63}:[\w*.@-]{1,63}:(\S{1,256})"  # .pgpass
     r"|\bcurl [^\n]{0,256}?(?<= )(?:-u|--user) ?[\"']?[^\s:]{1,128}:([^\s\"']{1,256})"
@@ -211,7 +243,7 @@ _FORMS = (
     r"\d{8,10}:AA[\w-]{33}",  # Telegram
     r"eyJ[\w-]{8,}+\.[\w-]*+\.[\w-]++(?:\.[\w-]++\.[\w-]++)?",  # a JWS or a JWE
 )
-_ISSUED = re.compile(rf"(?<![\w-])(?:{'|'.join(_FORMS)})", re.ASCII)
+_ISSUED = _Scanner(rf"(?<![\w-])(?:{'|'.join(_FORMS)})", re.ASCII)
 _PRIVATE_KEY = re.compile(
     r"-----BEGIN [A-Z0-9 ]{0,20}PRIVATE KEY(?: BLOCK)?-----"
     r".*?(?:-----END [A-Z0-9 ]{0,40}-----|(?=-----)|\Z)",
@@ -225,8 +257,8 @@ _KEY = (
 )
 _OPAQUE = r"[\w+/~.-]{15,}[\w+/~-]={0,2}"
 _SCHEME = r"(?:(?:bearer|basic|token) )?"
-_LABELLED_SECRET = re.compile(
-    rf"(?:{_KEY})(?: is\b)?[\s\"'`\\:=>*]{{1,8}}{_SCHEME}({_OPAQUE})", re.ASCII | re.IGNORECASE
+_LABELLED_SECRET = _Scanner(
+    rf"(?=[abpstx])(?:{_KEY})(?: is\b)?[\s\"'`\\:=>*]{{1,8}}{_SCHEME}({_OPAQUE})", re.ASCII | re.IGNORECASE
 )
 _KEY_FIELD = re.compile(rf"(?:{_KEY})s?$", re.IGNORECASE)
 _FIELD_VALUE = re.compile(rf"{_SCHEME}({_OPAQUE})", re.ASCII | re.IGNORECASE)
@@ -252,7 +284,7 @@ MAX_LOOK_UPS = 5000
 TRUNK_REGIONS = ("GB", "DE", "FR", "NL", "IT", "CH", "BE", "SE", "IE", "AU", "JP", "IN", "ZA")
 """Whose national numbers, which begin with 0, are known by their grouping alone."""
 
-_CANDIDATE = re.compile(
+_CANDIDATE = _Scanner(
     r"(?=[(+\d])(?<![A-Za-z\d+])(?<!\d[.-])"
     r"(?:\(?\+{1,3} ?|\()?\d(?:(?:\) ?\(?|\)-| ?\(| [/-] |[ ./-])?\d){6,24}",
     re.ASCII,
@@ -369,14 +401,14 @@ Hit = tuple[int, int, str]
 
 # Not \w: in scripts without spaces that would take the whole sentence for the address.
 _LETTER = r"A-Za-z\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u052f\u1e00-\u1eff"
-_AT = re.compile(
+_AT = _Scanner(
     rf"(?:@|%40| ?[\[(]at[\])] ?)((?:[{_LETTER}0-9-]{{1,63}}+(?:\.| ?[\[(]dot[\])] ?)){{1,8}}"
     rf"(xn--[a-z0-9]{{2,59}}|[{_LETTER}]{{2,24}}+))"
 )
 _MAILBOX_BACKWARDS = re.compile(rf"[{_LETTER}0-9._+'-]*[{_LETTER}0-9_]")
 _FILE_ENDINGS = frozenset({"png", "jpg", "jpeg", "gif", "svg", "webp", "js", "css", "json", "tgz"})
 
-_IDENTIFIERS = re.compile(
+_IDENTIFIERS = _Scanner(
     r"10\.\d{4,9}/[^\s\"',|]+"  # DOI
     r"|(?<![\d-])000[09]([ -])\d{4}\1\d{4}\1\d{3}[\dX]"  # ORCID iD, ISNI
     r"|[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"  # UUID
@@ -384,10 +416,10 @@ _IDENTIFIERS = re.compile(
     r"|(?<![\d+-])(?<![\d)] )(?:97[89]-)?(?=[\d-]{11}-[\dX](?![\d-]))\d+-\d+-\d+-[\dX]",  # ISBN
     re.ASCII,
 )
-_FIGURES = re.compile(r"\d(?:[ ()./-]{0,3}\d){6}", re.ASCII)
-_IBAN = re.compile(r"(?<![A-Za-z0-9])[A-Za-z]{2}\d\d(?=(?:[ -]?[A-Za-z0-9]){11})", re.ASCII)
+_FIGURES = _Scanner(r"\d(?:[ ()./-]{0,3}\d){6}", re.ASCII)
+_IBAN = _Scanner(r"(?<![A-Za-z0-9])[A-Za-z]{2}\d\d(?=(?:[ -]?[A-Za-z0-9]){11})", re.ASCII)
 _ACCOUNT = re.compile(r"(?:[ -]?[A-Za-z0-9]){11,30}")
-_CARD = re.compile(
+_CARD = _Scanner(
     r"(?=[2-6])(?<![A-Za-z\d])(?<!\d[.-])"
     r"(?:\d{13,19}|\d{4}([ .-])(?:\d{6}\1\d{4,5}|\d{4}\1\d{4}\1\d{1,4}(?:\1\d{3}(?!\d))?))"
     r"(?![A-Za-z\d]|[.-]\d)",

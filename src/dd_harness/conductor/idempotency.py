@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from dd_harness.base import trace
 from dd_harness.base.clock import now, stamp
 from dd_harness.base.errors import Refused, once_begun
-from dd_harness.base.room import aside, size_of
+from dd_harness.base.room import aside, weigh
 from dd_harness.conductor.approvals import unspent_decision
 from dd_harness.conductor.relay import Tail
 from dd_harness.conductor.run import Live, Run, Watcher
@@ -69,7 +69,7 @@ def _repeats(keys: Keys, first: Opening, request: Request, agent: Agent | None) 
 
 
 def _size(request: Request) -> int:
-    return size_of(request.input, request.message)
+    return weigh(request.input, request.message)
 
 
 def _bare(request: Request) -> Request:

@@ -8,6 +8,7 @@ nothing: what it cannot place is left as it is, for `shapes` to refuse.
 
 import base64
 import re
+import string
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -96,7 +97,7 @@ WIRE_STATES = {state: "TASK_STATE_" + state.upper().replace("-", "_") for state 
 _STATES = {wire: state for state, wire in WIRE_STATES.items()}
 _UNSPECIFIED = (None, "", "TASK_STATE_UNSPECIFIED", "ROLE_UNSPECIFIED", "unknown")
 """How the SDKs write a state or a role that the agent's author did not set."""
-_BASE64 = re.compile(r"[A-Za-z0-9+/_-]*={0,2}")
+_BASE64 = f"{string.ascii_letters}{string.digits}+/_-".encode()
 _TYPE_NAMES = {str: "a string", dict: "an object", list: "an array", bool: "true or false"}
 
 _PART = {"text": str, "raw": str, "url": str, "filename": str, "mediaType": str, "metadata": dict}
@@ -231,10 +232,14 @@ def _part(value: Any, place: str) -> Json:
         contents += 1
     if contents != 1:
         raise Malformed(f"{place} must hold exactly one of text, data, raw and url")
-    raw = part.get("raw")
-    if raw and (not _BASE64.fullmatch(raw) or len(raw.rstrip("=")) % 4 == 1):
+    if "raw" in part and not _is_base64(part["raw"]):
         raise Malformed(f"{place}.raw must be base64")
     return part
+
+
+def _is_base64(raw: str) -> bool:
+    rest = raw.encode(errors="replace").translate(None, _BASE64).decode()
+    return rest in ("", "=", "==") and raw.endswith(rest) and (len(raw) - len(rest)) % 4 != 1
 
 
 Step = Callable[[Json], Any]

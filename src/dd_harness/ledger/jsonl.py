@@ -242,7 +242,8 @@ class Batch:
         self.head, last = index.head()
         full = last.end >= segments.SEGMENT_BYTES
         self.segment, self.offset = (self.head.seq + 1, 0) if full else (last.segment, last.end)
-        self.data = bytearray()
+        self.lines: list[bytes] = []
+        self.size = 0
         self.placed: list[tuple[AnyEntry, Location]] = []
         self._standing: dict[str, tuple[int, bool]] = {}
         self._keys: set[str] = set()
@@ -271,8 +272,9 @@ class Batch:
 
     def _place(self, draft: Draft, standing: tuple[int, bool] = (0, False)) -> AnyEntry:
         entry, line = sealed(draft, self._chain, self.head, standing, self._mac)
-        self.placed.append((entry, Location(self.segment, self.offset + len(self.data), len(line))))
-        self.data += line
+        self.placed.append((entry, Location(self.segment, self.offset + self.size, len(line))))
+        self.lines.append(line)
+        self.size += len(line)
         self.head = entry.head
         self._keys.update(draft.facts.get("keys", ()))
         self._counts.update(draft.facts.get("counts"))
@@ -419,7 +421,7 @@ class LockedLedger(JsonlReader):
                 log.warning("the signing key is new, and no earlier key vouches for it")
             batch.add(KEY.draft({"jwk": self.keys.public_jwk}, {}))
         if batch.placed:
-            self._segments.write(batch.segment, batch.offset, bytes(batch.data))
+            self._segments.write(batch.segment, batch.offset, b"".join(batch.lines))
             self._index.add(batch.placed)
         self._head = batch.head
 
@@ -436,6 +438,8 @@ class LockedLedger(JsonlReader):
             self._signed = head
 
 
+BATCH_BYTES = 2**21
+"""A batch takes no further entry once it is this large."""
 CHECKPOINT_EVERY_S = 1.0
 REBUILD_WAIT_S = 5.0
 """How long a read waits for the index to be rebuilt before it is refused."""
@@ -634,6 +638,15 @@ class JsonlStore(LockedLedger):
         await asyncio.to_thread(self._segments.sync, self._finish_erasure())
 
     async def _commit(self, waiting: list[Append]) -> list[AnyEntry | Exception]:
+        outcomes: list[AnyEntry | Exception] = []
+        while rest := waiting[len(outcomes) :]:
+            try:
+                outcomes += await self._commit_some(rest)
+            except Exception as error:  # the batches before this one are durable, so they stand
+                outcomes += [error] * len(rest)
+        return outcomes
+
+    async def _commit_some(self, waiting: list[Append]) -> list[AnyEntry | Exception]:
         async with self._writing():
             try:
                 batch, outcomes = self._batch_of(waiting)
@@ -649,6 +662,8 @@ class JsonlStore(LockedLedger):
         batch = Batch(CHAIN, self._index, self.keys.mac)
         outcomes: list[AnyEntry | Exception] = []
         for one in waiting:
+            if batch.size >= BATCH_BYTES:
+                break
             try:
                 outcomes.append(batch.add(*one))
             except (Conflict, TypeError, ValueError) as error:
@@ -665,7 +680,7 @@ class JsonlStore(LockedLedger):
 
     async def _write(self, batch: Batch, *, save: bool = False) -> None:
         if batch.placed:
-            data = bytes(batch.data)
+            data = b"".join(batch.lines)
             await asyncio.to_thread(self._segments.write, batch.segment, batch.offset, data)
             self._head, self._failed = batch.head, False
         if self._damage:  # adding to it could leave a gap that no start would notice

@@ -5,13 +5,15 @@ named and not written again. `lean` takes both out of a body. `whole` puts them 
 reads a run, so no other code meets the stored form.
 """
 
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 
+from dd_harness.base.room import size_of, weigh
 from dd_harness.ledger.entries import AnyEntry, Entry
 from dd_harness.ledger.kinds import Earlier
 from dd_harness.ledger.record import Record
@@ -23,6 +25,8 @@ MAX_PLACES = 2000
 """How many places of a body are compared. A repeat in any other is merely stored again."""
 _DOCUMENTS = ("input", "payload", "data")
 """The keys whose values are compared as a whole, as text is anywhere."""
+MAX_REMEMBERED_BYTES = 2**24
+"""Of the tasks last read, so that a turn need not read all those before it again."""
 
 Path = tuple[str | int, ...]
 
@@ -32,7 +36,7 @@ def lean(body: Json, earlier: Earlier, before: Sequence[Entry]) -> Json:
     if "run" not in body and "reply" not in body:
         return body
     body = _this_turn(body, earlier) if earlier else body
-    if len(orjson.dumps(body)) < 4 * LARGE:
+    if weigh(body) < 4 * LARGE:
         return body
     held: dict[str | bytes, tuple[int, Path]] = {}
     for version, entry in enumerate(before, 1):
@@ -52,12 +56,21 @@ async def whole(
     entries = _with_repeats(await read(run))
     if alone or not entries or "previous" not in entries[0].facts:
         return list(entries)
-    turns = [Record(entries)]
+    turns, task = [Record(entries)], entries[0].facts["task"]
+    known = _REMEMBERED.get(task)
+    # An erasure, by whatever process, always takes the first turn, whose id the task has.
+    if known and not any(entry.body for entry in (await read(task))[:1]):
+        known = None
     while (turn := turns[-1]).earlier and "history" not in turn.earlier:
+        if known and known.before == turn.entries[0].hash:
+            start, size = known.earlier, known.size
+            break
         turns.append(Record(_with_repeats(await read(str(turn.previous)))))
-    history = list(turns[-1].earlier.get("history", ()))
-    artifacts = _by_id(turns[-1].earlier.get("artifacts", ()))
+    else:
+        start, size = turn.earlier, size_of(turn.earlier)
+    history, artifacts = list(start.get("history", ())), _by_id(start.get("artifacts", ()))
     for turn in reversed(turns[1:]):
+        size += size_of(turn.message, turn.reply)
         if turn.message and not turn.request.follows:
             history.append(turn.message)
         if output := turn.released:
@@ -65,10 +78,37 @@ async def whole(
             artifacts = _added(
                 artifacts if "appends" in turn.ending else {}, turn.reply, dict(turn.ending)
             )
+    now: Earlier = {"history": list(history), "artifacts": list(artifacts.values())}
+    _REMEMBERED.keep(task, None if turns[-1].erased else _Past(entries[0].hash, now, size))
     return [replace(e, body=_in_task(e.body, history, artifacts)) if e.body else e for e in entries]
 
 
 # What earlier turns hold
+
+
+class _Past(NamedTuple):
+    before: str
+    """The hash of the first entry of the turn that came next."""
+    earlier: Earlier
+    size: int
+
+
+class _Remembered(OrderedDict[str, _Past]):
+    """By task. Each is tied to a hash, so one memory serves every store."""
+
+    size = 0
+
+    def keep(self, task: str, past: _Past | None) -> None:
+        if old := self.pop(task, None):
+            self.size -= old.size
+        if past and past.size <= MAX_REMEMBERED_BYTES:
+            self[task] = past
+            self.size += past.size
+        while self.size > MAX_REMEMBERED_BYTES:
+            self.size -= self.popitem(last=False)[1].size
+
+
+_REMEMBERED = _Remembered()
 
 
 def _this_turn(body: Json, earlier: Earlier) -> Json:

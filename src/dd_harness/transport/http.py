@@ -15,6 +15,7 @@ from starlette.responses import Response, StreamingResponse
 from dd_harness.base import trace
 from dd_harness.base.errors import Refused
 from dd_harness.base.problems import PROBLEMS
+from dd_harness.base.room import BURST, aside
 from dd_harness.conductor.grants import Grant
 from dd_harness.conductor.harness import Harness
 from dd_harness.domain.principal import Identity, Principal
@@ -31,6 +32,7 @@ KEEP_ALIVE_S = 15.0
 FIRST_EVENT_S = 1.0
 """How long a stream's head waits for a refusal that would take its place."""
 RETRY_AFTER_S = 1
+_END = b""
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
@@ -81,8 +83,9 @@ class Site:
         if given not in ("application/json", "application/a2a+json"):
             detail = f"the content type is {given[:80]!r}; send application/json"
             raise Refused("content-type-not-supported", detail)
+        raw = await self.raw_body(request)
         try:
-            return parse(await self.raw_body(request))
+            return await aside(len(raw), parse, raw)
         except DocumentError as error:
             slug = "not-json" if isinstance(error, NotJson) else "invalid-params"
             raise Refused(slug, str(error)) from None
@@ -186,23 +189,37 @@ class _EventStream(StreamingResponse):
 
 
 async def _frames(
-    pending: asyncio.Future[Any],
+    first: asyncio.Future[Any],
     events: AsyncGenerator[Any, None],
     on_error: Callable[[Refused], Any],
     named: bool,
 ) -> AsyncIterator[bytes]:
+    """Events that are ready together leave in one write. None waits for another."""
+    ready = asyncio.Queue[bytes](BURST)
+
+    async def fill() -> None:
+        try:
+            async with aclosing(events):
+                event = await first
+                while event is not None:
+                    name = b"event: %b\n" % orjson.dumps(event["type"])[1:-1] if named else b""
+                    await ready.put(b"%bdata: %b\n\n" % (name, orjson.dumps(event)))
+                    event = await anext(events, None)
+        except Exception as error:
+            await ready.put(b"event: error\ndata: %b\n\n" % orjson.dumps(on_error(as_refusal(error))))
+        await ready.put(_END)
+
+    filling, frames = asyncio.create_task(fill()), list[bytes]()
     try:
-        while True:
-            await asyncio.wait([pending], timeout=KEEP_ALIVE_S)
-            if not pending.done():
-                yield b": keep-alive\n\n"
-            elif (event := pending.result()) is None:
-                return
-            else:
-                pending = asyncio.ensure_future(anext(events, None))
-                name = b"event: %b\n" % orjson.dumps(event["type"])[1:-1] if named else b""
-                yield b"%bdata: %b\n\n" % (name, orjson.dumps(event))
-    except Exception as error:
-        yield b"event: error\ndata: %b\n\n" % orjson.dumps(on_error(as_refusal(error)))
+        while frames[-1:] != [_END]:
+            try:
+                async with asyncio.timeout(KEEP_ALIVE_S):
+                    frames = [await ready.get()]
+            except TimeoutError:
+                frames = [b": keep-alive\n\n"]
+            frames += [ready.get_nowait() for _ in range(ready.qsize())]
+            if burst := b"".join(frames):
+                yield burst
     finally:
-        pending.cancel()
+        first.cancel()
+        filling.cancel()

@@ -31,6 +31,7 @@ from pydantic import TypeAdapter, ValidationError
 from dd_harness.base import http
 from dd_harness.base.config import Mistake
 from dd_harness.base.retry import REFUSED
+from dd_harness.base.room import aside, weigh
 from dd_harness.base.scrub import scrub
 from dd_harness.domain import a2a
 from dd_harness.domain.events import AgentFailed, Call
@@ -139,7 +140,8 @@ class Connection:
         try:
             with self._failing(acting=True):
                 request = types.CallToolRequest(params=params)
-                return self._result(await client.session.send_request(request, _AS_SENT))
+                sent = await client.session.send_request(request, _AS_SENT)
+                return await aside(weigh(sent), self._result, sent)
         finally:
             call.secrets.update(self._secrets())
             call.stopped.remove_done_callback(self._given_up)

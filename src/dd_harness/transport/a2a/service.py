@@ -12,7 +12,7 @@ from starlette.responses import Response
 from dd_harness.base.clock import stamp
 from dd_harness.base.errors import Refused
 from dd_harness.base.problems import PROBLEMS
-from dd_harness.base.room import aside, size_of
+from dd_harness.base.room import aside, size_of, weigh
 from dd_harness.conductor.harness import Harness
 from dd_harness.conductor.run import Update, Watcher
 from dd_harness.conductor.snapshot import Snapshot
@@ -399,7 +399,7 @@ async def _next(updates: asyncio.Queue[Update | None], patience_s: float | None)
 
 async def _signed(run: View) -> View:
     """With its receipt made, which takes the hash of all that it released."""
-    await aside(size_of(run.document, run.output and run.output.artifacts), lambda: run.receipt)
+    await aside(weigh(run.document, run.output and run.output.artifacts), lambda: run.receipt)
     return run
 
 
