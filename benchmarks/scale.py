@@ -48,13 +48,22 @@ def granted(order):
 
 ROWS = {
     "artifacts": Row("20,000 chunks, each its own artifact", 20_000, streamed("artifacts")),
-    "grounded": Row("The same after a tool call, with claims checked", 20_000, streamed("grounded", "granted")),
+    "grounded": Row(
+        "The same after a tool call, with claims checked", 20_000, streamed("grounded", "granted")
+    ),
     "appends": Row("20,000 chunks of one artifact", 20_000, streamed("appends")),
     "statuses": Row("20,000 status messages", 20_000, streamed("statuses")),
     "turns": Row("50 turns of 20 KB each way", 50, work.turns),
-    "long-task": Row("500 turns of 200 bytes each way", 500, lambda c, n: work.turns(c, n, 200), {"max_turns": 500}),
+    "long-task": Row(
+        "500 turns of 200 bytes each way",
+        500,
+        lambda c, n: work.turns(c, n, 200),
+        {"max_turns": 500},
+    ),
     "file": Row("A 3 MB file, then 19 short turns", 3_000_000, work.file_then_turns),
-    "list": Row("`ListTasks` over 50 tasks with 3 MB files", 50, work.first_page, prepare=work.stored_files),
+    "list": Row(
+        "`ListTasks` over 50 tasks with 3 MB files", 50, work.first_page, prepare=work.stored_files
+    ),
     "table-in": Row("A 3 MB JSON table in", 3_000_000, work.table_in),
     "table-out": Row("A 2 MB JSON table out", 2_000_000, work.telling("table")),
     "private": Row("1 MB each way under the privacy gate", 1_000_000, work.text_both_ways, PRIVATE),
@@ -74,6 +83,8 @@ class Meter:
     def __init__(self, path, counting):
         self.path, self.counting, self.loop = path, counting, None
         self.lines = self.stall_s = self.began_s = self.ticked_s = 0
+        if counting:
+            threading.settrace(self.count)
 
     def tick(self):
         now = time.process_time()
@@ -86,7 +97,6 @@ class Meter:
 
     def begin(self):
         if self.counting:
-            threading.settrace(self.count)
             sys.settrace(self.count)
         else:
             self.tick()
@@ -121,13 +131,18 @@ def agent():
 
 @contextmanager
 def metered(agent_url, profile, counting=False):
-    """A server in the default configuration. Gives a function that measures a row on it."""
+    """A server in the default configuration. Gives a function that measures a row on it.
+
+    `counting`: count the lines of Python that it runs, in place of timing its stalls.
+    """
     reach = {"tools": {"library.text": "read", "library.table": "read"}, "models": ["m"]}
     permitted = {"plain": "advise", "granted": {"action_class": "advise", **reach}}
     target = {"name": "m", "transport": "openai", "boundary": "local", "model": "m"}
     files = {
         "profile": {"profile_id": "b", "version": 1, "agents": permitted, **profile},
-        "agents": {"agents": [{"name": n, "url": agent_url, "grant": n == "granted"} for n in permitted]},
+        "agents": {
+            "agents": [{"name": n, "url": agent_url, "grant": n == "granted"} for n in permitted]
+        },
         "sources": {"sources": []},
         "tools": {"servers": [{"name": "library", "url": f"{agent_url}/mcp"}]},
         "models": {"targets": [target | {"url": f"{agent_url}/v1"}]},
@@ -135,7 +150,9 @@ def metered(agent_url, profile, counting=False):
     files["harness"] = {n: f"{n}.yaml" for n in files} | {"runs": "runs", "principal_id": "b"}
     with tempfile.TemporaryDirectory() as folder:
         for name, document in files.items():
-            Path(folder, f"{name}.yaml").write_text(yaml.safe_dump(orjson.loads(orjson.dumps(document))))
+            Path(folder, f"{name}.yaml").write_text(
+                yaml.safe_dump(orjson.loads(orjson.dumps(document)))
+            )
         command = [sys.executable, __file__, "serve", folder]
         with running(lambda port: [*command, port, str(counting)]) as server:
             asyncio.run(measure(server, Path(folder), Row("", 10, granted("tool-text")), 10))
@@ -162,7 +179,9 @@ async def measure(server, folder, row, size):
 
 
 def main(names):
-    print("| Work | CPU | Longest stall | Peak memory | Ledger | Replies |\n|---|---|---|---|---|---|")
+    print(
+        "| Work | CPU | Longest stall | Peak memory | Ledger | Replies |\n|---|---|---|---|---|---|"
+    )
     with agent() as the_agent:
         for row in (ROWS[name] for name in names or ROWS):
             with metered(the_agent.url, row.profile) as measured:

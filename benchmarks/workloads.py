@@ -29,7 +29,12 @@ def prose(size):
 def table(size):
     """Rows of about 80 bytes."""
     rows = range(size // 80)
-    return {"rows": [{"id": n, "site": f"site {n}", "depth": n / 8, "ok": True, "tags": ["a", "b"]} for n in rows]}
+    return {
+        "rows": [
+            {"id": n, "site": f"site {n}", "depth": n / 8, "ok": True, "tags": ["a", "b"]}
+            for n in rows
+        ]
+    }
 
 
 def file(size):
@@ -47,7 +52,9 @@ class Caller:
     async def rpc(self, method, params, agent="plain"):
         call = orjson.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params})
         url = f"{self.url}/agents/{agent}/a2a"
-        async with self.session.post(url, data=aiohttp.BytesPayload(call), headers=HEADERS) as reply:
+        async with self.session.post(
+            url, data=aiohttp.BytesPayload(call), headers=HEADERS
+        ) as reply:
             body = await reply.read()
         self.received += len(body)
         last = orjson.loads(body.rstrip().rpartition(b"\ndata: ")[2].removeprefix(b"data: "))

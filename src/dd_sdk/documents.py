@@ -117,7 +117,7 @@ def _check_depth(form: bytes) -> None:
 
 
 def _nests_within(form: bytes, limit: int) -> bool:
-    """Of well-formed JSON. Reading its brackets takes a tenth of the time of visiting its values."""
+    """Of well-formed JSON. Reading its brackets is far quicker than visiting its values."""
     if len(form) <= 2 * limit or form.count(b"{") + form.count(b"[") <= limit:
         return True
     unescaped = form.replace(b"\\\\", b"").replace(b'\\"', b"")

@@ -240,7 +240,9 @@ async def read(response: Response, cap: int, take: Take | None = None) -> bytes:
     return bytes(body)
 
 
-async def sse_data(response: Response, cap: int, take: Take | None = None) -> AsyncGenerator[bytes, None]:
+async def sse_data(
+    response: Response, cap: int, take: Take | None = None
+) -> AsyncGenerator[bytes, None]:
     """The data of each server-sent event. The cap is on the whole stream."""
     partial: list[bytes] = []
     data: list[bytes] = []

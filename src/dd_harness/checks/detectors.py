@@ -258,7 +258,8 @@ _KEY = (
 _OPAQUE = r"[\w+/~.-]{15,}[\w+/~-]={0,2}"
 _SCHEME = r"(?:(?:bearer|basic|token) )?"
 _LABELLED_SECRET = _Scanner(
-    rf"(?=[abpstx])(?:{_KEY})(?: is\b)?[\s\"'`\\:=>*]{{1,8}}{_SCHEME}({_OPAQUE})", re.ASCII | re.IGNORECASE
+    rf"(?=[abpstx])(?:{_KEY})(?: is\b)?[\s\"'`\\:=>*]{{1,8}}{_SCHEME}({_OPAQUE})",
+    re.ASCII | re.IGNORECASE,
 )
 _KEY_FIELD = re.compile(rf"(?:{_KEY})s?$", re.IGNORECASE)
 _FIELD_VALUE = re.compile(rf"{_SCHEME}({_OPAQUE})", re.ASCII | re.IGNORECASE)

@@ -128,7 +128,9 @@ class Repeats:
         if holder is None:
             return Claim((key,))
         first = opening_in(holder)
-        if not request.step and not (first and await aside(_size(request), _repeats, keys, first, request, agent)):
+        if not request.step and not (
+            first is not None and await aside(_size(request), _repeats, keys, first, request, agent)
+        ):
             detail = "this idempotency key was used for another request; use a new key"
             raise Refused("idempotency-conflict", detail)
         with once_begun(str(holder.run)):

@@ -7,13 +7,15 @@ from dd_harness.base.config import Section
 
 class Limits(Section):
     max_concurrency: int = Field(1024, ge=1)
-    """Runs at once in this server."""
+    """Runs at once in this server. Further calls are queued."""
     max_per_principal: int = Field(512, ge=1)
-    """Runs of one principal, under way or queued."""
+    """Runs of one principal, under way or queued. Beyond it a call gets 429."""
     max_queue: int = Field(128, ge=0)
-    """Runs that wait for the server, and that wait for any one agent."""
+    """Calls that may wait for the server, and for any one agent. Beyond it a call gets 503."""
     queue_timeout_s: float = Field(10, gt=0)
+    """How long a call may wait in a queue before it gets 503."""
     max_bytes_in_flight: int = Field(48 * 2**20, ge=2**20)
-    """What the A2A requests of over 1 MiB may hold together, and likewise the agents' replies."""
+    """What A2A requests of over 1 MiB may hold together, and likewise agents' replies. Further
+    ones wait unread: a request for 60 s before it gets 503, and a reply until its deadline."""
     repeat_window_s: float = Field(3600, gt=0, le=10**9)
     """How long after a run has ended the same message is answered by that run."""

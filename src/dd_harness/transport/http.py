@@ -206,7 +206,9 @@ async def _frames(
                     await ready.put(b"%bdata: %b\n\n" % (name, orjson.dumps(event)))
                     event = await anext(events, None)
         except Exception as error:
-            await ready.put(b"event: error\ndata: %b\n\n" % orjson.dumps(on_error(as_refusal(error))))
+            await ready.put(
+                b"event: error\ndata: %b\n\n" % orjson.dumps(on_error(as_refusal(error)))
+            )
         await ready.put(_END)
 
     filling, frames = asyncio.create_task(fill()), list[bytes]()

@@ -170,7 +170,9 @@ class HttpJson(Binding):
         body = _http_error(refused, status, major)
         return http.json_response(body, status, http.refusal_headers(refused))
 
-    async def _asked(self, request: Request, path: str, visit: Visit, share: Share) -> tuple[str, Json]:
+    async def _asked(
+        self, request: Request, path: str, visit: Visit, share: Share
+    ) -> tuple[str, Json]:
         major = visit.dialect[1]
         found = REST[major].find(request.method, path)
         if found is None:
@@ -222,10 +224,7 @@ def a2a_routes(site: http.Site) -> list[BaseRoute]:
         *(Route(endpoint + "/a2a", rpc, methods=["POST"]) for endpoint in endpoints),
         Route(f"{http.GRANT_PATH}/a2a", JsonRpc(site, service, delegator, room), methods=["POST"]),
         *(Route(endpoint + "/a2a/", rpc, methods=["POST"]) for endpoint in endpoints),
-        *(
-            Route(endpoint + "/a2a/{path:path}", rest, methods=VERBS)
-            for endpoint in endpoints
-        ),
+        *(Route(endpoint + "/a2a/{path:path}", rest, methods=VERBS) for endpoint in endpoints),
         *(
             Route(endpoint + "/.well-known/agent-card.json", http.answering(cards.answer))
             for endpoint in endpoints

@@ -262,7 +262,7 @@ class Service:
                 raise a2a.Malformed("params.pageToken is not one that this server gave")
             after = found[0]._replace(updated=at)
         rows = await self._store.runs(query, limit=size + 1, after=after, order="updated")
-        tasks, artifacts = [], given.get("includeArtifacts", False)
+        tasks, artifacts = list[Json](), given.get("includeArtifacts", False)
         taken, left = 0, MAX_PAGE_BYTES
         for row in rows[:size]:
             await asyncio.sleep(0)  # a page of large runs must not hold up calls
@@ -384,7 +384,9 @@ class Service:
         shown = run.shown.copy() if run else None
         if shown is None and replicas and whole:
             shown = await replicas.shown(record)
-        return task_of(await _signed(View(self._store, record)), visit.direct, history_length, shown)
+        return task_of(
+            await _signed(View(self._store, record)), visit.direct, history_length, shown
+        )
 
     def _owner(self, visit: Visit) -> str:
         return owner_of(self._store.keys, visit.caller)

@@ -1,0 +1,84 @@
+"""The bound on bytes in flight, and the short cuts that large inputs take."""
+
+import asyncio
+import json
+import random
+
+import orjson
+import pytest
+import rfc8785
+
+from dd_harness.base.room import SMALL_BYTES, Room, Share
+from dd_harness.checks.detectors import STRETCH
+from dd_harness.checks.privacy import screen
+from dd_harness.domain.profile import Privacy
+from dd_sdk.documents import MAX_WIRE_DEPTH, DocumentError, parse
+from dd_sdk.hashing import canonical
+
+LARGE = 2 * SMALL_BYTES
+
+
+async def taking(share, size):
+    task = asyncio.create_task(share.take(size))
+    await asyncio.sleep(0)
+    return task
+
+
+async def test_a_large_body_waits_for_room_and_a_small_one_or_a_child_does_not():
+    room = Room(2 * LARGE)
+    first, second, third = Share(room), Share(room), Share(room)
+    await first.take(LARGE)
+    await second.take(LARGE)
+    waiting = await taking(third, LARGE)
+    assert not waiting.done() and third.waiting
+    assert (await taking(Share(room), SMALL_BYTES)).done()
+    child = Share(room, waits=False)
+    assert (await taking(child, LARGE)).done()
+    child.close()
+    first.close()
+    await waiting
+    assert room.held == 2 * LARGE
+
+
+async def test_the_oldest_body_goes_on_when_all_have_filled_the_room():
+    room = Room(2 * LARGE)
+    first, second = Share(room), Share(room)
+    await first.take(LARGE)
+    await second.take(LARGE)
+    waiting = await taking(second, 1)
+    assert (await taking(first, LARGE)).done() and not waiting.done()
+    second.close()  # its run has ended, and a late answer is still being read
+    await waiting
+    first.close()
+    assert (room.held, room.shares) == (0, {})
+
+
+@pytest.mark.parametrize("write", [orjson.dumps, json.dumps])
+@pytest.mark.parametrize("text", ["", "[[{", "]]}", '"[', "\\", '\\"]', '""'])
+def test_brackets_in_strings_are_no_nesting(write, text):
+    value = text
+    for level in range(MAX_WIRE_DEPTH):
+        value = [text, value, text] if level % 2 else {text: value}
+    assert parse(write(value)) == value
+    with pytest.raises(DocumentError, match="deeper"):
+        parse(write([[], value]))
+
+
+def test_floats_of_every_size_have_their_canonical_form():
+    draw = random.Random(1)
+    floats = [draw.uniform(-10, 10) * 10.0**power for power in range(-9, 24) for _ in range(50)]
+    value = {"all": [*floats, *(float(round(one)) for one in floats), -0.0, 0.001, 1e15]}
+    for document in (value, value | {"😀": 1.0, "\uffff": 2.5}):
+        assert canonical(document) == rfc8785.dumps(document)
+
+
+@pytest.mark.parametrize(
+    "value",
+    ["ada@example.org", "4111 1111 1111 1111", "Token: a8f3k2m9x7q1w5e6r4", "password=h0rse!x"],
+)
+def test_personal_data_is_found_wherever_a_long_text_is_divided(value):
+    policy = Privacy.model_validate({"stored": "redact"}).stored
+    alone = screen(policy, value).value
+    assert "removed]" in alone
+    for start in (STRETCH - len(value), STRETCH - 5, STRETCH - 1, STRETCH, STRETCH + 1):
+        assert screen(policy, f"{' ' * start}{value} ").value == f"{' ' * start}{alone} "
