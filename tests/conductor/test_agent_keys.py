@@ -4,6 +4,7 @@ import asyncio
 import json
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import httpx
 import pytest
@@ -15,6 +16,7 @@ from support.processes import Deployment
 from dd_harness import HarnessError, Refused
 from dd_harness.conductor import turns
 from dd_harness.domain.events import Status
+from dd_harness.domain.failure import Failure
 from dd_harness.testing import ScriptedAgent
 
 KEYS = {name: f"key-of-{name}-0123456789abcdef" for name in ("traced", "untraced", "other")}
@@ -157,6 +159,29 @@ async def test_the_wait_for_a_turn_takes_nothing_from_the_call_s_own_time(tmp_pa
     assert [run.state for run in runs] == ["completed", "completed", "failed"]
     problem = runs[2].document["problem"]
     assert "traced: true" in problem["detail"] and "effect" not in problem
+
+
+async def test_a_run_from_before_traced_was_removed_is_not_taken_for_the_next(tmp_path):
+    done = asyncio.Event()
+
+    async def waits(call):
+        await done.wait()
+        return "done"
+
+    before, after = keyed(tmp_path, waits, traced=True), keyed(tmp_path, wire_agent.never)
+    async with make_conductor(tmp_path / "runs", before) as conductor:
+        parts, first = conductor.parts, asyncio.create_task(conductor.invoke(say("one")))
+        await wire_agent.until(lambda: before.calls)
+        parts.snapshots.current = replace(parts.snapshot, agents={"agent": after})
+        second = asyncio.create_task(conductor.invoke(say("two")))
+        await wire_agent.until(lambda: after.calls)
+        with pytest.raises(Refused, match="began while it was `traced`"):
+            parts.grants.find(KEYS["untraced"])
+        done.set()
+        await first
+        run = parts.grants.find(KEYS["untraced"]).run
+        run.stop(Failure("run-cancelled", "cancelled by the test"))
+        assert (await second).id == run.id
 
 
 def test_what_cannot_hold_stops_start_up(tmp_path):

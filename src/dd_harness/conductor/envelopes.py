@@ -71,7 +71,7 @@ def _of_run(opening: Opening, run: Run, decision: Decision, answer: Json, checks
     more = {
         "usage": usage_of(reply.witnessed) if reply else None,
         "children": list(reply.children) if reply else None,
-        "awaits": answer.get("awaits") or (reply and _waiting(reply.children)),
+        "awaits": _waiting(reply.children) if reply and answer["outcome"]["final"] else None,
         "workflow": run.report() if run.report else None,
         "redactions": {where: dict(counts) for where, counts in run.redactions.items() if counts},
     }
@@ -80,8 +80,15 @@ def _of_run(opening: Opening, run: Run, decision: Decision, answer: Json, checks
 
 
 def _waiting(children: Mapping[str, Json]) -> list[str]:
-    """The tool calls that were left waiting for a steward."""
-    return [name for name, envelope in children.items() if not envelope["outcome"]["final"]]
+    """The tool calls that were left waiting for a steward, however far below.
+
+    Only a final envelope names them. Until then, the review that matters is the run's own.
+    """
+    below = (
+        envelope.get("awaits", ()) if envelope["outcome"]["final"] else [name]
+        for name, envelope in children.items()
+    )
+    return list(dict.fromkeys(name for names in below for name in names))
 
 
 def _failed(opening: Opening, failure: Failure, remark: str | None) -> Json:

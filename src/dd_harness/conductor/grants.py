@@ -22,7 +22,7 @@ from dd_harness.conductor.run import Run, Watcher
 from dd_harness.conductor.snapshot import Snapshot
 from dd_harness.conductor.turns import Turns
 from dd_harness.domain.answer import MAX_TOOL_EVIDENCE, Output, strings_in, tool_result
-from dd_harness.domain.events import Agent
+from dd_harness.domain.events import Agent, AgentFailed
 from dd_harness.domain.evidence import Evidence
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.request import Request
@@ -114,7 +114,7 @@ class Grant:
         key = request.idempotency_key
         child = Request(
             request.agent_id,
-            request.input,
+            scrub(request.input, self.secrets),
             self.recorder.scoped_key(run, key) if key else None,
             message={"messageId": request.message["messageId"]} if request.message else {},
         )
@@ -129,6 +129,9 @@ class Grant:
         request = Request(name, scrub(arguments, self.secrets), tool_of=run.case.agent_id)
         try:
             self.use("tool_calls")
+            if not await self._is_a_tool(name):
+                asked = f"{run.case.agent_id!r} the tool {name[:200]!r}"
+                raise Refused("forbidden", f"{run.case.profile.ref} does not give {asked}")
             with run.slot.lent():
                 child = await self._invoke(request, run.case.principal, parent=run)
         except Refused as refused:
@@ -154,6 +157,15 @@ class Grant:
         for part in output.parts:
             self.told(part.get("text", ""))
         return output
+
+    async def _is_a_tool(self, name: str) -> bool:
+        """A name that a model made up gets no run, since a run's name outlasts its erasure."""
+        if name in self.run.case.terms.tools:
+            return True
+        server, _, tool = name.partition(".")
+        with suppress(AgentFailed):
+            return tool in await self.run.snapshot.tools.definitions(server)
+        return False
 
     def report_tool_result(self, tool: str, text: str) -> None:
         """A tool's result in a model request. Unless it passed through here, it is `claimed`."""
@@ -286,6 +298,8 @@ class Grants:
         self._by_handle: dict[str, Grant] = {}
         self._by_run: dict[Run, Grant] = {}
         self._could_be_traced: set[str] = set()
+        self._traced_runs: Counter[str] = Counter()
+        """By agent. They take no turn, and may outlast a reload that removes `traced`."""
 
     def issue(self, run: Run, invoke: Invoke) -> Grant:
         handle = self._secret("ddh") if run.agent.options.key_value else None
@@ -293,12 +307,14 @@ class Grants:
         self._by_token[grant.digest] = grant
         if handle:
             self._by_handle[_digest(handle)] = self._by_run[run] = grant
+            self._traced_runs[run.agent.name] += run.agent.options.traced
         return grant
 
     async def revoke(self, grant: Grant) -> None:
         del self._by_token[grant.digest]
         if grant.handle:
             del self._by_handle[_digest(grant.handle)], self._by_run[grant.run]
+            self._traced_runs[grant.run.agent.name] -= grant.run.agent.options.traced
         await grant.revoke()
 
     def holder(self, token: str | None) -> str:
@@ -340,6 +356,9 @@ class Grants:
             cause = f"{agent.name!r} is `traced`, but this call has no handle in its tracestate"
             remedy = "start it under opentelemetry-instrument, or remove `traced` from agents.yaml"
             raise Refused("forbidden", f"{cause}; {remedy}")
+        if self._traced_runs[agent.name]:
+            cause = f"{agent.name!r} still has runs that began while it was `traced`"
+            raise Refused("forbidden", f"{cause}; until they end, a call needs its run's handle")
         if (run := self.turns.holder(agent.name)) and run in self._by_run:
             return self._by_run[run]
         cause = f"no run of {agent.name!r} is under way, and a key can be used only during one"

@@ -31,6 +31,7 @@ class ToolServers:
     def __init__(self, entries: Iterable[ServerEntry] = ()) -> None:
         self._servers = {entry.name: _Server(entry) for entry in entries}
         self.names = tuple(self._servers)
+        self.any_external = any(s.entry.boundary == "external" for s in self._servers.values())
 
     @classmethod
     def load(cls, path: Path) -> "ToolServers":

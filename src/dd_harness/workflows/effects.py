@@ -265,10 +265,11 @@ class Governed:
         return known or await self._adopted(await Record.load(self._store, invocation_id))
 
     async def _adopted(self, child: Record | None) -> Json:
-        """A child of an earlier attempt is the run's own too, for rule D2."""
+        """A child of an earlier attempt is the run's own too, for rule D2 and `tool_calls`."""
         if child is None or not child.envelope:
             raise AgentFailed("agent-error", "the run of one of its steps was erased", acted=True)
         self._run.children[child.id] = child.envelope
+        self._run.tool_calls.update(child.ending.get("tool_calls", {}))
         return child.envelope
 
     async def verify(self, name: str, payload: Json, sent: Json) -> Findings:

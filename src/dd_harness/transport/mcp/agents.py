@@ -14,6 +14,7 @@ from dd_harness.domain.card import Card, Schemas
 from dd_harness.domain.events import PAUSED, Agent, AgentFailed
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.request import Request
+from dd_harness.ledger.record import WAITING
 from dd_harness.ledger.view import View
 from dd_harness.transport import http
 from dd_harness.transport.a2a.cards import presented
@@ -139,7 +140,7 @@ def _result(run: View) -> Json:
 
 
 def _next_step(run: View, meta: Json) -> str:
-    if "dd.review" in meta:
+    if run.state == WAITING:
         review = meta["dd.review"]["invocation_id"]
         return f"Run {run.id} waits for a steward, as review {review}. Do not ask again."
     if run.state in PAUSED and run.is_plain:
