@@ -8,5 +8,6 @@ time to an agent whose calls name none, and `local_grant` serves agents in this 
 Stewards act through `reviews`, `approvals`, `notices`, `exceptions` and `circuits`. `sealing`
 encrypts what a waiting run needs, and `metering` says whose spending a budget can count.
 `recovery`, `reload` and `pauses` work in the background, and `replicas` and `relay` join several
-processes. `harness` holds all the parts, and `lifetime` starts and stops them.
+processes. `harness` holds all the parts, and `lifetime` starts and stops them. `refusals` counts
+the calls that made no run.
 """
