@@ -205,7 +205,8 @@ async def _suspect_busy(store: Store, snapshot: Snapshot, turns: Turns, caller: 
             continue
         working = await store.count(Query(agent=agent.name, states=[WORKING]))
         last = await store.runs(Query(agent=agent.name), limit=1)
-        if working or (last and last[0].problem in ("run-interrupted", "agent-timeout")):
+        cut_off = ("run-interrupted", "run-cancelled", "agent-timeout")
+        if working or (last and last[0].problem in cut_off):
             await turns.suspect(agent.name)
 
 
@@ -380,9 +381,9 @@ def gaps(snapshot: Snapshot, cards: metering.Cards) -> Iterator[str]:
         yield f"the assessor {assessor.agent!r} is no agent, so stewards decide every referral"
     outside = any(agent.options.boundary == "external" for agent in snapshot.agents.values())
     if snapshot.profile.privacy.external and not (
-        outside or any(t.external for t in snapshot.models)
+        outside or snapshot.tools.any_external or any(t.external for t in snapshot.models)
     ):
-        yield "privacy.external applies to nothing: no agent or model has `boundary: external`"
+        yield "privacy.external applies to nothing: no agent, model or tool server is `external`"
     if not any(source.pin.is_watched for source in snapshot.sources):
         for name, terms in snapshot.profile.agents.items():
             if "identifiers" in terms.model_fields_set and terms.identifiers != "off":

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import httpx
 import pytest
-from support import wire_agent
+from support import accounts, wire_agent
 from support.accounts import REF, say
 from support.parts import make_conductor
 from support.processes import Deployment
@@ -182,6 +182,30 @@ async def test_a_run_from_before_traced_was_removed_is_not_taken_for_the_next(tm
         run = parts.grants.find(KEYS["untraced"]).run
         run.stop(Failure("run-cancelled", "cancelled by the test"))
         assert (await second).id == run.id
+
+
+async def test_a_restart_does_not_cut_short_the_rest_after_a_cancelled_run(tmp_path):
+    agent = keyed(tmp_path, wire_agent.never)
+    async with make_conductor(tmp_path / "runs", agent) as conductor:
+        first = asyncio.create_task(conductor.invoke(say("one")))
+        await wire_agent.until(lambda: agent.calls)
+        next(iter(conductor.parts.live.runs.values())).stop(Failure("run-cancelled", "cancelled"))
+        await first
+    agent = keyed(tmp_path, "second", timeout_s=0.2)
+    async with make_conductor(tmp_path / "runs", agent) as conductor:
+        assert "busy" in (await conductor.invoke(say("two"))).document["problem"]["detail"]
+
+
+async def test_a_key_is_not_passed_on_to_a_child(tmp_path):
+    async def answer(call):
+        await call.grant.delegate("child", say(KEYS["untraced"]).input)
+        return {"result": {"outcome": {"status": "abstained", "statement": "Asked."}}}
+
+    parent = keyed(tmp_path, answer, grounding_mode="delegation")
+    child = ScriptedAgent("child", "ok")
+    async with make_conductor(tmp_path / "runs", parent, child) as conductor:
+        await conductor.invoke(accounts.ask())
+    assert child.calls[0].message["parts"] == [{"text": "[secret removed]"}]
 
 
 def test_what_cannot_hold_stops_start_up(tmp_path):

@@ -8,10 +8,11 @@ from support import tool_server
 from support.accounts import say
 from support.doubles import serving
 from support.parts import make_conductor
-from support.stewards import ADA, SAM, Office, rule, slug
+from support.stewards import ADA, SAM, Office, person, rule, slug
 
 from dd_harness import HarnessError, Refused, Request
 from dd_harness.audit.replay import Replayer
+from dd_harness.build import gaps
 from dd_harness.domain.answer import text_of
 from dd_harness.ledger.erasure import Erasure, erase
 from dd_harness.ledger.record import Record
@@ -223,6 +224,29 @@ async def test_a_name_that_a_model_makes_up_is_refused_and_never_stored(tmp_path
     assert "does not give" in site.told[0] and "children" not in run.document
     assert [span["name"] for span in run.spans if span["origin"] == "witnessed"] == ["tool_refused"]
     assert EMAIL.encode() not in stored(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("where", "sent"), [("stored", EMAIL), ("external", "[email removed]")], ids=["stored", "sent"]
+)
+async def test_a_steward_sees_the_arguments_that_the_tool_will_get(tmp_path, library, where, sent):
+    outside, privacy = {"boundary": "external"}, {where: "redact"}
+    async with helpdesk(tmp_path, library, outside, privacy=privacy, **APPROVAL) as site:
+        run = await site.call(calls(["delete_dataset", {"dataset": EMAIL}]))
+        [waiting] = await children(site, run)
+        shown = await site.review(waiting)
+        audited = await site.review(waiting, person("aud", "auditor"))
+        await site.decide(waiting)
+        later = await site.review(waiting)
+    assert [shown["input"]["dataset"]] == library.deleted == [sent]
+    assert audited["input"] == later["input"] == waiting.request["input"]
+
+
+async def test_an_external_server_is_something_for_privacy_to_apply_to(tmp_path, library):
+    for boundary, warned in (("local", True), ("external", False)):
+        server, privacy = {"boundary": boundary}, {"external": "redact"}
+        async with helpdesk(tmp_path, library, server, privacy=privacy) as site:
+            assert bool(list(gaps(site.conductor.parts.snapshot, {}))) == warned
 
 
 async def test_a_workflow_names_the_tool_call_that_a_step_left_waiting(tmp_path, library):

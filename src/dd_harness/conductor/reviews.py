@@ -11,7 +11,9 @@ from pydantic import BaseModel, Field
 
 from dd_harness.base.clock import now, stamp
 from dd_harness.base.errors import Refused
+from dd_harness.checks.redaction import screen_request
 from dd_harness.checks.second_person import Assurance, second_person
+from dd_harness.conductor import sealing
 from dd_harness.conductor.approvals import lapsed, pending_review, reviews_of
 from dd_harness.conductor.opening import Present, present, profile_changes
 from dd_harness.conductor.pauses import is_paused
@@ -213,7 +215,17 @@ class Reviews:
         now = await self._present(record) if _waits(record) and seen.withheld is not None else None
         news = {"changes": now.changes if now else [], "accept": now.token if now else None}
         led_by = {"led_by": await self._first_request(record, viewer)}
-        return await self._summary(record, viewer) | particulars_of(record, seen) | news | led_by
+        review = await self._summary(record, viewer) | particulars_of(record, seen) | news | led_by
+        if record.kind == "tool" and review["why_not"] is None:
+            review["input"] = await self._arguments(record)
+        return review
+
+    async def _arguments(self, record: Record) -> Json:
+        """As the tool will get them, which the privacy gate may make unlike those on record."""
+        tool = self._callee(record.agent_id, record.tool_of)
+        asked = await sealing.request_of(self._store, record, tool) or record.request
+        external = tool is not None and tool.options.boundary == "external"
+        return (await screen_request(self._profile().privacy, asked, external)).sent.input
 
     async def _first_request(self, record: Record, viewer: Principal) -> Json | None:
         """Of the topmost run above this one, which is what a person asked for."""
