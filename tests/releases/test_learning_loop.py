@@ -49,6 +49,8 @@ def test_a_wrong_answer_becomes_a_case_and_its_fix_goes_live_through_a_second_pe
         capital, release, wrong = ask()
         assert (capital, release) == ("Sydney", first)
         said = run("rita", "feedback", "correct", wrong, "--field", "capital=Canberra", "--json")
+        shown = run("sam", "feedback", "show", said["id"])
+        assert all(word in shown for word in ("Australia", "Sydney", "Canberra"))
         assert "(verified)" in run("sam", "feedback", "verify", said["id"], "--reason", "It is.")
 
         # A failing evaluation, and a refused publication.
@@ -72,6 +74,7 @@ def test_a_wrong_answer_becomes_a_case_and_its_fix_goes_live_through_a_second_pe
         assert ask()[:2] == ("Sydney", first)
         assert "person proven" in run("pat", "release", "publish", fix)
         assert ask()[:2] == ("Canberra", fix)
+        assert "the source atlas has other data" in run("pat", "release", "show", fix)
         proof = "--release", fix, "--evaluation", passing["evaluation"]
         assert "(resolved)" in run("sam", "feedback", "resolve", said["id"], *proof)
 
