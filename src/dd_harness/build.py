@@ -31,7 +31,7 @@ from dd_harness.conductor.recovery import Recovery
 from dd_harness.conductor.refusals import Refusals
 from dd_harness.conductor.reload import Snapshots
 from dd_harness.conductor.reviews import Reviews
-from dd_harness.conductor.run import Live
+from dd_harness.conductor.run import Live, is_durable
 from dd_harness.conductor.slots import Slots
 from dd_harness.conductor.snapshot import Snapshot
 from dd_harness.conductor.turns import Turns, takes_turns
@@ -40,6 +40,7 @@ from dd_harness.domain.events import Agent
 from dd_harness.domain.profile import Profile
 from dd_harness.ledger import manifests
 from dd_harness.ledger.crates import CrateWriter
+from dd_harness.ledger.keys import Keys
 from dd_harness.ledger.manifests import ReleaseFiles
 from dd_harness.ledger.record import WORKING, Record
 from dd_harness.ledger.store import Query, Store
@@ -59,6 +60,7 @@ from dd_harness.upstream.local_agent import LocalAgent
 from dd_harness.upstream.models import Targets
 from dd_harness.upstream.tools import ToolServers
 from dd_harness.workflows.agent import Workflow, joined, load_workflows
+from dd_sdk.hashing import content_hash
 
 if TYPE_CHECKING:
     from dd_harness.conductor.replicas import Replicas
@@ -389,6 +391,24 @@ def gaps(snapshot: Snapshot, cards: metering.Cards) -> Iterator[str]:
             if "identifiers" in terms.model_fields_set and terms.identifiers != "off":
                 cause = "no source has identifiers or an id_pattern"
                 yield f"no identifier of {name!r} is checked: {cause}"
+
+
+async def fingerprints(snapshot: Snapshot, keys: Keys) -> dict[str, str]:
+    """A keyed hash of what each file configures. No agent is asked, and comments do not count."""
+    agents = snapshot.agents.items()
+    parts = {
+        "profile": snapshot.profile.digest,
+        "agents": {
+            n: a.options.model_dump(mode="json", exclude_defaults=True)
+            for n, a in agents
+            if not is_durable(a)
+        },
+        "workflows": {n: (await a.card()).digest for n, a in agents if is_durable(a)},
+        "sources": snapshot.sources.digest,
+        "models": [snapshot.models.describe(), [target.entry.url for target in snapshot.models]],
+        "tools": snapshot.tools.describe(),
+    }
+    return {name: keys.pseudonym("loaded", content_hash(part)) for name, part in parts.items()}
 
 
 async def _published(settings: Settings) -> manifests.InForce:

@@ -13,6 +13,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
+from dd_harness.audit import retention
 from dd_harness.base.errors import HarnessError, Refused
 from dd_harness.base.jobs import Background
 from dd_harness.base.urls import is_loopback, url_of
@@ -131,6 +132,8 @@ async def serve(
         server.fit_file_limit()
         harness.lifetime.attach(hear=run_log.hear)
         export_traces(harness)
+        if settings.retention:
+            retention.enforce(harness, settings.path("runs"), settings.retention)
         _obey_signals(server, harness, settings, background)
         await harness.lifetime.start()
         _warn(settings, host)

@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, SecretStr, ValidationError, ValidationInfo
 
+from dd_harness.base.clock import age_of
 from dd_harness.base.config import ConfigFile, FilePath, Section, Words, beside_the_file, explain
 from dd_harness.base.errors import ConfigError, HarnessError, Refused
 from dd_harness.base.urls import HttpUrl, SecureUrl, is_loopback
@@ -29,11 +30,17 @@ if TYPE_CHECKING:
 
 class OidcOptions(Section):
     oidc_issuer: SecureUrl | None = None
+    """The OpenID Connect issuer, exactly as it spells itself. Callers must then sign in."""
     oidc_client_id: str | None = None
+    """Accept ID tokens that were issued to this client."""
     oidc_audience: str | None = None
+    """Accept JWT access tokens for this audience, whichever client asked for them."""
     oidc_subject_claim: str = "sub"
+    """The claim that names the caller, as a dotted path. Choose one that users cannot edit."""
     oidc_roles_claim: str | None = None
+    """The claim whose roles are added to those that the profile gives."""
     oidc_tenant_claim: str | None = None
+    """The claim that names the tenant. A token without it is refused."""
 
 
 _IRREGULAR = {
@@ -66,31 +73,56 @@ def _id_or_folder(name: str, info: ValidationInfo) -> str:
     return str(folder) if folder.is_dir() or name.startswith((".", "~")) else name
 
 
+def _some_age(text: str) -> str:
+    if not age_of(text):
+        raise ValueError("it would erase every run at once; leave it out to keep runs for ever")
+    return text
+
+
 class Settings(Limits, OidcOptions):
     """Each field is a key of `harness.yaml`. docs/configuration.md describes them."""
 
     profile: FilePath | None = None
+    """The profile's file."""
     agents: FilePath | None = None
+    """The file that lists the agents."""
     sources: FilePath | None = None
+    """The file that lists the pinned sources. The list may be empty."""
     runs: FilePath | None = None
+    """The folder of the ledger. With a database it is only a cache."""
     models: FilePath | None = None
+    """The file that lists the model targets."""
     tools: FilePath | None = None
+    """The file that lists the MCP servers."""
     workflows: FilePath | None = None
+    """The folder of workflows."""
     claims_model: Annotated[str, AfterValidator(_id_or_folder)] | None = Field(None, min_length=1)
     """The classifier that judges claims: `default`, a Hugging Face id, or a folder."""
     keys_dir: FilePath | None = None
+    """The folder of the signing and pseudonym keys; `keys` in `runs` by default. A database needs
+    one that all replicas share."""
     database_url: DatabaseUrl | None = None
-    """Keeps the ledger in PostgreSQL, where any number of replicas share it."""
+    """Keeps the ledger in PostgreSQL, as a libpq URL. Percent-encode the password, or set
+    `PGPASSWORD`."""
     replica_url: HttpUrl | None = None
-    """Where the other replicas reach this one."""
+    """Where the other replicas reach this one. By default, the address on which it listens."""
     replica_timeout_s: float = Field(10, ge=1, le=3600)
-    """How long a replica may be silent before the others take over its runs."""
+    """How long a replica may be silent before the others take over its runs. Give all the same."""
     principal_id: str | None = Field(None, min_length=1, max_length=256)
+    """Whom calls act for where nobody signs in."""
     principal_name: str | None = Field(None, max_length=256)
+    """That principal's name."""
     principal_kind: Literal["person", "accountable_role"] = "person"
+    """What that principal is."""
     harness_url: HttpUrl | None = None
+    """The address that callers use, with any path prefix. Cards and links are built from it
+    alone."""
     grant_url: HttpUrl | None = None
+    """The address on which agents call back, if it is not `harness_url`."""
+    retention: Annotated[str, AfterValidator(_some_age)] | None = None
+    """An age, such as `90d`. A server erases older runs by itself."""
     write_crate: bool = False
+    """Also stores each run's crate in `runs`. Not with a database."""
     trusted_network: bool = False
     """Lets a server with no issuer listen beyond loopback."""
     evaluable_actions: Words = ("advise", "read")
@@ -102,24 +134,31 @@ class Settings(Limits, OidcOptions):
     review_webhook: SecureUrl | None = None
     """Is told of each new referral, and of each that is about to expire."""
     metrics_token: SecretStr | None = None
+    """A secret of your choice that opens `/metrics`, and no other route."""
     projects_dir: FilePath | None = None
+    """The folder of projects."""
     repositories_dir: FilePath | None = None
+    """The folder of repositories' requirement sets."""
     evals_dir: FilePath | None = None
-    """Datasets that can be run by name."""
+    """The folder of datasets that can be run by name."""
     require_release: bool = False
     """Every call fails without a published release, or if its agent's card has changed."""
     release_dataset: FilePath | None = None
     """The cases that a release must pass."""
     release_min_cases: int = Field(20, ge=1, le=100_000)
+    """The measured cases that each scenario of that dataset needs."""
     release_tenant: str = ""
     """The one tenant whose people see, propose and publish releases."""
     max_body_bytes: int = Field(4 * 2**20, ge=1024, le=2**28)
+    """The size of a request. Unless this is set, a model request may have 32 MiB."""
     max_connections: int = Field(8192, ge=1)
+    """Open connections. Beyond it, the one that has kept the server waiting longest is closed."""
     max_reading_bytes: int = Field(256 * 2**20, ge=1024)
     """Of all the requests that have begun to arrive and are not yet whole."""
     client_timeout_s: float = Field(10, gt=0)
-    """How long a connection may keep the server waiting."""
+    """How long a client may take for a request's headers, or for 16 KiB of a body or a reply."""
     shutdown_grace_s: float = Field(25, ge=0)
+    """How long runs have to end after SIGTERM."""
 
     @classmethod
     def from_env(

@@ -109,7 +109,7 @@ def test_a_mistyped_directory_does_not_become_a_ledger(cli, tmp_path):
 
 
 def test_no_cell_of_an_export_is_a_formula_and_the_export_is_recorded(cli, runs, tmp_path):
-    assert cli(runs, "runs", "export", "--out", tmp_path / "out.csv").code == 0
+    assert cli(runs, "runs", "export", "--content", "--out", tmp_path / "out.csv").code == 0
     rows = list(
         csv.DictReader(io.StringIO((tmp_path / "out.csv").read_bytes().decode("utf-8-sig")))
     )
@@ -185,7 +185,7 @@ def test_commands_that_write_go_through_the_running_server(cli, served):
     eventually(crate.exists)
     assert listed(cli, None, "--url", served.url) == listed(cli, served.runs)
     assert "forget-me" in cli(None, "runs", "show", run, "--url", served.url).out
-    assert "forget-me" in cli(served.runs, "runs", "export", "--format", "csv").out
+    assert "forget-me" in cli(served.runs, "runs", "export", "--format", "csv", "--content").out
     assert of_kind(served.runs, "export")[-1]["body"]["by"]["principal_id"] == ME
 
     nobody = cli(served.runs, "runs", "erase", "--principal", "researcher", "--reason", "asked")

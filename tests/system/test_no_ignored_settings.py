@@ -100,10 +100,10 @@ async def test_the_use_of_an_agent_that_is_not_metered_is_unknown(tmp_path):
         for name in ("agent", "unlisted"):
             await conductor.invoke(say("", name))
         found = await figures(conductor.parts.store, TEST_PRINCIPAL, "day")
-    for row in (found.sample, found.agents["agent"]):
-        assert (row.model_calls, row.cost, row.unmetered_runs) == (None, None, 1)
+    for row in (found.total, found.agents["agent"]):
+        assert (row.input_tokens, row.cost, row.unmetered_runs) == (None, None, 1)
     refused = found.agents["unlisted"]
-    assert (refused.model_calls, refused.cost, refused.unmetered_runs) == (0, {}, 0)
+    assert (refused.input_tokens, refused.cost, refused.unmetered_runs) == (0, {}, 0)
 
 
 @pytest.mark.parametrize(

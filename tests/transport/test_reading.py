@@ -130,6 +130,7 @@ def test_a_list_carries_summaries_only(site):
         "context_id": seen.context_id,
         "parent": None,
         "erased": False,
+        "answer": "withheld",
     }
     assert reply.json() == {"items": [summary], "next": None}
     assert reply.headers["cache-control"] == "no-store"

@@ -210,7 +210,7 @@ def test_the_overview_counts_runs_by_outcome_and_agent(web, period):
     agent, other = figures["agents"]["agent"], figures["agents"]["other"]
     assert (agent["runs"], agent["faults"], other["runs"], other["faults"]) == (4, 1, 1, 0)
     assert 0 < agent["median_ms"] <= agent["p95_ms"] and other["median_ms"] is None
-    assert figures["sample"]["cost"] is None and figures["ledger_writable"]
+    assert figures["total"]["cost"] is None and figures["ledger_writable"]
 
 
 def test_sources_are_listed_searched_and_compared(web):

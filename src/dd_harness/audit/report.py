@@ -77,15 +77,12 @@ class Report(Period):
 async def report(store: Reader, viewer: Principal | None, period: Period) -> Json:
     """A `Report` of the runs that the viewer may read. `None` is the operator, who reads all."""
     visible = visible_to(store.keys, viewer) if viewer else Query()
-    found, untallied = await store.tallies(replace(visible, **dict(period)))
-    people: dict[str, Json] = {}
-    for run in untallied:
-        found += await _worked_out(store, run, people)
+    found, people = await tallied(store, replace(visible, **dict(period)))
     by_agent, by_owner = _grouped(found, lambda t: t.agent), _grouped(found, lambda t: t.owner)
     by_approver = _grouped((t for t in found if t.approvals), lambda t: t.approver)
     principals: list[Json] = [
         await _principal(store, visible, owner)
-        | _totals(own)
+        | totals(own)
         | {"agents": _counted((t.agent, t.runs) for t in own)}
         for owner, own in by_owner.items()
     ]
@@ -95,16 +92,25 @@ async def report(store: Reader, viewer: Principal | None, period: Period) -> Jso
         for name, own in by_approver.items()
     ]
     agents: list[Json] = [
-        {"agent_id": name or None} | _totals(own) for name, own in by_agent.items()
+        {"agent_id": name or None} | totals(own) for name, own in by_agent.items()
     ]
     return dict(period) | {
-        "total": _totals(found),
+        "total": totals(found),
         "by_agent": sorted(agents, key=lambda row: (-row["runs"], row["agent_id"] or "")),
         "by_principal": sorted(principals, key=lambda row: (-row["runs"], row["pseudonym"])),
         "by_approver": sorted(approvers, key=lambda row: -sum(row["agents"].values())),
         "refused_for": _counted((t.problem, t.refused) for t in found),
         "withheld_for": _counted((t.problem, t.withheld) for t in found),
     }
+
+
+async def tallied(store: Reader, query: Query) -> tuple[list[Tally], dict[str, Json]]:
+    """The tallies of all the query's runs, and those approvers to whom no tag leads."""
+    found, untallied = await store.tallies(query)
+    people: dict[str, Json] = {}
+    for run in untallied:
+        found += await _worked_out(store, run, people)
+    return found, people
 
 
 async def _worked_out(store: Reader, run: str, approvers: dict[str, Json]) -> list[Tally]:
@@ -115,7 +121,7 @@ async def _worked_out(store: Reader, run: str, approvers: dict[str, Json]) -> li
     return [Tally(**one | where) for one in tallies.of_record(store.keys, record)["tallies"]]
 
 
-def _totals(some: list[Tally]) -> Json:
+def totals(some: list[Tally]) -> Json:
     columns = dict(zip(Tally._fields, zip(*some, strict=True), strict=False))
     sums = {name: sum(columns.get(name, ())) for name in AMOUNTS}
     cost: dict[str, Decimal] = defaultdict(Decimal)

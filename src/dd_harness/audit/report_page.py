@@ -4,8 +4,8 @@ import codecs
 from collections.abc import Iterator
 from xml.etree.ElementTree import Element
 
-from dd_harness.audit.export import csv_line
 from dd_harness.audit.report import Totals
+from dd_harness.audit.signed_rows import as_cell, csv_line
 from dd_harness.base.html import bar_of, document, grid, tag
 from dd_harness.base.problems import PROBLEMS
 from dd_sdk.documents import Json
@@ -57,7 +57,7 @@ def as_csv(report: Json) -> bytes:
         for agent, approved in row["agents"].items():
             only = dict.fromkeys(Totals.model_fields) | {"approved": approved}
             rows.append(["approver", agent, row["principal_id"], _name(row), *amounts(only)])
-    return codecs.BOM_UTF8 + b"".join(map(csv_line, rows))
+    return codecs.BOM_UTF8 + b"".join(csv_line(map(as_cell, row)) for row in rows)
 
 
 def as_html(report: Json) -> bytes:

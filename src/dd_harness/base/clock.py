@@ -2,12 +2,15 @@
 
 import functools
 import os
+import re
 import time
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import orjson
 
 _VARIANT = dict(zip("0123456789abcdef", "89ab" * 4, strict=True))
+_UNITS = {"s": 1, "h": 3600, "d": 86400, "w": 7 * 86400}
+_MAX_AGE_S = 200 * 365 * 86400
 
 _drawn: list[str] = []
 os.register_at_fork(after_in_child=_drawn.clear)
@@ -25,6 +28,14 @@ def stamp(moment: datetime | None = None) -> str:
     moment = moment.astimezone(UTC)
     whole = orjson.dumps(moment, option=orjson.OPT_UTC_Z)[1:-1].decode()  # quicker than isoformat
     return whole if moment.microsecond else whole[:-1] + ".000000Z"
+
+
+def age_of(text: str) -> timedelta:
+    """Raises `ValueError`. There is no `m`, which could be minutes or months."""
+    found = re.fullmatch(r"([0-9]{1,10}) ?([shdw])", text.strip().lower())
+    if not found or (seconds := int(found[1]) * _UNITS[found[2]]) > _MAX_AGE_S:
+        raise ValueError(f"{text[:40]!r} is no age; give one such as 12h, 90d or 52w")
+    return timedelta(seconds=seconds)
 
 
 def random_hex() -> str:

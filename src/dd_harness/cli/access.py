@@ -131,8 +131,8 @@ class Access:
         _require_ledger(self.settings)
         return asyncio.run(_using(open_store(self.settings), work))
 
-    def check_tenant(self, tenant: str) -> None:
-        if tenant and self.server:
+    def check_tenant(self, tenant: str, *, writes: bool = True) -> None:
+        if tenant and (self.server if writes else self.named):
             raise HarnessError("a server acts in the tenant of DD_TOKEN", "leave out --tenant")
 
     def operator(self, tenant: str = "") -> Principal:

@@ -1,7 +1,6 @@
 """`dd-harness call`."""
 
 import asyncio
-import json
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -17,7 +16,7 @@ from dd_harness.checks.redaction import screen_request
 from dd_harness.cli import run_lines
 from dd_harness.cli.access import SIGN_IN, Access, Remote, RemoteRefusal, path_of
 from dd_harness.cli.run_lines import Row
-from dd_harness.cli.shared import AsJson, Commands, counted, plain, print_result
+from dd_harness.cli.shared import AsJson, Commands, as_text, counted, plain, print_result
 from dd_harness.domain.card import BadCard, Card
 from dd_harness.domain.events import AgentFailed
 from dd_harness.domain.request import Request
@@ -97,7 +96,7 @@ def summary(document: Json, spans: Sequence[Json] = (), brief: bool = False) -> 
         yield status, (outcome.statement or "") + " (degraded)" * outcome.degraded
     if not brief and (shown := run_lines.payload_of(document)):
         shown = {name: item for name, item in shown.items() if name != "grounded_on"}
-        yield "payload", json.dumps(shown, indent=2, ensure_ascii=False)
+        yield "payload", as_text(shown)
     yield from run_lines.answer_lines(document, brief)
     yield from run_lines.review_lines(document)
     for finding in envelope.checks.grounding:
@@ -153,7 +152,7 @@ def _previewed(preview: Json) -> Iterator[str]:
         yield f"{'found':10} {where}: {', '.join(f'{n} {kind}' for kind, n in found.items())}"
     for what in ("sent", "stored"):
         if preview[what] is not None:
-            yield f"{what:10} {json.dumps(preview[what], ensure_ascii=False)}"
+            yield f"{what:10} {as_text(preview[what], None)}"
 
 
 def given_input(source: str | None, text: str | None) -> Json | str:

@@ -12,7 +12,7 @@ from dd_harness.base.errors import ConfigError, HarnessError
 from dd_harness.build import live_snapshot
 from dd_harness.cli.access import Access
 from dd_harness.cli.shared import AsJson, Commands, Config, plain, print_json
-from dd_harness.ledger.record import Record
+from dd_harness.ledger import listing
 from dd_harness.ledger.store import Reader
 from dd_sdk.documents import Json
 
@@ -106,7 +106,7 @@ def add(
     sources = live_snapshot(at.settings).sources
 
     async def captured(store: Reader) -> Json:
-        if (record := await Record.load(store, plain(invocation_id))) is None:
+        if (record := await listing.load(store, None, invocation_id)) is None:
             raise HarnessError(f"there is no run with the id {invocation_id[:64]!r}")
         return await capture(store, record, sources)
 

@@ -15,11 +15,11 @@ from pydantic import SecretStr
 from dd_harness.base import clock
 from dd_harness.base.clock import now, uuid7
 from dd_harness.base.errors import HarnessError
-from dd_harness.build import gaps, idle_terms, load_snapshot
+from dd_harness.build import fingerprints, gaps, idle_terms, load_snapshot
 from dd_harness.checks.case import Case, Standing
 from dd_harness.checks.policy import explain
 from dd_harness.checks.redaction import screen_request
-from dd_harness.cli.access import closing
+from dd_harness.cli.access import Access, Remote, closing
 from dd_harness.cli.call import json_object, read_argument
 from dd_harness.cli.schemas import schema_files
 from dd_harness.cli.shared import (
@@ -257,7 +257,7 @@ def check(
     if any((principal, role, scope, tenant, on_behalf_of, at, result)):
         raise HarnessError("an option describes a call, and there is none", "add --explain REQUEST")
     report = Report()
-    asyncio.run(_examine(report, settings_from(config), token))
+    asyncio.run(_examine(report, Access(config=config), token))
     statuses = {line.status for line in report}
     code = 2 if "invalid" in statuses else int("failed" in statuses)
     if as_json:
@@ -269,7 +269,8 @@ def check(
     raise typer.Exit(code)
 
 
-async def _examine(report: Report, settings: Settings, token: str | None) -> None:
+async def _examine(report: Report, at: Access, token: str | None) -> None:
+    settings = at.settings
     profile: Profile | None = None
     with report.of("settings") as tick:
         for required in ("profile", "agents", "sources", "runs"):
@@ -280,6 +281,8 @@ async def _examine(report: Report, settings: Settings, token: str | None) -> Non
         return
     with report.of("runs") as tick:
         tick(_runs(settings))
+    if settings.retention:
+        report.append(Line("retention", "ok", f"a server erases runs after {settings.retention}"))
     if settings.database_url:
         with report.of("keys") as tick:
             tick(f"in {settings.keys.directory}")
@@ -305,9 +308,26 @@ async def _examine(report: Report, settings: Settings, token: str | None) -> Non
             report.extend(Line("deployment", "failed", w) for w in idle_terms(snapshot, cards))
             for warning in (*snapshot.warnings(), *gaps(snapshot, cards)):
                 report.append(Line("deployment", "warning", warning))
+            with report.of("server", "warning"):
+                if server := await asyncio.to_thread(lambda: at.server):
+                    report.append(
+                        await _loaded(server, await fingerprints(snapshot, settings.keys))
+                    )
             await snapshot.close()
     with report.of("identity"):
         await _identity(report, settings, token)
+
+
+async def _loaded(server: Remote, files: dict[str, str]) -> Line:
+    """The route is public, so no token is sent."""
+    loaded = (await asyncio.to_thread(Remote(server.url, token="").get, "/loaded"))["files"]
+    if loaded is None:
+        return Line("server", "ok", f"{server.url} runs the published release, and not these files")
+    if older := [name for name, digest in files.items() if loaded.get(name) != digest]:
+        remedy = "reload it with SIGHUP or POST /admin/reload"
+        cause = f"{server.url} has older files than these ({', '.join(older)})"
+        return Line("server", "warning", f"{cause}; {remedy}")
+    return Line("server", "ok", f"{server.url} has loaded these files")
 
 
 def _runs(settings: Settings) -> str:

@@ -7,7 +7,7 @@ import typer
 
 from dd_harness.base.errors import HarnessError
 from dd_harness.cli.access import Access, path_of
-from dd_harness.cli.run_lines import claim_lines
+from dd_harness.cli.run_lines import claim_lines, decision_lines
 from dd_harness.cli.shared import (
     Agent,
     AsJson,
@@ -19,11 +19,14 @@ from dd_harness.cli.shared import (
     Run,
     Since,
     Until,
+    as_text,
+    counted,
     party,
     print_lines,
     print_page,
     when,
 )
+from dd_harness.domain.answer import is_aside
 from dd_sdk.documents import Json
 
 Which = Annotated[str, typer.Argument(metavar="ID", help="The exception's id.")]
@@ -40,7 +43,7 @@ def list_reviews(
     at: Access,
     state: Annotated[str, typer.Option(help="waiting, closed or all.")] = "waiting",
     agent: Agent = None,
-    principal: Annotated[str | None, typer.Option(help="Asked by this principal.")] = None,
+    principal: Annotated[str | None, typer.Option(help="Asked by this id or name.")] = None,
     since: Since = None,
     until: Until = None,
     limit: Limit = 50,
@@ -66,14 +69,14 @@ def show(at: Access, run: Run, as_json: AsJson = False) -> None:
 def claim(at: Access, run: Run, as_json: AsJson = False) -> None:
     """Reserve a review for 30 minutes, so that no other steward decides it."""
     review = at.post(path_of("reviews", run, "claim"))
-    print_lines(review, as_json, [("claimed", run)])
+    print_lines(review, as_json, [("claimed", review["invocation_id"])])
 
 
 @commands.command()
 def release(at: Access, run: Run, as_json: AsJson = False) -> None:
     """Give up your claim on a review."""
     review = at.post(path_of("reviews", run, "release"))
-    print_lines(review, as_json, [("released", run)])
+    print_lines(review, as_json, [("released", review["invocation_id"])])
 
 
 def _deciding_review(decision: str) -> Callable[..., None]:
@@ -94,7 +97,8 @@ def _deciding_review(decision: str) -> Callable[..., None]:
         review = at.post(path_of("reviews", run), body, until=lambda r: r["state"] != "working")
         done = "approved" if decision == "approve" else "rejected"
         sure = review["decisions"][-1]["second_person"]
-        print_lines(review, as_json, [(done, run), ("identities", sure), ("run", _fate(review))])
+        lines = (done, review["invocation_id"]), ("identities", sure), ("run", _fate(review))
+        print_lines(review, as_json, lines)
         went_wrong = review["problem"] or review["state"] == "waiting"
         raise typer.Exit(int(decision == "approve" and bool(went_wrong)))
 
@@ -221,11 +225,12 @@ def _review_lines(review: Json) -> Lines:
         yield "ready", "yes" if project["ready"] else "no"
     yield "review", review["review"] + f" until {_when(review['expires_at'])} UTC" * waits
     yield "referred", review["reason"] and f"its {review['stage']}: {review['reason']}"
-    yield "asked at", review["asked_at"]
+    yield "asked at", review["asked_at"][:19] + "Z"
     yield "note", waits and not review["changes"] and _news(review)
     yield "changed", "\n".join(review["changes"])
     yield "to approve", review["accept"] and f"add --accept {review['accept']}"
     yield "claimed", review["claimed_by"] and party(review["claimed_by"])
+    yield from _earlier_lines(review)
     if of_tool:
         yield "arguments", review["input"] or ("none" if review["input"] == {} else None)
         if " removed]" in str(review["input"]):
@@ -240,8 +245,25 @@ def _review_lines(review: Json) -> Lines:
     if first := review.get("led_by"):
         yield "led by", f"this request to {first['agent_id']}, in run {first['invocation_id']}:"
         yield "", first["input"]
-    yield from _decision_lines(review["decisions"])
+    yield from decision_lines(review["decisions"])
     yield "not yours", waits and review["why_not"]
+
+
+def _earlier_lines(review: Json) -> Lines:
+    if omitted := review["earlier_omitted"]:
+        yield "earlier", f"{counted(omitted, 'turn')} before these, which `runs list` has"
+    for number, turn in enumerate(review["earlier"], omitted + 1):
+        yield f"turn {number}", f"run {turn['invocation_id']}" + " (erased)" * (not turn["asked"])
+        yield "  asked", _said(turn["asked"])
+        yield "  answered", _said(turn["answered"])
+
+
+def _said(said: Json | list[Json] | None) -> str | None:
+    if not isinstance(said, list):
+        return as_text(said, None) if said else None
+    text = "".join(part.get("text", "") for part in said if not is_aside(part))
+    others = [as_text(part, None) for part in said if "text" not in part and not is_aside(part)]
+    return "\n".join(filter(None, [text, *others]))
 
 
 def _news(review: Json) -> str | None:
@@ -265,15 +287,11 @@ def _exception_row(one: Json) -> Sequence[object]:
 def _exception_lines(one: Json) -> Lines:
     labels = ("exception", "rule", "for", "state", "used", "expires")
     yield from zip(labels, _exception_row(one), strict=True)
+    yield "name", one["principal_name"] or "unknown: nobody has called with this id"
     yield "agent", one["agent"]
     yield "proposed", f"by {party(one['proposed_by'])}: {one['reason']}"
     yield "evidence", "\n".join(one["evidence"])
-    yield from _decision_lines(one["decisions"])
-
-
-def _decision_lines(decisions: Sequence[Json]) -> Lines:
-    for one in decisions:
-        yield one["decision"], (f"by {party(one['by'])}: " if "by" in one else "") + one["reason"]
+    yield from decision_lines(one["decisions"])
 
 
 def _when(stamp: str) -> str:

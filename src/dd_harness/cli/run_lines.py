@@ -6,8 +6,9 @@ from textwrap import shorten
 
 import orjson
 
-from dd_harness.cli.shared import counted, one_line
+from dd_harness.cli.shared import counted, one_line, party, when
 from dd_harness.domain.answer import is_aside
+from dd_harness.domain.attachments import without_bytes
 from dd_harness.ledger.activity import Activity, activities
 from dd_sdk.documents import Json
 
@@ -60,7 +61,9 @@ def _tool_call(call: Activity, run: Json | None) -> str:
             slug = (run["envelope"] or {}).get("problem", {}).get("type", "").rpartition("/")[2]
             fate += f", then {slug or run['state'].replace('completed', 'made')}"
     arguments = (
-        f" {orjson.dumps(run['request']['input']).decode()}" if run and run["request"] else ""
+        f" {orjson.dumps(without_bytes(run['request']['input'])).decode()}"
+        if run and run["request"]
+        else ""
     )
     return f"{call.name}{arguments}: {fate}, in run {call.run}"
 
@@ -175,6 +178,13 @@ def evidence_lines(envelope: Json) -> Iterator[Row]:
             text = content.get("text") or orjson.dumps(content.get("data", "")).decode()
             shown = f": {_quoted(text)}" if content else ""
             yield "read", one_line(f"the result of {tool}, {item['retrieval']}{shown}")
+
+
+def decision_lines(decisions: Sequence[Json]) -> Iterator[Row]:
+    for one in decisions:
+        who = party(one["by"]) if "by" in one else f"{one['assessor']} (the assessor)"
+        done = {"approve": "approved", "reject": "rejected", "revoke": "revoked"}[one["decision"]]
+        yield done, f"by {who} at {when(one['at'])} UTC: {one['reason']}"
 
 
 def review_lines(envelope: Json) -> Iterator[Row]:

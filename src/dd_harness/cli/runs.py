@@ -1,27 +1,24 @@
-"""`dd-harness runs`: list, show, export, erase and replay. Also `dd-harness crate`."""
+"""`dd-harness runs`: list, show, export, cancel, erase and replay. Also `dd-harness crate`."""
 
+import asyncio
 import io
-import re
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated
 
 import orjson
 import typer
-from pydantic import BaseModel, ValidationError
 
 from dd_harness.audit import export as exporting
 from dd_harness.audit.export import Export
-from dd_harness.base.clock import now, stamp
-from dd_harness.base.config import ConfigFile, explain
+from dd_harness.base.clock import age_of, now, stamp
+from dd_harness.base.config import ConfigFile
 from dd_harness.base.errors import ConfigError, HarnessError, Refused
 from dd_harness.cli import run_lines
-from dd_harness.cli.access import Access, RemoteRefusal, path_of
+from dd_harness.cli.access import Access, RemoteRefusal, closing, path_of
 from dd_harness.cli.shared import (
     Agent,
     AsJson,
@@ -31,10 +28,13 @@ from dd_harness.cli.shared import (
     Limit,
     Lines,
     Out,
+    Reason,
     Run,
     Since,
     Until,
+    as_text,
     counted,
+    from_options,
     labelled,
     output_file,
     plain,
@@ -44,6 +44,7 @@ from dd_harness.cli.shared import (
     warn,
     when,
 )
+from dd_harness.domain.request import Request
 from dd_harness.ledger import erasure, listing
 from dd_harness.ledger.activity import activities
 from dd_harness.ledger.record import Record
@@ -57,16 +58,11 @@ if TYPE_CHECKING:
     from dd_harness.sources.pins import Pin
 
 
-Who = Annotated[str | None, typer.Option(help="Runs for the principal with this id.")]
 App = Annotated[str | None, typer.Option(help="The app that named --principal as its user.")]
-Tenant = Annotated[str, typer.Option(help="The tenant of --principal, where there is no server.")]
-
-Model = TypeVar("Model", bound=BaseModel)
+Tenant = Annotated[str, typer.Option(help="Keep to this tenant, where there is no server.")]
 
 MAX_TOOL_RUNS = 200
 """Of a run with more tool calls, the rest are shown without their arguments."""
-
-_UNITS = {"s": "seconds", "h": "hours", "d": "days", "w": "weeks"}
 
 app = Commands()
 commands = app.group("runs")
@@ -74,14 +70,18 @@ commands = app.group("runs")
 
 @dataclass(frozen=True)
 class Filters:
+    run: Annotated[str | None, typer.Option(help="The run with this id, whole or short.")] = None
     agent: Agent = None
-    principal: Who = None
+    principal: Annotated[str | None, typer.Option(help="Runs for this id or name.")] = None
     app: App = None
     status: Annotated[
         str | None, typer.Option(help="succeeded, abstained, referred, suspended or failed.")
     ] = None
     state: Annotated[
         str | None, typer.Option(help="The task's state, or `waiting` for a steward.")
+    ] = None
+    withheld: Annotated[
+        bool | None, typer.Option("--withheld", help="Runs whose answer was withheld.")
     ] = None
     since: Since = None
     until: Until = None
@@ -101,7 +101,8 @@ def list_runs(
     as_json: AsJson = False,
 ) -> None:
     """List runs, newest first."""
-    search = _from_options(listing.Search, asdict(filters) | {"limit": limit, "cursor": cursor})
+    search = from_options(listing.Search, asdict(filters) | {"limit": limit, "cursor": cursor})
+    at.check_tenant(tenant, writes=False)
     page = at.get(
         "/runs", search.model_dump(), lambda s: listing.page(s, None, search, tenant=tenant)
     )
@@ -125,7 +126,7 @@ def show(at: Access, invocation_id: Run, as_json: AsJson = False) -> None:
     run = at.get(path_of("runs", invocation_id), here=read)
     if at.named:
         try:
-            run["withheld"] = at.named.get(path_of("runs", invocation_id, "withheld"))
+            run["withheld"] = at.named.get(path_of("runs", run["invocation_id"], "withheld"))
         except RemoteRefusal as refusal:
             if refusal.status != 403:
                 raise
@@ -176,13 +177,17 @@ def export(
     format: Annotated[
         str | None, typer.Option(help="jsonl or csv. Default: as --out ends, or jsonl.")
     ] = None,
+    content: Annotated[
+        bool | None,
+        typer.Option(help="With requests, answers and receipts. Default: in JSONL, not in CSV."),
+    ] = None,
     *,
     filters: Filters,
     tenant: Tenant = "",
 ) -> None:
-    """Write runs out, oldest first. The ledger records who did."""
+    """Write runs out, oldest first, signed for `verify --export`. The ledger records who did."""
     format = format or ("csv" if out and out.suffix.lower() == ".csv" else "jsonl")
-    wanted = _from_options(Export, asdict(filters) | {"format": format})
+    wanted = from_options(Export, asdict(filters) | {"format": format, "content": content})
     at.check_tenant(tenant)
 
     async def write(store: Store) -> None:
@@ -198,11 +203,36 @@ def export(
 
 
 @commands.command()
+def cancel(
+    at: Access, run: Run, reason: Reason, tenant: Tenant = "", as_json: AsJson = False
+) -> None:
+    """End anybody's run that waits or works, such as one that blocks an erasure."""
+    from dd_harness.audit import retention  # `runs list` starts faster without these
+    from dd_harness.build import build_harness
+
+    asked = from_options(retention.Cancellation, {"reason": reason})
+    at.check_tenant(tenant)
+
+    async def here() -> Json:
+        harness, who = build_harness(at.settings), at.operator(tenant)
+        async with closing(harness.conductor):
+            done = await retention.cancel(harness, run, who, asked.reason, every_tenant=not tenant)
+        return done.model_dump()
+
+    if at.server:
+        done = at.post(path_of("runs", run, "cancel"), asked.model_dump())
+    else:
+        at.read(lambda store: listing.find(store, None, run))  # a typo must not begin a ledger
+        done = asyncio.run(here())
+    print_result(done, as_json, [f"cancelled {done['invocation_id']}"])
+
+
+@commands.command()
 def erase(
     at: Access,
     reason: Annotated[str, typer.Option(help="Why. It is kept for ever, so name no one.")],
-    run: Annotated[str | None, typer.Argument(help="The invocation id of a run.")] = None,
-    principal: Who = None,
+    run: Annotated[str | None, typer.Argument(help="The whole id of a run.")] = None,
+    principal: Annotated[str | None, typer.Option(help="Runs for this whole id.")] = None,
     app: App = None,
     before: Until = None,
     older_than: Annotated[str | None, typer.Option(help="An age: 12h, 90d or 52w.")] = None,
@@ -215,7 +245,7 @@ def erase(
         if before is not None:
             raise HarnessError("--before and --older-than are both given", "give one")
         before = _ago(older_than)
-    wanted = _from_options(erasure.Erasure, locals())
+    wanted = from_options(erasure.Erasure, locals())
     at.check_tenant(tenant)
 
     async def here(store: Store) -> Json:
@@ -265,18 +295,15 @@ def replay(
     from dd_harness.audit.replay import Replayer
     from dd_harness.domain.profile import Profile  # `runs list` starts faster without these
 
-    try:
-        filters = listing.Filters(since=since, until=until, agent=agent)
-    except ValidationError as error:
-        raise HarnessError(f"--{explain(error.errors()[0])[1]}") from None
+    filters = from_options(listing.Filters, {"since": since, "until": until, "agent": agent})
     at, other = Access(config=config), Profile.load(profile) if profile else None
     settings = at.settings
     tally = Counter[str]()
 
     async def work(store: Reader) -> None:
+        query = await listing.query_for(store, None, filters)
         if invocation_id is not None:
-            await listing.find(store, None, invocation_id)
-        query = replace(listing.query_for(store.keys, None, filters), id=invocation_id)
+            query = replace(query, id=(await listing.find(store, None, invocation_id)).id)
         replayer = Replayer(store, _pins(settings), settings.path("runs"), settings.database_url)
         seen, total = 0, await store.count(query)
         with progress_bar() as show:
@@ -319,26 +346,17 @@ def _in_words(done: "Replayed") -> str:
     return "\n  ".join([head, *lines, *done.notes])
 
 
-def _from_options(model: type[Model], options: Json) -> Model:
-    """The model of those of a command's options that are named like its fields."""
-    try:
-        return model.model_validate({name: options[name] for name in model.model_fields})
-    except ValidationError as error:
-        first = error.errors()[0]
-        option = "".join(f"--{name}: " for name in first["loc"][:1]).replace("--run:", "RUN:")
-        raise HarnessError(option + first["msg"].removeprefix("Value error, ")) from None
-
-
 def _ago(age: str) -> str:
-    if found := re.fullmatch(r"([0-9]{1,9}) ?([shdw])", age.strip()):
-        with suppress(OverflowError):
-            return stamp(now() - timedelta(**{_UNITS[found[2]]: int(found[1])}))
-    raise ConfigError("--older-than", None, f"{age[:40]!r} is no age", "give 12h, 90d or 52w")
+    try:
+        return stamp(now() - age_of(age))
+    except ValueError as error:
+        raise ConfigError("--older-than", None, str(error)) from None
 
 
 def _row(run: Json) -> tuple[object, ...]:
     who = "(erased)" if run["erased"] else (run["acting_for"] or {}).get("name")
     outcome = run["problem"] or run["status"] or run["state"]
+    outcome = f"withheld ({outcome})" if run["answer"] == "withheld" else outcome
     return run["invocation_id"], when(run["started"]), run["agent_id"], outcome, who
 
 
@@ -350,13 +368,15 @@ def _particulars(run: Json, tool_runs: dict[str, Json]) -> Lines:
     yield "agent", f"{run['agent_id']} {envelope.get('agent_version') or ''}".strip()
     yield "for", who and f"{who['name']} ({who['principal_id']}, {who['assurance']})"
     yield "profile", envelope.get("policy_bundle_ref")
-    yield "started", run["started"]
-    yield "state", run["state"]
+    yield "started", f"{when(run['started'])} UTC"
+    yield "state", run["state"] + "; the answer was withheld" * (run["answer"] == "withheld")
     yield "task", run["task_id"] != run["invocation_id"] and run["task_id"]
     yield "parent", run["parent"]
     yield "outcome", ": ".join(filter(None, (outcome.get("status"), outcome.get("statement"))))
     yield "problem", envelope.get("problem", {}).get("type")
+    yield from run_lines.decision_lines(run["decisions"])
     yield "input", (run["request"] or {}).get("input")
+    yield "with", run["request"] and Request(**run["request"]).other_parts
     yield from run_lines.call_lines(run["spans"], tool_runs)
     if envelope:
         unseen = [("usage", "no model call went through the harness; any other is unknown")]
@@ -383,5 +403,5 @@ def _as_text(value: object) -> str:
     """JSON on one line where it fits."""
     if isinstance(value, str):
         return value
-    short = orjson.dumps(value)
-    return (short if len(short) <= 90 else orjson.dumps(value, option=orjson.OPT_INDENT_2)).decode()
+    short = as_text(value, None)
+    return short if len(short) <= 90 else as_text(value)

@@ -15,6 +15,7 @@ import typer
 
 from dd_harness.base.errors import ConfigError, HarnessError
 from dd_harness.base.files import replacing
+from dd_harness.domain.attachments import without_bytes
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -34,7 +35,7 @@ Url = Annotated[
     str | None, typer.Option("--url", help="Act through a running server, with $DD_TOKEN.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
-Run = Annotated[str, typer.Argument(metavar="RUN", help="The run's invocation id.")]
+Run = Annotated[str, typer.Argument(metavar="RUN", help="The run's id, whole or short.")]
 Reason = Annotated[str, typer.Option(help="Why. It is recorded.")]
 Limit = Annotated[int, typer.Option(help="How many to show, up to 200.")]
 Cursor = Annotated[str | None, typer.Option(help="Go on where a list ended.")]
@@ -123,7 +124,7 @@ def from_options(model: "type[Model]", options: "Json") -> "Model":
     from pydantic import ValidationError  # `--help` does without it
 
     try:
-        return model.model_validate({name: options[name] for name in model.model_fields})
+        return model.model_validate({n: options[n] for n in model.model_fields if n in options})
     except ValidationError as error:
         first = error.errors()[0]
         option = "".join(f"--{name}: " for name in first["loc"][:1]).replace("--run:", "RUN:")
@@ -196,12 +197,17 @@ def party(named: "Json | None") -> str:
     return f"{named['name']} ({named['principal_id']}, {named['assurance']}){via}"
 
 
+def as_text(value: object, indent: int | None = 2) -> str:
+    """JSON for people, so with the sizes of files and not their bytes."""
+    return json.dumps(without_bytes(value), indent=indent, ensure_ascii=False)
+
+
 def labelled(lines: Lines, width: int = 11) -> Iterator[str]:
     """The labels in a column of at least this width. A label with no value is left out."""
     shown = [(label, value) for label, value in lines if value]
     width = max([width, *(len(label) + 1 for label, _ in shown)])
     for label, value in shown:
-        text = value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
+        text = value if isinstance(value, str) else as_text(value)
         yield label.ljust(width) + text.replace("\n", "\n" + " " * width)
 
 

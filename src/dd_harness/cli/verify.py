@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from dd_harness.audit import signed_rows
 from dd_harness.base.errors import ConfigError, HarnessError
 from dd_harness.base.text import read_text
 from dd_harness.cli.shared import (
@@ -18,6 +19,7 @@ from dd_harness.cli.shared import (
     plain,
     print_json,
     settings_from,
+    when,
 )
 from dd_harness.ledger import receipts
 from dd_harness.ledger.verify import Fault, Kept, Report, audit
@@ -27,6 +29,7 @@ from dd_sdk.hashing import content_hash
 MAX_FILE_BYTES = 64 * 2**20
 
 _TOKEN = re.compile(r"eyJ[\w-]*\.[\w-]+\.[\w-]+", re.ASCII)
+_SCOPES = {"tenant": "it is of one tenant's runs", "caller": "it is of one caller's own runs"}
 
 app = Commands()
 
@@ -48,16 +51,30 @@ def verify(
     parts: Annotated[
         Path | None, typer.Option(help="Likewise, a JSON list of a plain agent's parts.")
     ] = None,
+    request: Annotated[
+        Path | None,
+        typer.Option(help="Likewise, what was asked: the input, or a plain message's parts."),
+    ] = None,
+    export: Annotated[
+        Path | None, typer.Option(help="Check this CSV or JSONL export with --jwks, and no ledger.")
+    ] = None,
     as_json: AsJson = False,
     config: Config = None,
 ) -> None:
-    """Check the whole ledger, or one answer against its receipt. Exit 1 is a finding."""
+    """Check the whole ledger, an export, or one run against its receipt. Exit 1 is a finding."""
     kept = [
         *(_kept(given, "receipt", receipts.RECEIPT) for given in receipt or ()),
         *(_kept(given, "checkpoint", receipts.CHECKPOINT) for given in checkpoint or ()),
     ]
     trusted = _public_keys(jwks) if jwks else []
-    if answer := {name: path for name, path in (("envelope", envelope), ("parts", parts)) if path}:
+    given = {"request": request, "envelope": envelope, "parts": parts}
+    answer = {name: path for name, path in given.items() if path}
+    if export:
+        if kept or answer or not trusted:
+            remedy = "give --jwks, saved from /.well-known/jwks.json, and nothing else"
+            raise HarnessError("an export is checked with the public keys alone", remedy)
+        result, summary = _check_export(export, trusted)
+    elif answer:
         if len(kept) != 1 or checkpoint or not trusted:
             raise HarnessError("an answer is checked with one --receipt and --jwks", "give both")
         result, summary = _check_answer(kept[0], trusted, answer)
@@ -86,6 +103,19 @@ def _summary(report: Report, kept: int) -> str:
     return summary + (" and holds what was kept" if kept else "")
 
 
+def _check_export(path: Path, keys: list[Json]) -> tuple[Json, str]:
+    try:
+        claims = signed_rows.check(path, keys)
+    except signed_rows.Altered as error:
+        return {"findings": [Fault(str(error), file=str(path))]}, ""
+    filters = ", ".join(f"{name}={value}" for name, value in claims["filters"].items())
+    notes = [f"it was filtered by {filters}"] if filters else []
+    notes += [_SCOPES[claims["of"]]] if claims["of"] in _SCOPES else []
+    made = f"from ledger {claims['ledger']} at {when(claims['at'])} UTC"
+    summary = f"this is the export of {counted(claims['rows'], 'run')} {made}, whole and unchanged"
+    return {"export": claims, "findings": [], "notes": notes}, summary
+
+
 def _check_answer(kept: Kept, keys: list[Json], answer: dict[str, Path]) -> tuple[Json, str]:
     hashes = {name: content_hash(_json(path)) for name, path in answer.items()}
     try:
@@ -93,13 +123,22 @@ def _check_answer(kept: Kept, keys: list[Json], answer: dict[str, Path]) -> tupl
     except receipts.BadSignature as error:
         return {"findings": [Fault(str(error), file=kept.name)]}, ""
     findings = [
-        Fault("this is not what the receipt was given for", file=str(answer[name]))
+        Fault(_mismatch(name, claims), file=str(answer[name]))
         for name, found in hashes.items()
         if claims.get(f"{name}_hash") != found
     ]
+    what = " and ".join(dict.fromkeys("request" if n == "request" else "answer" for n in answer))
+    agent = f" to {claims['agent']}" if "agent" in claims else ""
     place = f"entry {claims.get('seq')} of ledger {claims.get('ledger')}"
-    summary = f"this is the answer of run {claims.get('run')}, signed as {place}"
+    summary = f"this is the {what} of run {claims.get('run')}{agent}, signed as {place}"
     return {"receipt": claims, "findings": findings}, summary
+
+
+def _mismatch(name: str, claims: Json) -> str:
+    if name == "request" and "request_hash" not in claims:
+        return "the receipt is of a run that an earlier version recorded, and names no request"
+    hint = "; it names the request as GET /runs/{id} has it, after any redaction"
+    return "this is not what the receipt was given for" + hint * (name == "request")
 
 
 def _kept(given: str, what: str, typ: str) -> Kept:

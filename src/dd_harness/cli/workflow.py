@@ -23,7 +23,7 @@ from dd_harness.cli.shared import (
     print_table,
     settings_from,
 )
-from dd_harness.ledger.record import Record
+from dd_harness.ledger import listing
 from dd_harness.ledger.store import Reader
 from dd_harness.settings import Settings
 from dd_harness.workflows import agent, routing
@@ -113,7 +113,7 @@ def replay_run(
     """Make a run's decisions again from its recorded outputs. Exits 1 if any differs."""
 
     async def again(store: Reader) -> Replayed:
-        record = await Record.load(store, invocation_id) if invocation_id.isascii() else None
+        record = await listing.load(store, None, invocation_id)
         if record is None:
             raise HarnessError(f"there is no run {plain(invocation_id)}", "see `runs list`")
         return await replay(store, record)

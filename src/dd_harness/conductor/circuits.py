@@ -114,7 +114,7 @@ async def open_circuits(store: Store, overseer: Principal) -> Json:
 
 async def reset_circuit(store: Store, steward: Principal, invocation_id: str, reason: str) -> Json:
     """Any run of a principal and an agent names their circuit, so a refused one will do."""
-    record = await Record.load(store, invocation_id) if invocation_id.isascii() else None
+    record = await listing.load(store, steward, invocation_id)
     if not record or not view(store, record, steward):
         raise Refused("not-found", "there is no circuit with this id")
     if record.belongs_to(owner_of(store.keys, steward)):  # this holds of an erased run too

@@ -12,7 +12,7 @@ from dd_harness.base.errors import Refused
 from dd_harness.checks.second_person import second_person
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.profile import Ceiling, Name, Profile, Rule, Sentence
-from dd_harness.ledger.erasure import described, namesakes
+from dd_harness.ledger.erasure import namesakes
 from dd_harness.ledger.feature_kinds import (
     EXCEPTION,
     EXCEPTION_DECISION,
@@ -24,6 +24,7 @@ from dd_harness.ledger.feature_kinds import (
     exception_key,
 )
 from dd_harness.ledger.listing import Paging
+from dd_harness.ledger.lookup import described
 from dd_harness.ledger.record import Record
 from dd_harness.ledger.store import Conflict, Query, Store
 from dd_harness.ledger.view import owner_of, tenant_of

@@ -42,10 +42,19 @@ from dd_harness.ledger.kinds import (
     StateFacts,
     WaitingFacts,
 )
-from dd_harness.ledger.record import WAITING, WORKING, Record, facts_in
+from dd_harness.ledger.receipts import asked_in
+from dd_harness.ledger.record import ANSWERS, WAITING, WORKING, Record, facts_in
 from dd_harness.ledger.store import Conflict, Reader, Store
-from dd_harness.ledger.view import citing, context_of, in_project, keyed_hash, owner_of, tenant_of
+from dd_harness.ledger.view import (
+    context_of,
+    in_project,
+    keyed_hash,
+    owner_of,
+    tags_citing,
+    tenant_of,
+)
 from dd_sdk.documents import Json
+from dd_sdk.hashing import content_hash
 
 _TYPED_ERRORS = frozenset({*range(-32009, -32000), -32602})
 
@@ -277,8 +286,8 @@ class Recorder:
         if run.place.earlier and _not_taken(decision.failure, body):
             paused = run.place.earlier["paused"]
             facts["state"], facts["expires"] = paused["state"], paused["expires"]
-        if cited := {item.source_id for item in decision.answer.evidence if item.kind == "record"}:
-            facts["tags"] = sorted(citing(self.store.keys, name) for name in cited)
+        if cited := {record.source_id for record in decision.answer.records}:
+            facts["tags"] = sorted({tag for name in cited for tag in tags_citing(self.keys, name)})
         if run.asked and (run.durable or kinds.REFERRAL.among(run.entries)):
             await sealing.discard(self.store, run.id)  # first, so that no crash can leave it
         await self._append(run, kinds.RESULT.draft(facts, body))
@@ -296,7 +305,10 @@ class Recorder:
         envelope = envelopes.of_failure(record, failure)
         if record.request_is_partial:
             await sealing.discard(self.store, record.id)
-        draft = kinds.RESULT.draft(_ending(envelope), {"envelope": envelope}, record.id)
+        body: Ending = {"envelope": envelope}
+        if not record.erased:
+            body["request_hash"] = content_hash(asked_in(record.request))
+        draft = kinds.RESULT.draft(_ending(envelope), body, record.id)
         draft = replace(draft, facts=self._tallied(draft.facts, record.entries, draft.body))
         record = await self._continue(record, draft)
         if profile:
@@ -335,6 +347,8 @@ class Recorder:
             claims = run.case.kind != "tool" or draft.kind == kinds.REFERRAL
             place = run.place if claims else replace(run.place, keys=(), tags=())
             facts |= self._first_facts(run, place, facts.get("tags", []))
+        if draft.kind in ANSWERS:  # as it is stored, so no guess at redacted text can be tested
+            body = {**body, "request_hash": content_hash(asked_in(run.kept))}
         if draft.kind == kinds.RESULT:
             facts = self._tallied(facts, run.entries, body)
         limits = charge.limits if charge else None

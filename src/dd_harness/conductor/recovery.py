@@ -46,8 +46,8 @@ _AT_ONCE = 64
 log = logging.getLogger(__name__)
 
 
-def cancelled(*, called: bool) -> Failure:
-    return Failure("run-cancelled", CANCELLED, acted=called)
+def cancelled(*, called: bool, detail: str = CANCELLED) -> Failure:
+    return Failure("run-cancelled", detail, acted=called)
 
 
 def _is_news(message: Json, told: list[Json]) -> bool:
@@ -87,12 +87,14 @@ class Recovery:
     async def close(self) -> None:
         await self._background.close()
 
-    async def cancel(self, owner: str, task_id: str, agent: str | None) -> Record:
+    async def cancel(
+        self, owner: str, task_id: str, agent: str | None, detail: str = CANCELLED
+    ) -> Record:
         """End a task in whatever state it is. Cancelling twice is cancelling once."""
         replicas = self._replicas
         while True:
             record = await own_task(self._store, owner, task_id, agent)
-            why = cancelled(called=record.called)
+            why = cancelled(called=record.called, detail=detail)
             with suppress(Conflict):  # it moved on meanwhile, so look again
                 if run := self._live.runs.get(record.id):
                     run.stop(why)

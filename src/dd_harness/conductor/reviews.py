@@ -25,8 +25,9 @@ from dd_harness.domain.request import Request
 from dd_harness.ledger import kinds, listing
 from dd_harness.ledger.kinds import CLAIM, DECISION, REFERRAL
 from dd_harness.ledger.listing import State
+from dd_harness.ledger.receipts import asked_in
 from dd_harness.ledger.record import WAITING, WORKING, Record
-from dd_harness.ledger.store import Conflict, Store
+from dd_harness.ledger.store import Conflict, Query, Store
 from dd_harness.ledger.view import View, view
 from dd_sdk.contract import ActingFor
 from dd_sdk.documents import Json
@@ -58,7 +59,19 @@ class ReviewPage(BaseModel):
     next: str | None = Field(description="The `cursor` of the next page; null on the last.")
 
 
+class Turn(BaseModel):
+    invocation_id: str
+    asked: dict[str, Any] | list[dict[str, Any]] | None = Field(
+        description="The input, or the parts of a message to a plain agent. Null once erased."
+    )
+    answered: dict[str, Any] | list[dict[str, Any]] | None = Field(
+        description="As the caller got it: a plain agent's parts, or else `outcome` and `payload`."
+    )
+
+
 class Review(ReviewSummary):
+    earlier: list[Turn] = Field(description="The conversation's turns before, oldest first.")
+    earlier_omitted: int = Field(description="How many runs it had before those.")
     parent: str | None = Field(description="The run of which this is a step or a child.")
     tool_of: str | None = Field(description="Of a tool call: the agent that asks for it.")
     led_by: dict[str, Any] | None = Field(
@@ -153,6 +166,7 @@ def _changed(record: Record) -> list[str]:
 
 
 CLAIM_S = 1800
+MAX_EARLIER = 20
 Decision = Literal["approve", "reject"]
 
 _CLOSED = [state for state in get_args(listing.State) if state != WAITING]
@@ -165,7 +179,7 @@ class ReviewSearch(listing.Paging):
         "waiting", description="`closed`: decided, expired or cancelled."
     )
     agent: listing.Name | None = Field(None, description="The agent's id.")
-    principal: listing.Name | None = Field(None, description="The id of whoever asked.")
+    principal: listing.Name | None = Field(None, description="The id or name of whoever asked.")
     since: listing.Moment | None = Field(None, description="Runs begun at or after this.")
     until: listing.Moment | None = Field(None, description="Runs begun before this.")
 
@@ -186,7 +200,7 @@ class Reviews:
     async def page(self, viewer: Principal, search: ReviewSearch) -> Json:
         """A `ReviewPage`. The queue comes oldest first, and any other list newest first."""
         filters = listing.Filters(**search.model_dump(exclude={"state", "limit", "cursor"}))
-        query = listing.query_for(self._store.keys, viewer, filters)
+        query = await listing.query_for(self._store, viewer, filters)
         queue = search.state == "waiting"
         if query.states is None and search.state != "all":
             query = replace(query, states=[WAITING] if queue else _CLOSED)
@@ -204,7 +218,7 @@ class Reviews:
 
     async def referred(self, invocation_id: str, viewer: Principal) -> Record:
         """A run that was referred, if the viewer may see it."""
-        record = await Record.load(self._store, invocation_id) if invocation_id.isascii() else None
+        record = await listing.load(self._store, viewer, invocation_id)
         if not record or not view(self._store, record, viewer) or not record.referral:
             raise Refused("not-found", "there is no review with this id")
         return record
@@ -214,8 +228,8 @@ class Reviews:
         seen = self._seen(record, viewer)
         now = await self._present(record) if _waits(record) and seen.withheld is not None else None
         news = {"changes": now.changes if now else [], "accept": now.token if now else None}
-        led_by = {"led_by": await self._first_request(record, viewer)}
-        review = await self._summary(record, viewer) | particulars_of(record, seen) | news | led_by
+        context = await self._context(record, viewer)
+        review = await self._summary(record, viewer) | particulars_of(record, seen) | news | context
         if record.kind == "tool" and review["why_not"] is None:
             review["input"] = await self._arguments(record)
         return review
@@ -227,15 +241,21 @@ class Reviews:
         external = tool is not None and tool.options.boundary == "external"
         return (await screen_request(self._profile().privacy, asked, external)).sent.input
 
-    async def _first_request(self, record: Record, viewer: Principal) -> Json | None:
-        """Of the topmost run above this one, which is what a person asked for."""
-        top = record
-        while top.parent and (above := await Record.load(self._store, top.parent)):
+    async def _context(self, record: Record, viewer: Principal) -> Json:
+        """The topmost run above this one, which a person asked for, and the turns before that."""
+        store, top, led_by = self._store, record, None
+        while top.parent and (above := await Record.load(store, top.parent)):
             top = above
-        seen = view(self._store, top, viewer) if top is not record else None
-        if seen is None or seen.request is None:
-            return None
-        return {"invocation_id": seen.id, "agent_id": seen.agent_id, "input": seen.request["input"]}
+        seen = view(store, top, viewer) if top is not record else None
+        if seen and seen.request:
+            led_by = {"invocation_id": seen.id, "agent_id": seen.agent_id}
+            led_by["input"] = seen.request["input"]
+        (row,) = await store.runs(Query(id=top.id))
+        talk = Query(owner=row.owner, context=row.context)
+        before = [one async for one in listing.rows(store, talk, after=row) if not one.parent]
+        turns = [await listing.find(store, viewer, r.id, alone=True) for r in before[:MAX_EARLIER]]
+        earlier = [_turn(one) for one in reversed(turns)]
+        return {"led_by": led_by, "earlier": earlier, "earlier_omitted": len(before) - len(turns)}
 
     async def claim(self, invocation_id: str, steward: Principal, release: bool = False) -> Record:
         """Keep other stewards off a review for a while, or let go of it."""
@@ -267,7 +287,7 @@ class Reviews:
             raise Refused("invalid-params", "a decision needs a reason")
 
         async def write(record: Record, assurance: Assurance) -> Record:
-            if asked_at not in (None, record.of_kind(REFERRAL)[-1].at):
+            if asked_at is not None and not _names_last_referral(asked_at, record):
                 raise Refused("review-closed", "the run has been referred again; look at it again")
             verdict: kinds.Verdict = {
                 "decision": decision,
@@ -361,6 +381,22 @@ class Reviews:
         seen = view(self._store, record, viewer)
         assert seen, "`referred` gives only what the viewer may see"
         return seen
+
+
+def _turn(seen: View) -> Json:
+    answered: Json | list[Json] | None = None
+    if seen.output and seen.output.parts:
+        answered = seen.output.parts
+    elif seen.document:
+        answered = {name: seen.document.get(name) for name in ("outcome", "payload")}
+    asked = asked_in(Request(**seen.request)) if seen.request else None
+    return {"invocation_id": seen.id, "asked": asked, "answered": answered}
+
+
+def _names_last_referral(asked_at: str, record: Record) -> bool:
+    """A time to the second will do, unless an earlier referral has it too."""
+    referrals = record.of_kind(REFERRAL)
+    return [one for one in referrals if asked_at in (one.at, f"{one.at[:19]}Z")] == referrals[-1:]
 
 
 def _waits(record: Record) -> bool:

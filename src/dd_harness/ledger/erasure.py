@@ -19,7 +19,7 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_vali
 from dd_harness.base.errors import Refused
 from dd_harness.domain.events import PAUSED
 from dd_harness.domain.principal import Principal
-from dd_harness.ledger import listing, tallies
+from dd_harness.ledger import listing, lookup, tallies
 from dd_harness.ledger.crates import hold_crates
 from dd_harness.ledger.feature_kinds import (
     EVALUATION,
@@ -39,7 +39,6 @@ from dd_harness.ledger.runs_directory import TornLine, remove, remove_crates, to
 from dd_harness.ledger.store import Conflict, Query, Reader, Row, Store
 from dd_harness.ledger.view import owner_of, tenant_of
 
-MAX_OFFERED = 10
 _LIKE_ENOUGH = 0.75
 _COMPARED = 200
 """Characters. Comparing is quadratic."""
@@ -47,26 +46,11 @@ _COMPARED = 200
 
 async def namesakes(store: Reader, given: str, tenant: str | None) -> list[Principal]:
     """Principals with an id or name like `given`, the likest first. `tenant` is a pseudonym."""
-    met: set[str] = set()
-    found: list[tuple[float, Principal]] = []
-    async for row in listing.rows(store, Query(tenant=tenant, erased=False)):
-        if row.owner not in met:
-            met.add(row.owner)
-            record = await Record.load(store, row.id)
-            if record and not record.erased:
-                one = record.principal
-                if not one.evaluation and (likeness := _likeness(given, one)) >= _LIKE_ENOUGH:
-                    found.append((likeness, one))
+    found = [
+        (_likeness(given, one), one) for one in await lookup.people(store, Query(tenant=tenant))
+    ]
     found.sort(key=lambda pair: -pair[0])
-    return [one for _, one in found[:MAX_OFFERED]]
-
-
-def described(one: Principal, tenant: str) -> str:
-    """With all that must be given to choose them, by someone who acts in `tenant`."""
-    notes = [one.name] if one.name != one.id else []
-    notes += [f"with the app {one.via.id!r}"] if one.via else []
-    notes += [f"in the tenant {one.tenant!r}"] if one.tenant != tenant else []
-    return repr(one.id) + (f" ({', '.join(notes)})" if notes else "")
+    return [one for likeness, one in found[: lookup.MAX_OFFERED] if likeness >= _LIKE_ENOUGH]
 
 
 def _likeness(given: str, one: Principal) -> float:
@@ -199,7 +183,7 @@ STAYS = (
     "In the ledger's headers and index: each run's times, agent and outcome, under pseudonyms.",
     "In stored profiles and releases: the ids under `roles`. In exceptions: whom they are for.",
     "In the ledger: the name and words of whoever erased, exported, evaluated or published, or "
-    "reviewed or corrected another's run.",
+    "cancelled, reviewed or corrected another's run.",
     "In projects: all that was recorded there. Delete a project to erase it.",
     "Outside the harness: backups, exports, downloaded crates, logs, traces, agents' own copies, "
     "and a database's write-ahead log and old row versions.",
@@ -288,13 +272,18 @@ async def erase(
 async def _check_known(store: Store, wanted: Erasure, queries: list[Query], who: Principal) -> None:
     tenant = queries[0].tenant
     if wanted.run and not await store.count(Query(id=wanted.run, tenant=tenant)):
-        raise Refused("not-found", f"there is no run with the id {wanted.run[:64]!r}")
+        meant = await lookup.run(store, Query(tenant=tenant), wanted.run)
+        offer = f"; an erasure takes a whole id, and this could mean {meant}" if meant else ""
+        raise Refused("not-found", f"there is no run with the id {wanted.run[:64]!r}{offer}")
     if not wanted.principal:
         return
     for query in queries:
         if await store.runs(replace(query, until=None), limit=1):
             return
-    like = [described(one, who.tenant) for one in await namesakes(store, wanted.principal, tenant)]
+    like = [
+        lookup.described(one, who.tenant)
+        for one in await namesakes(store, wanted.principal, tenant)
+    ]
     offer = f"it could mean {', '.join(like)}" if like else "`runs list --json` shows the ids"
     which = "that run never" if wanted.run else "no run"
     detail = f"{NOBODY}: {which} acted for {wanted.principal[:200]!r}; {offer}"
@@ -480,7 +469,8 @@ async def _family(store: Store, row: Row) -> list[Row]:
 def _why_spared(family: list[Row], before: str | None) -> str | None:
     for row in family:
         if row.state in (WORKING, WAITING) or (row.state in PAUSED and row.latest):
-            return f"run {row.id} has not ended (it is {row.state}); wait, or cancel its task"
+            how = f"`dd-harness runs cancel {row.id} --reason TEXT` (POST /runs/{{id}}/cancel)"
+            return f"run {row.id} has not ended (it is {row.state}); wait, or end it with {how}"
         if before and row.started >= before:
             return f"it goes together with run {row.id}, which is not old enough"
     return None

@@ -28,6 +28,7 @@ _TABLE_TO_WALK = {
 _CONDITIONS = {
     "tag": "EXISTS (SELECT 1 FROM tags WHERE tag = ? AND tags.position = runs.position)",
     "answer": "coalesce(answer, CASE status WHEN 'failed' THEN 'withheld' END) = ?",
+    "id_part": "instr(id, ?) > 0",
     "since": "started >= ?",
     "until": "started < ?",
     "updated_since": "updated >= ?",
@@ -45,6 +46,10 @@ _LAST_BEFORE = """position <= (SELECT max(position) FROM (
 
 def matching(db: sqlite3.Connection, query: Query, *, by_position: bool) -> tuple[str, list[Any]]:
     """The `FROM … WHERE …` of a query's runs, and its values."""
+    if query.newest_per:
+        among, bound = matching(db, replace(query, newest_per=None), by_position=False)
+        newest = f"SELECT max(position) {among} GROUP BY {query.newest_per}"
+        return f"FROM runs WHERE position IN ({newest})", bound
     given = {name: value for name, value in vars(query).items() if value is not None}
     lead = next((name for name in _NARROW if name in given), None)
     if lead is None and (broad := [name for name in _BROAD if name in given]):

@@ -210,6 +210,8 @@ class Observed(RunBody, total=False):
     tool_calls: dict[str, str]
     released: Literal["reply", "envelope"]
     agent_error: AgentError
+    request_hash: str
+    """For the receipt. It is here because only an entry with an envelope has a MAC."""
 
 
 class Ending(Observed):
@@ -339,7 +341,7 @@ class ActorBody(TypedDict, total=False):
     by: Json
     reason: str
     chosen: Json
-    """Which runs were erased or exported."""
+    """Which runs were erased, exported or cancelled."""
 
 
 class KeyFacts(ActorFacts):
@@ -359,6 +361,7 @@ class ExportFacts(ActorFacts):
 
 class ExportBody(ActorBody):
     format: str
+    content: NotRequired[bool]
 
 
 DOCUMENT = EntryKind[DocumentFacts, Json]("document")
@@ -366,6 +369,7 @@ CHAIN_START = EntryKind[ChainFacts, Empty]("chain")
 KEY = EntryKind[KeyFacts, ActorBody]("key")
 ERASURE = EntryKind[ErasureFacts, ActorBody]("erasure")
 EXPORT = EntryKind[ExportFacts, ExportBody]("export")
+CANCELLATION = EntryKind[ActorFacts, ActorBody]("cancellation")
 RELOAD = EntryKind[ActorFacts, ActorBody]("reload")
 UNANCHORED = EntryKind[Facts, Empty]("unanchored")
 

@@ -17,11 +17,11 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 from dd_harness.base.clock import stamp
 from dd_harness.base.errors import Refused
 from dd_harness.domain.principal import Principal
+from dd_harness.ledger import lookup, tallies
 from dd_harness.ledger.entries import Damaged
-from dd_harness.ledger.keys import Keys
 from dd_harness.ledger.record import Record
 from dd_harness.ledger.store import Query, Reader, Row
-from dd_harness.ledger.view import OVERSEERS, View, citing, context_of, owner_of, view, visible_to
+from dd_harness.ledger.view import OVERSEERS, View, tenant_of, view, visible_to
 from dd_sdk.contract import ActingFor, Envelope, Status
 from dd_sdk.documents import Json
 
@@ -62,21 +62,23 @@ Moment = Annotated[
 
 
 class Filters(BaseModel):
-    """Every filter that is given must hold."""
+    """Every filter that is given must hold. An id may be in another case, or have stray spaces."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     agent: Name | None = Field(None, description="The agent's id.")
-    principal: Name | None = Field(None, description="The id of whom the run acted for.")
+    principal: Name | None = Field(None, description="The id or name of whom it acted for.")
     app: Name | None = Field(
         None, description="The app whose user `principal` is. Alone: the app's own runs."
     )
     status: Status | None = Field(None, description="The envelope's `outcome.status`.")
     state: State | None = Field(None, description="The task's state, or `waiting` for a steward.")
+    withheld: bool | None = Field(None, description="Whether its agent's answer was withheld.")
     since: Moment | None = Field(None, description="Begun at or after this; UTC unless it says.")
     until: Moment | None = Field(None, description="Begun before this.")
     source: Name | None = Field(None, description="The `source_id` of a cited record.")
     conversation: Name | None = Field(None, description="An A2A `contextId`.")
+    run: Name | None = Field(None, description="A run's id, or the short form of it.")
 
 
 class Paging(BaseModel):
@@ -88,6 +90,12 @@ class Paging(BaseModel):
 
 class Search(Paging, Filters):
     """Which runs, and which page of them."""
+
+
+Answer = Annotated[
+    Literal["given", "withheld", "none"] | None,
+    Field(description="What became of the agent's answer. Null until the run ends."),
+]
 
 
 class Summary(BaseModel):
@@ -105,6 +113,7 @@ class Summary(BaseModel):
     context_id: str | None
     parent: str | None
     erased: bool
+    answer: Answer
 
 
 class Page(BaseModel):
@@ -124,10 +133,13 @@ class Detail(BaseModel):
     context_id: str | None
     parent: str | None
     erased: bool
+    answer: Answer
+    decisions: list[dict[str, Any]] = Field(description="Who approved or rejected it, and why.")
     envelope: Envelope | None
     request: dict[str, Any] | None
     spans: list[dict[str, Any]]
     reply: dict[str, Any] | None = Field(description="What was released of a plain agent's task.")
+    carried: list[str] = Field(description="The ids of its artifacts that earlier turns left.")
     receipt: str | None
 
 
@@ -140,26 +152,41 @@ def whom(principal: str | None, app: str | None, tenant: str) -> Principal | Non
     return Principal(principal, "", tenant=tenant, via=Principal(app, "") if app else None)
 
 
-def query_for(keys: Keys, viewer: Principal | None, filters: Filters, tenant: str = "") -> Query:
-    """The store's query. `tenant` is that of `filters.principal`, where the operator asks."""
-    query = visible_to(keys, viewer) if viewer else Query()
-    states: list[str] | None = [filters.state] if filters.state else None
-    principal, app = (filters.principal, filters.app) if filters.principal else (filters.app, None)
-    if named := whom(principal, app, viewer.tenant if viewer else tenant):
-        if query.owner in (None, owner := owner_of(keys, named)):
-            query = replace(query, owner=owner)
-        else:
-            states = []  # someone else's runs do not exist
-    return replace(
-        query,
-        agent=filters.agent,
-        status=filters.status,
-        states=states,
+async def query_for(
+    store: Reader, viewer: Principal | None, filters: Filters, tenant: str = ""
+) -> Query:
+    """The store's query, for `selected`. The operator may keep to one `tenant`.
+
+    Raises `Refused` for a filter that could mean several things.
+    """
+    visible = _visible(store, viewer)
+    if viewer is None and tenant:
+        visible = Query(tenant=tenant_of(store.keys, Principal("", "", tenant=tenant)))
+    query = replace(
+        visible,
+        status=filters.status or ("failed" if filters.withheld else None),
+        answer="withheld" if filters.withheld else None,
+        states=[filters.state] if filters.state else None,
         since=filters.since,
         until=filters.until,
-        tag=citing(keys, filters.source) if filters.source else None,
-        context=context_of(keys, filters.conversation) if filters.conversation else None,
     )
+    found: Json = {}
+    principal, app = (filters.principal, filters.app) if filters.principal else (filters.app, None)
+    if named := whom(principal, app, viewer.tenant if viewer else tenant):
+        found["owner"] = await lookup.owner(store, visible, named)
+    if filters.run:
+        found["id"] = await lookup.run(store, visible, filters.run)
+    if filters.agent:
+        found["agent"] = await lookup.agent(store, visible, filters.agent)
+    if filters.source:
+        found["tag"] = await lookup.cited(store, visible, filters.source)
+    if filters.conversation:
+        found["context"] = await lookup.context(store, visible, filters.conversation)
+    return replace(query, states=[]) if None in found.values() else replace(query, **found)
+
+
+def _visible(store: Reader, viewer: Principal | None) -> Query:
+    return visible_to(store.keys, viewer) if viewer else Query()
 
 
 async def rows(
@@ -179,6 +206,33 @@ async def rows(
         await asyncio.sleep(0)
 
 
+async def selected(
+    store: Reader,
+    viewer: Principal | None,
+    query: Query,
+    filters: Filters,
+    *,
+    after: Row | None = None,
+    order: Order = "newest",
+    at_once: int = 500,
+) -> AsyncIterator[Row]:
+    """The `rows` of a query, with what the index cannot apply of its filters."""
+    # What a failed run cited was withheld, and a match would give it away.
+    hide_failed = filters.source and viewer and not viewer.roles & OVERSEERS
+    async for row in rows(store, query, after=after, order=order, at_once=at_once):
+        if (hide_failed and row.status == "failed") or (not viewer and await is_trial(store, row)):
+            continue
+        if filters.withheld is None or filters.withheld == await _is_withheld(store, row):
+            yield row
+
+
+async def _is_withheld(store: Reader, row: Row) -> bool:
+    if row.answer is None and row.status == "failed":  # an earlier release wrote it
+        record = Record(await store.entries(row.id, alone=True))
+        return tallies.answer_of(store.keys, record) == "withheld"
+    return row.answer == "withheld"
+
+
 async def page(
     store: Reader,
     viewer: Principal | None,
@@ -187,7 +241,7 @@ async def page(
     tenant: str = "",
 ) -> Json:
     """A `Page`. Runs that begin meanwhile neither shift nor repeat those of later pages."""
-    query = query_for(store.keys, viewer, search, tenant)
+    query = await query_for(store, viewer, search, tenant)
     return await page_of(store, viewer, query, search, "newest")
 
 
@@ -203,13 +257,11 @@ async def page_of_rows(
 ) -> tuple[list[Row], str | None]:
     """One page from the index, and the cursor of the next."""
     after = await _row_at(store, viewer, paging.cursor) if paging.cursor else None
-    # What a failed run cited was withheld, and a match would give it away.
-    by_source = isinstance(paging, Filters) and paging.source
-    hide_failed = by_source and viewer and not viewer.roles & OVERSEERS
+    filters, at_once = paging if isinstance(paging, Filters) else Filters(), paging.limit + 1
     found: list[Row] = []
-    async for row in rows(store, query, after=after, order=order, at_once=paging.limit + 1):
-        if (hide_failed and row.status == "failed") or (not viewer and await is_trial(store, row)):
-            continue
+    async for row in selected(
+        store, viewer, query, filters, after=after, order=order, at_once=at_once
+    ):
         if len(found) == paging.limit:
             return found, base64.urlsafe_b64encode(found[-1].id.encode()).decode().rstrip("=")
         found.append(row)
@@ -221,12 +273,21 @@ async def is_trial(store: Reader, row: Row) -> bool:
     return Record(await store.entries(row.id, alone=True)).evaluation is not None
 
 
+async def load(
+    store: Reader, viewer: Principal | None, given: str, *, alone: bool = False
+) -> Record | None:
+    """Anybody's run by its whole id, or one that the viewer may see by its id as typed."""
+    entries = await store.entries(given, alone=alone) if given.isascii() else None
+    if not entries and (whole := await lookup.run(store, _visible(store, viewer), given)):
+        entries = await store.entries(whole, alone=alone)
+    return Record(entries) if entries else None
+
+
 async def find(
     store: Reader, viewer: Principal | None, invocation_id: str, *, alone: bool = False
 ) -> View:
     """The viewer's view of a run. Someone else's run does not exist."""
-    entries = await store.entries(invocation_id, alone=alone) if invocation_id.isascii() else None
-    record = Record(entries) if entries else None
+    record = await load(store, viewer, invocation_id, alone=alone)
     seen = record and (
         view(store, record, viewer) if viewer else View(store, record, overseer=True)
     )
@@ -243,6 +304,10 @@ async def summary(store: Reader, viewer: Principal | None, row: Row) -> Json:
     except Damaged as error:  # one bad entry must not hide the rest of the page
         log.error("%s", error)
         return _from_the_index(row)
+    return summary_of(seen, row)
+
+
+def summary_of(seen: View, row: Row) -> Json:
     return _about(seen) | {
         "state": row.state,  # as it was beside this status: the run may have moved on since
         "status": row.status,
@@ -253,17 +318,20 @@ async def summary(store: Reader, viewer: Principal | None, row: Row) -> Json:
 
 def detail(seen: View) -> Json:
     """A `Detail`."""
+    had, output = seen.earlier.get("artifacts", ()), seen.output
     return _about(seen) | {
+        "decisions": seen.decisions,
         "envelope": seen.document,
         "request": seen.request,
         "spans": seen.spans,
         "reply": seen.output.stored() if seen.output else None,
+        "carried": [one["artifactId"] for one in had if output and output.holds(one)],
         "receipt": seen.receipt,
     }
 
 
 def _from_the_index(row: Row) -> Json:
-    kept = ("state", "status", "problem", "started", "updated", "parent")
+    kept = ("state", "status", "problem", "started", "updated", "parent", "answer")
     named = {"invocation_id": row.id, "agent_id": row.agent, "task_id": row.task}
     unknown = {"acting_for": None, "context_id": None, "erased": bool(row.erased)}
     return named | {name: getattr(row, name) for name in kept} | unknown
@@ -280,12 +348,13 @@ def _about(seen: View) -> Json:
         "context_id": seen.context_id or None,
         "parent": seen.parent,
         "erased": seen.erased,
+        "answer": seen.answer,
     }
 
 
 async def _row_at(store: Reader, viewer: Principal | None, cursor: str) -> Row:
     """A cursor names a run, not a place in an index, so it outlives the index."""
-    visible = visible_to(store.keys, viewer) if viewer else Query()
+    visible = _visible(store, viewer)
     with suppress(ValueError):
         invocation_id = base64.urlsafe_b64decode(cursor + "==").decode("ascii")
         if found := await store.runs(replace(visible, id=invocation_id), limit=1):

@@ -1,4 +1,4 @@
-"""Signed statements about the ledger: receipts, checkpoints, and one key's word for the next."""
+"""Signed statements about the ledger: receipts, checkpoints, exports and changes of key."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,6 +9,7 @@ from joserfc.errors import JoseError
 from joserfc.jwk import OKPKey
 
 from dd_harness.base.errors import HarnessError
+from dd_harness.domain.request import Request
 from dd_harness.ledger.entries import FORMAT, Entry, Head
 from dd_harness.ledger.keys import Keys
 from dd_harness.ledger.kinds import Facts
@@ -16,6 +17,7 @@ from dd_sdk.documents import Json
 
 RECEIPT = "dd-receipt+jwt"
 CHECKPOINT = "dd-checkpoint+jwt"
+EXPORT = "dd-export+jwt"
 SUCCESSION = "dd-key+jwt"
 CHECKPOINT_FILE = "checkpoint.jws"
 
@@ -38,9 +40,21 @@ class BadSignature(HarnessError):
 
 
 def receipt(keys: Keys, ledger_id: str, entry: Entry, released: Mapping[str, str]) -> str:
-    """`released` holds the hashes of what the caller was given."""
+    """`released` holds the hashes of what the caller asked and was given."""
     place = {"chain": entry.chain, "seq": entry.seq, "hash": entry.hash, "run": entry.run}
     return keys.sign({"v": FORMAT, "ledger": ledger_id, **place, **released}, RECEIPT)
+
+
+def asked_in(request: Request) -> Json | list[Json]:
+    """What a `request_hash` is of: the parts of a message to a plain agent, or else the input."""
+    parts: list[Json] | None = request.message.get("parts")
+    return parts or request.input
+
+
+def export(keys: Keys, ledger_id: str, entry: Entry[object, object], about: Json) -> str:
+    """`entry` records the export."""
+    place = {"chain": entry.chain, "seq": entry.seq, "hash": entry.hash}
+    return keys.sign({"v": FORMAT, "ledger": ledger_id, **place, **about}, EXPORT)
 
 
 def is_ours(keys: Keys, entry: Entry[Facts]) -> bool:

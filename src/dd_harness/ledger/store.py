@@ -108,6 +108,10 @@ class Query:
     erased: bool | None = None
     last_in_conversation: bool | None = None
     """The newest run of its owner in its context."""
+    id_part: str | None = None
+    """Any part of its id. This reads every run that the other fields leave."""
+    newest_per: Literal["owner", "agent"] | None = None
+    """Of the runs that the other fields leave, one for each. This reads them all, too."""
 
 
 class Reader(Protocol):

@@ -10,7 +10,7 @@ from dd_harness.ledger.entries import Entry
 from dd_harness.ledger.feature_kinds import TALLY, TallyFacts
 from dd_harness.ledger.keys import Keys
 from dd_harness.ledger.kinds import DECISION, INTENT, REFERRAL, DecisionBody, Ending, RunFacts
-from dd_harness.ledger.record import Record
+from dd_harness.ledger.record import WAITING, WORKING, Record
 from dd_harness.ledger.store import Conflict, Store
 from dd_sdk.documents import Json
 
@@ -62,6 +62,11 @@ def of_record(keys: Keys, record: Record) -> TallyFacts:
     if "answer" in record.facts:
         return cast(TallyFacts, record.facts)
     return facts_of(keys, record.facts, record.entries, record.ending)
+
+
+def answer_of(keys: Keys, record: Record) -> str | None:
+    """`given`, `withheld` or `none`, once the run has ended."""
+    return None if record.state in (WORKING, WAITING) else of_record(keys, record)["answer"]
 
 
 async def keep(store: Store, run: str) -> None:

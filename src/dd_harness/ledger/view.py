@@ -5,11 +5,11 @@ from functools import cached_property
 from typing import Any
 
 from dd_harness.domain.principal import Principal
-from dd_harness.ledger import receipts
+from dd_harness.ledger import receipts, tallies
 from dd_harness.ledger.keys import Keys
-from dd_harness.ledger.kinds import CLOSED, LATE, AgentError
+from dd_harness.ledger.kinds import CLOSED, DECISION, LATE, AgentError, DecisionBody
 from dd_harness.ledger.record import Record
-from dd_harness.ledger.store import Query, Reader
+from dd_harness.ledger.store import Query, Reader, Tally
 from dd_sdk.contract import Envelope
 from dd_sdk.documents import Json
 from dd_sdk.hashing import content_hash
@@ -84,6 +84,16 @@ def unnamed(envelope: Json) -> Json:
 def citing(keys: Keys, source_id: str) -> str:
     """The tag of the runs that cite a record."""
     return keys.pseudonym("cited", source_id)
+
+
+def citing_in_any_case(keys: Keys, source_id: str) -> str:
+    """The tag that leads to a record's id from the same in another case."""
+    return keys.pseudonym("cited in any case", source_id.lower())
+
+
+def tags_citing(keys: Keys, source_id: str) -> list[str]:
+    is_mixed = source_id not in (source_id.lower(), source_id.upper())
+    return [citing(keys, source_id), *([citing_in_any_case(keys, source_id)] if is_mixed else ())]
 
 
 def in_project(keys: Keys, project: str) -> str:
@@ -176,9 +186,27 @@ class View:
         released = {"envelope_hash": self.canonical_envelope()[1]}
         if self.output:
             released["parts_hash"] = content_hash(self.output.parts)
+        if asked := self._record.ending.get("request_hash"):
+            released |= {"agent": self.document["agent_id"], "request_hash": asked}
         return receipts.receipt(
             self._store.keys, self._store.ledger_id, self._record.answer, released
         )
+
+    @property
+    def answer(self) -> str | None:
+        """`given`, `withheld` or `none`, once the run has ended."""
+        return tallies.answer_of(self._store.keys, self._record)
+
+    @property
+    def tallies(self) -> list[Tally]:
+        return [
+            Tally(**one) for one in tallies.of_record(self._store.keys, self._record)["tallies"]
+        ]
+
+    @property
+    def decisions(self) -> list[DecisionBody]:
+        """Of stewards and the assessor, oldest first."""
+        return [entry.body for entry in self._record.of_kind(DECISION) if entry.body]
 
     @property
     def closure(self) -> str | None:

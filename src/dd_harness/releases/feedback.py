@@ -15,6 +15,7 @@ from dd_harness.checks.privacy import screen
 from dd_harness.checks.second_person import second_person
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.profile import Profile
+from dd_harness.ledger import listing
 from dd_harness.ledger.entries import Draft, Entry
 from dd_harness.ledger.erasure import Reason, deed
 from dd_harness.ledger.feature_kinds import (
@@ -136,10 +137,11 @@ def why_left_out(record: Record, expect: Expectation, profile: Profile) -> str |
 async def attach(
     store: Store, profile: Profile, caller: Principal, run: str, remark: Remark
 ) -> Feedback:
-    record = await Record.load(store, run) if run.isascii() else None
+    record = await listing.load(store, caller, run)
     seen = view(store, record, caller) if record else None
     if record is None or seen is None or seen.erased:
         raise Refused("not-found", "there is no run with this id")
+    run = record.id
     if not (seen.document and seen.document["outcome"]["final"]):
         raise Refused("invalid-params", "the run has not ended, so there is nothing to judge")
     if remark.expect and (why := why_no_case(record)):

@@ -1,6 +1,7 @@
 """Calling, reading, administering and signing in."""
 
 from transport.routes import ANYONE, MARK, OVERSEERS, READERS, SIGNED_IN, Row
+from transport.routes.reviews import a_review
 
 ADMINS = {"admin", "outsider"}
 LIST_TASKS = {"jsonrpc": "2.0", "id": 1, "method": "ListTasks", "params": {}}
@@ -51,6 +52,7 @@ ROWS = [
     Row("GET /readyz", ANYONE, private=True),
     Row("GET /openapi.json", ANYONE),
     Row("GET /problems/{slug}", ANYONE, at(slug="forbidden")),
+    Row("GET /loaded", ANYONE, private=True),
     Row("GET /sign-in", ANYONE),
     Row("GET /whoami", SIGNED_IN),
     Row("GET /api/harnesses", SIGNED_IN, private=True),
@@ -70,6 +72,7 @@ ROWS = [
         body={"before": "2999-01-01", "reason": "Old.", "dry_run": True},
         private=True,
     ),
+    Row("POST /runs/{id}/cancel", {"admin"}, a_review, {"reason": "To erase it."}),
     Row("POST /admin/rotate-key", ADMINS, body={}),
     Row("POST /admin/reload", ADMINS, body={}),
 ]

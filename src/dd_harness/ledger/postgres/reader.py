@@ -7,6 +7,7 @@ are listed once in the keys' directory.
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from hmac import compare_digest
 from pathlib import Path
@@ -41,6 +42,7 @@ _CONDITIONS = {
     "states": "state = ANY (%s)",
     "tag": "position IN (SELECT position FROM dd_tags WHERE tag = %s)",
     "answer": "coalesce(answer, CASE status WHEN 'failed' THEN 'withheld' END) = %s",
+    "id_part": "strpos(id, %s) > 0",
     "since": "started >= %s",
     "until": "started < %s",
     "updated_since": "updated >= %s",
@@ -104,6 +106,10 @@ def heads_as_json(heads: Mapping[str, Head]) -> str:
 
 def matching(query: Query) -> tuple[str, list[Any]]:
     """The `FROM … WHERE …` of a query's runs, and its values."""
+    if query.newest_per:
+        among, bound = matching(replace(query, newest_per=None))
+        newest = f"SELECT max(position) {among} GROUP BY {query.newest_per}"
+        return f"FROM dd_runs WHERE position IN ({newest})", bound
     conditions = ["true"]
     values: list[Any] = []
     for name, value in vars(query).items():

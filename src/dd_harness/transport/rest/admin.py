@@ -4,8 +4,10 @@ from pydantic import BaseModel, Field
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import BaseRoute
 
+from dd_harness.audit import retention
 from dd_harness.audit.export import MEDIA_TYPES, Export, export
 from dd_harness.base.errors import HarnessError, Refused
+from dd_harness.build import fingerprints
 from dd_harness.domain.principal import Principal
 from dd_harness.ledger.erasure import Erased, Erasure, Reason, deed, erase
 from dd_harness.transport import http
@@ -27,6 +29,12 @@ class Reloaded(BaseModel):
 
 class Rotation(Given):
     reason: Reason | None = None
+
+
+class Loaded(BaseModel):
+    files: dict[str, str] | None = Field(
+        description="A keyed hash of each part. Null where a release is in force, and no files."
+    )
 
 
 class Rotated(BaseModel):
@@ -54,7 +62,7 @@ def routes(site: http.Site) -> list[BaseRoute]:
         refuses=WRITES,
     )
     async def export_runs(caller: Principal, body: Export) -> Response:
-        """The runs that the caller may read, oldest first, as JSONL or CSV. It is recorded."""
+        """The runs that the caller may read, oldest first, as JSONL or CSV: recorded and signed."""
         lines = await export(store, body, caller)
         headers = {"Content-Disposition": f'attachment; filename="runs.{body.format}"'}
         return StreamingResponse(lines, 200, headers, MEDIA_TYPES[body.format])
@@ -71,6 +79,26 @@ def routes(site: http.Site) -> list[BaseRoute]:
         """Ended runs of the caller's tenant, with their other turns, parents and children."""
         lives = harness.replicas.holds if harness.replicas else None
         return await erase(store, site.settings.path("runs"), body, caller, lives=lives)
+
+    @api.route(
+        "POST",
+        "/runs/{id}/cancel",
+        "Cancel a run",
+        who=ADMIN,
+        reply=retention.Cancelled,
+        refuses=[*WRITES, "task-not-found", "task-not-cancelable"],
+    )
+    async def cancel_run(
+        caller: Principal, id: str, body: retention.Cancellation
+    ) -> retention.Cancelled:
+        """Ends the task of any run of the caller's tenant, such as one that blocks an erasure."""
+        return await retention.cancel(harness, id, caller, body.reason)
+
+    @api.route("GET", "/loaded", "Ask which files are loaded", who="public", reply=Loaded)
+    async def get_loaded() -> Loaded:
+        """For `dd-harness check`. The hashes say nothing to anyone without the ledger's keys."""
+        snapshot = harness.snapshot
+        return Loaded(files=None if snapshot.release else await fingerprints(snapshot, store.keys))
 
     @api.route(
         "POST", "/admin/rotate-key", "Rotate the key", who=ADMIN, reply=Rotated, refuses=WRITES
