@@ -13,6 +13,8 @@ SMALL_BYTES = 2**20
 """A body of up to this size takes no room, and so never waits for any."""
 ON_THE_LOOP_BYTES = 2**17
 """Work on so many bytes takes a few milliseconds at most."""
+MAX_PAGE_BYTES = 4 * 2**20
+"""A page ends before the item that would take it past this, unless that is its first."""
 BURST = 64
 """How many events are handled before other calls get their turn."""
 

@@ -14,8 +14,8 @@ class Limits(Section):
     """Calls that may wait for the server, and for any one agent. Beyond it a call gets 503."""
     queue_timeout_s: float = Field(10, gt=0)
     """How long a call may wait in a queue before it gets 503."""
-    max_bytes_in_flight: int = Field(48 * 2**20, ge=2**20)
+    max_bytes_in_flight: int = Field(32 * 2**20, ge=2**20)
     """What A2A requests of over 1 MiB may hold together, and likewise agents' replies. Further
-    ones wait unread: a request for 60 s before it gets 503, and a reply until its deadline."""
+    ones wait unread: a request for 120 s before a 503, and a reply until its deadline."""
     repeat_window_s: float = Field(3600, gt=0, le=10**9)
     """How long after a run has ended the same message is answered by that run."""

@@ -6,9 +6,8 @@ reads a run, so no other code meets the stored form.
 """
 
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
-from itertools import islice
 from typing import Any, NamedTuple
 
 import orjson
@@ -163,25 +162,24 @@ def _repeats(
 
     The envelope comes first and keeps all of its own, so that it reads as the caller got it.
     """
-    found = []
-
-    def visit(value: Any, path: Path) -> Iterator[None]:
-        yield
-        form: str | bytes = value if isinstance(value, str) else b""
-        if path[-1] in _DOCUMENTS and isinstance(value, dict | list):
-            form = orjson.dumps(value)
-        if len(form) >= LARGE:
-            if form in held and path[0] != "envelope":
-                found.append((path, *held[form]))
-                return
-            held.setdefault(form, (version, path))
-        if isinstance(value, dict | list) and len(value) <= 100:
-            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                yield from visit(item, (*path, key))
-
-    for key in ("envelope", "run", "held", "reply"):
-        for _ in islice(visit(body.get(key), (key,)), MAX_PLACES):
-            pass
+    found: list[tuple[Path, int, Path]] = []
+    for top in ("envelope", "run", "held", "reply"):
+        unseen: list[tuple[Any, Path]] = [(body.get(top), (top,))]
+        for _ in range(MAX_PLACES):
+            if not unseen:
+                break
+            value, path = unseen.pop()
+            form: str | bytes = value if isinstance(value, str) else b""
+            if path[-1] in _DOCUMENTS and isinstance(value, dict | list):
+                form = orjson.dumps(value)
+            if len(form) >= LARGE:
+                if form in held and top != "envelope":
+                    found.append((path, *held[form]))
+                    continue
+                held.setdefault(form, (version, path))
+            if isinstance(value, dict | list) and len(value) <= 100:
+                items = value.items() if isinstance(value, dict) else enumerate(value)
+                unseen += reversed([(item, (*path, key)) for key, item in items])
     return found
 
 

@@ -29,7 +29,7 @@ _METHODS = {
     if (method := dialect.method(operation))
 }
 _SAID_IN_HTTP = frozenset({403, 408, 413, 429, 503})
-ROOM_WAIT_S = 60
+ROOM_WAIT_S = 120
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from starlette.responses import Response
 from dd_harness.base.clock import stamp
 from dd_harness.base.errors import Refused
 from dd_harness.base.problems import PROBLEMS
-from dd_harness.base.room import aside, size_of, weigh
+from dd_harness.base.room import MAX_PAGE_BYTES, aside, size_of, weigh
 from dd_harness.conductor.harness import Harness
 from dd_harness.conductor.run import Update, Watcher
 from dd_harness.conductor.snapshot import Snapshot
@@ -140,8 +140,6 @@ async def _card(snapshot: Snapshot, name: str) -> Card | None:
 
 
 MAX_PAGE = 100
-MAX_PAGE_BYTES = 4 * 2**20
-"""A page of tasks ends before the one that would take it past this, unless that is its first."""
 FIRST_EVENT_S = 0.5
 """How long `returnImmediately` waits to learn whether a plain agent makes a task at all."""
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from itertools import islice
+from itertools import accumulate, islice
 
 from pydantic import BaseModel, Field
 from starlette.routing import BaseRoute
@@ -10,6 +10,7 @@ from starlette.routing import BaseRoute
 from dd_harness.audit.source_changes import Kind, changes
 from dd_harness.base.clock import now
 from dd_harness.base.errors import Refused
+from dd_harness.base.room import MAX_PAGE_BYTES, size_of
 from dd_harness.domain.principal import Principal
 from dd_harness.ledger.listing import MAX_PAGE, Name
 from dd_harness.ledger.view import OVERSEERS
@@ -86,7 +87,7 @@ def routes(site: http.Site) -> list[BaseRoute]:
         refuses=["overloaded"],
     )
     async def find_records(caller: Principal, id: str, query: RecordSearch) -> Records:
-        """The id is a snapshot ref."""
+        """The id is a snapshot ref. There are fewer than `limit` where more would pass 4 MiB."""
         return await asyncio.to_thread(_records, named(caller, id), id, query)
 
     @api.route("GET", f"{one}/changes", "Compare two versions", who=OVERSEERS, reply=RecordChanges)
@@ -121,7 +122,8 @@ def _records(source: Source, ref: str, search: RecordSearch) -> Records:
                 snapshot_ref=ref,
                 content=r.content,
             )
-            for r in found
+            for r, size in zip(found, accumulate(size_of(r.content) for r in found), strict=True)
+            if size <= MAX_PAGE_BYTES or r is found[0]
         ]
     )
 
