@@ -1,5 +1,6 @@
 """Chromium, kept off the network, and a person at the workbench."""
 
+import copy
 import os
 import shutil
 from contextlib import contextmanager
@@ -99,3 +100,11 @@ class Visitor:
 
     def scrolls_sideways(self):
         return self.page.evaluate("document.documentElement.scrollWidth > innerWidth")
+
+
+def another_tab(visitor):
+    tab = copy.copy(visitor)
+    tab.page = visitor.context.new_page()
+    tab.main = tab.page.locator("main")
+    tab.page.on("pageerror", lambda error: tab.faults.append(str(error)))
+    return tab

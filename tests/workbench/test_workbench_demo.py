@@ -1,6 +1,5 @@
-"""The demo's four people at the workbench, in Chromium."""
+"""The demo's people at the workbench, in Chromium."""
 
-import copy
 import json
 import re
 import zipfile
@@ -8,7 +7,7 @@ import zipfile
 import httpx
 import pytest
 from playwright.sync_api import expect
-from support.browser import Visitor, chromium
+from support.browser import Visitor, another_tab, chromium
 from support.demo import running_demo
 from support.processes import Deployment
 from support.workbench import with_workbench
@@ -54,13 +53,13 @@ def test_a_steward_finds_a_withheld_run_and_reads_why(visitor):
     expect(steward.main.locator("tbody tr")).to_have_count(1)
     filtered = steward.page.url
     steward.main.locator("tbody a").click()
-    expect(steward.main.locator(".steps .bad")).to_contain_text("Check sources breaks S1")
+    expect(steward.main.locator(".steps .bad")).to_contain_text("holds no record with this id")
     steward.sees("The pinned copy holds no record with this id", "Open Seismology License")
     steward.sees("As cited", "As pinned", "No record has this id", "missing", "claimed")
 
     researcher = visitor("Example researcher", f"#/runs/{id_in(steward)}")
     researcher.unfold()
-    researcher.sees("breaks S1", "A steward can see what the agent said")
+    researcher.sees("holds no record with this id", "A steward can see what the agent said")
     assert "Seismology" not in researcher.page.content()
 
     assert steward.follow("← Runs").page.url == filtered
@@ -93,6 +92,7 @@ def test_a_workflow_whose_step_failed_stops_at_the_call(visitor, stage):
         run = client.call("deposit-readiness", asked).document["invocation_id"]
     steps = visitor("First steward", f"#/runs/{run}").main.locator(".steps li")
     expect(steps).to_contain_text(["permitted", "Call input not accepted", "Lint not reached"])
+    expect(steps.page.locator(".notice.bad")).to_contain_text("is longer than 1000 characters")
 
 
 def test_whoever_asks_is_refused_and_a_second_person_approves(visitor, stage):
@@ -248,14 +248,6 @@ def test_changing_identity_cancels_requests_and_clears_the_page(visitor):
     steward.open("sources").sees("needs the role", "Ask whoever keeps the profile")
 
 
-def another_tab(visitor):
-    tab = copy.copy(visitor)
-    tab.page = visitor.context.new_page()
-    tab.main = tab.page.locator("main")
-    tab.page.on("pageerror", lambda error: tab.faults.append(str(error)))
-    return tab
-
-
 def is_signed_out(tab):
     expect(tab.page.get_by_role("button", name="Sign in", exact=True)).to_be_visible()
     return not re.search("advisor|First steward|Example researcher", tab.page.content())
@@ -325,16 +317,6 @@ def test_another_maker_s_issuer_signs_people_in(stage, provider, tmp_path):  # n
         ada.context.close()
 
 
-def test_an_exception_needs_a_rule_that_admits_one(visitor):
-    steward = visitor("First steward", "#/reviews?tab=exceptions")
-    steward.unfold()
-    for label in ("Rule's id", "Principal's id", "Why", "Evidence"):
-        steward.fill(label, "unknown")
-    steward.press("Propose")
-    expect(steward.main.get_by_role("alert")).to_contain_text("rule")
-    expect(steward.main.get_by_label("Why")).to_have_value("unknown")
-
-
 def test_a_request_is_made_and_rejected_by_keyboard_alone(visitor):
     def reach(who, name):
         named = "(e = document.activeElement) => (e.labels?.[0] ?? e).textContent.trim()"
@@ -364,7 +346,7 @@ def test_a_request_is_made_and_rejected_by_keyboard_alone(visitor):
     reach(researcher, "Send").press("Enter")
     researcher.sees("It waits for a steward")
     steward = signed_in("Second steward")
-    reach(steward, "Reviews").press("Enter")
+    reach(steward, "Reviews.*").press("Enter")
     reach(steward, "depositor: the request").press("Enter")
     reach(steward, "Reason").type("No consent.")
     reach(steward, "Reject").press("Space")

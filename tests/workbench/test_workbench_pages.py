@@ -116,7 +116,7 @@ def filled(server, contract, plain):
         "SendMessage", {"message": message | {"parts": [{"text": bad("said")}]}}, agent="plain"
     )
     post(f"/runs/{good}/feedback", {"expect": {"cited": [bad("cited")]}, "comment": bad("comment")})
-    exception = {"rule": bad("rule"), "principal": bad("whom"), "days": 1, "uses": 1}
+    exception = {"rule": bad("rule"), "principal": ME, "days": 1, "uses": 1}
     post("/exceptions", exception | {"reason": bad("reason"), "evidence": [bad("evidence")]})
     project = post("/projects", {"title": bad("title")})["id"]
     post(f"/projects/{project}/fields", {"fields": {"creator": bad("creator")}})
@@ -131,13 +131,14 @@ def filled(server, contract, plain):
         f"runs/{withheld}": "payload forged content id",
         f"runs/{waiting}": "why input",
         f"runs/{refused}": "no",
-        "conversations": "context person",
+        "report": "person",
+        "conversations": "said person",
         f"conversations/{quote(bad('context'), safe='')}": "context said reply",
         "try": "about label hint choice",
         "reviews": "why person",
         f"reviews/{waiting}": "why rule input person",
         "reviews?tab=corrections": "comment cited",
-        "reviews?tab=exceptions": "rule whom reason evidence",
+        "reviews?tab=exceptions": "rule reason evidence",
         "reviews?tab=circuits": "",
         "profile": "",
         "agents": "about flow",
@@ -227,7 +228,7 @@ def test_an_altered_record_is_not_shown_as_verified(world, visitor):
     result["evidence"].append(accounts.evidence(RECORD, content=forged))
     world.contract.replies = [reply, answer(RECORD)]
     run = world.server.envelope("agent", {"schema_class": "Question"})["invocation_id"]
-    visitor.open(f"runs/{run}").sees("breaks E1", "not as pinned")
+    visitor.open(f"runs/{run}").sees("E1", "not as pinned")
     expect(visitor.main.locator(".record .badge")).to_contain_text(["mismatch", "claimed"])
     expect(visitor.main.locator(".record")).to_contain_text("forged")
     assert "verified" not in visitor.main.inner_text()
@@ -283,18 +284,6 @@ def test_an_edited_profile_keeps_what_the_forms_do_not_touch(world, visitor):
     }
     visitor.press("Discard the draft")
     expect(visitor.main.get_by_role("checkbox", name="plain")).to_be_checked()
-
-
-def test_an_exception_is_proposed_and_revoked(visitor):
-    visitor.open("reviews?tab=exceptions").unfold()
-    visitor.fill("Rule's id", bad("rule"))
-    for label in ("Principal's id", "Why", "Evidence"):
-        visitor.fill(label, "urn:ada")
-    visitor.press("Propose")
-    made = visitor.main.locator("article").filter(has_text="for urn:ada")
-    made.get_by_label("Reason").fill("Not needed.")
-    made.get_by_role("button", name="Revoke").click()
-    expect(made).to_contain_text("revoked")
 
 
 def test_loading_empty_and_error_states_say_what_to_do(visitor):

@@ -162,7 +162,7 @@ def demo(
             raise typer.Exit(1)
         if serve:
             print(f"\nServing on {url} until Ctrl-C. Try:")
-            print(f"  {url}/workbench/ in a browser, as a researcher, a steward or a publisher")
+            print(f"  {url}/workbench/ in a browser, as researcher, steward, publisher or auditor")
             print(f"  {program('dd-harness')} call licence-advisor --text GPLv3+ --url {url}")
             print(f"  {program('dd-harness')} call helpdesk --text 'Delete ds-3' --url {url}")
             print(f"  {program('dd-harness')} runs list --config {folder}/harness.yaml", flush=True)

@@ -39,6 +39,11 @@ class Fault:
         return root + pointer(self.path, public)
 
 
+def _brief(message: str) -> str:
+    """Without its middle, since the value comes first and what is wrong with it last."""
+    return message if len(message) <= 200 else f"{message[:80]}…{message[-119:]}"
+
+
 class Schema:
     def __init__(self, schema: Json | bool) -> None:
         # A remote `$ref` is an error, and no pattern may backtrack long enough to stall the server.
@@ -62,7 +67,7 @@ class Schema:
         if self._validator.is_valid(document):
             return []
         return [
-            Fault(tuple(e.instance_path), str(["schema", *e.schema_path][-1]), e.message[:200])
+            Fault(tuple(e.instance_path), str(["schema", *e.schema_path][-1]), _brief(e.message))
             for e in itertools.islice(self._validator.iter_errors(document), MAX_FAULTS)
         ]
 

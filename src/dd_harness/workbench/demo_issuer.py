@@ -1,4 +1,4 @@
-"""An OpenID provider for `dd-harness demo`, where anyone may be any of four people.
+"""An OpenID provider for `dd-harness demo`, where anyone may be any of five people.
 
 Only the demo starts it, on loopback. No setting or option of `serve` leads here.
 """
@@ -31,6 +31,7 @@ PEOPLE = {
     ),
     "second-steward": ("Second steward", ["steward"], "Decides what the first steward asked for."),
     "publisher": ("Example publisher", ["publisher"], "Publishes what a steward has proposed."),
+    "auditor": ("Example auditor", ["auditor"], "Reads every run and the report. Decides nothing."),
 }
 TOKEN_S = 8 * 3600
 CODE_S = 60

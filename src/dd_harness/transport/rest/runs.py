@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute
 
-from dd_harness.audit import conversations, report
+from dd_harness.audit import conversations, report, report_page
 from dd_harness.audit.figures import Figures, figures
 from dd_harness.base.errors import Refused
 from dd_harness.domain.principal import Principal
@@ -29,6 +29,10 @@ class Withheld(BaseModel):
     claims: list[dict[str, Any]] = Field([], description="Its sentences, with their verdicts.")
     found: dict[str, Any] | None = Field(None, description="The particulars of a failure.")
     late: list[dict[str, Any]] = Field(description="Answers that came after the run had ended.")
+
+
+class ReportAsked(report.Period):
+    format: Literal["json", "csv", "html"] = Field("json", description="The last two are files.")
 
 
 def routes(site: http.Site) -> list[BaseRoute]:
@@ -66,10 +70,16 @@ def routes(site: http.Site) -> list[BaseRoute]:
         return withheld
 
     @api.route("GET", "/report", "Report on a period", who="principal", reply=report.Report)
-    async def get_report(caller: Principal, query: report.Period) -> Json:
+    async def get_report(caller: Principal, query: ReportAsked) -> Json | Response:
         """Of the caller's own runs or, for an auditor or a steward, their tenant's."""
         await site.harness.refusals.write()
-        return await report.report(store, caller, query)
+        period = report.Period(since=query.since, until=query.until)
+        made = await report.report(store, caller, period)
+        if query.format == "json":
+            return made
+        write = report_page.as_csv if query.format == "csv" else report_page.as_html
+        headers = {"Content-Disposition": f'attachment; filename="report.{query.format}"'}
+        return Response(write(made), 200, headers, f"text/{query.format}")
 
     @api.route(
         "GET",

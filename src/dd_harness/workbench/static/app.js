@@ -2,6 +2,7 @@
 import { Empty, Notice, Page } from "./parts/basics.js";
 import { Action } from "./parts/forms.js";
 import { Failure, Loaded, useLoad } from "./parts/loading.js";
+import { howMany, useWaiting } from "./parts/waiting.js";
 import { link, useRoute } from "./router.js";
 import { begin, signIn, signOut, whenSignedOutElsewhere } from "./session.js";
 import { html, render, useEffect, useErrorBoundary, useRef, useState } from "./view.js";
@@ -10,6 +11,7 @@ import { html, render, useEffect, useErrorBoundary, useRef, useState } from "./v
 const PAGES = {
   overview: { name: "Overview" },
   runs: { name: "Runs", one: "run" },
+  report: { name: "Report" },
   conversations: { name: "Conversations" },
   try: { name: "Try an agent" },
   reviews: { name: "Reviews", one: "review", opens: "Decide" },
@@ -28,7 +30,12 @@ const Brand = () => html`
   </div>
 `;
 
-function Shown({ route, me }) {
+function Count({ of = [], page }) {
+  const own = of.filter((queue) => queue.page === page);
+  return own.length > 0 && html`<span class="badge warn">${howMany(own)} waiting</span>`;
+}
+
+function Shown({ route, me, waiting }) {
   const [error, retry] = useErrorBoundary();
   const known = Object.hasOwn(PAGES, route.page);
   const file = (known && route.id && PAGES[route.page].one) || route.page;
@@ -51,13 +58,14 @@ function Shown({ route, me }) {
   // A browser does not ask again for a module that it failed to load.
   return html`
     <${Loaded} from=${{ ...module, reload: () => location.reload() }}>
-      ${({ default: Content }) => html`<${Content} id=${route.id} query=${route.query} me=${me} />`}
+      ${({ default: Content }) => html`<${Content} id=${route.id} query=${route.query} me=${me} waiting=${waiting} />`}
     <//>
   `;
 }
 
 function Frame({ me }) {
   const route = useRoute();
+  const waiting = useWaiting(me);
   const [menu, setMenu] = useState(false);
   const [main, before] = [useRef(), useRef()];
   const place = `${route.page}/${route.id}`;
@@ -85,7 +93,9 @@ function Frame({ me }) {
                   opens &&
                   html`<span class="group">${opens}</span>`
                 }
-                <a href=${link(page)} aria-current=${page === route.page && "page"}>${name}</a>
+                <a href=${link(page)} aria-current=${page === route.page && "page"}>
+                  ${name} <${Count} of=${waiting} page=${page} />
+                </a>
               `,
             )}
         </nav>
@@ -105,7 +115,7 @@ function Frame({ me }) {
           }
         </div>
       </header>
-      <main ref=${main} tabindex="-1"><${Shown} key=${place} route=${route} me=${me} /></main>
+      <main ref=${main} tabindex="-1"><${Shown} key=${place} route=${route} me=${me} waiting=${waiting} /></main>
     </div>
   `;
 }

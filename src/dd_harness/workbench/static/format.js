@@ -18,11 +18,28 @@ export function size(bytes) {
   return `${+(bytes / 1000 ** power).toFixed(1)} ${["B", "kB", "MB", "GB", "TB"][power]}`;
 }
 
+const AMOUNT = new Intl.NumberFormat(undefined, {
+  maximumFractionDigits: 2,
+  maximumSignificantDigits: 4,
+  roundingPriority: "morePrecision",
+});
+
 /** Amounts by currency. They are never added together. */
 export const money = (cost) =>
   Object.entries(cost)
-    .map(([currency, amount]) => `${+Number(amount).toPrecision(4)} ${currency}`)
+    .map(([currency, amount]) => `${AMOUNT.format(amount)} ${currency}`)
     .join(" + ");
+
+/** Of a report's totals. What was not metered is unknown, and never nought. */
+export function cost({ cost, unpriced_runs, unmetered_runs }) {
+  if (!cost) return "unknown";
+  return money(cost) ? `${unpriced_runs || unmetered_runs ? "at least " : ""}${money(cost)}` : "0";
+}
+
+export const tokens = ({ input_tokens: read, output_tokens: written, unmetered_runs }) =>
+  read == null
+    ? "unknown"
+    : `${unmetered_runs ? "at least " : ""}${number(read)} in, ${number(written)} out`;
 
 /** Milliseconds since 1970, with the fraction that Date drops. */
 export const instant = (stamp) =>

@@ -1,45 +1,12 @@
 import { at } from "../api.js";
-import { number } from "../format.js";
-import { Input, Said } from "../parts/answer.js";
-import { Card, Outcome, Page, RunLink, Table, When, Who } from "../parts/basics.js";
-import { Loaded, Paged, useGet } from "../parts/loading.js";
+import { number, short } from "../format.js";
+import { Card, Outcome, Page, Table, When, Who } from "../parts/basics.js";
+import { Paged } from "../parts/loading.js";
+import { Turn } from "../parts/turn.js";
 import { link } from "../router.js";
 import { html } from "../view.js";
 
 const TURNS = 20;
-
-function Turn({ summary }) {
-  const run = useGet(at`runs/${summary.invocation_id}`);
-  return html`
-    <${Loaded} from=${run}>
-      ${({ request, envelope, reply, erased }) => html`
-        <article class="card asked">
-          <p class="quiet small">
-            <${Who} is=${summary.acting_for} />
-            ${" "}·${" "}
-            <${When} at=${summary.started} />
-          </p>
-          ${
-            request &&
-            html`<${Input} request=${request} />`
-          }
-        </article>
-        <article class="card answered">
-          <p class="quiet small">
-            ${summary.agent_id} ·${" "}
-            <${RunLink} id=${summary.invocation_id} />${" "}
-            <${Outcome} ...${summary} />
-          </p>
-          ${
-            envelope
-              ? html`<${Said} envelope=${envelope} reply=${reply} />`
-              : !erased && "It has not answered yet."
-          }
-        </article>
-      `}
-    <//>
-  `;
-}
 
 function address({ context_id, last: { acting_for: who } }) {
   return link("conversations", context_id, {
@@ -89,7 +56,10 @@ export default function Conversations({ id, query: { principal, app } }) {
               columns=${{
                 Conversation: (one) =>
                   one.context_id
-                    ? html`<a class="mono" href=${address(one)}>${one.context_id}</a>`
+                    ? html`
+                        <a class="text" href=${address(one)}>${one.title ?? one.last.agent_id}</a>${" "}
+                        <span class="mono quiet" title=${one.context_id}>${short(one.context_id)}</span>
+                      `
                     : "erased",
                 With: (one) => html`<${Who} is=${one.last.acting_for} />`,
                 "Last run": (one) => html`

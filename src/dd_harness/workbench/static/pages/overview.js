@@ -1,8 +1,9 @@
 import { get, save } from "../api.js";
-import { count, duration, moment, money, number } from "../format.js";
-import { Badge, Card, Empty, Facts, More, Page, Table, Tabs, When } from "../parts/basics.js";
+import { cost, count, duration, moment, number, tokens } from "../format.js";
+import { Badge, Card, Empty, Facts, Figure, More, Page, Table, Tabs, When } from "../parts/basics.js";
 import { Action } from "../parts/forms.js";
 import { Loaded, useGet } from "../parts/loading.js";
+import { howMany } from "../parts/waiting.js";
 import { link } from "../router.js";
 import { html } from "../view.js";
 import { STATUSES } from "../vocabulary.js";
@@ -13,19 +14,6 @@ const OUTCOMES = [...STATUSES, "working"];
 const sum = (values) => values.reduce((a, b) => a + b, 0);
 const total = (bucket) => sum(Object.values(bucket.counts));
 const filter = (outcome) => (outcome === "working" ? { state: outcome } : { status: outcome });
-
-function cost({ cost, unpriced, unmetered_runs }) {
-  if (!cost) return "unknown";
-  return money(cost) ? `${unpriced || unmetered_runs ? "at least " : ""}${money(cost)}` : "–";
-}
-
-const metered = ({ model_calls, unmetered_runs }) =>
-  [
-    model_calls != null && count(model_calls, "model call"),
-    unmetered_runs && count(unmetered_runs, "unmetered run"),
-  ]
-    .filter(Boolean)
-    .join(" and ");
 
 /** Every bucket of the period. The server sends only those that hold a run. */
 function everyBucket({ buckets, bucket_s, bucket_count }) {
@@ -142,21 +130,7 @@ function Health({ sampled }) {
   `;
 }
 
-const Figure = ({ name, value, href, children }) => html`
-  <div class="card figure">
-    <span class="quiet">
-      ${
-        href
-          ? html`<a href=${href}>${name}</a>`
-          : name
-      }
-    </span>
-    <strong>${value}</strong>
-    <span class="quiet small">${children}</span>
-  </div>
-`;
-
-export default function Overview({ query, me }) {
+export default function Overview({ query, me, waiting }) {
   const period = Object.hasOwn(PERIODS, query.period) ? query.period : "day";
   const figures = useGet("overview", { period });
   const tabs = Object.entries(PERIODS).map(([id, name]) => ({
@@ -184,26 +158,27 @@ export default function Overview({ query, me }) {
                 value=${number(runs)}
                 href=${link("runs", null, { since: buckets[0].since })}
               >
-                ${number(sum(buckets.map(({ counts }) => counts.failed ?? 0)))} refused,
-                withheld or failed
+                ${number(data.total.refused)} refused,${" "}
+                <a href=${link("runs", null, { withheld: true, since: buckets[0].since })}>
+                  ${number(data.total.withheld)} withheld
+                </a>
               <//>
-              <${Figure}
-                name="Waiting for a steward"
-                value=${number(data.waiting)}
-                href=${link("reviews")}
-              >
-                now
+              <${Figure} name="Waiting for a person" value=${waiting ? howMany(waiting) : "–"}>
+                ${waiting?.map(
+                  ({ noun, some, more, href }, position) =>
+                    html`${position > 0 && ", "}<a href=${href}>${more && "over "}${count(some, noun)}</a>`,
+                )}
               <//>
               <${Figure} name="Median latency" value=${duration(sample.median_ms)}>
                 p95 ${duration(sample.p95_ms)} ${among}
               <//>
-              <${Figure} name="Model cost" value=${cost(sample)}>
-                ${metered(sample)} ${among}
+              <${Figure} name="Model cost" value=${cost(data.total)} href=${link("report")}>
+                Tokens: ${tokens(data.total)}
               <//>
             </div>
             <${Card} title="Runs by outcome"><${Chart} buckets=${buckets} /><//>
             <div class="mostly">
-              <${Card} title="Agents" aside=${among}><${Health} sampled=${data.agents} /><//>
+              <${Card} title="Agents" aside="Faults and times ${among}"><${Health} sampled=${data.agents} /><//>
               <${Card} title="Ledger">
                 <${Facts}
                   of=${{

@@ -1,11 +1,12 @@
 import { at, post } from "../api.js";
-import { sentence, short, words } from "../format.js";
-import { Input } from "../parts/answer.js";
+import { count, sentence, short, words } from "../format.js";
+import { Input, Message } from "../parts/answer.js";
 import {
   Badge,
   Card,
   Facts,
   List,
+  More,
   Notice,
   Outcome,
   Page,
@@ -16,6 +17,8 @@ import {
 import { Claims } from "../parts/claims.js";
 import { Action, Decide } from "../parts/forms.js";
 import { Loaded, useGet } from "../parts/loading.js";
+import { Speech } from "../parts/speech.js";
+import { Answered, Asked } from "../parts/turn.js";
 import { Value } from "../parts/value.js";
 import { link } from "../router.js";
 import { html } from "../view.js";
@@ -36,15 +39,36 @@ function Parent({ id }) {
   return html`${name && `${name}, run `}<${RunLink} id=${id} />`;
 }
 
-function Decision({ review, me, reload }) {
+const Answer = ({ outcome, payload, claims }) => html`
+  ${outcome?.statement && html`<p class="text">${outcome.statement}</p>`}
+  ${
+    payload?.schema_class === "Message"
+      ? html`<${Message} payload=${payload} claims=${claims} />`
+      : payload && html`<${Value} of=${payload} without=${["schema_class"]} />`
+  }
+`;
+
+function Earlier({ turn: { invocation_id: id, asked, answered } }) {
+  const request = Array.isArray(asked) ? { message: { parts: asked } } : { input: asked };
+  return html`
+    <${Asked} about="Asked">${asked ? html`<${Input} request=${request} />` : "The run was erased."}<//>
+    <${Answered} about=${html`Run <${RunLink} id=${id} />`}>
+      ${
+        Array.isArray(answered)
+          ? html`<${Speech} messages=${[{ parts: answered }]} />`
+          : answered
+            ? html`<${Answer} ...${answered} />`
+            : "It has no answer."
+      }
+    <//>
+  `;
+}
+
+function Decision({ review, me }) {
   const path = at`reviews/${review.invocation_id}`;
-  // With these two, a referral or a change that came after this page was read is not decided unseen.
+  // The form is keyed by these two, so a reason typed for one thing never decides another.
   const { asked_at, accept } = review;
-  const decide = (body) =>
-    post(path, { ...body, asked_at, accept }).then(reload, (error) => {
-      reload();
-      throw error;
-    });
+  const decide = (body) => post(path, { ...body, asked_at, accept });
   const claimed = me.made(review.claimed_by);
   if (review.why_not) {
     return html`
@@ -64,13 +88,13 @@ function Decision({ review, me, reload }) {
       `
     }
     <${Decide}
-      key=${review.asked_at}
+      key="${asked_at} ${accept}"
       buttons=${{ approve: "Approve", reject: "Reject" }}
       act=${decide}
       hint="It is recorded, and the requester can read it."
     />
     <div class="row quiet">
-      <${Action} act=${() => post(`${path}/${claimed ? "release" : "claim"}`).then(reload)}>
+      <${Action} act=${() => post(`${path}/${claimed ? "release" : "claim"}`)}>
         ${claimed ? "Give up the claim" : "Claim"}
       <//>
       A claim keeps other stewards off it for 30 minutes.
@@ -78,11 +102,20 @@ function Decision({ review, me, reload }) {
   `;
 }
 
-function Content({ review, me, reload }) {
+function Content({ review, me }) {
   const { input, parts, held, assessment, decisions, tool_of, led_by } = review;
   const waiting = review.review === "waiting";
   const { claims, claims_check, ...result } = held ?? {};
+  const { earlier, earlier_omitted: omitted } = review;
   return html`
+    ${
+      earlier.length > 0 &&
+      html`
+        <${Card} title="The turns before" aside=${omitted > 0 && `after ${count(omitted, "older turn")}`}>
+          ${earlier.map((turn) => html`<${Earlier} key=${turn.invocation_id} turn=${turn} />`)}
+        <//>
+      `
+    }
     <div class="halves">
       <div class="stack">
         <${Card} title="What is asked" aside=${tool_of ? "a tool call" : input?.schema_class}>
@@ -137,7 +170,8 @@ function Content({ review, me, reload }) {
             "Changed since approval": review.changed.map(words).join(", "),
             Run: html`
               <${RunLink} id=${review.invocation_id} />${" "}
-              <${Outcome} state=${review.state} problem=${review.problem} />
+              <${Outcome} state=${review.state} />${" "}
+              <span class="quiet">${words(review.problem ?? "")}</span>
             `,
           }}
         />
@@ -159,7 +193,15 @@ function Content({ review, me, reload }) {
       held &&
       html`
         <${Card} title="The held result" aside="The requester sees it only after approval.">
-          <${Value} of=${result} />
+          <${Answer} ...${held} />
+          ${
+            held.messages?.length > 0 &&
+            html`
+              <h3>Said on the way</h3>
+              <${Speech} messages=${held.messages} />
+            `
+          }
+          <${More} title="All of it, with its evidence"><${Value} of=${result} /><//>
         <//>
         <${Claims} claims=${claims} evidence=${held.evidence} check=${claims_check} />
       `
@@ -191,7 +233,7 @@ function Content({ review, me, reload }) {
       )}
       ${
         waiting
-          ? html`<${Decision} review=${review} me=${me} reload=${reload} />`
+          ? html`<${Decision} review=${review} me=${me} />`
           : !decisions.length &&
             html`<p>Nobody decided: it is ${review.review}.</p>`
       }
@@ -214,7 +256,7 @@ export default function Review({ id, me }) {
       }
     >
       <${Loaded} from=${review}>
-        ${(data) => html`<${Content} review=${data} me=${me} reload=${review.reload} />`}
+        ${(data) => html`<${Content} review=${data} me=${me} />`}
       <//>
     <//>
   `;

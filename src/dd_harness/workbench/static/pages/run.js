@@ -4,10 +4,9 @@ import {
   Answer,
   Findings,
   Input,
-  ReviewLinks,
   Said,
-  slugOf,
-  WhyNot,
+  Unanswered,
+  Waits,
   Withheld,
 } from "../parts/answer.js";
 import {
@@ -95,7 +94,8 @@ function Particulars({ run }) {
   `;
 }
 
-function Judgements({ envelope: { checks, reviews = [], redactions, invocation_id } }) {
+function Judgements({ run: { envelope, decisions: reviews } }) {
+  const { checks, redactions, invocation_id } = envelope;
   const others = Object.entries({ rules: checks.rules, guards: checks.guards, redactions }).filter(
     ([, some]) => some,
   );
@@ -112,6 +112,7 @@ function Judgements({ envelope: { checks, reviews = [], redactions, invocation_i
         (review) => html`
           <p>
             <${Badge} word=${review.decision === "approve" ? "approved" : "rejected"} />${" "}
+            ${review.by && html`by <${Who} is=${review.by} />:${" "}`}
             <span class="text">${review.reason}</span>
           </p>
         `,
@@ -166,18 +167,19 @@ function Content({ run, me }) {
       html`<${Steps} run=${run} />`
     }
     ${
+      run.state === "canceled" &&
+      envelope &&
+      !envelope.problem &&
+      html`<${Notice} title="The task was cancelled">The agent had asked for more, and takes no reply now.<//>`
+    }
+    ${
       envelope?.problem &&
-      html`<${WhyNot} problem=${envelope.problem} />`
+      html`<${Unanswered} run=${run} />`
     }
     ${
       run.state === "waiting" &&
       envelope &&
-      html`
-        <${Notice} tone="warn" title="It waits for a steward">
-          ${envelope?.outcome.statement}${" "}
-          <${ReviewLinks} envelope=${envelope} />
-        <//>
-      `
+      html`<${Waits} envelope=${envelope} />`
     }
     ${
       findings.length > 0 &&
@@ -210,15 +212,15 @@ function Content({ run, me }) {
       !envelope.problem &&
       run.state !== "waiting" &&
       (run.request?.tool_of
-        ? html`<${Card} title="The tool's result"><${Said} envelope=${envelope} reply=${run.reply} /><//>`
-        : html`<${Answer} envelope=${envelope} reply=${run.reply} />`)
+        ? html`<${Card} title="The tool's result"><${Said} run=${run} /><//>`
+        : html`<${Answer} run=${run} />`)
     }
     ${
       envelope &&
       html`
         <${Calls} run=${run} />
         <${Card} title="Trace"><${Waterfall} run=${run} /><//>
-        <${Judgements} envelope=${envelope} />
+        <${Judgements} run=${run} />
       `
     }
     ${
@@ -266,19 +268,15 @@ export default function Run({ id, query, me }) {
   const about =
     run &&
     html`
-      <${Outcome}
-        state=${run.state}
-        status=${run.envelope?.outcome.status}
-        problem=${slugOf(run.envelope)}
-      />
+      <${Outcome} ...${run} status=${run.envelope?.outcome.status} />
       ${" "}${run.agent_id} ·${" "}
       <${When} at=${run.started} />
     `;
   const actions =
     run?.receipt &&
     html`
-      <${Action} act=${() => save(`${id}.receipt.jws`, run.receipt)}>Download receipt<//>
-      <${Action} act=${() => download(`${id}.crate.zip`, at`runs/${id}/crate`)}>Download crate<//>
+      <${Action} act=${() => save(`${run.invocation_id}.receipt.jws`, run.receipt)}>Download receipt<//>
+      <${Action} act=${() => download(`${run.invocation_id}.crate.zip`, at`runs/${id}/crate`)}>Download crate<//>
     `;
   return html`
     <${Page}

@@ -1,6 +1,6 @@
 import { download } from "../api.js";
 import { Card, Page } from "../parts/basics.js";
-import { Action, Field, Form } from "../parts/forms.js";
+import { Field, Form } from "../parts/forms.js";
 import { Paged, useGet } from "../parts/loading.js";
 import { RunTable } from "../parts/run-table.js";
 import { go, link } from "../router.js";
@@ -8,7 +8,9 @@ import { html } from "../view.js";
 import { STATES, STATUSES } from "../vocabulary.js";
 
 const FILTERS = [
+  "run",
   "agent",
+  "withheld",
   "status",
   "state",
   "principal",
@@ -18,7 +20,7 @@ const FILTERS = [
   "since",
   "until",
 ];
-const RUN_ID = /^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$/i;
+const BUTTONS = { filter: "Filter", export: "Export as CSV" };
 
 const anyOf = (values) => ({
   "": "any",
@@ -41,30 +43,19 @@ export default function Runs({ query, me }) {
   );
   const filtered = Object.keys(filters).length > 0;
   const agents = useGet("api/harnesses").data?.items.filter((item) => item.kind !== "gate") ?? [];
-  function apply({ since, until, source, ...chosen }) {
-    if (RUN_ID.test(source.trim())) return go(link("runs", source.trim().toLowerCase()));
-    go(
-      link("runs", null, {
-        ...filters,
-        ...chosen,
-        source: source.trim(),
-        since: inUtc(since),
-        until: inUtc(until),
-      }),
-    );
+  async function apply({ since, until, content, ...chosen }, button) {
+    const typed = Object.entries({ ...chosen, since: inUtc(since), until: inUtc(until) })
+      .map(([name, value]) => [name, value.trim()])
+      .filter(([, value]) => value);
+    const wanted = { ...Object.fromEntries(typed), withheld: chosen.withheld && true };
+    go(link("runs", null, wanted));
+    if (button !== "export") return;
+    await download("runs.csv", "exports", { ...wanted, content: Boolean(content), format: "csv" });
   }
-  const actions = html`
-    ${
-      filtered &&
-      html`<a class="button" href=${link("runs")}>Clear the filter</a>`
-    }
-    <${Action}
-      busy="Exporting…"
-      act=${() => download("runs.csv", "exports", { ...filters, format: "csv" })}
-    >
-      Export as CSV
-    <//>
-  `;
+  // A filter that only a link sets gets its field too, so that none is on unseen.
+  const field = (label, name, offered) =>
+    (offered || query[name]) && html`<${Field} key=${name} label=${label} name=${name} value=${query[name]} />`;
+  const actions = filtered && html`<a class="button" href=${link("runs")}>Clear the filter</a>`;
   return html`
     <${Page}
       title="Runs"
@@ -76,7 +67,7 @@ export default function Runs({ query, me }) {
           inline
           shows=${JSON.stringify(filters)}
           act=${apply}
-          buttons=${{ filter: "Filter" }}
+          buttons=${BUTTONS}
         >
           <${Field} label="Agent" name="agent" value=${query.agent} list="agents" />
           <datalist id="agents">
@@ -91,11 +82,9 @@ export default function Runs({ query, me }) {
             options=${anyOf(STATUSES)}
           />
           <${Field} label="State" name="state" value=${query.state} options=${anyOf(STATES)} />
-          ${
-            me.oversees &&
-            html`<${Field} label="Principal's id" name="principal" value=${query.principal} />`
-          }
-          <${Field} label="Cited or run id" name="source" value=${query.source} />
+          ${field("Person", "principal", me.oversees)} ${field("App", "app")}
+          ${field("Run", "run", true)} ${field("Cited record", "source", true)}
+          ${field("Conversation", "conversation")}
           <${Field}
             wide
             label="Since"
@@ -110,6 +99,8 @@ export default function Runs({ query, me }) {
             type="datetime-local"
             value=${inLocalTime(query.until)}
           />
+          <${Field} label="Withheld only" name="withheld" type="checkbox" value=${query.withheld === "true"} />
+          <${Field} label="Export with content" name="content" type="checkbox" />
         <//>
         <${Paged}
           path="runs"

@@ -1,11 +1,12 @@
-import { at, call, get, stream } from "../api.js";
-import { Answer, ReviewLinks, WhyNot } from "../parts/answer.js";
-import { Badge, Card, Empty, Notice, Page, RunLink } from "../parts/basics.js";
+import { at, call, changed, get, stream } from "../api.js";
+import { Input } from "../parts/answer.js";
+import { Badge, Card, Empty, Page } from "../parts/basics.js";
 import { Action, Field, Form } from "../parts/forms.js";
-import { Loaded, useGet } from "../parts/loading.js";
+import { Loaded, useGet, useLoad } from "../parts/loading.js";
 import { documentOf, SchemaFields } from "../parts/schema-form.js";
-import { Parts } from "../parts/value.js";
-import { go, link } from "../router.js";
+import { Speech } from "../parts/speech.js";
+import { Answered, Asked, Turn } from "../parts/turn.js";
+import { go, here, link } from "../router.js";
 import { randomId } from "../session.js";
 import { html, useEffect, useRef, useState } from "../view.js";
 
@@ -17,113 +18,112 @@ const PLAIN = {
   },
 };
 
+const OPEN = ["submitted", "working", "waiting", "input-required", "auth-required"];
+
 /** A reply as it stands after one more event of its stream. */
 function advanced(reply, { task, statusUpdate, artifactUpdate, message }) {
   const event = task ?? statusUpdate ?? artifactUpdate ?? message ?? {};
   const next = { ...reply, artifacts: new Map(reply.artifacts) };
-  next.taskId = task?.id ?? event.taskId ?? reply.taskId;
-  next.contextId = event.contextId ?? reply.contextId;
-  next.run = event.metadata?.["dd.invocation_id"] ?? reply.run;
+  next.task_id = task?.id ?? event.taskId ?? reply.task_id;
+  next.context_id = event.contextId ?? reply.context_id;
   if (message) next.state = "completed";
-  if (event.status) next.state = event.status.state.replace("TASK_STATE_", "").toLowerCase();
+  if (event.status)
+    next.state = event.status.state.replace("TASK_STATE_", "").replace("_", "-").toLowerCase();
   if (event.status?.message && next.state === "working")
-    next.progress = [...reply.progress, ...event.status.message.parts];
-  for (const { artifactId, name, parts } of task?.artifacts ??
-    (artifactUpdate ? [event.artifact] : [])) {
-    if (name !== "envelope")
-      next.artifacts.set(
-        artifactId,
-        joined(event.append ? (next.artifacts.get(artifactId) ?? []) : [], parts),
-      );
+    next.messages = [...reply.messages, event.status.message];
+  // Not the artifacts of a task, which may be those of its earlier turns.
+  if (artifactUpdate && event.artifact.name !== "envelope") {
+    const { artifactId, parts } = event.artifact;
+    const before = (event.append && next.artifacts.get(artifactId)?.parts) || [];
+    next.artifacts.set(artifactId, { parts: [...before, ...parts] });
   }
   return next;
 }
 
-/** Chunks of text run on from one another. */
-function joined(before, parts) {
-  const [last, [first, ...rest]] = [before.at(-1), parts];
-  if (last?.text === undefined || first?.text === undefined) return [...before, ...parts];
-  return [...before.slice(0, -1), { text: last.text + first.text }, ...rest];
+/** The visitor's own turns, with the state of the last. A first turn may not be recorded yet. */
+async function turnsOf(conversation, me, signal) {
+  const turns = [];
+  const query = { principal: me.acting_for.principal_id, limit: 200 };
+  try {
+    for (let more = conversation; more; more = query.cursor) {
+      const page = await get(at`conversations/${conversation}`, query, signal);
+      turns.push(...page.items.filter((run) => !run.parent));
+      query.cursor = page.next;
+    }
+  } catch (error) {
+    if (error.status !== 404) throw error;
+  }
+  return { turns, state: turns.at(-1)?.state };
 }
 
-function Reply({ reply, endpoint }) {
-  const { envelope, run, state, progress } = reply;
-  const waits = envelope?.outcome.status === "referred" && !envelope.outcome.final;
-  const cancel = () => call(endpoint, "CancelTask", { id: reply.taskId });
-  return html`
-    <div class="row" role="status">
-      <${Badge}
-        word=${waits ? "waiting" : state === "completed" && envelope ? envelope.outcome.status : state}
-      />
-      ${
-        run &&
-        html`
-          <span>
-            Run${" "}
-            <${RunLink} id=${run} />
-          </span>
-        `
-      }
-      ${
-        state === "working" &&
-        html`<${Action} act=${cancel}>Cancel the run<//>`
-      }
-    </div>
-    ${
-      !envelope &&
-      progress.length + reply.artifacts.size > 0 &&
-      html`
-        <${Card} title="So far">
-          <${Parts} of=${[...progress, ...[...reply.artifacts.values()].flat()]} />
-        <//>
-      `
-    }
-    ${
-      waits
-        ? html`
-            <${Notice} tone="warn" title="It waits for a steward">
-              ${envelope.outcome.statement}${" "}
-              <${ReviewLinks} envelope=${envelope} />
-            <//>
-          `
-        : envelope &&
-          (envelope.problem
-            ? html`<${WhyNot} problem=${envelope.problem} />`
-            : html`<${Answer} envelope=${envelope} reply=${reply.released} />`)
-    }
-  `;
-}
+/** The turn that this page has sent, until the ledger has its end. */
+const Live = ({ reply: { request, state, messages, artifacts } }) => html`
+  <${Asked} about="You"><${Input} request=${request} /><//>
+  <${Answered} about=${html`<${Badge} word=${state} /> So far`}>
+    <${Speech} messages=${messages} artifacts=${[...artifacts.values()]} />
+  <//>
+`;
 
-function Ask({ agent, card }) {
+function Ask({ agent, card, conversation, me }) {
   const spec = card.capabilities.extensions?.find(({ uri }) => uri === SPEC)?.params;
   const accepts = spec?.accepts ?? PLAIN;
   // A plain agent is called as itself, since only there is its text passed on as it comes.
   const endpoint = spec ? "a2a" : at`agents/${agent}/a2a`;
   const [kind, setKind] = useState(Object.keys(accepts)[0]);
   const [reply, setReply] = useState(null);
-  const leaving = useRef(new AbortController()).current;
-  useEffect(() => () => leaving.abort(), []);
-  const asksMore = reply?.state === "input_required";
+  const [taken, setTaken] = useState();
+  const sending = useRef();
+  useEffect(() => () => sending.current?.abort(), []);
+  const recorded = useLoad(conversation ?? "", (signal) => turnsOf(conversation, me, signal));
+  const all = recorded.data?.turns ?? [];
+  const sent = reply && reply.context_id === conversation ? reply : null;
+  const own = sent && all.find((run) => run.task_id === sent.task_id && !sent.after.has(run.invocation_id));
+  const live = sent && (own ? own.state === "working" && !sent.over : true) ? sent : null;
+  const turns = all.filter((run) => !live || run !== own);
+  const last = live ?? turns.at(-1);
+  const asksMore = last?.state === "input-required";
+
   async function send(values) {
     const input = { ...documentOf(accepts[kind], values), schema_class: kind };
-    const message = {
-      messageId: randomId(),
-      role: "ROLE_USER",
-      parts: [spec ? { data: { agent_id: agent, input } } : { text: input.message_text }],
-      contextId: reply?.contextId,
-      taskId: asksMore ? reply.taskId : undefined,
-    };
-    let now = { state: "submitted", progress: [], artifacts: new Map() };
-    for await (const event of stream(endpoint, "SendStreamingMessage", { message }, leaving.signal)) {
-      setReply((now = advanced(now, event)));
-      if (now.state === "auth_required") break; // a steward may take days
+    const parts = [spec ? { data: { agent_id: agent, input } } : { text: input.message_text }];
+    const message = { messageId: randomId(), role: "ROLE_USER", parts, contextId: conversation };
+    if (asksMore) message.taskId = last.task_id;
+    const request = { input, message: spec ? null : message };
+    const after = new Set(all.map((run) => run.invocation_id));
+    let now = { request, after, state: "submitted", messages: [], artifacts: new Map() };
+    const { signal } = (sending.current = new AbortController());
+    try {
+      for await (const event of stream(endpoint, "SendStreamingMessage", { message }, signal)) {
+        const first = !now.context_id;
+        setReply((now = advanced(now, event)));
+        if (first && !conversation) location.replace(here({ agent, conversation: now.context_id }));
+        if (!spec && !["submitted", "rejected"].includes(now.state)) setTaken(message.messageId);
+        if (now.state === "auth-required") break; // a steward may take days
+      }
+    } finally {
+      if (now.context_id) setReply({ ...now, over: true });
+      changed();
     }
-    if (!now.run) return;
-    const { envelope, reply: released } = await get(at`runs/${now.run}`, {}, leaving.signal);
-    setReply({ ...now, envelope, released });
   }
+  const cancel = () => call(endpoint, "CancelTask", { id: last.task_id });
   return html`
-    <${Card}>
+    ${
+      conversation &&
+      html`
+        <${Loaded} from=${recorded}>
+          ${() =>
+            turns.map(
+              (run) => html`<${Turn} key=${run.invocation_id} summary=${run} whole=${run === last} />`,
+            )}
+        <//>
+      `
+    }
+    ${live && html`<${Live} reply=${live} />`}
+    ${
+      OPEN.includes(last?.state) &&
+      html`<div class="row"><${Action} key=${last.task_id} act=${cancel}>Cancel the run<//></div>`
+    }
+    <${Card} key="form">
       <p class="quiet">${card.description}</p>
       ${
         Object.keys(accepts).length > 1 &&
@@ -138,6 +138,7 @@ function Ask({ agent, card }) {
       }
       <${Form}
         key=${kind}
+        shows=${taken}
         act=${send}
         buttons=${{ send: asksMore ? "Reply" : "Send" }}
         busy="Waiting for the agent…"
@@ -145,30 +146,30 @@ function Ask({ agent, card }) {
         <${SchemaFields} schema=${accepts[kind]} />
       <//>
     <//>
-    ${
-      reply &&
-      html`<${Reply} reply=${reply} endpoint=${endpoint} />`
-    }
   `;
 }
 
-function Chosen({ agent, names }) {
+function Chosen({ agent, names, conversation, me }) {
   const card = useGet(at`agents/${agent}/.well-known/agent-card.json`);
   const choose = (name) => go(link("try", null, { agent: name }));
   return html`
     <${Card}><${Field} label="Agent" options=${names} value=${agent} onValue=${choose} /><//>
     <${Loaded} from=${card}>
-      ${(data) => html`<${Ask} key=${agent} agent=${agent} card=${data} />`}
+      ${(data) => html`<${Ask} key=${agent} agent=${agent} card=${data} conversation=${conversation} me=${me} />`}
     <//>
   `;
 }
 
-export default function Try({ query }) {
+export default function Try({ query, me }) {
   const catalogue = useGet("api/harnesses");
   return html`
     <${Page}
       title="Try an agent"
       about="This is a real call: the profile applies, and the run is recorded in your name."
+      actions=${
+        query.conversation &&
+        html`<a class="button" href=${here({ conversation: null })}>New conversation</a>`
+      }
     >
       <${Loaded} from=${catalogue}>
         ${({ items }) => {
@@ -179,6 +180,8 @@ export default function Try({ query }) {
             <${Chosen}
               agent=${names.includes(query.agent) ? query.agent : names[0]}
               names=${names}
+              conversation=${query.conversation}
+              me=${me}
             />
           `;
         }}

@@ -6,6 +6,7 @@ import { html } from "../view.js";
 import { Badge, Card, Empty, Hash, More, Notice, RunLink, Table } from "./basics.js";
 import { Claims, Marked, NotChecked } from "./claims.js";
 import { Loaded, useGet } from "./loading.js";
+import { isAside, partsIn, Speech, speechOf } from "./speech.js";
 import { Parts, Value } from "./value.js";
 
 const MEANINGS = {
@@ -17,10 +18,6 @@ const MEANINGS = {
   mismatch: "What the agent gave or quoted differs from the pinned record.",
 };
 const MESSAGE = "/payload/message_text";
-const ASIDES = [
-  ...["function_call", "function_response", "tool_call", "tool_response"],
-  ...["executable_code", "code_execution_result"],
-];
 const PLUMBING = ["grounded_on", "schema_class"];
 
 export const slugOf = (envelope) => envelope?.problem?.type.split("/").pop();
@@ -38,9 +35,6 @@ const quotesOf = (payload, id) =>
   references(payload)
     .filter((ref) => ref.source_id === id && typeof ref.quote === "string")
     .map((ref) => ref.quote);
-
-const partsOf = (reply) =>
-  [reply.message, ...(reply.artifacts ?? [])].flatMap((holder) => holder?.parts ?? []);
 
 /** As JSON, with the characters that would be invisible, or would reorder the rest, escaped. */
 function Arguments({ of }) {
@@ -67,14 +61,21 @@ export function Input({ request: { message, input, tool_of } }) {
 }
 
 /** A workflow waits for the reviews of its steps; any other run for its own. */
-export const ReviewLinks = ({ envelope }) =>
+const ReviewLinks = ({ envelope }) =>
   (envelope.awaits ?? [envelope.invocation_id]).map(
     (id) => html`
       <a href=${link("reviews", id)}>Open the review</a>${" "}
     `,
   );
 
-export const WhyNot = ({ problem }) => html`
+export const Waits = ({ envelope }) => html`
+  <${Notice} tone="warn" title="It waits for a steward">
+    ${envelope.outcome.statement}${" "}
+    <${ReviewLinks} envelope=${envelope} />
+  <//>
+`;
+
+const WhyNot = ({ problem }) => html`
   <${Notice} tone="bad" title=${problem.title}>
     <p>
       ${sentence(problem.detail)} ${problem.instead} ${problem.retryable && "It may work if it is sent again."}
@@ -82,37 +83,40 @@ export const WhyNot = ({ problem }) => html`
   <//>
 `;
 
-/** A framework's thought, or its own account of a tool call. See `is_aside` in the harness. */
-const isAside = ({ metadata, data, text }) =>
-  metadata?.adk_thought === true ||
-  metadata?.thought === true ||
-  (text === undefined && ASIDES.includes(metadata?.adk_type)) ||
-  (data != null && Object.keys(data).join() === "tool_results");
+/** Why a run failed, and whatever its caller had been told by then. */
+export function Unanswered({ run: { envelope, reply, carried } }) {
+  const [speech, { statement }] = [speechOf(reply, carried), envelope.outcome];
+  const remark = statement !== envelope.problem.detail && statement;
+  return html`
+    <${WhyNot} problem=${envelope.problem} />
+    ${
+      (remark || partsIn(speech).length > 0) &&
+      html`
+        <div class="record">
+          <p class="quiet small">What the agent said before the run ended. It is not a checked answer.</p>
+          ${remark && html`<p class="text">${remark}</p>`}
+          <${Speech} ...${speech} />
+        </div>
+      `
+    }
+  `;
+}
 
-const Spoken = ({ parts }) => html`
-  <${Parts} of=${parts.filter((part) => !isAside(part))} />
-  ${
-    parts.some(isAside) &&
-    html`
-      <${More} title="Thoughts and tool calls, as the agent tells them">
-        <${Parts} of=${parts.filter(isAside)} />
-      <//>
-    `
-  }
-`;
+/** A plain agent's answer is one text, which the harness has put together. */
+export function Message({ payload: { message_text: text, parts }, claims, history = [] }) {
+  const thoughts = history.flatMap((message) => message.parts).filter(isAside);
+  return html`
+    ${text && html`<div><${Marked} text=${text} place=${MESSAGE} claims=${claims} /></div>`}
+    <${Speech} messages=${[{ parts: thoughts }]} artifacts=${[{ parts }]} />
+  `;
+}
 
-export function Said({ envelope, reply }) {
-  const { outcome, payload, problem } = envelope;
-  const { claims = [] } = envelope.checks;
-  if (problem)
-    return html`<${WhyNot} problem=${problem} />`;
-  if (!envelope.grounding_mode && claims.some(({ place }) => place === MESSAGE))
-    return html`
-      <div><${Marked} text=${payload.message_text} place=${MESSAGE} claims=${claims} /></div>
-      <${Spoken} parts=${payload.parts ?? []} />
-    `;
-  if (reply && partsOf(reply).length)
-    return html`<${Spoken} parts=${partsOf(reply)} />`;
+export function Said({ run }) {
+  const { outcome, payload, problem, checks, grounding_mode } = run.envelope;
+  const { claims = [] } = checks;
+  if (problem) return html`<${Unanswered} run=${run} />`;
+  if (!grounding_mode && payload?.schema_class === "Message")
+    return html`<${Message} payload=${payload} claims=${claims} history=${run.reply?.history} />`;
   return html`
     ${
       outcome.statement &&
@@ -204,7 +208,7 @@ function Citations({ envelope: { evidence = [], payload, checks, grounding_mode 
   `;
 }
 
-export const Answer = ({ envelope, reply }) => html`
+export const Answer = ({ run, run: { envelope } }) => html`
   ${
     envelope.outcome.final &&
     envelope.awaits &&
@@ -216,8 +220,8 @@ export const Answer = ({ envelope, reply }) => html`
     `
   }
   <div class="halves">
-    <${Card} title="Answer" aside=${envelope.payload?.schema_class}>
-      <${Said} envelope=${envelope} reply=${reply} />
+    <${Card} title="Answer" aside=${envelope.grounding_mode && envelope.payload?.schema_class}>
+      <${Said} run=${run} />
       <${NotChecked} check=${envelope.checks.claims_check} />
     <//>
     <${Card} title=${envelope.grounding_mode ? "Cited records" : "What was read"}>
@@ -279,7 +283,8 @@ function Pinned({ check, quotes }) {
 
 /** For an auditor or a steward: what the agent said, and what it cited against what is pinned. */
 export function Withheld({ envelope, withheld: { reply, sources = [], found, late } }) {
-  const parts = reply ? partsOf(reply) : [];
+  const speech = speechOf(reply);
+  const parts = partsIn(speech);
   const result = parts.find((part) => part.data?.result)?.data.result;
   const evidence = Array.isArray(result?.evidence) ? result.evidence : [];
   if (!parts.length && !found && !late.length) return null;
@@ -292,7 +297,7 @@ export function Withheld({ envelope, withheld: { reply, sources = [], found, lat
                 said != null &&
                 html`<${Value} of=${said} without=${PLUMBING} />`,
             )
-          : html`<${Parts} of=${parts} />`
+          : html`<${Speech} ...${speech} />`
       }
       ${
         found &&

@@ -18,9 +18,8 @@ export const Badge = ({ word, tone = toneOf(word.toLowerCase()), title }) => htm
 `;
 
 /** What became of a run, in a word. */
-export function Outcome({ state, status, problem }) {
-  if (problem === "grounding-violation")
-    return html`<${Badge} word="withheld" />`;
+export function Outcome({ state, status, answer }) {
+  if (answer === "withheld") return html`<${Badge} word="withheld" />`;
   const ownWord = ["waiting", "working", "rejected", "canceled"].includes(state);
   return html`<${Badge} word=${ownWord ? state : (status ?? state)} />`;
 }
@@ -62,6 +61,20 @@ export const Card = ({ title, aside, children }) => html`
     }
     ${children}
   </section>
+`;
+
+export const Figure = ({ name, value, href, children }) => html`
+  <div class="card figure">
+    <span class="quiet">
+      ${
+        href
+          ? html`<a href=${href}>${name}</a>`
+          : name
+      }
+    </span>
+    <strong>${value}</strong>
+    <span class="quiet small">${children}</span>
+  </div>
 `;
 
 export const Notice = ({ tone = "plain", title, role, children }) => html`
@@ -141,7 +154,7 @@ export const Tabs = ({ label, current, tabs }) => html`
 `;
 
 export const When = ({ at }) => html`
-  <time datetime=${at} title=${at}>${moment(at)}</time>
+  <time datetime=${at} title=${at.replace(/\.\d+/, "")}>${moment(at)}</time>
 `;
 
 export const Who = ({ is }) =>

@@ -3,7 +3,6 @@ import { at, get } from "../api.js";
 import { duration, instant, money, number, words } from "../format.js";
 import { link } from "../router.js";
 import { html } from "../view.js";
-import { slugOf } from "./answer.js";
 import { Badge, Card, Outcome, Table } from "./basics.js";
 import { Loaded, useLoad } from "./loading.js";
 import { Value } from "./value.js";
@@ -32,7 +31,7 @@ function Fate({ told, run }) {
   if (told["dd.outcome"] !== "referred") return html`<${Badge} word="succeeded" />`;
   const status = run?.envelope?.outcome.status;
   return html`
-    <${Outcome} state=${run?.state ?? "referred"} status=${status} problem=${slugOf(run?.envelope)} />
+    <${Outcome} state=${run?.state ?? "referred"} status=${status} answer=${run?.answer} />
     ${" "}<a href=${link("reviews", told["dd.invocation_id"])}>review</a>
   `;
 }
@@ -57,7 +56,7 @@ export function Calls({ run }) {
   const runs = useLoad(run.invocation_id + run.updated, async (signal) => {
     const read = ids.slice(0, MAX_READ).map((id) => get(at`runs/${id}`, {}, signal));
     return new Map((await Promise.all(read)).map((one) => [one.invocation_id, one]));
-  });
+  }, { once: !run.envelope?.awaits });
   if (!spans.length) return null;
   const models = !spans.every(isTool);
   return html`

@@ -43,11 +43,10 @@ function stepsOf({ envelope, spans, state, request }) {
   const untold = (state === "waiting" || (held && slug)) && ["good", "no finding"];
   const judged = (ofSources, otherwise) => {
     const found = grounding.filter(({ rule }) => /^[ST]/.test(rule) === ofSources);
-    const rules = [...new Set(found.map(({ rule }) => rule))].join(", ");
-    if (!rules) return otherwise;
-    return found.some((one) => one.severity === "error")
-      ? ["bad", `breaks ${rules}`]
-      : ["warn", `warns of ${rules}`];
+    if (!found.length) return otherwise;
+    const error = found.find((one) => one.severity === "error");
+    const more = found.length > 1 ? `, and ${found.length - 1} more` : "";
+    return [error ? "bad" : "warn", (error ?? found[0]).cause + more];
   };
   const verified = sources.filter((check) => check.status === "verified").length;
   // By the findings, since an envelope from an older release says `verified` beside them.
@@ -127,7 +126,7 @@ export function Waterfall({ run }) {
   const trace = useLoad(run.invocation_id + run.updated, async (signal) => {
     const budget = { left: MAX_CHILDREN, unread: 0 };
     return { rows: await rowsOf(run, 0, budget, signal), unread: budget.unread };
-  }, { once: run.state !== "waiting" });
+  }, { once: !run.envelope?.awaits });
   return html`
     <${Loaded} from=${trace}>
       ${({ rows, unread }) => {
