@@ -179,6 +179,7 @@ def test_a_steward_sees_the_turns_before_and_every_tab_follows_the_decision(worl
     expect(steward.page.get_by_role("link", name="Reviews 1 waiting")).to_be_visible()
     steward.follow("1 review").follow("tides: the request")
     steward.sees("The turns before", "ask about the quay", ANSWER, "Which day?", "Yes, do it")
+    assert f"{ANSWER}\nWhich day?" in steward.main.inner_text()
     tab = another_tab(steward).sign_in("First steward", "#" + steward.page.url.split("#")[1])
     tab.fill("Reason", "It is in order.")
     tab.press("Approve")

@@ -18,6 +18,7 @@ from dd_harness.conductor.approvals import lapsed, pending_review, reviews_of
 from dd_harness.conductor.opening import Present, present, profile_changes
 from dd_harness.conductor.pauses import is_paused
 from dd_harness.conductor.recorder import REFERRED
+from dd_harness.domain.answer import answer_text, beside_text, this_turn
 from dd_harness.domain.events import Agent
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.profile import Profile
@@ -385,8 +386,10 @@ class Reviews:
 
 def _turn(seen: View) -> Json:
     answered: Json | list[Json] | None = None
-    if seen.output and seen.output.parts:
-        answered = seen.output.parts
+    if seen.output:
+        turn = this_turn(seen.output, seen.earlier.get("artifacts", ()))
+        text = answer_text(turn)
+        answered = ([{"text": text}] if text else []) + beside_text(turn.parts)
     elif seen.document:
         answered = {name: seen.document.get(name) for name in ("outcome", "payload")}
     asked = asked_in(Request(**seen.request)) if seen.request else None

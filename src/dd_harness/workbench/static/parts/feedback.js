@@ -16,12 +16,12 @@ const given = (expect) =>
 function Exchange({ id }) {
   return html`
     <${Loaded} from=${useGet(at`runs/${id}`, {}, { once: true })}>
-      ${({ request, envelope, reply }) =>
+      ${({ request, envelope, reply, carried }) =>
         request &&
         html`
           <div class="halves">
             <div class="stack"><h4>The question</h4><${Input} request=${request} /></div>
-            <div class="stack"><h4>The answer</h4><${Said} envelope=${envelope} reply=${reply} /></div>
+            <div class="stack"><h4>The answer</h4><${Said} run=${{ envelope, reply, carried }} /></div>
           </div>
         `}
     <//>
