@@ -3,7 +3,7 @@
     python benchmarks/privacy.py [--errors] [--speed] [--data FOLDER]
 
 A value counts as caught only if all of it is removed, as its own kind. The detectors are developed
-against tests/checks/test_privacy_gate.py, not against these sets; docs/privacy.md states the
+against tests/checks/test_privacy_gate.py, not against these sets; docs/accuracy.md states the
 exception. `--data` adds each line of a folder's files as a negative.
 """
 

@@ -51,15 +51,15 @@ def default_of(field: FieldInfo) -> str:
     value = field.get_default(call_default_factory=True)
     if isinstance(value, bool | int | float):
         return f"`{str(value).lower().removesuffix('.0')}`"
-    if not value or isinstance(value, Section):
+    if not value or isinstance(value, Section | dict):
         return ""
-    return f"`{value}`" if isinstance(value, str) else f"`[{', '.join(value)}]`"
+    return f"`[{', '.join(value)}]`" if isinstance(value, tuple) else f"`{value}`"
 
 
 def keys(model: type[Section], above: str, shown: set[type]) -> Iterator[list[str]]:
     """A kind of section is laid out where it first stands."""
     notes = dict(field_notes(model))
-    for name, field in model.model_fields.items():
+    for name, field in sorted(model.model_fields.items(), key=lambda it: not it[1].is_required()):
         parts, note = list(parts_of(field.annotation)), notes[name]
         if model is Settings and variable(name) != f"DD_{name.upper()}":
             note += f" Its variable is `{variable(name)}`."
@@ -69,7 +69,7 @@ def keys(model: type[Section], above: str, shown: set[type]) -> Iterator[list[st
             )
         for limit in field.metadata:
             if most := getattr(limit, "le", None) or getattr(limit, "max_length", None):
-                note += f" At most {most:,.0f}."
+                note += f" At most {most:,.0f}{' characters' * (field.annotation in (str, str | None))}."
         yield [f"`{above}{name}`", default_of(field), note]
         for part in parts:
             if inspect.isclass(part) and issubclass(part, Section) and part not in shown:
@@ -80,14 +80,14 @@ def keys(model: type[Section], above: str, shown: set[type]) -> Iterator[list[st
 
 def commands() -> Iterator[list[str]]:
     def below(command: Any, words: str, summary: str = "") -> Iterator[list[str]]:
-        if group := getattr(command, "commands", None):
-            for name, one in group.items():
-                yield from below(one, f"{words} {name}")
-            return
+        group = getattr(command, "commands", {})
         given = [p.name.upper() for p in command.params if p.param_type_name == "argument"]
         options = [f"`{p.opts[0]}`" for p in command.params if p.param_type_name == "option"]
         does = " ".join((command.help or summary).partition("\n\n")[0].split())
-        yield [f"`{' '.join([words, *given])}`", does, " ".join(options)]
+        if options or not group:
+            yield [f"`{' '.join([words, *given])}`", does, " ".join(options)]
+        for name, one in group.items():
+            yield from below(one, f"{words} {name}")
 
     for name, (module, summary) in COMMANDS.items():
         app = importlib.import_module(f"dd_harness.cli.{module}").app

@@ -80,7 +80,7 @@ def _some_age(text: str) -> str:
 
 
 class Settings(Limits, OidcOptions):
-    """Each field is a key of `harness.yaml`. docs/configuration.md describes them."""
+    """Each field is a key of `harness.yaml`. The notes become docs/reference.md."""
 
     profile: FilePath | None = None
     """The profile's file."""
@@ -154,7 +154,7 @@ class Settings(Limits, OidcOptions):
     max_connections: int = Field(8192, ge=1)
     """Open connections. Beyond it, the one that has kept the server waiting longest is closed."""
     max_reading_bytes: int = Field(256 * 2**20, ge=1024)
-    """Of all the requests that have begun to arrive and are not yet whole."""
+    """What all requests that are still arriving may hold. Beyond it the oldest gets 503."""
     client_timeout_s: float = Field(10, gt=0)
     """How long a client may take for a request's headers, or for 16 KiB of a body or a reply."""
     shutdown_grace_s: float = Field(25, ge=0)

@@ -110,7 +110,7 @@ class Stack(ExitStack):
         eventually(lambda: self._log_of_living(name) and self.is_healthy(name), timeout=120)
 
     def route(self, *, without=None):
-        """Take one replica out of the proxy, or none, as docs/upgrading.md does."""
+        """Take one replica out of the proxy, or none, as docs/operations.md says."""
         line = f"server 127.0.0.1:{self.ports.get(without)}"
         self._proxy_file.write_text(self._proxy_text.replace(line, f"{line} down"))
         log, gone = self.folder / "error.log", "exited with code"

@@ -1,4 +1,4 @@
-"""The commands of docs/backup.md, run as they are written, and `store migrate`."""
+"""The commands of docs/operations.md, run as they are written, and `store migrate`."""
 
 import asyncio
 import json
@@ -28,7 +28,8 @@ from dd_harness.testing import TEST_PRINCIPAL
 
 # ruff: noqa: F811
 
-PAGE = (Path(__file__).parents[2] / "docs" / "backup.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs" / "operations.md").read_text()
+PAGE += (Path(__file__).parents[2] / "docs" / "audit.md").read_text()
 
 
 class Site:

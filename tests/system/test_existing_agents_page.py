@@ -1,4 +1,4 @@
-"""docs/existing-agents.md works as it is written."""
+"""The pages of the newcomer's path work as they are written."""
 
 import asyncio
 import json
@@ -17,7 +17,8 @@ from support.processes import ROOT, Deployment, eventually, free_port
 from support.sdk_agent import SdkAgent, message, send
 from support.wire_agent import WireAgent, task
 
-PAGE = (ROOT / "docs" / "existing-agents.md").read_text()
+PAGES = "existing-agents", "check-answers", "deploying"
+PAGE = "".join((ROOT / "docs" / f"{name}.md").read_text() for name in PAGES)
 
 
 def blocks(language):
@@ -29,6 +30,7 @@ def test_the_pages_files_and_commands_catch_an_invented_identifier(tmp_path):
         (line,) = [x for block in blocks("sh") for x in block.splitlines() if x.startswith(start)]
         done = harness.command(*shlex.split(line)[1:], cwd=tmp_path)
         assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
 
     def ask_after_reload():
         before = harness.log.count("reloaded under")
@@ -45,14 +47,21 @@ def test_the_pages_files_and_commands_catch_an_invented_identifier(tmp_path):
                 block.replace("http://127.0.0.1:9000", agent.url)
             )
         (tmp_path / "repositories.csv").write_text(*blocks("csv"))
+        (tmp_path / "policies").mkdir()
+        (tmp_path / "policies/retention.md").write_text(*blocks("markdown"))
+        (tmp_path / "answers.jsonl").write_text(re.search(r"echo '(.*)'", PAGE)[1])
+        typed("dd-harness source add policies")
+        assert "retention.md#retention-period" in typed("dd-harness source search")
+        assert '"unsupported"' in typed("dd-harness claims check")
+        profile = tmp_path / "profile.yaml"
+        profile.write_text(profile.read_text() + "    identifiers: observe\n")
         with harness:
-            typed("dd-harness call")
-            typed("dd-harness source add")
+            typed("dd-harness call helpdesk")
+            typed("dd-harness source add repositories")
             observed = ask_after_reload()
             assert "r3d199999999" in str(observed["artifacts"])
             shown = harness.command("runs", "show", observed["metadata"]["dd.invocation_id"])
             assert "T1" in shown.stdout and "r3d199999999" in shown.stdout
-            profile = tmp_path / "profile.yaml"
             profile.write_text(profile.read_text().replace("observe", "enforce"))
             enforced = ask_after_reload()
     assert enforced["status"]["state"] == "TASK_STATE_FAILED"

@@ -2,20 +2,20 @@
 
 import importlib
 import re
+import subprocess
+import sys
 import tomllib
 
 import pytest
-import typer
 from support.parts import make_conductor
 from support.processes import ROOT
 
 from dd_harness import Principal, Settings
-from dd_harness.cli import COMMANDS
 from dd_harness.domain.principal import Asserted
 from dd_harness.server import build_app
 from dd_harness.transport.http import Site
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def rows(section):
@@ -26,18 +26,15 @@ def rows(section):
 
 
 def test_the_listed_python_names_are_those_that_are_exported():
-    listed = {(module, name) for (module,), names, _ in rows("Python") for name in names}
+    listed = {(module, name) for (module,), names in rows("Python") for name in names}
     modules = ("dd_sdk", "dd_harness", "dd_harness.testing")
     assert listed == {(m, name) for m in modules for name in importlib.import_module(m).__all__}
 
 
-def test_the_listed_commands_are_all_there_are():
-    def under(name):
-        app = importlib.import_module(f"dd_harness.cli.{COMMANDS[name][0]}").app
-        return set(getattr(typer.main.get_group(app).commands[name], "commands", ()))
-
-    listed = {name: set(below) for names, below, _ in rows("Commands") for name in names}
-    assert listed == {name: under(name) for name in COMMANDS}
+def test_the_reference_is_what_the_code_gives():
+    """If it is not, run `make reference`."""
+    written = subprocess.check_output([sys.executable, ROOT / "scripts/write_reference.py"])
+    assert written.decode() == (ROOT / "docs/reference.md").read_text()
 
 
 async def test_every_route_is_listed_or_said_to_be_private(tmp_path):
@@ -47,11 +44,6 @@ async def test_every_route_is_listed_or_said_to_be_private(tmp_path):
     listed = {path for found, _ in rows("Routes") for path in found} | {"/overview", "/profile"}
     tops = {next((top for top in listed if f"{p}/".startswith(f"{top}/")), p) for p in paths}
     assert tops == listed
-
-
-def test_every_setting_is_on_some_page():
-    manual = "".join(page.read_text() for page in PAGES)
-    assert [key for key in Settings.model_fields if f"`{key}`" not in manual] == []
 
 
 def anchors(page):
@@ -65,7 +57,7 @@ def test_each_link_leads_somewhere_and_the_readme_to_each_page(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists() and (not anchor or anchor in anchors(target)), f"{path}#{anchor}"
-    assert page == PAGES[0] or f"(docs/{page.name})" in PAGES[0].read_text()
+    assert page.parent == ROOT or f"(docs/{page.name})" in PAGES[0].read_text()
 
 
 def test_the_architecture_gives_the_layers_that_are_enforced():

@@ -108,7 +108,7 @@ def test_an_encrypted_key_needs_its_password_and_never_asks_for_it(tmp_path, mon
 
 
 def test_the_reference_names_every_key():
-    page = (ROOT / "docs" / "agents-yaml.md").read_text()
+    page = (ROOT / "docs" / "reference.md").read_text()
     for section in (AgentEntry, Auth, ApiKey, OAuth, Tls, Retry, BreakerOptions):
         for key in section.model_fields:
-            assert re.search(rf"`(\w+\.)*{key}`", page), key
+            assert re.search(rf"`([\w\[\]]+\.)*{key}`", page), key

@@ -123,7 +123,7 @@ def test_the_pool_beats_random_and_round_robin_and_leaves_the_agent_that_got_wor
 def test_the_manual_has_the_routing_benchmark_s_figures():
     script = ROOT / "benchmarks" / "routing.py"
     assert subprocess.check_output([sys.executable, script], text=True) in (
-        (ROOT / "docs" / "workflows.md").read_text()
+        (ROOT / "docs" / "accuracy.md").read_text()
     )
 
 

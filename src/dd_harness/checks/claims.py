@@ -32,7 +32,7 @@ MAX_FLAGS = 4
 """Of a record's true, false and null fields, a sentence is asked about so many."""
 
 # A model gives low scores to honest prose that sums up or infers. So how low a score must be for
-# `unsupported` depends on how easy the comparison is. docs/claims.md has the measurements.
+# `unsupported` depends on how easy the comparison is. docs/accuracy.md has the measurements.
 SUPPORTED = 0.5
 LEAST_IF_PLAIN = 0.2
 """The model saw all that could support the sentence, or it is a few words about a field."""

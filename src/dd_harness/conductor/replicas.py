@@ -1,6 +1,6 @@
 """Replicas on one database: their job queue, their heartbeats, and the runs that each holds.
 
-It needs the `postgres` extra. docs/replicas.md gives the rules.
+It needs the `postgres` extra. docs/deploying.md gives the rules.
 """
 
 import asyncio

@@ -290,8 +290,7 @@ class Terms(Section):
     review_referrals: bool = False
     """Its results with the status `referred` wait for a steward."""
     risk: float | None = Field(None, ge=0, le=1)
-    """For workflows' gates. By default 0.5 where it needs approval or has an external model, and
-    otherwise 0."""
+    """For workflows' gates. By default 0.5 if it needs approval, and otherwise 0."""
     max_reads: int = Field(1000, ge=0, le=100_000)
     """Reads of pinned sources in one run."""
     max_model_calls: int = Field(20, ge=0, le=10_000)

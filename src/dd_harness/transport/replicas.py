@@ -1,4 +1,4 @@
-"""What replicas ask of one another. docs/replicas.md says why; none of it is for callers."""
+"""What replicas ask of one another. docs/deploying.md says why; none of it is for callers."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
