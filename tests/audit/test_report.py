@@ -89,12 +89,12 @@ async def test_each_fate_of_a_call_is_counted_once_and_outlasts_erasure(tmp_path
     assert command("verify", DD_RUNS_DIR=tmp_path, **variables).returncode == 0
 
 
-def test_the_runs_of_the_first_release_are_counted_also_once_erased(tmp_path):
+def test_the_runs_of_the_first_release_are_counted_also_once_erased(tmp_path, cli):
     folder = shutil.copytree(ROOT / "tests/fixtures/v1/deployment", tmp_path / "deployment")
 
     def run(*arguments):
-        done = command(*arguments, DD_CONFIG=folder / "harness.yaml")
-        return json.loads(done.stdout)
+        done = cli(*arguments, DD_CONFIG=folder / "harness.yaml")
+        return json.loads(done.out)
 
     before, listed = run("report", "--json"), run("runs", "list", "--limit", "200", "--json")
     assert before["total"]["runs"] == len(listed["items"])
@@ -104,7 +104,7 @@ def test_the_runs_of_the_first_release_are_counted_also_once_erased(tmp_path):
     assert run("report", "--json")["by_agent"] == before["by_agent"]
 
 
-def test_cost_and_refusals_reach_the_route_the_terminal_and_the_files(tmp_path):
+def test_cost_and_refusals_reach_the_route_the_terminal_and_the_files(tmp_path, cli):
     price = {"input_per_million": "0.000000001", "output_per_million": 3, "version": "a"}
     with ExitStack() as stack:
         provider = stack.enter_context(provider_double())
@@ -144,13 +144,16 @@ def test_cost_and_refusals_reach_the_route_the_terminal_and_the_files(tmp_path):
 
     files = tmp_path / "report.csv", tmp_path / "report.html"
     named = {"DD_PRINCIPAL_NAME": "=<b>"}
-    assert site.command("report", "--csv", files[0], "--html", files[1], **named).returncode == 0
+    assert (
+        cli("report", "--csv", files[0], "--html", files[1], **named, DD_CONFIG=site.config).code
+        == 0
+    )
     rows = list(csv.DictReader(files[0].read_text("utf-8-sig").splitlines()))
     assert [rows[0][name] for name in ("runs", "refused", "cost_USD")] == [
         *("3", "2", "0.000042000000022")
     ]
     assert any(row["name"].startswith("'=<b>") for row in rows)
     assert "=&lt;b&gt;" in files[1].read_text() and "<b>" not in files[1].read_text()
-    shown = site.command("report").stdout
+    shown = cli("report", DD_CONFIG=site.config).out
     assert "at least 66" in shown and "A valid token is needed" in shown
     assert "uni-x" not in json.dumps(site.entries())

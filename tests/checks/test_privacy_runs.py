@@ -121,7 +121,7 @@ async def test_a_reply_with_a_refused_kind_is_neither_released_nor_stored(tmp_pa
     assert MAIL not in on_disk(tmp_path) and CARD not in on_disk(tmp_path)
 
 
-def test_a_served_harness_keeps_no_value_in_its_ledger_crates_or_log(tmp_path):
+def test_a_served_harness_keeps_no_value_in_its_ledger_crates_or_log(tmp_path, cli):
     with serving(lambda _: dd_sdk.asgi_app(echo)) as url:
         agents = {"echo": {"url": url, "boundary": "external"}}
         profile = {"privacy": {"external": "redact", "stored": "redact"}}
@@ -132,7 +132,7 @@ def test_a_served_harness_keeps_no_value_in_its_ledger_crates_or_log(tmp_path):
     assert list(harness.runs.rglob("*.zip"))
     kept = on_disk(tmp_path) + harness.log
     assert ORCID in kept and MAIL not in kept and CARD not in kept
-    assert harness.command("verify").returncode == 0
+    assert cli("verify", DD_CONFIG=harness.config).code == 0
 
 
 def test_a_dry_run_shows_what_would_leave_and_records_nothing(tmp_path, cli):

@@ -110,7 +110,7 @@ def test_a_review_shows_the_metadata_that_the_agent_would_get(w):
     assert SECRET in json.dumps(w.review(w.send("depositor", HELLO, metadata=DATA["data"])))
 
 
-def test_a_review_shows_the_project_as_the_agent_would_get_it(w):
+def test_a_review_shows_the_project_as_the_agent_would_get_it(w, cli):
     project = w.post("/projects", {"title": "A survey"}, w.ada)["id"]
 
     def inventory(path):
@@ -122,18 +122,23 @@ def test_a_review_shows_the_project_as_the_agent_would_get_it(w):
     inventory("harmless.csv")
     assert "patients.csv" in json.dumps(w.review(waiting))
     token, run = w.issuer.token("sam", roles=["steward"]), waiting["metadata"]["dd.invocation_id"]
-    assert "patients.csv" in w.site.command("review", "show", run, DD_TOKEN=token).stdout
+    assert "patients.csv" in cli("review", "show", run, DD_TOKEN=token, DD_CONFIG=w.site.config).out
 
 
-def test_an_approval_does_not_serve_an_agent_that_was_upgraded_a_moment_ago(w):
+def test_an_approval_does_not_serve_an_agent_that_was_upgraded_a_moment_ago(w, cli):
     waiting = w.send("depositor", HELLO)
     w.agent.card = {"version": "2"}
     token, run = w.issuer.token("sam", roles=["steward"]), waiting["metadata"]["dd.invocation_id"]
     approve = ("review", "approve", run, "--reason", "In order.")
-    refused = w.site.command(*approve, DD_TOKEN=token)
-    assert refused.returncode and "the agent's version" in refused.stderr
+    refused = cli(*approve, DD_TOKEN=token, DD_CONFIG=w.site.config)
+    assert refused.code and "the agent's version" in refused.err
     review = w.review(waiting)
     assert (review["state"], review["decisions"], w.agent.calls) == ("waiting", [], [])
-    assert review["accept"] in w.site.command("review", "show", run, DD_TOKEN=token).stdout
-    assert w.site.command(*approve, "--accept", review["accept"], DD_TOKEN=token).returncode == 0
+    assert (
+        review["accept"] in cli("review", "show", run, DD_TOKEN=token, DD_CONFIG=w.site.config).out
+    )
+    assert (
+        cli(*approve, "--accept", review["accept"], DD_TOKEN=token, DD_CONFIG=w.site.config).code
+        == 0
+    )
     eventually(lambda: w.review(waiting)["state"] == "completed")

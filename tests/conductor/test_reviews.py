@@ -14,7 +14,7 @@ import pytest
 from starlette.responses import RedirectResponse
 from support import wire_agent
 from support.issuer import issuer
-from support.processes import Deployment, command, eventually
+from support.processes import Deployment, eventually
 from support.stewards import APPROVAL, office, rule
 from support.wire_agent import WireAgent, chunk, never, status, stream, until
 
@@ -100,8 +100,8 @@ class World:
         facts = (entry.get("header", entry)["facts"] for entry in whole)
         return [one["delivered"] for one in facts if one["id"] == run]
 
-    def command(self, who, *arguments):
-        return self.site.command("review", *arguments, DD_TOKEN=self.token(who))
+    def review(self, cli, who, *arguments):
+        return cli("review", *arguments, DD_CONFIG=self.site.config, DD_TOKEN=self.token(who))
 
 
 @pytest.fixture(scope="module")
@@ -245,7 +245,7 @@ def test_nothing_of_a_held_result_reaches_the_caller_without_approval(w, decisio
     assert len(w.agent.calls) == 1
 
 
-def test_a_steward_resets_anothers_circuit_in_their_own_tenant(w):
+def test_a_steward_resets_anothers_circuit_in_their_own_tenant(w, cli):
     *_, tripped, refused = [w.refer("sue", "denied") for _ in range(4)]
     (circuit,) = w.get("/circuits").json()["items"]
     assert (circuit["id"], circuit["agent_id"]) == (tripped, "denied")
@@ -254,8 +254,8 @@ def test_a_steward_resets_anothers_circuit_in_their_own_tenant(w):
     assert problem(w.post(path, why, "sue")) == (403, "own-work")
     assert problem(w.post(path, why, org="other")) == (404, "not-found")
     assert problem(w.post(path, {})) == (400, "invalid-params")
-    assert tripped in w.command("sam", "circuits").stdout
-    assert w.command("sam", "reset", refused, "--reason", "We have spoken.").returncode == 0
+    assert tripped in w.review(cli, "sam", "circuits").out
+    assert w.review(cli, "sam", "reset", refused, "--reason", "We have spoken.").code == 0
     assert problem(w.post(path, why)) == (409, "review-closed")
     assert w.get("/circuits").json()["items"] == []
     assert w.ended(w.refer("sue", "denied"))["envelope"]["problem"]["type"].endswith(
@@ -263,25 +263,25 @@ def test_a_steward_resets_anothers_circuit_in_their_own_tenant(w):
     )
 
 
-def test_an_exception_is_proposed_and_approved_by_command(w):
+def test_an_exception_is_proposed_and_approved_by_command(w, cli):
     bounds = ["--principal", w.issuer.principal_id("ada"), "--days", "2", "--uses", "1"]
     why = ["--reason", "A funder's deadline."]
-    made = w.command("sam", "exception", "propose", "r", *bounds, *why, "--evidence", "T-12")
-    name = made.stdout.split()[1]
+    made = w.review(cli, "sam", "exception", "propose", "r", *bounds, *why, "--evidence", "T-12")
+    name = made.out.split()[1]
     assert problem(w.post(f"/exceptions/{name}", APPROVE)) == (403, "own-work")
-    assert "approved" in w.command("sue", "exception", "approve", name, *why).stdout
+    assert "approved" in w.review(cli, "sue", "exception", "approve", name, *why).out
     assert w.ended(w.refer(agent="denied"))["envelope"]["checks"]["rules"][0]["exception"] == name
-    assert "spent  1 of 1" in w.command("una", "exception", "list").stdout
+    assert "spent  1 of 1" in w.review(cli, "una", "exception", "list").out
 
 
-def test_the_commands_act_through_the_running_server(w):
+def test_the_commands_act_through_the_running_server(w, cli):
     run = w.refer()
-    assert run in w.command("sam", "list").stdout
-    assert "my unpublished survey" in w.command("sam", "show", run).stdout
-    refused = w.command("ada", "approve", run, "--reason", "Mine.")
-    assert (refused.returncode, "steward" in refused.stderr) == (2, True)
+    assert run in w.review(cli, "sam", "list").out
+    assert "my unpublished survey" in w.review(cli, "sam", "show", run).out
+    refused = w.review(cli, "ada", "approve", run, "--reason", "Mine.")
+    assert (refused.code, "steward" in refused.err) == (2, True)
     afar = ("review", "approve", run, "--reason", "Fine.", "--url", w.site.url)
-    assert "proven" in command(*afar, DD_TOKEN=w.token("sam")).stdout
+    assert "proven" in cli(*afar, DD_TOKEN=w.token("sam")).out
     assert w.ended(run)["state"] == "completed"
 
 
@@ -338,7 +338,7 @@ async def test_a_review_that_is_about_to_expire_is_warned_of_once(tmp_path):
     ]
 
 
-def test_a_kill_repeats_no_call_and_no_notice_and_loses_no_decision(tmp_path, provider):
+def test_a_kill_repeats_no_call_and_no_notice_and_loses_no_decision(tmp_path, provider, cli):
     with ExitStack() as stack:
         w = World(stack, tmp_path, provider)
         calling, decided, waiting, by_hand = (w.refer() for _ in range(4))
@@ -370,19 +370,23 @@ def test_a_kill_repeats_no_call_and_no_notice_and_loses_no_decision(tmp_path, pr
         assert len(w.hook.calls) == 5
         w.site.stop()
 
-        done = w.command("sam", "approve", by_hand, "--reason", "With no server.")
-        assert (done.returncode, "completed" in done.stdout, len(w.agent.calls)) == (0, True, 3)
-        assert w.site.command("verify").returncode == 0
+        done = w.review(cli, "sam", "approve", by_hand, "--reason", "With no server.")
+        assert (done.code, "completed" in done.out, len(w.agent.calls)) == (0, True, 3)
+        assert cli("verify", DD_CONFIG=w.site.config).code == 0
 
 
-def test_without_sign_in_the_record_says_that_the_second_person_is_asserted(tmp_path):
+def test_without_sign_in_the_record_says_that_the_second_person_is_asserted(tmp_path, cli):
     with WireAgent().serving() as agent:
         profile = PROFILE | {"roles": {"steward": ["urn:test:researcher", "urn:test:steward"]}}
         site = Deployment(tmp_path, {"depositor": agent.url}, profile=profile)
-        run = json.loads(site.command("call", "depositor", "--text", "hi", "--json").stdout)
+        run = json.loads(
+            cli("call", "depositor", "--text", "hi", "--json", DD_CONFIG=site.config).out
+        )
         approve = ("review", "approve", run["invocation_id"], "--reason", "Fine.", "--json")
-        own = site.command(*approve)
-        assert (own.returncode, "own work" in own.stderr) == (2, True)
-        review = json.loads(site.command(*approve, DD_PRINCIPAL_ID="urn:test:steward").stdout)
+        own = cli(*approve, DD_CONFIG=site.config)
+        assert (own.code, "own work" in own.err) == (2, True)
+        review = json.loads(
+            cli(*approve, DD_PRINCIPAL_ID="urn:test:steward", DD_CONFIG=site.config).out
+        )
         assert (review["state"], len(agent.calls)) == ("completed", 1)
         assert review["decisions"][0]["second_person"] == "asserted"

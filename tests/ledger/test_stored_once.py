@@ -104,12 +104,12 @@ def test_a_large_question_and_answer_are_stored_once_each(site, agent):
     assert read_again(site, task, agent) == task
 
 
-def test_such_a_ledger_verifies_and_replays_and_an_erasure_takes_the_whole_task(site):
+def test_such_a_ledger_verifies_and_replays_and_an_erasure_takes_the_whole_task(site, cli):
     first = words("erased", 9000)
     site.agent.replies = [asking("More?"), wire_agent.task("Done.")]
     opened = say(site, [{"text": first}])
     last = say(site, [{"text": "yes"}], opened)["metadata"]["dd.invocation_id"]
-    assert site.command("runs", "replay", last).returncode == 0
-    assert site.command("runs", "erase", last, "--reason", "Asked").returncode == 0
+    assert cli("runs", "replay", last, DD_CONFIG=site.config).code == 0
+    assert cli("runs", "erase", last, "--reason", "Asked", DD_CONFIG=site.config).code == 0
     assert first.encode() not in stored(site)
-    assert site.command("verify").returncode == 0
+    assert cli("verify", DD_CONFIG=site.config).code == 0

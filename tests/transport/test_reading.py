@@ -14,7 +14,7 @@ import schemathesis
 from hypothesis import given, settings
 from schemathesis.specs.openapi.checks import positive_data_acceptance
 from support.issuer import issuer
-from support.processes import Deployment, command
+from support.processes import Deployment
 from support.stored_runs import RECORDS, SECRET, asking, conductor_on
 
 from dd_harness.audit import conversations
@@ -295,20 +295,20 @@ def test_generated_requests_get_the_described_replies(site, api, path, mode):
         check()
 
 
-def test_the_command_unpacks_the_same_crate_from_disk_and_through_a_server(site, tmp_path):
+def test_the_command_unpacks_the_same_crate_from_disk_and_through_a_server(site, tmp_path, cli):
     seen = site.runs["honest"]
-    local = site.served.command("crate", seen.id, "--out", tmp_path / "new" / "local")
+    local = cli("crate", seen.id, "--out", tmp_path / "new" / "local", DD_CONFIG=site.served.config)
     through = ("--url", site.served.url, "--out", tmp_path / "remote")
-    remote = command("crate", seen.id, *through, DD_TOKEN=site.token("ada"))
-    assert (local.returncode, remote.returncode) == (0, 0), local.stderr + remote.stderr
+    remote = cli("crate", seen.id, *through, DD_TOKEN=site.token("ada"))
+    assert (local.code, remote.code) == (0, 0), local.err + remote.err
     archive = zipfile.ZipFile(io.BytesIO(zipped(seen)))
     for folder in (tmp_path / "new" / "local", tmp_path / "remote"):
         files = {path.name: path.read_bytes() for path in folder.iterdir()}
         assert files == {name: archive.read(name) for name in archive.namelist()}
 
 
-def test_the_command_leaves_nothing_for_a_run_that_is_not_the_callers(site, tmp_path):
+def test_the_command_leaves_nothing_for_a_run_that_is_not_the_callers(site, tmp_path, cli):
     through = ("--url", site.served.url, "--out", tmp_path / "out")
-    done = command("crate", site.runs["honest"].id, *through, DD_TOKEN=site.token("bob"))
-    assert (done.returncode, "there is no run" in done.stderr) == (2, True)
+    done = cli("crate", site.runs["honest"].id, *through, DD_TOKEN=site.token("bob"))
+    assert (done.code, "there is no run" in done.err) == (2, True)
     assert not (tmp_path / "out").exists()

@@ -102,15 +102,25 @@ def test_check_says_what_the_profile_would_refuse(site, cli):
     assert (done.code, "add `new: advise`" in done.out) == (1, True)
 
 
-def test_with_no_server_an_approval_takes_the_workflow_to_its_end(tmp_path):
+def test_with_no_server_an_approval_takes_the_workflow_to_its_end(tmp_path, cli):
     with WireAgent().serving() as agent:
         agents = dict.fromkeys(("advisor", "depositor"), agent.url)
         site = Deployment(tmp_path, agents, profile=PROFILE | {"roles": {"steward": ["urn:sam"]}})
         (file := tmp_path / "flow.yaml").write_text(FLOW)
-        done = site.command("workflow", "run", file, '{"text": "hi", "act": true}', "--json")
-        paused = json.loads(done.stdout)
+        done = cli(
+            "workflow", "run", file, '{"text": "hi", "act": true}', "--json", DD_CONFIG=site.config
+        )
+        paused = json.loads(done.out)
         steward = {"DD_PRINCIPAL_ID": "urn:sam", "DD_WORKFLOWS": file}
-        done = site.command("review", "approve", *paused["awaits"], "--reason", "Fine", **steward)
-        assert (done.returncode, len(agent.calls)) == (0, 2), done.stderr
+        done = cli(
+            "review",
+            "approve",
+            *paused["awaits"],
+            "--reason",
+            "Fine",
+            **steward,
+            DD_CONFIG=site.config,
+        )
+        assert (done.code, len(agent.calls)) == (0, 2), done.err
     last = site.entries()[-1]["header"]
     assert (last["run"], last["facts"]["state"]) == (paused["invocation_id"], "completed")
