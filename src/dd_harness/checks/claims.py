@@ -195,21 +195,29 @@ class _Run:
         if not sentence.claims and not cause and not any(map(str.isupper, sentence.plain[1:])):
             return None, topic
         namings = self.records.named_in(sentence.plain)
+        cited = self.records.of(text.cites)
         if wrong := misnamed(sentence.plain, namings):
             tied, cause = [Tie(wrong[0], sentence.plain)], cause or wrong[1]
         else:
-            tied = list(tie(sentence, namings, self.records, text.cites, topic))
+            tied = list(tie(sentence, namings, self.records, cited, topic))
         topic = tied[0].record if namings else topic
         if not sentence.claims and not cause:
             return None, topic
-        alone = len(self.records.of(text.cites) or self.records.all) == 1
+        alone = len(cited or self.records.all) == 1
         comparisons = tuple(made for one in tied for made in _compared(one, alone=alone))
         said = text.text[sentence.start : sentence.end]
-        claim = Claim(said, text.place, sentence.start, sentence.end, cause=cause)
-        claim = replace(claim, source_id=tied[0].record.source_id, passage=comparisons[0].passage)
-        if cause:
-            return replace(claim, verdict="unsupported"), topic
-        return replace(claim, comparisons=comparisons), topic
+        claim = Claim(
+            said,
+            text.place,
+            sentence.start,
+            sentence.end,
+            verdict="unsupported" if cause else "unchecked",
+            source_id=tied[0].record.source_id,
+            passage=comparisons[0].passage,
+            cause=cause,
+            comparisons=() if cause else comparisons,
+        )
+        return claim, topic
 
     def rest(self, text: Text, start: int) -> Claim:
         rest = text.text[start:]
@@ -232,12 +240,13 @@ def _compared(tied: Tie, *, alone: bool) -> Iterator[Comparison]:
     record, said, called, is_clear = tied
     said = without_citation(said, record) if record.is_text else said
     passage = record.passage(said, called)
-    words = stems(said) - stems(called or record.subject)
+    is_plain = record.is_short and (alone or not record.is_text)
+    words = set() if is_plain else stems(said) - stems(called or record.subject)
     if not record.is_text and only_advises(said):
         least = 0.0
     elif not is_clear:
         least = LEAST
-    elif (record.is_short and alone) if record.is_text else (record.is_short or len(words) <= 4):
+    elif is_plain or (not record.is_text and len(words) <= 4):
         least = LEAST_IF_PLAIN
     elif len(words) <= 7 and sum(word not in record.holders for word in words) <= 1:
         least = LEAST_IF_CLOSE

@@ -51,6 +51,8 @@ _JSON = json.JSONDecoder()
 _VISIBLE = re.compile(r"\S")
 _WRAPPING = ("text", "data", "content", "result", "payload", "structuredContent")
 _THING = re.compile(r"(?:ing|[^su]s|ion|ment|out|access|support|api|fi|review|ance|ence|ity)$")
+_AM_OR_PM = re.compile(r"\d ?[ap]\.?m\b", re.I)
+_DOI_PREFIX = re.compile(r"^(?:(?:dx\.)?doi\.org/|doi:)")
 _CLOCK = re.compile(r"(?<![\d:])([01]?\d|2[0-3]):([0-5]?\d)(?::00)?(?![\d:])(-(?=\d+:))?")
 
 
@@ -71,7 +73,7 @@ def _joined(label: str) -> set[str]:
 
 
 def _sought(sentence: str) -> set[str]:
-    return stems(sentence) | stems(sentence.replace("-", ""))
+    return stems(f"{sentence} {sentence.replace('-', '')}" if "-" in sentence else sentence)
 
 
 class _Field(str):
@@ -100,7 +102,7 @@ class Record:
             return [*_written(texts, (), ""), *_written(rest, (), "")]
         return list(_written(self.content, (), _SUBJECT if self.subject else ""))
 
-    @property
+    @cached_property
     def is_text(self) -> bool:
         """It is prose, such as a section of a document, and not the fields of one thing."""
         return not isinstance(self.content, dict) or any(
@@ -125,7 +127,7 @@ class Record:
     def is_short(self) -> bool:
         return sum(self.sizes) <= _WHOLE_WORDS
 
-    @property
+    @cached_property
     def subject(self) -> str:
         return next((name for name in self.names + self.ids if not name.isdigit()), "")
 
@@ -135,7 +137,7 @@ class Record:
         text = " ".join(self.lines[at] for at in chosen)
         if self.names and _SUBJECT not in text:
             text = f"About {_SUBJECT}: {text}"
-        if re.search(r"\d ?[ap]\.?m\b", sentence, re.I):
+        if _AM_OR_PM.search(sentence):
             text = _CLOCK.sub(_twelve_hours, text)
         if _MONTH.search(sentence):
             text = _ISO_DATE.sub(_in_words, text)
@@ -156,9 +158,11 @@ class Record:
 
     def denied(self, sentence: str, called: str) -> Iterator[tuple[str, str]]:
         """For each flag that the sentence mentions: what the record says, and does not say."""
-        mentioned = sorted((_sought(sentence) - stems(self.subject)) & self._flags.keys())
+        if not self._flags or not (mentioned := _sought(sentence) & self._flags.keys()):
+            return
+        mentioned -= stems(self.subject)
         negates = bool(_NEGATION.search(sentence))
-        for line in dict.fromkeys(self._flags[stem][0] for stem in mentioned):
+        for line in dict.fromkeys(self._flags[stem][0] for stem in sorted(mentioned)):
             wrong = [line.yes] * (line.value is not True)
             wrong += [line.no] * (line.value is not False and negates)
             for one in wrong:
@@ -427,8 +431,11 @@ class Records:
 
     def named_in(self, sentence: str) -> list[Naming]:
         """The longest names first, so that `MIT No Attribution` is not taken for `MIT`."""
+        words = map(str.lower, _TOKEN.findall(sentence))
+        tokens = [_DOI_PREFIX.sub("", word) if "doi" in word else word for word in words]
+        if self._lengths.keys().isdisjoint(tokens):
+            return []
         found = list(_TOKEN.finditer(sentence))
-        tokens = [re.sub(r"^(?:(?:dx\.)?doi\.org/|doi:)", "", one[0].lower()) for one in found]
         namings, at = [], 0
         while at < len(tokens):
             step = 1
@@ -459,8 +466,8 @@ class Records:
             return among[0]
         scores: dict[Record, float] = defaultdict(float)
         few = among if among is not self.all else None
-        for stem in sorted(stems(sentence)):
-            holders = self._holders.get(stem, [])
+        for stem in sorted(stems(sentence) & self._holders.keys()):
+            holders = self._holders[stem]
             having = [one for one in few if stem in one.holders] if few else holders[:_MAX_HOLDERS]
             for record in having:
                 scores[record] += math.log(1 + len(self.all) / len(holders))

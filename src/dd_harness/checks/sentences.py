@@ -31,6 +31,8 @@ _BOLD_LINE = re.compile(r"\*\*(?:[^*\s]+ ){0,3}[^*\s]+(?<![.!])\*\*")
 _YES_OR_NO = re.compile(r"([\w -]{1,40})[:?] (?:(yes|true)|no|false)\.?", re.I)
 _RULE = re.compile(r"[\s|:=*_-]+")
 _CELLS = re.compile(r"(?<!\\)\|")
+_MARKS = re.compile(r"[\[(*`_]")
+"""Every link, reference and piece of markup has one of these."""
 _LINK = re.compile(r"!?\[([^\[\]]*)\]\(((?:[^()\s]|\([^()\s]*\))*)\)")
 _MARKUP = re.compile(r"\*+|`+|(?<![\w/])__?([^_]+)__?(?![\w/])")
 _CODE = re.compile(r"[=;{}<>$\\]|\w\(|\s--?\w|^\s*(?:#|//|import |from \S+ import )")
@@ -183,8 +185,10 @@ def _row(columns: list[str], cells: list[str]) -> str:
 
 
 def _plain(text: str) -> str:
-    text = _LINK.sub(r"\1 (\2)", text).replace("\u2019", "'").replace("\\_", "_")
-    return " ".join(_MARKUP.sub(r"\1", _REFERENCE.sub("", text)).replace("<br>", " ").split())
+    if _MARKS.search(text):
+        text = _LINK.sub(r"\1 (\2)", text).replace("\\_", "_")
+        text = _MARKUP.sub(r"\1", _REFERENCE.sub("", text))
+    return " ".join(text.replace("\u2019", "'").replace("<br>", " ").split())
 
 
 def _without_preamble(text: str) -> str:

@@ -43,13 +43,13 @@ def tie(
     sentence: Sentence,
     namings: list[Naming],
     records: Records,
-    cites: Sequence[str],
+    cited: Sequence[Record],
     topic: Record | None,
 ) -> Iterator[Tie]:
     """To the records that it names; or else to the one that its pronoun or heading stands for;
     or else to the nearest of those that it cites."""
     said = sentence.plain
-    nearest = records.nearest(said, records.of(cites))
+    nearest = records.nearest(said, cited)
     if subjects := _subjects(said, namings, records):
         if all(_says_more(nearest, said, *subject) for subject in subjects):
             yield Tie(nearest, said)
@@ -57,7 +57,8 @@ def tie(
             yield from _clauses(said, subjects)
         return
     pronoun = _PRONOUN.match(said)
-    above = _subjects(sentence.lead, records.named_in(sentence.lead), records)
+    lead = sentence.lead
+    above = _subjects(lead, records.named_in(lead), records) if lead else []
     if topic and pronoun and not topic.is_text and not _says_more(nearest, said, topic):
         record = topic
     elif len(above) == 1 and not _says_more(nearest, said, above[0][0]):
@@ -165,6 +166,8 @@ _ORDINARY = re.compile(
 def misnamed(sentence: str, namings: list[Naming]) -> tuple[Record, str] | None:
     """The record, and the cause, as in `r3d100010468, which is Dryad`."""
     by_name = [one for one in namings if not one.by_id]
+    if len(by_name) == len(namings):
+        return None
     named = {record for one in by_name for record in one.records}
     known = {sentence[one.start : one.end].lower() for one in by_name}
     starts = {one.start for one in by_name}  # a known name, such as figshare, needs no capital

@@ -179,8 +179,12 @@ def _repeats(
                 held.setdefault(form, (version, path))
             if isinstance(value, dict | list) and len(value) <= 100:
                 items = value.items() if isinstance(value, dict) else enumerate(value)
-                unseen += reversed([(item, (*path, key)) for key, item in items])
+                unseen += reversed([(item, (*path, key)) for key, item in items if _may_be_large(item)])
     return found
+
+
+def _may_be_large(value: Any) -> bool:
+    return len(value) >= LARGE if isinstance(value, str) else isinstance(value, (dict, list))
 
 
 def _with_repeats(entries: list[AnyEntry]) -> list[AnyEntry]:
