@@ -10,7 +10,7 @@ import urllib.request
 from contextlib import contextmanager
 
 import orjson
-from speed import running
+from speed import DIRECT, running
 
 ADMIN = "admin@example.com"
 SECRETS = (
@@ -45,8 +45,7 @@ def contextforge(venv, **settings):
             def post(path, document, **more):
                 headers = server.headers | {"Content-Type": "application/json"} | more
                 request = urllib.request.Request(server.url + path, orjson.dumps(document), headers)
-                direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-                with direct.open(request, timeout=120) as reply:
+                with DIRECT.open(request, timeout=120) as reply:
                     reply.body = reply.read()
                 return reply
 

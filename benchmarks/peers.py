@@ -17,7 +17,7 @@ from starlette.routing import Route
 from dd_sdk import content_hash
 
 SPDX = Path(__file__).parents[1] / "data" / "spdx.jsonl"
-KINDS = ("contract", "plain", "slow")
+KINDS = ("contract", "plain", "slow", "stream")
 WORD = "Research"
 """Every answer of `services` has it."""
 TOKEN_S = 0.01
@@ -33,9 +33,10 @@ def card(name, url):
     }
     extensions = [{"uri": "urn:dd-harness:agent-spec:1", "params": spec}] * (name == "contract")
     interface = {"url": url, "protocolBinding": "JSONRPC", "protocolVersion": "1.0"}
+    capabilities = {"extensions": extensions, "streaming": name == "stream"}
     return {
         **{"name": name, "description": name, "version": "1.0.0"},
-        **{"supportedInterfaces": [interface], "capabilities": {"extensions": extensions}},
+        **{"supportedInterfaces": [interface], "capabilities": capabilities},
     }
 
 
@@ -57,6 +58,32 @@ def answer(kind):
     return {"artifactId": "a", "name": "agent-result", "parts": [{"data": data}]}
 
 
+async def chunks(call):
+    """A task whose one artifact comes in as many chunks as the message says."""
+
+    def event(**result):
+        return b"data: %b\n\n" % orjson.dumps(
+            {"jsonrpc": "2.0", "id": call["id"], "result": result}
+        )
+
+    ids, count = {"taskId": "t", "contextId": "c"}, call["params"]["message"]["parts"][0]["text"]
+    yield event(task={"id": "t", "contextId": "c", "status": {"state": "TASK_STATE_WORKING"}})
+    for number in range(int(count)):
+        artifact = {"artifactId": "a", "parts": [{"text": f"{WORD} "}]}
+        yield event(artifactUpdate={**ids, "artifact": artifact, "append": number > 0})
+        await asyncio.sleep(TOKEN_S)
+    yield event(statusUpdate={**ids, "status": {"state": "TASK_STATE_COMPLETED"}})
+
+
+def issuer(url, _):
+    """The demo's OpenID provider, which also hands out a token at /signed-in."""
+    from dd_harness.workbench.demo_issuer import DemoIssuer
+
+    made = DemoIssuer(url)
+    made.app.add_route("/signed-in", lambda _: Response(made.token_for("researcher")))
+    return made.app
+
+
 def agent(url, _):
     """Costs as little as an agent can, so that what is measured is what stands in front of it."""
 
@@ -66,6 +93,8 @@ def agent(url, _):
 
         async def rpc(request):
             call = orjson.loads(await request.body())
+            if kind == "stream":
+                return StreamingResponse(chunks(call), media_type="text/event-stream")
             if kind == "slow":
                 await asyncio.sleep(2)
             return json({"jsonrpc": "2.0", "id": call["id"], "result": result})
@@ -132,10 +161,11 @@ def services(*_):
 
 
 def caller(url, _):
-    """An agent that makes the request in its message several times, and passes `tracestate` on."""
+    """An agent that makes the requests that its message lists, and passes `tracestate` on."""
     numbers = itertools.count(10)
 
-    async def timed(session, order, headers):
+    async def timed(session, order, tracestate):
+        headers = order["headers"] | {"tracestate": tracestate}
         began, body, waited = time.perf_counter(), b"", None
         sent = order["body"] | ({"id": next(numbers)} if "id" in order["body"] else {})
         async with session.post(order["url"], json=sent, headers=headers) as reply:
@@ -150,14 +180,13 @@ def caller(url, _):
     async def rpc(request):
         call = orjson.loads(await request.body())
         order = call["params"]["message"]["parts"][0]["data"]
-        headers = order["headers"] | {"tracestate": request.headers.get("tracestate", "")}
-        session, times = request.state.session, int(order["times"])
+        session, state = request.state.session, request.headers.get("tracestate", "")
         try:
-            seconds = [await timed(session, order, headers) for _ in range(times)]
+            seconds = [await timed(session, one, state) for one in order["calls"] * order["times"]]
         except RuntimeError as error:
             result = {"error": {"code": -32603, "message": str(error)}}
         else:
-            said = {"artifactId": "a", "parts": [{"text": "Done."}]}
+            said = {"artifactId": "a", "parts": [{"text": order["says"]}]}
             task = {"id": "t", "contextId": "c", "status": {"state": "TASK_STATE_COMPLETED"}}
             task["artifacts"] = [said | {"metadata": {"seconds": seconds}}]
             result = {"result": {"task": task}}
@@ -197,7 +226,7 @@ def stock(url, upstream):
 
     class Forward(AgentExecutor):
         def __init__(self, kind):
-            config = ClientConfig(streaming=False, httpx_client=httpx.AsyncClient(timeout=60))
+            config = ClientConfig(httpx_client=httpx.AsyncClient(timeout=60))
             theirs = parse_agent_card(card(kind, f"{upstream}/{kind}/a2a"))
             self.client = ClientFactory(config).create(theirs)
 
@@ -205,8 +234,10 @@ def stock(url, upstream):
             async for event in self.client.send_message(
                 SendMessageRequest(message=context.message)
             ):
-                event.task.id, event.task.context_id = context.task_id, context.context_id
-                await queue.enqueue_event(event.task)
+                said = getattr(event, event.WhichOneof("payload"))
+                setattr(said, "id" if event.HasField("task") else "task_id", context.task_id)
+                said.context_id = context.context_id
+                await queue.enqueue_event(said)
 
         async def cancel(self, context, queue):
             raise NotImplementedError
@@ -225,6 +256,8 @@ def json(value):
 
 if __name__ == "__main__":
     role, port, *upstream = sys.argv[1:]
-    make = {server.__name__: server for server in (agent, services, caller, bare, stock)}[role]
+    make = {server.__name__: server for server in (agent, issuer, services, caller, bare, stock)}[
+        role
+    ]
     app = make(f"http://127.0.0.1:{port}", upstream[0] if upstream else None)
     uvicorn.run(app, host="127.0.0.1", port=int(port), log_level="error", backlog=4096)

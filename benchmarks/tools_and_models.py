@@ -1,6 +1,6 @@
 """What a governed tool call and model call cost. docs/performance.md has the method.
 
-    python benchmarks/tools_and_models.py tools | models  [--contextforge VENV]
+    python benchmarks/tools_and_models.py tools | models | runs  [--contextforge VENV]
 
 It reads /proc, so it runs on Linux. Everything is on loopback.
 """
@@ -10,6 +10,7 @@ import asyncio
 import secrets
 import statistics
 import tempfile
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -23,7 +24,8 @@ from speed import HEADERS, harness, peer
 KEY = secrets.token_hex(32)
 CALLS_A_RUN, AT_ONCE, ROUNDS, TOKENS = 10, 16, 3, 51
 LEAST_CPU_S = 0.5
-"""A round lasts until the server has spent this much, since /proc counts in hundredths."""
+"""A round lasts until the server has spent this much."""
+ANSWER = "Research data is kept for ten years. That holds for all data. Nothing is kept longer."
 MCP = {"Accept": "application/json, text/event-stream", "MCP-Protocol-Version": "2025-11-25"}
 
 
@@ -59,18 +61,24 @@ def model_call(url, tokens=None):
 
 
 async def load(agent_url, call, runs):
-    """In each of the runs, the agent makes `call` several times. Gives each one's wait for text."""
-    parts = [{"data": call | {"times": CALLS_A_RUN}}]
+    """In each of the runs, the agent makes `call` several times. Gives each one's wait for text.
+
+    `call` may instead be a list, the calls of one run. That gives a wait for each whole run.
+    """
+    whole = isinstance(call, list)
+    order = {"calls": [call], "times": CALLS_A_RUN, "says": "Done."}
+    parts = [{"data": {"calls": call, "times": 1, "says": ANSWER} if whole else order}]
 
     async def run(session):
         message = {"messageId": secrets.token_hex(8), "role": "ROLE_USER", "parts": parts}
         sent = {"jsonrpc": "2.0", "id": 1, "method": "SendMessage", "params": {"message": message}}
+        began = time.perf_counter()
         async with session.post(agent_url, data=orjson.dumps(sent), headers=HEADERS) as reply:
             body = await reply.read()
         if b"TASK_STATE_COMPLETED" not in body:
             raise RuntimeError(body[:900])
         [artifact] = orjson.loads(body)["result"]["task"]["artifacts"]
-        return artifact["metadata"]["seconds"]
+        return [time.perf_counter() - began] if whole else artifact["metadata"]["seconds"]
 
     async with aiohttp.ClientSession() as session:
         each = await asyncio.gather(*(run(session) for _ in range(runs)))
@@ -147,8 +155,21 @@ def models(agent_url, services, bare, ours, options):
         print(f"| Each further token | {name} | {each_ms:.3f} ms | |")
 
 
+def runs(agent_url, services, bare, ours, options):
+    def of_a_run(model_url, *tool):
+        return [model_call(model_url), tool_call(*tool)] * 2 + [model_call(model_url)]
+
+    key = {"Authorization": f"Bearer {KEY}"}
+    governed = of_a_run(f"{ours.url}/grant", f"{ours.url}/grant/mcp/library", key)
+    ways = {
+        "bare forwarder": (bare, agent_url, of_a_run(bare.url, f"{bare.url}/mcp")),
+        "dd-harness": (ours, f"{ours.url}/agents/caller/a2a", governed),
+    }
+    show("Whole run", compare(ways, (agent_url, of_a_run(services.url, f"{services.url}/mcp"))))
+
+
 if __name__ == "__main__":
-    scenarios = {scenario.__name__: scenario for scenario in (tools, models)}
+    scenarios = {scenario.__name__: scenario for scenario in (tools, models, runs)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scenario", choices=scenarios)
     parser.add_argument("--contextforge", type=Path, metavar="VENV", help="see contextforge.py")

@@ -179,7 +179,9 @@ def _repeats(
                 held.setdefault(form, (version, path))
             if isinstance(value, dict | list) and len(value) <= 100:
                 items = value.items() if isinstance(value, dict) else enumerate(value)
-                unseen += reversed([(item, (*path, key)) for key, item in items if _may_be_large(item)])
+                unseen += reversed(
+                    [(item, (*path, key)) for key, item in items if _may_be_large(item)]
+                )
     return found
 
 
