@@ -69,7 +69,8 @@ def keys(model: type[Section], above: str, shown: set[type]) -> Iterator[list[st
             )
         for limit in field.metadata:
             if most := getattr(limit, "le", None) or getattr(limit, "max_length", None):
-                note += f" At most {most:,.0f}{' characters' * (field.annotation in (str, str | None))}."
+                unit = " characters" if field.annotation in (str, str | None) else ""
+                note += f" At most {most:,.0f}{unit}."
         yield [f"`{above}{name}`", default_of(field), note]
         for part in parts:
             if inspect.isclass(part) and issubclass(part, Section) and part not in shown:
