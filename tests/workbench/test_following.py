@@ -44,7 +44,8 @@ class Streamer(SdkAgent):
             await asyncio.Event().wait()
         await task.start_work(said(THOUGHT, metadata={"adk_thought": True}))
         if order == "fail":
-            return await task.failed(said(CLOSED))
+            await task.failed(said(CLOSED))
+            return
         for place, token in enumerate(re.findall(r" ?\w{1,3}|\W", ANSWER)):
             if order == "speak":
                 await task.start_work(said(token))
