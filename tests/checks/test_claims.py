@@ -122,6 +122,34 @@ def test_a_sentence_is_tied_to_the_record_that_it_is_about(answer, expected):
     assert compared(answer, MIT, MIT_0, ZENODO, POLICY) == expected
 
 
+def test_a_record_is_written_in_whole_sentences_that_tell_its_name_from_its_id():
+    [claim] = checked("r3d100000044 is called Dryad.", DRYAD | {"deprecated_id": False})
+    assert claim.passage.startswith("The id of DRYAD is r3d100000044.")
+    assert "The name of r3d100000044 is Dryad." in claim.passage
+    assert claim.passage.endswith("r3d100000044 is not a deprecated id.")
+
+
+def test_the_model_is_told_the_name_of_a_text_that_the_sentence_needs():
+    policy = {"id": "pol-7", "text": "Keep the data."}
+    [pair] = claims.pairs(checked("Policy pol-7 requires you to keep data.", policy)).values()
+    assert pair.passage == "pol-7 says: Keep the data."
+
+
+@pytest.mark.parametrize(
+    ("answer", "verdict"),
+    [
+        ("Personal data can be stored in the United States.", "unsupported"),
+        ("Personal data is encrypted, and deposited when the paper is published.", "unclear"),
+        ("Dryad is registered under r3d100010468.", "unsupported"),
+    ],
+)
+def test_a_low_score_counts_unless_the_sentence_also_rests_on_another_record(answer, verdict):
+    personal = {"id": "rules.md#personal-data", "text": "Personal data must be encrypted."}
+    found = checked(answer, POLICY, personal, ZENODO, DRYAD)
+    [claim] = claims.judged(found, dict.fromkeys(claims.pairs(found), 0.001))
+    assert claim.verdict == verdict
+
+
 def test_a_text_is_compared_with_what_it_cites():
     [claim] = claims.check([Text("", "It is OSI approved.", ["MIT-0"])], records(MIT, MIT_0))
     assert claim.source_id == "MIT-0"

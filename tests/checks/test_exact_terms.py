@@ -61,6 +61,13 @@ def causes(answer, content, question=""):
         ("https://a.org/x_y", "https://a.org/x\\_y", "https://a.org/xy"),
         ("Apache License, version 2.0", "Apache-2.0", "Apache-1.1"),
         ("v1.2.3", "1.2.3", "1.2.4"),
+        ("ten years, from 2021-03-01", "10 yrs", "three years"),
+        ("ten years", "ten full years", "10 more days"),
+        (["ten years", "on paper", "locked"], "10 years", "3 years"),
+        ("12 months", "kept for a year", "kept for a month"),
+        (["GPL-2.0", "CC-BY-3.0"], "gpl-2.0", "GPL-3.0"),
+        ("https://www.unibe.ch/rdm", "unibe.ch/rdm", "unibe.ch/data"),
+        ("https://www.univie.ac.at/rdm", "univie.ac.at/rdm", "univie.ac.at/data"),
     ],
 )
 def test_equal_values_match_and_others_do_not(held, same, other):
@@ -83,6 +90,8 @@ def test_a_term_may_come_from_the_question():
         "Step 9: Keep it safe (Passage 8).",
         "One way is to keep it safe, and there are two more.",
         "It has 3 formats.",
+        "It is checked twice a year.",
+        "It is in re3data and B2SHARE.",
     ],
 )
 def test_numbering_references_and_counts_are_not_figures(answer):

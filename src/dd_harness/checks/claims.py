@@ -21,7 +21,7 @@ from dd_harness.checks.passages import (
     texts_of,
 )
 from dd_harness.checks.sentences import Sentence, only_advises, split
-from dd_harness.checks.subjects import Tie, misnamed, tie, without_citation
+from dd_harness.checks.subjects import Tie, attributed, misnamed, tie, without_citation
 from dd_harness.checks.terms import ADDRESSES, Known, terms_in
 from dd_harness.domain.evidence import Evidence
 from dd_sdk.documents import Json
@@ -37,7 +37,7 @@ SUPPORTED = 0.5
 LEAST_IF_PLAIN = 0.2
 """The model saw all that could support the sentence, or it is a few words about a field."""
 LEAST_IF_CLOSE = 0.015
-"""The sentence is short, and in the record's own words."""
+"""The sentence is short, and in the record's own words or about one short section alone."""
 LEAST = 0.0003
 
 Verdict = Literal["supported", "unsupported", "unclear", "unchecked"]
@@ -204,7 +204,9 @@ class _Run:
         if not sentence.claims and not cause:
             return None, topic
         alone = len(cited or self.records.all) == 1
-        comparisons = tuple(made for one in tied for made in _compared(one, alone=alone))
+        comparisons = tuple(
+            made for one in tied for made in _compared(one, self.records, alone=alone)
+        )
         said = text.text[sentence.start : sentence.end]
         claim = Claim(
             said,
@@ -235,7 +237,7 @@ class _Run:
         return None
 
 
-def _compared(tied: Tie, *, alone: bool) -> Iterator[Comparison]:
+def _compared(tied: Tie, records: Records, *, alone: bool) -> Iterator[Comparison]:
     """`alone`: the text cites no other record, or the evidence has none."""
     record, said, called, is_clear = tied
     said = without_citation(said, record) if record.is_text else said
@@ -248,11 +250,16 @@ def _compared(tied: Tie, *, alone: bool) -> Iterator[Comparison]:
         least = LEAST
     elif is_plain or (not record.is_text and len(words) <= 4):
         least = LEAST_IF_PLAIN
-    elif len(words) <= 7 and sum(word not in record.holders for word in words) <= 1:
+    elif _is_close(words, record) or (len(words) <= 10 and records.is_about(record, said)):
         least = LEAST_IF_CLOSE
     else:
         least = LEAST
-    yield Comparison(record.source_id, passage, Pair(passage, said), least)
+    shown = attributed(passage, said, record) if record.is_text else passage
+    yield Comparison(record.source_id, passage, Pair(shown, said), least)
     # A model overlooks one false item in a list of true ones, unless it is asked about that item.
     for says, wrong in islice(record.denied(said, called), MAX_FLAGS if is_clear else 0):
         yield Comparison(record.source_id, says, Pair(said, wrong), LEAST_IF_PLAIN, reverse=True)
+
+
+def _is_close(words: set[str], record: Record) -> bool:
+    return len(words) <= 7 and sum(word not in record.holders for word in words) <= 1

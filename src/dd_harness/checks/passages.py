@@ -47,6 +47,9 @@ _MONTHS = "January February March April May June July August September October N
 _MONTH = re.compile(_MONTHS.replace(" ", "|"))
 _NEGATION = re.compile(r"\b(?:no|not|nor|non|never|without|lacks?|cannot)\b|n't", re.I)
 _QUALITY = re.compile(r"(?:ed|ble|ive|ous|ant|ent)\b|\b(?:free|libre|open|public|good|valid)\b")
+_KIND = re.compile(
+    r"\w+(?:ed|ive|ble) (?:(?:licen[cs]e )?id|identifier|licen[cs]e|name|repository)"
+)
 _JSON = json.JSONDecoder()
 _VISIBLE = re.compile(r"\S")
 _WRAPPING = ("text", "data", "content", "result", "payload", "structuredContent")
@@ -134,14 +137,28 @@ class Record:
     def passage(self, sentence: str, called: str = "") -> str:
         """The lines that best cover the sentence. The record is `called` as the sentence has it."""
         chosen = range(len(self.lines)) if self.is_short else self._covering(sentence, called)
-        text = " ".join(self.lines[at] for at in chosen)
+        called = called or self.subject
+        text = " ".join(self._line(at, sentence, called) for at in chosen)
         if self.names and _SUBJECT not in text:
             text = f"About {_SUBJECT}: {text}"
         if _AM_OR_PM.search(sentence):
             text = _CLOCK.sub(_twelve_hours, text)
         if _MONTH.search(sentence):
             text = _ISO_DATE.sub(_in_words, text)
-        return text.replace(_SUBJECT, called or self.subject)
+        return text.replace(_SUBJECT, called)
+
+    def _line(self, at: int, sentence: str, called: str) -> str:
+        """The line that gives a name or an id has the sentence's capitals, and is no tautology."""
+        line, own = self.lines[at], (*self.names[:1], *self.ids[:1])
+        value = next((one for one in own if line.endswith(f"{_SUBJECT} is {one}.")), None)
+        if value is None:
+            return line
+        other = next((one for one in own if one.lower() != called.lower()), called)
+        subject = other if value.lower() == called.lower() and not other.isdigit() else _SUBJECT
+        start = sentence.lower().find(value.lower())
+        spelt = sentence[start : start + len(value)]
+        spelt = spelt if spelt.lower() == value.lower() and not spelt.islower() else value
+        return f"{line.rpartition(_SUBJECT)[0]}{subject} is {spelt}."
 
     def _is_prose(self, at: int) -> bool:
         return not isinstance(self.lines[at], _Field)
@@ -372,6 +389,8 @@ def _flag(path: tuple[str, ...], value: bool, subject: str, unknown: bool) -> st
         if _THING.search(path[-2].lower()):
             return f"{subject} {'has' if value else 'does not have'} {quality} {path[-2]}."
         subject = f"The {path[-2]} of {subject}"
+    if _KIND.fullmatch(lower):
+        quality = f"{'an' if lower[0] in 'aeiou' else 'a'} {quality}"
     return f"{subject} is {'' if value else 'not '}{quality}."
 
 
@@ -458,6 +477,14 @@ class Records:
             for stem in record.holders:
                 holders[stem].append(record)
         return dict(holders)
+
+    def is_about(self, record: Record, sentence: str) -> bool:
+        """A short record with an id has several of its words, and all others add at most one."""
+        if not (record.ids and record.is_short):
+            return False
+        words = stems(sentence)
+        own = words & record.holders.keys()
+        return len(own) > 1 and len((words - own) & self._holders.keys()) <= 1
 
     def nearest(self, sentence: str, among: Sequence[Record] = ()) -> Record:
         """The record that shares the most, and the rarest, of the sentence's words."""

@@ -27,7 +27,7 @@ _CLAUSE = re.compile(r"[;,]? (?:and|but|so|while|whereas|although|though) |[;,] 
 _COMPARING = re.compile(r"(?:un)?like (?:the )?", re.I)
 _OPENING = re.compile(r"(?:(?:while|whereas|although|both|the|(neither)) )*", re.I)
 _ELLIPSIS = re.compile(r" (?:is|are)( not|n't)?(?: too)?\.?")
-_NAMING = re.compile(r"\b(?:name|named|called|id|identifier)\b")
+_NAMING = re.compile(r"\b(?:name|named|called|id|identifier|doi|registered|listed|known)\b")
 _SOURCE = r"([^\s,]+(?: [^\s,]+){0,4}?)"
 _CITATION = re.compile(
     rf"^(?:according to|under|(?:as )?per|as stated in|in) {_SOURCE}, "
@@ -82,6 +82,12 @@ def without_citation(said: str, record: Record) -> str:
         return "" if is_own or (found.start() == 0 and _DOCUMENT.search(source)) else found[0]
 
     return _CITATION.sub(dropped, said).strip() or said
+
+
+def attributed(passage: str, said: str, record: Record) -> str:
+    """The same for a sentence that needs the name, as `pol-7 requires you to keep data` does."""
+    named = (name for name in record.ids if not name.isdigit() and name.lower() in said.lower())
+    return next((f"{name} says: {passage}" for name in named), passage)
 
 
 def _subjects(said: str, namings: list[Naming], records: Records) -> list[Subject]:

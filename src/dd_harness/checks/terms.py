@@ -52,7 +52,8 @@ _MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec"
 _MEASURES: dict[str, tuple[str, int]] = {
     "second": ("seconds", 1), "minute": ("seconds", 60), "hour": ("seconds", 3600),
     "day": ("seconds", 86400), "week": ("seconds", 604800), "month": ("months", 1),
-    "year": ("months", 12), "decade": ("months", 120),
+    "year": ("months", 12), "yr": ("months", 12), "decade": ("months", 120),
+    "century": ("months", 1200),
     "kb": ("kB", 1), "mb": ("kB", 10**3), "gb": ("kB", 10**6), "tb": ("kB", 10**9),
 }  # fmt: skip
 
@@ -64,12 +65,16 @@ _DAY = r"(?:3[01]|[12]\d|0?[1-9])(?:st|nd|rd|th)?\b"
 _SPELLED = "|".join(sorted(_WORDS, key=len, reverse=True))
 _SCALE = "|".join(_SCALES)
 _IN_URL = r"(?:[^\s<>\"`|()\[\]{}\u2013\u2014\u201c\u201d\u3000-\u303f]|\([^\s()]{0,80}\))"
+_DOMAINS = (
+    "org|com|net|edu|gov|info|io|eu|uk|de|fr|nl|ch|se|dk|fi|ie|ca|au|nz|jp|cn|br|za"
+    "|(?:at|be|es|in|it|no|pl|pt|us)(?=/)"  # with no path these are words, or kinds of file
+)
 _TERM = re.compile(
     rf"""(?<![a-z0-9])(?:
       (?P<doi>(?:(?:https?://)?(?:dx\.|www\.)?doi\.org/)?10\.\d{{4,9}}(?:/|%2f){_IN_URL}+)
     | (?P<url>(?:(?:https?|ftp|s3)://|www\.){_IN_URL}+)
     | (?<![.+_-])(?P<mail>[\w.+-]{{1,64}}@[\w-]+(?:\.[\w-]+)+)
-    | (?<![.-])(?P<host>(?:[a-z0-9-]{{2,63}}\.){{1,5}}(?-i:org|com|net|edu|gov|io|eu|uk|de)\b
+    | (?<![.-])(?P<host>(?:[a-z0-9-]{{2,63}}\.){{1,5}}(?-i:{_DOMAINS})\b
         (?:/{_IN_URL}*)?)
     | (?P<opaque>[0-9a-f]{{8}}(?:-[0-9a-f]{{4}}){{3}}-[0-9a-f]{{12}}\b
         | (?:sha\d+:)?[0-9a-f]{{16,}}\b)
@@ -97,7 +102,8 @@ _TERM = re.compile(
     re.I | re.X,
 )
 _UNIT = re.compile(
-    rf"\)?[ -]?(?:(?:calendar|working|business) )?({'|'.join(_MEASURES)}|%|per ?cent)s?(?![a-z])",
+    rf"\)?[ -]?(?:(?:calendar|working|business|full|whole|more|further) )?"
+    rf"({'|'.join(_MEASURES)}|%|per ?cent)s?(?![a-z])",
     re.I,
 )
 _HEDGE = re.compile(
@@ -109,7 +115,10 @@ _POINTER = re.compile(
     r"| &) ){0,4}|out of |\[\^?(?:\d+, ?){0,4}|#)$",
     re.I,
 )
+_SPAN = re.compile(r"\b(?:for|after|within) an? $", re.I)
+"""`For a year` is a figure, and `twice a year` is none."""
 _PARTS = re.compile(r"\d+(?:\.\d+)?|[a-z]+")
+_VERSIONED = re.compile(r"^([a-z][a-z-]*)-\d+\.\d+$")
 _MAX_DIGITS = 30
 
 
@@ -129,9 +138,10 @@ def terms_in(text: str) -> Iterator[Term]:
         elif kind in ("code", "dotted", "word"):
             yield _identifier(kind, said)
         elif kind == "hint":
-            value = _HINTS.get(said.lower(), Decimal(1))
-            measure = _measure(value, _UNIT.match(text, found.end()))
-            yield Term("number", said, (value,), measure=measure, loose=True)
+            value, unit = _HINTS.get(said.lower(), Decimal(1)), _UNIT.match(text, found.end())
+            span = _SPAN.search(text, max(0, found.start() - 8), found.end() + 1) and unit
+            said += span[0] if span else ""
+            yield Term("number", said, (value,), measure=_measure(value, unit), loose=not span)
         else:
             yield _number(found)
 
@@ -196,7 +206,8 @@ def _identifier(kind: str, said: str) -> Term:
         pieces = re.split(r"[-_]", lower)  # as in report-2023-r3d100010468
         whole = (Decimal(piece) if piece.isdecimal() else piece for piece in pieces)
         return Term("identifier", said, (key,), tuple(whole))
-    return Term("name", said, (key,), tuple(parts))
+    is_word = bool(re.fullmatch(r"[a-z]+\d[a-z]{3,}", lower))  # such as re3data and B2SHARE
+    return Term("name", said, (key,), tuple(parts), loose=is_word)
 
 
 def _number(found: re.Match[str]) -> Term:
@@ -254,6 +265,11 @@ def _measure(value: Decimal, unit: re.Match[str] | None) -> str | None:
     return f"{(value * factor).normalize():f} {base}"
 
 
+def _is_long(term: Term) -> bool:
+    """A list may have an item for each day or hour. Its length is no number of years, or of GB."""
+    return bool(term.measure and not term.measure.endswith("seconds"))
+
+
 class Known:
     """The terms of some texts."""
 
@@ -262,26 +278,33 @@ class Known:
         self._counts = set(map(Decimal, counts))
         self._keys: set[Key] = set()
         self._measures: set[str] = set()
-        measured: set[Key] = set()
+        bare: set[Key] = set()
+        self._versioned: set[str] = set()
         for text in texts:
             for term in terms_in(text):
                 keys = [key for key in term.keys if not str(key).startswith("?")]
-                (measured if term.measure else self._keys).update(keys, term.implies)
-                self._measures.update([term.measure] if term.measure else ())
-        self._only_measured = measured - self._keys
-        self._keys |= measured
+                self._keys.update(keys, term.implies)
+                if term.measure:
+                    self._measures.add(term.measure)
+                elif term.kind not in ("date", *ADDRESSES):
+                    bare.update(keys, term.implies)
+                self._versioned.update(_VERSIONED.findall(term.text.lower()))
+        self._of_other_things = self._keys - bare
+        """Numbers that the texts have only with a unit, or within a date or an address."""
         self._numbers = sorted(key for key in self._keys if isinstance(key, Decimal))
 
     def holds(self, term: Term) -> bool:
         if term.measure in self._measures:
             return True
-        if term.measure and term.keys[0] in self._only_measured:
+        if term.measure and term.keys[0] in self._of_other_things:
             return False  # ten months, where the evidence says ten years
         if not self._keys.isdisjoint(term.keys):
             return True
+        if self._versioned.intersection(_VERSIONED.findall(term.text.lower())):
+            return False  # GPL-3.0, where the evidence has GPL-2.0 and some other 3
         if term.kind == "name":  # Apache-2.0 may be written Apache License, version 2
             return all(part in self._keys for part in term.implies if isinstance(part, Decimal))
-        if term.keys[0] in self._counts and "." not in term.text:
+        if term.keys[0] in self._counts and "." not in term.text and not _is_long(term):
             return True
         if term.within is None:
             return False
