@@ -41,6 +41,36 @@ def test_an_expression_gives_what_the_specification_says(source, expected):
     assert value_of(source) == expected
 
 
+TABLE = "".join(f"input.n == {n} ? 'a:{n}?' : " for n in range(100)) + "'none'"
+
+
+@pytest.mark.parametrize(
+    ("source", "n", "expected"),
+    [
+        ("+".join(["1"] * 2000), 0, 2000),
+        (
+            " + ".join(f"'{n}+' // a, b\n" for n in range(50)),
+            0,
+            "+".join(map(str, range(50))) + "+",
+        ),
+        ("100" + " - input.n + 2 * -input.n" * 40 + " == -20 && 1 in [1]", 1, True),
+        ("{'k': " + "25e-2 + " * 40 + "1e+1, 'l': [1,]}", 0, {"k": 20.0, "l": [1]}),
+        ("[1, 2].map(x, " + "(x > input.n ? 1 : 0) + " * 40 + "x)", 1, [1, 42]),
+        *((TABLE, n, f"a:{n}?") for n in (0, 49, 50, 99)),
+        (f"{{'k': {TABLE}}}.k", 100, "none"),
+        ("input.n == 1 ? 1 : " + "input.absent ? 2 : " * 40 + "3", 1, 1),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_long_chain_runs(source, n, expected):
+    assert value_of(source, n=n) == expected
+
+
+def test_a_long_chain_of_choices_does_not_pass_over_an_error():
+    with pytest.raises(Unevaluable, match="'absent' is missing"):
+        value_of("input.absent ? 1 : " + "true ? 2 : " * 40 + "3")
+
+
 def test_a_null_character_hides_nothing_from_a_rule():
     text = "fine\0secret"
     assert value_of("input.text.contains('secret') && input.text != 'fine'", text=text)
@@ -99,7 +129,7 @@ def profile_with(*rules):
 
 
 def test_a_stored_profile_opens_though_a_rule_is_too_deep_to_run():
-    (rule,) = profile_with({"when": "1 + " * 40 + "1 > 0"}).rules
+    (rule,) = profile_with({"when": "1 * " * 40 + "1 > 0"}).rules
     with pytest.raises(Unevaluable, match="group a long chain in brackets"):
         evaluate(rule.when, {})
 

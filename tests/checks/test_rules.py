@@ -199,7 +199,7 @@ async def test_a_rule_s_work_is_bounded_before_it_begins(tmp_path, when, length,
         ("'admin' in principal.role", "no 'role'"),
         ("input.l.all(input, input > 1)", "hides the variable"),
         ("(" * 500 + "true" + ")" * 500, "nest deeper"),
-        ("1 + " * 40 + "1 > 0", "group a long chain"),
+        ("1 * " * 40 + "1 > 0", "group a long chain"),
         ("true || " * 600 + "true", "at most 4096"),
     ],
 )

@@ -7,12 +7,13 @@ import difflib
 import functools
 import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 from zoneinfo import ZoneInfo
 
+from dd_harness.domain.chains import bracketed
 from dd_sdk.documents import Json
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ _TEXT = re.compile(
 _LOOP = r"\.\s*(?P<loop>all|exists|exists_one|existsOne|map|filter)\s*\(\s*(?P<bound>\w+)\s*,"
 _ZONED = r"\.\s*(?P<part>get\w+)\s*\((?!\s*\))"
 _REWRITTEN = re.compile(f"{_TEXT.pattern}|{_LOOP}|{_ZONED}", re.DOTALL)
+_LEXEME = re.compile(rf"{_TEXT.pattern}|[\w.]*\d[eE][+-]\d+|[\w.]+|&&|\|\||[<>=!]=|\S", re.DOTALL)
 _TOKEN = re.compile(
     rf"{_LOOP}|(?:\.\s*)?(?!in\b)(?P<function>[^\W\d]\w*)(?=\s*\()|\.\s*\w+|\d\w*"
     r"|(?P<name>\w+)(?=\s*\.\s*(?P<field>\w+)\b(?!\s*\()|)|[][(){}]"
@@ -144,17 +146,25 @@ def _rewritten(found: re.Match[str]) -> str:
     return found[0]
 
 
+def _forms(source: str) -> Iterator[str]:
+    """As it was written, and then, for one that is too deep so, with its chains in brackets."""
+    yield source
+    yield bracketed(one[0] for one in _LEXEME.finditer(source) if not one[0].startswith("//"))
+
+
 @functools.lru_cache(maxsize=4096)
 def _compiled(source: str) -> "cel.Expression":
     """Raises `ValueError`. Types are left unchecked, since the checker refuses `1 < 1.5`."""
     environment = _environment(variables(source))
-    try:
-        rewritten = _REWRITTEN.sub(_rewritten, _composed(source))
-        return environment.compile(rewritten, disable_check=True)
-    except RuntimeError as error:
-        if "recursion limit" in str(error).partition("\n")[0]:
-            cause = f"its operations nest deeper than the limit of {MAX_NESTING}"
-            raise TooDeep(f"{cause}; group a long chain in brackets") from None
+    for form in _forms(_REWRITTEN.sub(_rewritten, _composed(source))):
+        try:
+            return environment.compile(form, disable_check=True)
+        except RuntimeError as error:
+            if "recursion limit" not in str(error).partition("\n")[0]:
+                break
+    else:
+        cause = f"its operations nest deeper than the limit of {MAX_NESTING}"
+        raise TooDeep(f"{cause}; group a long chain in brackets")
     place = None
     try:
         environment.compile(source, disable_check=True)

@@ -27,6 +27,7 @@ from dd_harness.settings import Settings
 from dd_harness.sources.library import file_hash
 from dd_harness.sources.pins import SourcesFile
 from dd_harness.workflows.agent import Workflow
+from dd_harness.workflows.definition import Definition
 from dd_sdk.documents import DocumentError, Json, check_contract
 from dd_sdk.hashing import canonical
 
@@ -238,7 +239,7 @@ def _no_wider(pin: Json, known: Json) -> bool:
 
 def _workflow(name: str, sent: Json) -> Json:
     try:
-        workflow = Workflow.restored(sent)
+        workflow = Workflow(Definition.model_validate(sent))
     except ValueError as error:
         cause = explain(error.errors()[0])[1] if isinstance(error, ValidationError) else error
         raise HarnessError(f"the workflow {name[:128]!r}: {cause}") from None

@@ -44,9 +44,9 @@ class Workflow:
 
     durable = True
 
-    def __init__(self, definition: Definition) -> None:
+    def __init__(self, definition: Definition, *, stored: bool = False) -> None:
         self.definition = definition
-        self.graph = Graph(definition)
+        self.graph = Graph(definition, stored=stored)
         self.name = definition.name
         self.version = f"{definition.version}+{definition.digest[:12]}"
         """It holds the digest, so that an approval lapses when the steps change."""
@@ -65,7 +65,7 @@ class Workflow:
     @classmethod
     def restored(cls, document: Json) -> "Workflow":
         """Raises `ValueError`. It reads no file and imports nothing."""
-        return cls(Definition.model_validate(document))
+        return cls(Definition.model_validate(document), stored=True)
 
     def catalogue_entry(self) -> Json:
         steps = [
@@ -133,7 +133,7 @@ async def stored_graph(store: Reader, digest: str) -> Graph:
     entry = await DOCUMENT.holder(store, document_key(digest))
     if entry is None or entry.body is None:
         raise Refused("not-found", "the ledger does not hold the workflow's definition")
-    return Graph(Definition.model_validate(entry.body))
+    return Graph(Definition.model_validate(entry.body), stored=True)
 
 
 def _router(step: Step, grant: Grant) -> Router:

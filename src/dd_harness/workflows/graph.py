@@ -89,8 +89,9 @@ _FACTS = ("input", "steps")
 class Graph:
     """Raises `Mistake` for a cycle, or for a reference to what a step cannot have."""
 
-    def __init__(self, definition: Definition) -> None:
-        self.definition = definition
+    def __init__(self, definition: Definition, *, stored: bool = False) -> None:
+        """One that is `stored` opens even with an expression too deep to run, whose step fails."""
+        self.definition, self._stored = definition, stored
         self.steps: dict[str, Step] = {}
         self._places: dict[str, Place] = {}
         for position, step in enumerate(definition.steps):
@@ -136,7 +137,11 @@ class Graph:
                 expressions.check(source, known)
             except ValueError as error:
                 cause = f"the expression {source[:60]!r} of {owner} is wrong: {error}"
-                raise Mistake(f"{cause}; text needs quotes of its own: \"'text'\"", *at) from None
+                if not isinstance(error, expressions.TooDeep):
+                    cause += "; text needs quotes of its own: \"'text'\""
+                    raise Mistake(cause, *at) from None
+                if not self._stored:
+                    raise Mistake(cause, *at) from None
             for name, field in steps_named(source):
                 if name and name not in self.steps:
                     cause = f"{owner} reads {name!r}, which is no step"
