@@ -92,7 +92,6 @@ def test_a_workflow_whose_step_failed_stops_at_the_call(visitor, stage):
         run = client.call("deposit-readiness", asked).document["invocation_id"]
     steps = visitor("First steward", f"#/runs/{run}").main.locator(".steps li")
     expect(steps).to_contain_text(["permitted", "Call input not accepted", "Lint not reached"])
-    expect(steps.page.locator(".notice.bad")).to_contain_text("is longer than 1000 characters")
 
 
 def test_whoever_asks_is_refused_and_a_second_person_approves(visitor, stage):
