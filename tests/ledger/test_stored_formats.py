@@ -1,4 +1,4 @@
-"""What version 1 stored opens whole. tests/fixtures/v1 is never written again."""
+"""What each release stored opens whole. Nothing in tests/fixtures is ever written again."""
 
 import hashlib
 import json
@@ -67,9 +67,14 @@ def lacking(now, then, place=""):
     return [] if now == then else [place]
 
 
+@pytest.fixture
+def stored():
+    return FIXTURE
+
+
 @pytest.fixture(params=["files", pytest.param("database", marks=pytest.mark.full)])
-def folder(request, tmp_path):
-    folder = shutil.copytree(FIXTURE, tmp_path / "deployment")
+def folder(request, tmp_path, stored):
+    folder = shutil.copytree(stored, tmp_path / "deployment")
     if request.param == "database":
         with (folder / "harness.yaml").open("a") as settings:
             settings.write(f"database_url: {request.getfixturevalue('database')}\nkeys_dir: keys\n")
@@ -100,6 +105,22 @@ async def test_the_ledger_gives_the_same_answers_and_goes_on(folder):
         assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.parametrize("stored", [ROOT / "tests/fixtures/v2/deployment"], ids=["v2"])
+async def test_tool_calls_claims_turns_and_tallies_read_as_they_did(folder):
+    answers = json.loads((folder / "answers.json").read_text(encoding="utf-8"))
+    async with opened(folder, ScriptedAgent("talk", "Fine.")) as (_, ask):
+        for answer in answers:
+            assert lacking(await ask(*answer["asked"]), answer["said"]) == [], answer["asked"]
+    receipts = (folder / "receipts.txt").read_text().split()
+    kept = [word for receipt in receipts for word in ("--receipt", receipt)]
+    keys = command("store", "keys", DD_CONFIG=folder / "harness.yaml").stdout
+    (folder / "jwks.json").write_text(keys)
+    export = ["--export", folder / "runs.csv", "--jwks", folder / "jwks.json"]
+    for asked in (["verify", *kept], ["verify", *export], ["runs", "replay"]):
+        done = command(*asked, DD_CONFIG=folder / "harness.yaml")
+        assert done.returncode == 0, done.stdout + done.stderr
+
+
 def test_the_ledger_is_in_the_documented_format():
     _, hashes, _ = second_verifier.check_ledger(FIXTURE / "runs")
     assert len(hashes) == 59
@@ -108,6 +129,7 @@ def test_the_ledger_is_in_the_documented_format():
 def test_no_released_migration_has_changed():
     """A database has run them already, so a change must be a new one."""
     migrations = files("dd_harness.ledger.postgres") / "migrations"
-    for line in (FIXTURE.parent / "migrations.sha256").read_text().splitlines():
+    listed = ROOT.glob("tests/fixtures/*/migrations.sha256")
+    for line in "".join(file.read_text() for file in listed).splitlines():
         digest, name = line.split()
         assert hashlib.sha256((migrations / name).read_bytes()).hexdigest() == digest, name
