@@ -84,7 +84,9 @@ def replica(tmp_path_factory, postgres):
     with issuer() as provider, serving(lambda url: dd_sdk.asgi_app(stalling)) as url:
 
         def make(database_url=database):
-            settings = {"database_url": database_url, "replica_timeout_s": 4}
+            settings = (
+                {"database_url": database_url, "replica_timeout_s": 4} if database_url else {}
+            )
             made = Replica(tmp_path_factory.mktemp("replica"), provider, url=url, **settings)
             made.database = database_url
             return made
