@@ -233,7 +233,9 @@ function Circuits({ me }) {
                   </p>
                   ${
                     me.is("steward") &&
-                    html`<${Decide} buttons=${{ reset: "Let them go on" }} act=${reset(one.id)} />`
+                    (me.made(one.acting_for)
+                      ? html`<${Notice}>This stops you, so another steward must lift it.<//>`
+                      : html`<${Decide} buttons=${{ reset: "Let them go on" }} act=${reset(one.id)} />`)
                   }
                 </article>
               `,

@@ -239,7 +239,7 @@ function Content({ run, me }) {
         }
         ${
           envelope?.outcome.final &&
-          html`<${Feedback} id=${id} me=${me} />`
+          html`<${Feedback} id=${id} request=${run.request} me=${me} />`
         }
       </div>
       <${Card} title="Record">

@@ -121,7 +121,15 @@ export function Remark({ remark, me, onItsRun }) {
   `;
 }
 
-export function Feedback({ id, me }) {
+/** See `why_no_case` in the harness, which refuses the correction. */
+function whyNoCase({ task_id, project, message }) {
+  if (task_id) return "A later turn of a task cannot be corrected. Rate it, or correct the first.";
+  if (project || message?.parts?.some((part) => !("text" in part)))
+    return "A run with files, data parts or a project can be rated, but not corrected.";
+}
+
+export function Feedback({ id, request, me }) {
+  const whyNot = whyNoCase(request);
   const remarks = useGet("feedback", { run: id, limit: 200 });
   const send = (body) => post(at`runs/${id}/feedback`, body);
   async function correct({ outcome, cited, comment }) {
@@ -146,13 +154,19 @@ export function Feedback({ id, me }) {
         <${Action} act=${() => send({ rating: "up" })}>Helpful<//>
         <${Action} act=${() => send({ rating: "down" })}>Not helpful<//>
       </div>
-      <${More} title="Say what the answer should have been">
-        <${Form} act=${correct} buttons=${{ send: "Send correction" }}>
-          <${Field} label="The right outcome" name="outcome" options=${outcomes} />
-          <${Field} label="The records to cite" name="cited" rows="2" hint="One id a line." />
-          <${Field} label="Comment" name="comment" rows="2" maxlength="2000" />
-        <//>
-      <//>
+      ${
+        whyNot
+          ? html`<p class="quiet">${whyNot}</p>`
+          : html`
+              <${More} title="Say what the answer should have been">
+                <${Form} act=${correct} buttons=${{ send: "Send correction" }}>
+                  <${Field} label="The right outcome" name="outcome" options=${outcomes} />
+                  <${Field} label="The records to cite" name="cited" rows="2" hint="One id a line." />
+                  <${Field} label="Comment" name="comment" rows="2" maxlength="2000" />
+                <//>
+              <//>
+            `
+      }
       <${Loaded} from=${remarks}>
         ${({ items }) =>
           items.map(
