@@ -12,7 +12,7 @@ from support.sdk_agent import SdkAgent
 from support.wire_agent import error, governed, status, stream, task, until
 
 from dd_harness.domain import a2a
-from dd_harness.domain.answer import Output, all_text, readings
+from dd_harness.domain.answer import Output, all_text, answer_text, is_aside, readings
 from dd_harness.domain.card import Card
 from dd_harness.domain.principal import Principal
 from dd_harness.ledger.record import Record
@@ -174,6 +174,15 @@ async def test_thoughts_are_kept_and_screened_but_are_not_the_answer(tmp_path, w
     assert SECRET[:9] not in harness.ledger and SECRET[9:] not in harness.ledger
 
 
+@pytest.mark.parametrize("prefix", ["", "adk_", "kagent_"])
+def test_each_frameworks_marks_set_thoughts_and_tool_calls_apart(prefix):
+    thought = {"text": "Perhaps GPL? No.", "metadata": {f"{prefix}thought": True}}
+    answer = {"text": "Use CC0.", "metadata": {f"{prefix}thought": False}}
+    assert answer_text(Output(message=message(thought, answer))) == "Use CC0."
+    assert is_aside({"data": {}, "metadata": {f"{prefix}type": "function_call"}})
+    assert not is_aside({"data": {}, "metadata": {f"{prefix}type": "table"}})
+
+
 def test_a_value_that_a_thought_interrupts_is_read_whole():
     said = message("Write to ada@", {"text": "Hm, which one?", **THOUGHT}, "example.org")
     assert "Write to ada@example.org" in readings(Output(message=said))
@@ -187,6 +196,30 @@ async def test_what_an_sdk_leaves_unset_fails_no_run(tmp_path, wire, unset):
     wire.replies = [stream(begun, nameless, saying(said, "COMPLETED"))]
     async with governed(tmp_path, wire.url) as harness:
         assert text(await harness.view()) == "Fine."
+
+
+async def test_the_empty_fields_that_java_always_prints_fail_no_run(tmp_path, wire):
+    part = {"text": "Fine.", "metadata": {}, "filename": "", "mediaType": ""}
+    artifact = {"artifactId": "a", "name": "", "description": "", "parts": [part], "extensions": []}
+    ids = {"taskId": "t", "contextId": "c", "metadata": {}}
+    chunk = {"artifactUpdate": {**ids, "artifact": artifact, "append": False, "lastChunk": False}}
+    wire.replies = [stream(OPEN, chunk, DONE)]
+    async with governed(tmp_path, wire.url) as harness:
+        assert text(await harness.view()) == "Fine."
+
+
+@pytest.mark.parametrize(
+    ("named", "code"),
+    [
+        ("io.a2a.spec.TaskNotFoundError", -32001),
+        ("org.a2aproject.sdk.compat03.spec.InvalidParamsError_v0_3", -32602),
+        ("java.lang.IllegalStateException", -32603),
+    ],
+)
+def test_an_error_that_java_names_by_its_class_keeps_its_code(named, code):
+    with pytest.raises(a2a.ErrorReply) as raised:
+        a2a.REST["0"].result("GetTask", {"error": named, "message": "No."})
+    assert (raised.value.code, raised.value.message) == (code, "No.")
 
 
 def test_neither_nulls_nor_security_make_a_card_unusable():

@@ -619,7 +619,9 @@ class HttpJson:
 def _code(error: Json) -> int:
     details = error.get("details")
     listed = details if isinstance(details, list) else ()
-    for name in (*(d.get("reason") for d in listed if isinstance(d, dict)), error.get("type")):
+    reasons = (detail.get("reason") for detail in listed if isinstance(detail, dict))
+    java_class = str(error.get("error")).rpartition(".")[2].removesuffix("_v0_3")
+    for name in (*reasons, error.get("type"), java_class):
         if isinstance(name, str) and name in _CODES:
             return _CODES[name]
     code = error.get("code")

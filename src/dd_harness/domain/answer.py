@@ -166,16 +166,18 @@ _OF_TOOLS = (
     *("function_call", "function_response", "tool_call", "tool_response"),
     *("executable_code", "code_execution_result"),
 )
+_THOUGHT_MARKS = ("thought", "adk_thought", "kagent_thought")
+_TYPE_MARKS = ("type", "adk_type", "kagent_type")
 
 
 def is_aside(part: Json) -> bool:
-    """Whether it is a thought, or a tool's call or result, as ADK and LangGraph mark them."""
+    """Whether it is a thought, or a tool's call or result, as ADK, kagent and LangGraph mark it."""
     marks, data = part.get("metadata") or {}, part.get("data")
-    if marks.get("adk_thought") is True or marks.get("thought") is True:
+    if marks and any(marks.get(name) is True for name in _THOUGHT_MARKS):
         return True
     if "text" in part:
         return False
-    return marks.get("adk_type") in _OF_TOOLS or (
+    return any(marks.get(name) in _OF_TOOLS for name in _TYPE_MARKS) or (
         isinstance(data, dict) and data.keys() == {"tool_results"}
     )
 

@@ -52,6 +52,7 @@ async def test_tasks_are_listed_in_pages_and_by_filter(caller, dialect):
             (2, 5),
             (1, 5),
         ]
+        assert [page["pageSize"] for page in pages] == [2, 2, 1]
         assert await found(contextId=context) == [ids[3], ids[1]]
         assert await found(status="TASK_STATE_INPUT_REQUIRED") == [ids[1]]
         assert await found(status="TASK_STATE_FAILED", contextId=context) == []

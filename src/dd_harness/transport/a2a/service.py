@@ -275,7 +275,8 @@ class Service:
             taken += 1
         more = f"{rows[taken - 1].updated}_{rows[taken - 1].id}" if len(rows) > taken else ""
         total = await self._store.count(query)
-        return {"tasks": tasks, "nextPageToken": more, "pageSize": size, "totalSize": total}
+        # Java's client refuses a page whose `pageSize` is not the number of its tasks.
+        return {"tasks": tasks, "nextPageToken": more, "pageSize": len(tasks), "totalSize": total}
 
     async def cancel(self, params: Json, visit: Visit) -> Json:
         task_id = a2a.fields(params, "params", {"id": str}, "id")["id"]

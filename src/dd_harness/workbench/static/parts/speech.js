@@ -7,14 +7,15 @@ const OF_TOOLS = [
   ...["function_call", "function_response", "tool_call", "tool_response"],
   ...["executable_code", "code_execution_result"],
 ];
+const THOUGHT_MARKS = ["thought", "adk_thought", "kagent_thought"];
+const TYPE_MARKS = ["type", "adk_type", "kagent_type"];
 const UNSPACED = "\\u0e00-\\u0eff\\u3040-\\u30ff\\u3400-\\u9fff";
 const CUT = new RegExp(`^( .|. |[\\p{L}\\d][.,;:!?)]|[${UNSPACED}][${UNSPACED}。、，])`, "su");
 
 /** A framework's thought, or its own account of a tool call. See `is_aside` in the harness. */
 export const isAside = ({ metadata, data, text }) =>
-  metadata?.adk_thought === true ||
-  metadata?.thought === true ||
-  (text === undefined && OF_TOOLS.includes(metadata?.adk_type)) ||
+  THOUGHT_MARKS.some((name) => metadata?.[name] === true) ||
+  (text === undefined && TYPE_MARKS.some((name) => OF_TOOLS.includes(metadata?.[name]))) ||
   (data != null && Object.keys(data).join() === "tool_results");
 
 /** Neighbouring texts as one. */
