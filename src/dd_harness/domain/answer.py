@@ -19,9 +19,17 @@ from dd_harness.domain.events import Chunk, Event, Result, Status
 from dd_harness.domain.evidence import Evidence
 from dd_harness.domain.failure import Failure
 from dd_sdk.documents import Json
+from dd_sdk.hashing import canonical
 
 MAX_TOOL_EVIDENCE = 2**18
 """The characters of one tool's result that count as evidence."""
+
+
+def is_same(one: object, other: object) -> bool:
+    """As JSON, in which 1 is 1.0 and is not `true`."""
+    if one != other:
+        return False
+    return orjson.dumps(one) == orjson.dumps(other) or canonical(one) == canonical(other)
 
 
 @dataclass
@@ -45,7 +53,7 @@ class Output:
     def holds(self, artifact: Json) -> bool:
         """Whether it has this very artifact, found without a search."""
         place = self._places.get(artifact["artifactId"])
-        return place is not None and self.artifacts[place] == artifact
+        return place is not None and is_same(self.artifacts[place], artifact)
 
     def stored(self) -> Json:
         return {name: value for name, value in (vars(self) | self._lists()).items() if value}

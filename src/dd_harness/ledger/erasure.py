@@ -19,7 +19,7 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_vali
 from dd_harness.base.errors import Refused
 from dd_harness.domain.events import PAUSED
 from dd_harness.domain.principal import Principal
-from dd_harness.ledger import listing, lookup, tallies
+from dd_harness.ledger import listing, lookup, once, tallies
 from dd_harness.ledger.crates import hold_crates
 from dd_harness.ledger.feature_kinds import (
     EVALUATION,
@@ -442,6 +442,7 @@ class _Sweep:
                     keys = {f"push:{row.task}:" for row in batch.values()}
                     keys |= {*map(feedback_prefix, ids), *(f"sealed:{run}" for run in ids)}
                     await self._erase(ids, sorted(keys))
+            once.forget(row.task for row in batch.values())
         self.done.erased += len(ids)
         self.done.runs += ids[: MAX_LISTED - len(self.done.runs)]
 

@@ -6,13 +6,14 @@ reads a run, so no other code meets the stored form.
 """
 
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import orjson
 
 from dd_harness.base.room import size_of, weigh
+from dd_harness.domain.answer import is_same
 from dd_harness.ledger.entries import AnyEntry, Entry
 from dd_harness.ledger.kinds import Earlier
 from dd_harness.ledger.record import Record
@@ -82,6 +83,12 @@ async def whole(
     return [replace(e, body=_in_task(e.body, history, artifacts)) if e.body else e for e in entries]
 
 
+def forget(tasks: Iterable[str]) -> None:
+    """Drop erased tasks from this process's memory. Any other process finds out as it reads."""
+    for task in tasks:
+        _REMEMBERED.keep(task, None)
+
+
 # What earlier turns hold
 
 
@@ -119,9 +126,9 @@ def _this_turn(body: Json, earlier: Earlier) -> Json:
     changed, appends = [], []
     for artifact in has:
         old = had.get(name := artifact["artifactId"])
-        if old == artifact:
+        if is_same(old, artifact):
             continue
-        if old and artifact["parts"][: (kept := len(old["parts"]))] == old["parts"]:
+        if old and is_same(artifact["parts"][: (kept := len(old["parts"]))], old["parts"]):
             appends.append(name)
             artifact = {**artifact, "parts": artifact["parts"][kept:]}
         changed.append(artifact)
