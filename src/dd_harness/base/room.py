@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import orjson
+from pydantic import BaseModel
 
 T = TypeVar("T")
 
@@ -15,6 +16,8 @@ ON_THE_LOOP_BYTES = 2**17
 """Work on so many bytes takes a few milliseconds at most."""
 MAX_PAGE_BYTES = 4 * 2**20
 """A page ends before the item that would take it past this, unless that is its first."""
+STALLED_S = 5
+"""How long bodies wait, with no room freed, before they count as being in each other's way."""
 BURST = 64
 """How many events are handled before other calls get their turn."""
 
@@ -52,10 +55,24 @@ def weigh(*values: Any) -> int:
     return size
 
 
+class Page:
+    """Says where a page of a list ends: after `limit` items, or at `MAX_PAGE_BYTES`."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._count = self._size = 0
+
+    def has_room_for(self, item: BaseModel) -> bool:
+        self._count += 1
+        self._size += len(item.model_dump_json().encode())
+        return self._count == 1 or (self._count <= self._limit and self._size <= MAX_PAGE_BYTES)
+
+
 class Room:
     """Bounds the bytes that large bodies hold together.
 
-    The oldest may pass the limit, so that it ends and the others can go on.
+    The oldest may pass the limit, so that it ends and the others can go on. It may be a stream
+    that lasts an hour, so after `STALLED_S` the largest of those that wait may pass too.
     """
 
     def __init__(self, limit: int) -> None:
@@ -63,6 +80,7 @@ class Room:
         self.held = 0
         self.shares: dict[Share, None] = {}
         """Those that hold any, oldest first."""
+        self.let_through: Share | None = None
         self.freed = asyncio.Event()
 
 
@@ -84,7 +102,7 @@ class Share:
         try:
             while not self._closed and not self._fits():
                 self.waiting = True
-                await room.freed.wait()
+                await self._wait()
         finally:
             self.waiting = False
         if not self._closed:
@@ -97,10 +115,22 @@ class Share:
         if self._held or self.waiting:
             room.held -= self._held
             room.shares.pop(self, None)
+            if room.let_through is self:
+                room.let_through = None
             room.freed.set()
             room.freed.clear()
 
+    async def _wait(self) -> None:
+        room = self._room
+        try:
+            async with asyncio.timeout(STALLED_S):
+                await room.freed.wait()
+        except TimeoutError:
+            waiting = (share for share in room.shares if share.waiting)
+            if not room.let_through and self is max(waiting, key=lambda s: s._held, default=None):
+                room.let_through = self
+
     def _fits(self) -> bool:
         room = self._room
-        is_oldest = next(iter(room.shares), self) is self
-        return not self._waits or is_oldest or room.held + self._size - self._held <= room.limit
+        may_pass = self in (next(iter(room.shares), self), room.let_through)
+        return not self._waits or may_pass or room.held + self._size - self._held <= room.limit

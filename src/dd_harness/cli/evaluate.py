@@ -262,7 +262,11 @@ def _read(at: Access, name: str, beside: str | None = None) -> Report:
 
 def _listed(at: Access, limit: int) -> list[Report]:
     if server := at.server:
-        items: list[Any] = server.get("/evaluations", {"limit": limit})["items"]
+        page = server.get("/evaluations", {"limit": limit})
+        items: list[Any] = page["items"]
+        while page["next"] and len(items) < limit:
+            page = server.get("/evaluations", {"limit": limit - len(items), "cursor": page["next"]})
+            items += page["items"]
         return [Report.model_validate(item) for item in items]
 
     async def newest(store: Reader, viewer: Principal) -> list[Report]:

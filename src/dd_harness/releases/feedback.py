@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from dd_harness.base.config import Mistake
 from dd_harness.base.errors import Refused
+from dd_harness.base.room import Page
 from dd_harness.checks.privacy import screen
 from dd_harness.checks.second_person import second_person
 from dd_harness.domain.principal import Principal
@@ -306,12 +307,12 @@ async def page(store: Reader, viewer: Principal, search: FeedbackSearch) -> Feed
     if not (cursor.isascii() and cursor.isdecimal() and len(cursor) < 16):
         raise Refused("invalid-params", "cursor is not the `next` of a page")
     last = int(cursor)
-    items: list[Feedback] = []
+    items, filling = list[Feedback](), Page(search.limit)
     async for position, entry in _entries(store, search.run, last):
         if _may_see(store, viewer, entry) and search.agent in (None, entry.facts["agent"]):
             one = await describe(store, entry)
             if search.state in (None, one.state) and not await _is_outvoted(store, entry):
-                if len(items) == search.limit:
+                if not filling.has_room_for(one):
                     return FeedbackPage(items=items, next=str(last))
                 items.append(one)
                 last = position

@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from dd_harness.base.errors import Refused
+from dd_harness.base.room import Page
 from dd_harness.domain.principal import Principal
 from dd_harness.ledger import manifests
 from dd_harness.ledger.feature_kinds import (
@@ -195,10 +196,15 @@ async def page(store: Reader, paging: Paging) -> ReleasePage:
             raise Refused("invalid-params", "cursor is not the `next` of a page")
         names = names[names.index(paging.cursor) + 1 :]
     every = await changes(store)
-    items = [await describe(store, await find(store, n), every) for n in names[: paging.limit]]
+    items, filling = list[Release](), Page(paging.limit)
+    for name in names[: paging.limit]:
+        release = await describe(store, await find(store, name), every)
+        if not filling.has_room_for(release):
+            break
+        items.append(release)
     return ReleasePage(
         items=items,
-        next=items[-1].id if len(names) > paging.limit else None,
+        next=items[-1].id if len(names) > len(items) else None,
         published=every[-1].release if every else None,
     )
 

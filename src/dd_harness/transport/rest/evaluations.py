@@ -12,6 +12,7 @@ from dd_harness.base.errors import Refused
 from dd_harness.base.html import POLICY
 from dd_harness.base.jobs import Background
 from dd_harness.base.problems import problem
+from dd_harness.base.room import Page
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.profile import Name
 from dd_harness.ledger.listing import Paging
@@ -95,11 +96,11 @@ def routes(site: http.Site) -> list[BaseRoute]:
     @api.route("GET", "/evaluations", "List evaluations", who=READERS, reply=EvaluationPage)
     async def list_evaluations(caller: Principal, query: EvaluationSearch) -> EvaluationPage:
         """The tenant's, newest first, without their cases."""
-        items: list[Report] = []
+        items, filling = list[Report](), Page(query.limit)
         async for report in evaluations.reports(
             store, caller, query.configuration, query.cursor, lives
         ):
-            if len(items) == query.limit:
+            if not filling.has_room_for(report):
                 return EvaluationPage(items=items, next=items[-1].id)
             items.append(report)
         return EvaluationPage(items=items, next=None)
