@@ -75,7 +75,7 @@ def gateway(folder, port, upstream):
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
     (server,) = blocks("nginx")
     server = server.replace("listen 443", f"listen 127.0.0.1:{port}")
-    server = re.sub(r"/etc/ssl/[^;]+", str(pem), server).replace("http://127.0.0.1:8000", upstream)
+    server = re.sub(r"/etc/ssl/[^;]+", str(pem), server).replace("http://127.0.0.1:8100", upstream)
     authority.configure_trust(trust := ssl.create_default_context())
     with nginx(folder, server, port):
         yield trust
