@@ -172,7 +172,7 @@ def test_a_move_that_is_killed_serves_nobody_and_goes_on(cli, tmp_path, database
     with pytest.raises(HarnessError, match="is being moved"):
         store_on(tmp_path)
     assert json.loads(cli(tmp_path, "store", "migrate", "--json").out)["entries"] == 1502
-    assert "is intact (1500 runs" in cli(None, "verify").out
+    assert "is intact (1,500 runs" in cli(None, "verify").out
     assert sql(database, "TABLE dd_counters") == [("c", 1500)]
 
 

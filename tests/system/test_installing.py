@@ -47,7 +47,7 @@ def test_an_installed_package_runs_the_demo_from_an_empty_folder(tmp_path, packa
 
     output = run(venv / "bin/dd-harness", "demo", cwd=empty)
     assert "verified   CC-BY-4.0 in spdx:3.29" in output
-    assert output.count("✓") == 8
+    assert output.count("✓") == 12
     assert not list(empty.iterdir())
 
 

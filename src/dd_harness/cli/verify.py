@@ -99,7 +99,7 @@ def _described(report: Report) -> Json:
 def _summary(report: Report, kept: int) -> str:
     runs = counted(report.runs, "run")
     erased = f", {report.erased} erased" if report.erased else ""
-    summary = f"ledger {report.ledger} is intact ({runs}, {report.entries} entries{erased})"
+    summary = f"ledger {report.ledger} is intact ({runs}, {report.entries:,} entries{erased})"
     return summary + (" and holds what was kept" if kept else "")
 
 
