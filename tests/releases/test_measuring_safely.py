@@ -68,7 +68,11 @@ async def test_only_what_now_needs_no_steward_is_called(tmp_path, provider, live
 @pytest.mark.parametrize(
     ("live", "proposed", "heard"),
     [
-        ({"phone": "redact", "phone_regions": ["GB"]}, {"phone": "redact"}, ["[phone removed]"] * 2),
+        (
+            {"phone": "redact", "phone_regions": ["GB"]},
+            {"phone": "redact"},
+            ["[phone removed]"] * 2,
+        ),
         ({"phone": "refuse", "phone_regions": ["GB"]}, {"phone": "redact"}, []),
     ],
 )
