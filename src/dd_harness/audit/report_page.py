@@ -65,7 +65,9 @@ def as_html(report: Json) -> bytes:
         _chart("Runs by agent", [(_agent(row), row["runs"]) for row in report["by_agent"]]),
         _chart("Runs by principal", [(_name(row), row["runs"]) for row in report["by_principal"]]),
     )
-    listed = ((tag("h2", name), grid("cases", heads, rows)) for name, heads, rows in tables(report))
+    listed = (
+        (tag("h2", name), grid("totals", heads, rows)) for name, heads, rows in tables(report)
+    )
     return document(
         title(report),
         tag("h1", title(report)),
@@ -80,6 +82,7 @@ def _chart(heading: str, counts: list[tuple[str, int]]) -> Element:
     cells = (
         cell
         for name, count in counts[:CHARTED]
+        if count
         for cell in (tag("div", name), bar_of("candidate", count / most, (0, 0), f"{count:,}"))
     )
     return tag("section", tag("h2", heading), tag("div", *cells, class_="chart"))

@@ -18,7 +18,7 @@ dt, th, .note { color: var(--faint) } dd { margin: 0; overflow-wrap: anywhere }
 .note { margin: 0 0 .8rem; font-size: .9rem }
 .charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(26rem, 100%), 1fr));
   gap: 0 3rem }
-.chart { display: grid; grid-template-columns: fit-content(30%) 1fr; gap: .6rem .8rem;
+.chart { display: grid; grid-template-columns: fit-content(45%) 1fr; gap: .6rem .8rem;
   align-items: center; overflow-wrap: anywhere }
 .line { display: grid; grid-template-columns: 1fr 6.5rem; gap: .6rem; align-items: center;
   font-size: .85rem; font-variant-numeric: tabular-nums }

@@ -71,6 +71,8 @@ class Case:
     standing: Standing = Standing()
     earlier_artifacts: Sequence[Json] = ()
     """Those that the task had before this turn."""
+    is_workflow: bool = False
+    """Its statement is then the harness's own account of the steps."""
     keyed_input_hash: str | None = None
     """Stands for the input's hash where the ledger keeps less than the input."""
 

@@ -234,9 +234,22 @@ def content_of(item: Evidence) -> Any:
     """What an item says. Of a child's envelope that is its answer and the records that it read."""
     if item.kind == "child" and isinstance(item.content, dict) and "outcome" in item.content:
         read = [one.get("content") for one in item.content.get("evidence") or ()]
-        said = [item.content.get("payload"), item.content["outcome"].get("statement")]
+        said = [
+            _without_citations(item.content.get("payload")),
+            item.content["outcome"].get("statement"),
+        ]
         return _unpacked([part for part in (*said, *read) if part], 0)
     return _unpacked(item.content, 0)
+
+
+def _without_citations(payload: Any) -> Any:
+    """Its references and its class say nothing that a sentence could rest on."""
+    if isinstance(payload, list):
+        return [_without_citations(item) for item in payload]
+    if not isinstance(payload, dict):
+        return payload
+    kept = payload.keys() - {"grounded_on", "schema_class"}
+    return {key: _without_citations(item) for key, item in payload.items() if key in kept}
 
 
 def _unpacked(value: Any, depth: int) -> Any:

@@ -52,7 +52,8 @@ def prose(case: Case, answer: Answer) -> Iterator[tuple[Path, str, Sequence[str]
             yield ("messages",), working, ()
     elif answer.account:
         cited = list(dict.fromkeys(ref.source_id for ref in answer.account.references))
-        yield from _strings(answer.outcome.get("statement"), ("outcome", "statement"), cited, ())
+        statement = None if case.is_workflow else answer.outcome.get("statement")
+        yield from _strings(statement, ("outcome", "statement"), cited, ())
         declared = {field.path for field in declared_in(case, answer)}
         yield from _strings(answer.payload, ("payload",), cited, declared)
 

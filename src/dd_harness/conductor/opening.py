@@ -25,7 +25,7 @@ from dd_harness.conductor.circuits import Circuits
 from dd_harness.conductor.exceptions import Exceptions
 from dd_harness.conductor.idempotency import Claim, fingerprint, forwarded
 from dd_harness.conductor.recorder import document_key, reply_in
-from dd_harness.conductor.run import Live, Place, Run, Watcher
+from dd_harness.conductor.run import Live, Place, Run, Watcher, is_durable
 from dd_harness.conductor.slots import Slots
 from dd_harness.conductor.snapshot import Snapshot
 from dd_harness.conductor.tasks import place, place_of
@@ -191,6 +191,7 @@ class Opener:
                 lineage=_lineage(parent, resume),
                 kind=kind,
                 tool_of=request.tool_of,
+                is_workflow=is_durable(agent),
                 sources=snapshot.sources.of_tenant(caller.tenant).only(
                     terms.sources if terms else None
                 ),
