@@ -180,7 +180,7 @@ MAX_LISTED = 1000
 NOBODY = "nothing was erased"
 """Begins the refusal of a principal who matches nobody."""
 STAYS = (
-    "In the ledger's headers and index: each run's times, agent and outcome, under pseudonyms.",
+    "In the ledger's headers: each run's times, agent, outcome and cost, under pseudonyms.",
     "In stored profiles and releases: the ids under `roles`. In exceptions: whom they are for.",
     "In the ledger: the name and words of whoever erased, exported, evaluated or published, or "
     "cancelled, reviewed or corrected another's run.",
