@@ -4,7 +4,6 @@ import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from decimal import Decimal
 from typing import Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -124,18 +123,20 @@ async def _worked_out(store: Reader, run: str, approvers: dict[str, Json]) -> li
 def totals(some: list[Tally]) -> Json:
     columns = dict(zip(Tally._fields, zip(*some, strict=True), strict=False))
     sums = {name: sum(columns.get(name, ())) for name in AMOUNTS}
-    cost: dict[str, Decimal] = defaultdict(Decimal)
-    for currency, own in _grouped((t for t in some if t.currency), lambda t: t.currency).items():
-        cost[currency] = tallies.amount_of(sum(t.millionths for t in own), sum(t.rest for t in own))
+    by_currency = _grouped((t for t in some if t.currency), lambda t: t.currency)
+    cost = {currency: _cost(by_currency[currency]) for currency in sorted(by_currency)}
     uncounted = sums["unmetered_runs"] and not sums["metered_runs"]
     unpriced = (sums["unmetered_runs"] or sums["unpriced_runs"]) and not cost
     return {name: sums.get(name) for name in Totals.model_fields} | {
         "input_tokens": None if uncounted else sums["input_tokens"],
         "output_tokens": None if uncounted else sums["output_tokens"],
-        "cost": None
-        if unpriced
-        else {name: f"{cost[name].normalize():f}" for name in sorted(cost)},
+        "cost": None if unpriced else cost,
     }
+
+
+def _cost(some: list[Tally]) -> str:
+    amount = tallies.amount_of(sum(t.millionths for t in some), sum(t.rest for t in some))
+    return f"{amount.normalize():f}"
 
 
 async def _principal(store: Reader, visible: Query, owner: str) -> Json:

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections import Counter
-from contextlib import suppress
 
 from dd_harness.base.clock import stamp
 from dd_harness.base.errors import Refused
@@ -36,11 +35,12 @@ class Refusals:
 
     async def write(self) -> None:
         """While the ledger cannot be written, the counts wait."""
+        if not self._counts:
+            return
         counts, self._counts = self._counts, Counter()
         names = "started", "tenant", "agent", "owner", "problem"
         tallies = [dict(zip(names, key, strict=True), refused=n) for key, n in counts.items()]
-        with suppress(Refused):
-            if tallies:
-                await self._store.append(REFUSALS.draft({"tallies": tallies}, {}))
-            return
-        self._counts += counts
+        try:
+            await self._store.append(REFUSALS.draft({"tallies": tallies}, {}))
+        except Refused:
+            self._counts += counts
