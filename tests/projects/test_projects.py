@@ -352,6 +352,14 @@ def test_a_damaged_project_is_a_finding_and_takes_no_writes(project):
 
 
 @about_files
+def test_the_command_lists_the_events_of_every_page(project, monkeypatch):
+    project.data("describe", "creator=Ada")
+    whole = project.data("events")
+    monkeypatch.setattr("dd_harness.base.room.MAX_PAGE_BYTES", 10)
+    assert project.data("events") == whole and len(whole["events"]) == 2
+
+
+@about_files
 def test_a_torn_event_is_set_aside_and_a_cut_one_is_missed_by_a_kept_head(project):
     head = project.data("describe", "creator=Ada")["hash"]
     project.log.write_bytes(cut := project.log.read_bytes()[:-20])

@@ -3,7 +3,7 @@
 import importlib
 import pkgutil
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import httpx
@@ -14,12 +14,14 @@ from support.parts import build_conductor
 from support.processes import ROOT, Deployment
 
 from dd_harness import Settings
+from dd_harness.base import room
 from dd_harness.base.clock import uuid7
 from dd_harness.domain.a2a import OPERATIONS
 from dd_harness.server import build_app
 from dd_harness.testing import ScriptedAgent
 from dd_harness.transport.http import Site
 from dd_harness.transport.identity import build_identity
+from dd_harness.transport.rest.operations import operations
 from transport import routes
 from transport.routes import ANYONE, MARK, ROLES
 
@@ -75,7 +77,7 @@ def provider():
 
 @pytest.fixture
 async def world(tmp_path, provider):
-    records = [{"id": "r3d100010468", "name": MARK}]
+    records = [{"id": "r3d100010468", "name": MARK}, {"id": "r3d100010469", "name": MARK}]
     deployment = Deployment(
         tmp_path,
         profile={"agents": {"agent": "advise"}, "rules": RULES},
@@ -154,6 +156,45 @@ async def test_no_list_or_count_changes_with_what_another_tenant_does(world):
     await world.call("no", "auditor")
     assert await seen_by("outsider") == before
     assert NORTH_S_SOURCE in (await seen_by("auditor"))["GET /api/harnesses"][1]
+
+
+async def test_every_list_ends_its_page_at_a_size_and_its_cursor_leads_to_the_rest(
+    world, monkeypatch
+):
+    async def get(path):
+        return (await world.send("steward", "GET", path)).raise_for_status().json()
+
+    owner = await world.site.identity.authenticate(world.token("owner"))
+    for text in ("one", "two", "ask"):
+        asked = replace(say(text), context_id="talk")
+        run = await world.site.harness.conductor.invoke(asked, owner)
+    for row in ROWS:
+        if row.make:
+            made = await row.make(world)
+        if row.route == "POST /projects/{id}/fields":
+            await world.visit("owner", row, made)
+            events = f"/projects/{made['id']}/events"
+    paged = [one.path for one in operations(world.app.routes) if _has_a_cursor(one)]
+    paths = {"/conversations/{id:path}": "/conversations/talk", "/projects/{id}/events": events}
+    whole = {path: await get(path) for path in (paths.get(path, path) for path in paged)}
+    records, review = f"/sources/{NORTH_S_SOURCE}/records", f"/reviews/{run.id}"
+    (record, _), (_, turn) = (await get(records))["items"], (await get(review))["earlier"]
+
+    monkeypatch.setattr(room, "MAX_PAGE_BYTES", 10)
+    for path, listed in whole.items():
+        items = "events" if path == events else "items"
+        pages = [await get(path)]
+        while pages[-1]["next"]:
+            pages.append(await get(f"{path}?cursor={pages[-1]['next']}"))
+        assert len(pages) > 1, path
+        assert [page[items] for page in pages] == [[one] for one in listed[items]], path
+    assert (await get(records))["items"] == [record]
+    shown = await get(review)
+    assert (shown["earlier"], shown["earlier_omitted"]) == ([turn], 1)
+
+
+def _has_a_cursor(operation):
+    return operation.query and "cursor" in operation.query.model_fields
 
 
 @pytest.mark.parametrize("door", ["/a2a", "/agents/agent/a2a"])

@@ -198,6 +198,7 @@ async def test_a_caller_is_told_of_a_refusal_a_failure_and_a_review(site):
         ("helpdesk", {"message_text": "fail"}, "it broke"),
         ("helpdesk", {"text": "x"}, "message_text"),
         ("helpdesk", {"message_text": "x", "task_id": 5}, "task_id must be text"),
+        ("helpdesk", {"message_text": "x", "task_id": "t" * 257}, "limit of 256"),
         ("eraser", {"message_text": "x"}, "waits for a steward"),
     ]
     async with client_of(f"{site.url}/mcp", site.token) as client:

@@ -1,6 +1,7 @@
 """Conversations, derived from the ledger: one principal's runs under one A2A `contextId`."""
 
 from dataclasses import replace
+from functools import partial
 
 from pydantic import BaseModel, Field
 
@@ -44,8 +45,8 @@ async def page(store: Reader, viewer: Principal, asked: Whose) -> Json:
     """`Conversations`, the one with the newest run first."""
     query = await listing.query_for(store, viewer, asked.filters())
     lasts = replace(query, last_in_conversation=True)
-    found, following = await listing.page_of_rows(store, viewer, lasts, asked)
-    return {"items": [await _ending_in(store, viewer, row) for row in found], "next": following}
+    describe = partial(_ending_in, store, viewer)
+    return await listing.page_of(store, viewer, lasts, asked, "newest", describe)
 
 
 async def runs(store: Reader, viewer: Principal, context_id: str, asked: Whose) -> Json:

@@ -1,8 +1,9 @@
 """Keeps large calls out of the way of the others: in memory, and on the event loop."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import takewhile
 from typing import Any, TypeVar
 
 import orjson
@@ -62,10 +63,14 @@ class Page:
         self._limit = limit
         self._count = self._size = 0
 
-    def has_room_for(self, item: BaseModel) -> bool:
+    def has_room_for(self, item: object) -> bool:
+        """The item is a model or JSON."""
         self._count += 1
-        self._size += len(item.model_dump_json().encode())
+        self._size += size_of(item.model_dump(mode="json") if isinstance(item, BaseModel) else item)
         return self._count == 1 or (self._count <= self._limit and self._size <= MAX_PAGE_BYTES)
+
+    def of(self, items: Iterable[T]) -> list[T]:
+        return list(takewhile(self.has_room_for, items))
 
 
 class Room:

@@ -92,6 +92,14 @@ class _Projects:
         return self._get(_path(id), None, lambda: self._with_runs(self._kept.show, id))
 
     def history(self, id: str, head: service.KeptHead) -> Json:
+        """Every event, and what the last page found, which covers them all."""
+        page = self._events(id, head)
+        while cursor := page.pop("next", None):
+            more = self._events(id, head.model_copy(update={"cursor": cursor}))
+            page = more | {"events": page["events"] + more["events"]}
+        return page
+
+    def _events(self, id: str, head: service.KeptHead) -> Json:
         try:
             return self._get(
                 _path(id, "events"), head, lambda: self._with_runs(self._kept.history, id, head)

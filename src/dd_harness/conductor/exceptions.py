@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from dd_harness.base.clock import now, stamp, uuid7
 from dd_harness.base.errors import Refused
+from dd_harness.base.room import Page
 from dd_harness.checks.second_person import second_person
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.profile import Ceiling, Name, Profile, Rule, Sentence
@@ -222,14 +223,14 @@ class Exceptions:
     async def page(self, profile: Profile, viewer: Principal, search: ExceptionSearch) -> Json:
         """The tenant's exceptions, oldest first. A cursor is the id of the last one seen."""
         tenant, reached = tenant_of(self._store.keys, viewer), not search.cursor
-        items: list[Json] = []
+        items, filling = list[Json](), Page(search.limit)
         async for _, entry in EXCEPTION.scan(self._store):
             if entry.facts["tenant"] != tenant:
                 continue
             if reached:
                 item = await self._described(profile, _Stored.of(entry.facts, body_of(entry)))
                 if search.state in (None, item["state"]):
-                    if len(items) == search.limit:
+                    if not filling.has_room_for(item):
                         return {"items": items, "next": items[-1]["id"]}
                     items.append(item)
             reached = reached or entry.facts["id"] == search.cursor

@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field
 
 from dd_harness.base.clock import now, stamp
 from dd_harness.base.errors import Refused
+from dd_harness.base.room import Page
 from dd_harness.checks.redaction import screen_request
 from dd_harness.checks.second_person import Assurance, second_person
 from dd_harness.conductor import sealing
@@ -28,7 +29,7 @@ from dd_harness.ledger.kinds import CLAIM, DECISION, REFERRAL
 from dd_harness.ledger.listing import State
 from dd_harness.ledger.receipts import asked_in
 from dd_harness.ledger.record import WAITING, WORKING, Record
-from dd_harness.ledger.store import Conflict, Query, Store
+from dd_harness.ledger.store import Conflict, Query, Row, Store
 from dd_harness.ledger.view import View, view
 from dd_sdk.contract import ActingFor
 from dd_sdk.documents import Json
@@ -206,16 +207,15 @@ class Reviews:
         if query.states is None and search.state != "all":
             query = replace(query, states=[WAITING] if queue else _CLOSED)
         query = replace(query, tag=REFERRED)
-        rows, following = await listing.page_of_rows(
-            self._store, viewer, query, search, "oldest" if queue else "newest"
-        )
-        items = []
-        for row in rows:
+
+        async def describe(row: Row) -> Json | None:
             await asyncio.sleep(0)  # a page of large runs must not hold up calls
             record = await self.referred(row.id, viewer)
-            if not (queue and is_paused(record)):  # a workflow that was approved earlier
-                items.append(await self._summary(record, viewer))
-        return {"items": items, "next": following}
+            approved_earlier = queue and is_paused(record)  # a workflow
+            return None if approved_earlier else await self._summary(record, viewer)
+
+        order: listing.Order = "oldest" if queue else "newest"
+        return await listing.page_of(self._store, viewer, query, search, order, describe)
 
     async def referred(self, invocation_id: str, viewer: Principal) -> Record:
         """A run that was referred, if the viewer may see it."""
@@ -254,9 +254,13 @@ class Reviews:
         (row,) = await store.runs(Query(id=top.id))
         talk = Query(owner=row.owner, context=row.context)
         before = [one async for one in listing.rows(store, talk, after=row) if not one.parent]
-        turns = [await listing.find(store, viewer, r.id, alone=True) for r in before[:MAX_EARLIER]]
-        earlier = [_turn(one) for one in reversed(turns)]
-        return {"led_by": led_by, "earlier": earlier, "earlier_omitted": len(before) - len(turns)}
+        earlier, filling = list[Json](), Page(MAX_EARLIER)
+        for one in before[:MAX_EARLIER]:
+            turn = _turn(await listing.find(store, viewer, one.id, alone=True))
+            if not filling.has_room_for(turn):
+                break
+            earlier.insert(0, turn)
+        return {"led_by": led_by, "earlier": earlier, "earlier_omitted": len(before) - len(earlier)}
 
     async def claim(self, invocation_id: str, steward: Principal, release: bool = False) -> Record:
         """Keep other stewards off a review for a while, or let go of it."""

@@ -6,14 +6,16 @@ A `viewer` of `None` is the operator, who holds the ledger's files and so sees e
 import asyncio
 import base64
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+from dd_harness.base import room
 from dd_harness.base.clock import stamp
 from dd_harness.base.errors import Refused
 from dd_harness.domain.principal import Principal
@@ -246,26 +248,30 @@ async def page(
 
 
 async def page_of(
-    store: Reader, viewer: Principal | None, query: Query, paging: Paging, order: Order
+    store: Reader,
+    viewer: Principal | None,
+    query: Query,
+    paging: Paging,
+    order: Order,
+    describe: Callable[[Row], Awaitable[Json | None]] | None = None,
 ) -> Json:
-    found, following = await page_of_rows(store, viewer, query, paging, order)
-    return {"items": [await summary(store, viewer, row) for row in found], "next": following}
-
-
-async def page_of_rows(
-    store: Reader, viewer: Principal | None, query: Query, paging: Paging, order: Order = "newest"
-) -> tuple[list[Row], str | None]:
-    """One page from the index, and the cursor of the next."""
+    """One page, and the cursor of the next. Without `describe`, each item is a `Summary`."""
     after = await _row_at(store, viewer, paging.cursor) if paging.cursor else None
     filters, at_once = paging if isinstance(paging, Filters) else Filters(), paging.limit + 1
-    found: list[Row] = []
+    describe = describe or partial(summary, store, viewer)
+    items, filling, last = list[Json](), room.Page(paging.limit), ""
     async for row in selected(
         store, viewer, query, filters, after=after, order=order, at_once=at_once
     ):
-        if len(found) == paging.limit:
-            return found, base64.urlsafe_b64encode(found[-1].id.encode()).decode().rstrip("=")
-        found.append(row)
-    return found, None
+        is_full = len(items) == paging.limit
+        if (item := {} if is_full else await describe(row)) is None:
+            continue
+        if is_full or not filling.has_room_for(item):
+            cursor = base64.urlsafe_b64encode(last.encode()).decode().rstrip("=")
+            return {"items": items, "next": cursor}
+        items.append(item)
+        last = row.id
+    return {"items": items, "next": None}
 
 
 async def is_trial(store: Reader, row: Row) -> bool:

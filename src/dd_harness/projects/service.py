@@ -15,6 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints, field_vali
 
 from dd_harness.base.clock import uuid7
 from dd_harness.base.errors import Refused
+from dd_harness.base.room import Page
 from dd_harness.domain.principal import Principal
 from dd_harness.ledger import listing
 from dd_harness.ledger.feature_kinds import (
@@ -37,6 +38,7 @@ from dd_harness.projects import inventory
 from dd_harness.projects.inventory import Item, Sha256
 from dd_harness.projects.log import (
     MAX_BLOBS,
+    MAX_EVENTS,
     Broken,
     Chain,
     Log,
@@ -109,6 +111,9 @@ class RepositoryChoice(_Asked):
 
 class KeptHead(_Asked):
     head: Sha256 | None = Field(None, description="An event's hash, which the chain must hold.")
+    cursor: str | None = Field(
+        None, pattern=r"^[0-9]{1,9}$", description="The `next` of the page before."
+    )
 
 
 class StoredPart(BaseModel):
@@ -145,6 +150,7 @@ class ProjectHistory(BaseModel):
     verified: bool
     findings: list[str]
     events: list[ProjectEvent] = Field(description="Up to the first that is damaged.")
+    next: str | None = Field(description="The `cursor` of further events; null after the last.")
     runs_checked: int = Field(description="Runs whose record of the chain's head was compared.")
 
 
@@ -191,16 +197,16 @@ class Projects:
         """Newest first, as ids begin with their time."""
         if paging.cursor and not ID.fullmatch(paging.cursor):
             raise Refused("invalid-params", "cursor is not the `next` of a page")
-        rows: list[Json] = []
+        rows, filling = list[Json](), Page(paging.limit)
         for name, first in self._shelf.firsts(paging.cursor):
             log = Log(self._shelf, name)
             try:
                 _admit(caller, name, log.chain_of([first]))
             except NoProject:
                 continue
-            if len(rows) == paging.limit:
+            if not filling.has_room_for(row := State(log, log.read().events).row()):
                 return {"items": rows, "next": rows[-1]["id"]}
-            rows.append(State(log, log.read().events).row())
+            rows.append(row)
         return {"items": rows, "next": None}
 
     def describe(self, caller: Principal, project: str, asked: NewFields, sources: Sources) -> Json:
@@ -280,9 +286,10 @@ class Projects:
         if ledger is None:
             return shown | {"runs": [], "run_count": 0}
         query = _runs_of(ledger, caller, project)
-        rows = await ledger.runs(query, limit=MAX_RUNS)
-        runs = [await listing.summary(ledger, caller, row) for row in rows]
-        return shown | {"runs": runs, "run_count": await ledger.count(query)}
+        page = await listing.page_of(
+            ledger, caller, query, listing.Paging(limit=MAX_RUNS), "newest"
+        )
+        return shown | {"runs": page["items"], "run_count": await ledger.count(query)}
 
     async def history(
         self, caller: Principal, project: str, kept: KeptHead, ledger: Reader | None
@@ -297,10 +304,13 @@ class Projects:
         for holder, head in [*heads.items(), *([("you", kept.head)] if kept.head else ())]:
             if head not in hashes:
                 findings.append(f"the chain lacks the event {head}, which {holder} saw")
+        left = chain.events[int(kept.cursor or 0) :]
+        events = Page(MAX_EVENTS).of(map(described, left))
         return {
             "verified": not findings,
             "findings": findings,
-            "events": [described(event) for event in chain.events],
+            "events": events,
+            "next": str(events[-1]["seq"]) if len(events) < len(left) else None,
             "runs_checked": len(heads),
         }
 

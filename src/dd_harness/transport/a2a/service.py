@@ -12,7 +12,7 @@ from starlette.responses import Response
 from dd_harness.base.clock import stamp
 from dd_harness.base.errors import Refused
 from dd_harness.base.problems import PROBLEMS
-from dd_harness.base.room import MAX_PAGE_BYTES, aside, size_of, weigh
+from dd_harness.base.room import Page, aside, weigh
 from dd_harness.conductor.harness import Harness
 from dd_harness.conductor.run import Update, Watcher
 from dd_harness.conductor.snapshot import Snapshot
@@ -261,7 +261,7 @@ class Service:
             after = found[0]._replace(updated=at)
         rows = await self._store.runs(query, limit=size + 1, after=after, order="updated")
         tasks, artifacts = list[Json](), given.get("includeArtifacts", False)
-        taken, left = 0, MAX_PAGE_BYTES
+        taken, filling = 0, Page(size)
         for row in rows[:size]:
             await asyncio.sleep(0)  # a page of large runs must not hold up calls
             record = await Record.load(self._store, row.id)
@@ -269,7 +269,7 @@ class Service:
                 task = await self._task(record, visit, history_length, artifacts)
                 if not artifacts:
                     task.pop("artifacts", None)
-                if (left := left - size_of(task)) < 0 and tasks:
+                if not filling.has_room_for(task):
                     break
                 tasks.append(task)
             taken += 1

@@ -9,6 +9,7 @@ from urllib.parse import quote
 import orjson
 
 from dd_harness.base.errors import Refused
+from dd_harness.domain.a2a import MAX_ID_LENGTH
 from dd_harness.domain.answer import answer_text, bytes_of, this_turn
 from dd_harness.domain.card import Card, Schemas
 from dd_harness.domain.events import PAUSED, Agent, AgentFailed
@@ -62,6 +63,9 @@ class AgentTools:
         for key, value in {**named, "traceparent": traceparent}.items():
             if not isinstance(value, str | None):
                 raise Refused("invalid-params", f"{key} must be text")
+            if key in named and len(value or "") > MAX_ID_LENGTH:
+                detail = f"{key} is over the limit of {MAX_ID_LENGTH} characters"
+                raise Refused("invalid-params", detail)
         request = Request(
             tool,
             document,

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from itertools import accumulate, islice
+from itertools import islice
 
 from pydantic import BaseModel, Field
 from starlette.routing import BaseRoute
@@ -10,7 +10,7 @@ from starlette.routing import BaseRoute
 from dd_harness.audit.source_changes import Kind, changes
 from dd_harness.base.clock import now
 from dd_harness.base.errors import Refused
-from dd_harness.base.room import MAX_PAGE_BYTES, size_of
+from dd_harness.base.room import Page
 from dd_harness.domain.principal import Principal
 from dd_harness.ledger.listing import MAX_PAGE, Name
 from dd_harness.ledger.view import OVERSEERS
@@ -57,7 +57,7 @@ class RecordChange(BaseModel):
 
 class RecordChanges(BaseModel):
     counts: dict[Kind, int]
-    items: list[RecordChange] = Field(description=f"The first {MAX_PAGE}, by id.")
+    items: list[RecordChange] = Field(description=f"The first {MAX_PAGE} or 4 MiB, by id.")
 
 
 def routes(site: http.Site) -> list[BaseRoute]:
@@ -114,18 +114,13 @@ def _records(source: Source, ref: str, search: RecordSearch) -> Records:
             found = list(islice(source.records(), search.limit))
     except SearchTooSlow as error:
         raise Refused("overloaded", str(error)) from None
-    return Records(
-        items=[
-            Evidence(
-                source_id=r.source_id,
-                content_hash=r.content_hash,
-                snapshot_ref=ref,
-                content=r.content,
-            )
-            for r, size in zip(found, accumulate(size_of(r.content) for r in found), strict=True)
-            if size <= MAX_PAGE_BYTES or r is found[0]
-        ]
+    items = (
+        Evidence(
+            source_id=r.source_id, content_hash=r.content_hash, snapshot_ref=ref, content=r.content
+        )
+        for r in found
     )
+    return Records(items=Page(search.limit).of(items))
 
 
 def _compared(old: Source, new: Source) -> RecordChanges:
@@ -136,4 +131,4 @@ def _compared(old: Source, new: Source) -> RecordChanges:
             items.append(
                 RecordChange(source_id=change.source_id, kind=change.kind, fields=change.fields)
             )
-    return RecordChanges(counts=counts, items=items)
+    return RecordChanges(counts=counts, items=Page(MAX_PAGE).of(items))
