@@ -1,10 +1,12 @@
 """The database fails, or a replica dies, at the worst moment of some background work."""
 
+import json
 import signal
 import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from functools import partial
 
 import psycopg
 import pytest
@@ -127,6 +129,48 @@ def test_a_workflow_that_an_outage_cut_off_goes_on_on_another_replica(tmp_path):
         eventually(other.is_ready)
         envelope = other.envelope("flow", job, idempotency_key="k")
         assert envelope.get("payload", {}).get("said") == "last words", envelope
+
+
+def test_an_outage_while_the_agent_works_names_the_run_and_a_retry_does_not_act(tmp_path):
+    with cluster(tmp_path, 2) as site:
+        first, other = site.every
+        texts = {name: unique("hold") for name in ("once", "again", "streamed")}
+
+        def send(replica, name):
+            message = {"messageId": name, "role": "ROLE_USER", "parts": [{"text": texts[name]}]}
+            if name == "streamed":
+                return replica.post("once", "SendStreamingMessage", {"message": message})
+            return replica.post(name, "SendMessage", {"message": message})
+
+        def last_said(reply):
+            return json.loads(reply.text.strip().rpartition("data: ")[2])
+
+        calls = {name: in_thread(partial(send, first, name)) for name in texts}
+        eventually(lambda: all(map(site.agent.sent, texts.values())))
+        site.postgres.stop()
+        for text in texts.values():
+            site.agent.let_go(text)
+        replies = {name: reply() for name, reply in calls.items()}
+        about = {name: last_said(r)["error"]["data"][0]["metadata"] for name, r in replies.items()}
+        assert {name: (one["effect"], one["retryable"]) for name, one in about.items()} == {
+            "once": ("unknown", "false"),
+            "again": ("unknown", "true"),
+            "streamed": ("unknown", "false"),
+        }
+        assert (replies["once"].status_code, replies["again"].status_code) == (500, 503)
+        assert "Retry-After" not in replies["once"].headers
+        for replica in site.every:
+            assert "error" in send(replica, "once").json()
+
+        site.postgres.start()
+        for replica in (other, first):
+            eventually(replica.is_ready)
+            task = send(replica, "once").json()["result"]["task"]
+            assert task["id"] == about["once"]["dd.invocation_id"]
+            problem = task["metadata"]["dd.problem"]
+            assert (problem["effect"], problem["retryable"]) == ("unknown", False)
+            assert about["streamed"]["dd.invocation_id"] in send(replica, "streamed").text
+        assert [len(site.agent.sent(texts[name])) for name in ("once", "streamed")] == [1, 1]
 
 
 def flow(job):
