@@ -55,3 +55,12 @@ def test_two_encodings_far_apart_stop_the_import(tmp_path, first, last):
     content = f"id,n\n1,é\n2,{'a' * 200_000}\n".encode(first) + "3,é\n".encode(last)
     with pytest.raises(HarnessError, match=r":[24]: this line is not UTF-8, though line [24] is"):
         imported(tmp_path, "a.csv", content)
+
+
+def test_a_guess_of_windows_1252_shows_its_reading_and_how_to_mend_it(tmp_path):
+    text = "id;town\n" + "".join(f"{n};Kraków\n" for n in range(50)) + "a;Łódź\nb;Dvůr Králové\n"
+    (note,) = imported(tmp_path, "a.csv", text.encode("cp1250")).notes
+    assert "Windows-1252: 'Kraków', '£ódŸ', 'Dvùr', 'Králové';" in note
+    assert "--encoding, such as cp1250" in note
+    told, clean = imported(tmp_path, "a.csv", encoding="cp1250"), imported(tmp_path, "b.csv", text)
+    assert (told.pin.sha256, told.notes) == (clean.pin.sha256, [])

@@ -18,6 +18,8 @@ _MAX_SAMPLE = 2**24
 _ENDS_A_CHARACTER = re.compile(rb"[^\xd8-\xdb][\0-\x7f]")
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 _WHOLE_WORD = re.compile("[\udc80-\udcff]{4,}")
+_WORD = re.compile(r"[\w\x80-\uffff]{1,30}")
+_MAX_SAMPLES = 8
 _DECLARED = re.compile(
     rb"(?is)\s*(?:<\?xml[^>]*\sencoding|(?=<).*?<meta\s[^>]*charset)\s*=\s*[\"']?([\w.-]+)"
 )
@@ -88,7 +90,10 @@ class SavedFile:
         if decoded is None:
             raise self.error(None, "is not in a known encoding", _REMEDY)
         if decoded.encoding == WINDOWS:
-            self.notes.append(f"{self.name} is not UTF-8, and was read as Windows-1252")
+            self.notes.append(
+                f"{self.name} is not UTF-8, and was read as Windows-1252: {_samples(decoded.text)}"
+                "; if that is garbled, import it with --encoding, such as cp1250 (Central Europe)"
+            )
         return decoded.encoding
 
     def _refuse_other_text(self) -> None:
@@ -110,6 +115,15 @@ class SavedFile:
         if len(words) > 1:  # no Western language has words of accented letters alone
             cause = "is neither UTF-8 nor in a Western alphabet"
             raise self.error(first[_NOT_UTF8], cause, "give --encoding, such as cp1251 or gbk")
+
+
+def _samples(text: str) -> str:
+    """A word for each accent, since only a reader can tell 'Genève' from a garbled 'Dvoøák'."""
+    words: dict[str, str] = {}
+    for word in _WORD.findall(text):
+        for accent in _BEYOND_ASCII.findall(word):
+            words.setdefault(accent, word)
+    return ", ".join(map(repr, list(dict.fromkeys(words.values()))[:_MAX_SAMPLES]))
 
 
 def whole_characters(file: BinaryIO, size: int) -> bytes:
