@@ -114,6 +114,20 @@ def test_any_changed_removed_or_added_row_is_found(cli, runs, verify, name):
     assert "row 3 was changed" in verify("--export", path).out
 
 
+def test_a_csv_proves_that_no_run_was_found(cli, runs, verify):
+    path = exported(cli, runs, "none.csv", "--agent", "other")
+    done, head = verify("--export", path), path.read_bytes()
+    assert (rows_of(path), done.code) == ([], 0)
+    assert "0 runs" in done.out and "agent=other" in done.out
+    rows = exported(cli, runs, "runs.csv").read_bytes().splitlines(keepends=True)
+    last_proof = rows[-1].rpartition(b',"')[2]
+    for altered in (head + b"".join(rows[1:]), rows[0][:-3] + b" " + last_proof):
+        path.write_bytes(altered)
+        assert verify("--export", path).code == 1
+    lines = exported(cli, runs, "none.jsonl", "--agent", "other")
+    assert lines.read_bytes() == b"" and "only a CSV export" in verify("--export", lines).out
+
+
 def test_an_export_holds_as_it_is_saved_again_and_only_under_its_own_keys(cli, runs, verify):
     rows = rows_of(path := exported(cli, runs, "runs.csv", "--content"))
     with path.open("w", encoding="utf-8", newline="") as file:

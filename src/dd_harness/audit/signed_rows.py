@@ -1,6 +1,7 @@
 """Writes and checks the `proof` of an export's rows. docs/ledger.md gives the format.
 
-The proof is a field of each row, so that a reader of CSV or JSONL meets nothing but runs.
+The proof is a field of each row, so that a reader of CSV or JSONL meets nothing but runs. A CSV
+with no rows has it in its header.
 """
 
 import codecs
@@ -25,8 +26,8 @@ MAX_CELL = 32_000
 """Characters. Excel takes 32,767, and Python's `csv` 131,072."""
 _FORMULA_SIGNS = tuple("=+-@\N{FULLWIDTH EQUALS SIGN}\uff0b\uff0d\uff20")
 
-Stated = tuple[bytes, str]
-"""What is hashed of a row, and the proof that it came with."""
+Stated = tuple[bytes | None, str]
+"""What is hashed of a row, and the proof that it came with. `None`: the proof of having no rows."""
 
 
 class Altered(Exception):
@@ -56,9 +57,9 @@ class Csv:
 
     columns: Sequence[str]
 
-    def head(self) -> bytes:
+    def head(self, proof: str) -> bytes:
         """Without the byte-order mark, Excel misreads UTF-8."""
-        return codecs.BOM_UTF8 + csv_line([*self.columns, PROOF])
+        return codecs.BOM_UTF8 + csv_line([*self.columns, f"{PROOF} {proof}".strip()])
 
     def hashed(self, row: Json) -> bytes:
         return orjson.dumps([list(row), list(row.values())])
@@ -71,15 +72,18 @@ class Csv:
         with io.TextIOWrapper(file, "utf-8", newline="") as text:
             rows = filter(None, csv.reader(text, strict=True))
             *columns, last = next(rows, [PROOF])
-            if last != PROOF:
+            name, _, of_none = last.partition(" ")
+            if name != PROOF:
                 raise Altered(f"its last column is not {PROOF!r}, so nothing vouches for it")
+            if of_none:
+                yield None, of_none
             yield from ((orjson.dumps([columns, cells]), proof) for *cells, proof in rows)
 
 
 class JsonLines:
     """A line is hashed as it stands, up to its last field."""
 
-    def head(self) -> bytes:
+    def head(self, proof: str) -> bytes:
         return b""
 
     def hashed(self, row: Json) -> bytes:
@@ -99,8 +103,8 @@ async def signed(
     form: Csv | JsonLines, rows: AsyncIterator[Json], sign: Callable[[Json], str]
 ) -> AsyncIterator[bytes]:
     """The file, a row at a time. `sign` makes the last row's proof from the count and the hash."""
-    yield form.head()
     running, count, row = hashlib.sha256(), 0, await anext(rows, None)
+    yield form.head("" if row else sign({"rows": 0, "rows_hash": running.hexdigest()}))
     while row is not None:
         running.update((hashed := form.hashed(row)) + b"\n")
         count, digest, following = count + 1, running.hexdigest(), await anext(rows, None)
@@ -125,7 +129,11 @@ def check(path: Path, public_keys: Sequence[Json]) -> Json:
 
 def _claims(rows: Iterable[Stated], public_keys: Sequence[Json]) -> Json:
     running, count, token = hashlib.sha256(), 0, ""
-    for count, (hashed, proof) in enumerate(rows, 1):
+    for hashed, proof in rows:
+        if hashed is None:
+            token = proof
+            continue
+        count += 1
         if token:
             raise Altered(f"row {count} comes after the last row that was signed")
         running.update(hashed + b"\n")
@@ -135,8 +143,8 @@ def _claims(rows: Iterable[Stated], public_keys: Sequence[Json]) -> Json:
             raise Altered(f"row {count} has no proof")
         elif proof != running.hexdigest()[:_DIGITS]:
             raise Altered(f"row {count} was changed or added, or the row before it was removed")
-    if not count:
-        raise Altered("it has no rows, and an export is signed in its last row")
+    if not (count or token):
+        raise Altered("it has no rows and no proof; only a CSV export can prove that it has none")
     if not token:
         raise Altered(f"it ends at row {count}, without the last row, which has the signature")
     try:
