@@ -146,3 +146,13 @@ async def test_a_restart_begins_no_approved_step_after_a_gate_has_ended_the_run(
         assert (run.document["problem"]["type"], act.calls) == ("/problems/gate-closed", [])
         assert await replays(second, run)
         assert (await ended(second, review.id)).state == "canceled"
+
+
+@pytest.mark.parametrize("optional", [False, True])
+async def test_a_step_that_is_refused_gives_the_caller_its_reason(tmp_path, optional):
+    brief = worker("brief", accepts={"Job": {"properties": {"text": {"maxLength": 10}}}})
+    steps = {"id": "a", "agent": "brief", "optional": optional}
+    run = await run_once(tmp_path, brief, flow(steps), request=job(text="why " * 500))
+    said = run.document["outcome"]["statement"] if optional else run.document["problem"]["detail"]
+    assert "/input/text" in said and "is longer than 10 characters" in said
+    assert "why why" not in str(run.document["workflow"])

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
+from dd_harness.base.problems import PROBLEMS
 from dd_harness.checks.grounding import is_own
 from dd_harness.ledger.feature_kinds import (
     HALT,
@@ -85,6 +86,12 @@ class Ending:
     agent: str | None = None
     items: list[Any] | None = None
     degraded: bool = False
+    refusal: str | None = None
+    """Why the harness refused the call. It may quote the input, so no receipt holds it."""
+
+    @property
+    def whole_why(self) -> str:
+        return ": ".join(filter(None, (self.why, self.refusal)))
 
     @property
     def succeeded(self) -> bool:
@@ -228,7 +235,9 @@ def _ending(name: str, envelope: Json) -> Ending:
     status = envelope["outcome"]["status"]
     if problem := envelope.get("problem"):
         slug = problem["type"].rpartition("/")[2]
-        return Ending("failed", f"{name!r} gave no answer ({slug})", slug, agent=name)
+        refusal = problem["detail"] if PROBLEMS[slug].state == "rejected" else None
+        why = f"{name!r} gave no answer ({slug})"
+        return Ending("failed", why, slug, agent=name, refusal=refusal)
     if status == "suspended":
         return Ending("abstained", f"{name!r} asked for more input", agent=name)
     if status != "succeeded":

@@ -223,7 +223,7 @@ class Engine:
         if halt := self._journal.get(HALT):
             ending = endings[halt["step"]]
             status = ending.status if ending.status in _NO_ANSWER else "failed"
-            return Ending(status, f"at the step {halt['step']!r}, {ending.why}", ending.slug)
+            return Ending(status, f"at the step {halt['step']!r}, {ending.whole_why}", ending.slug)
         if waiting := [repr(name) for name, e in endings.items() if e.status == "waiting"]:
             return Ending("waiting", f"A steward must decide on the step {', '.join(waiting)}.")
         try:
@@ -242,6 +242,8 @@ class Engine:
         lost = [repr(n) for n, e in endings.items() if e.status not in ("succeeded", "skipped")]
         why = f"{sum(e.succeeded for e in endings.values())} of {len(steps)} steps gave an answer."
         why += f" The result lacks the optional {', '.join(lost)}." if lost else ""
+        if refused := next((name for name, e in endings.items() if e.refusal), None):
+            why += f" At the step {refused!r}, {endings[refused].whole_why.rstrip('.')}."
         return replace(whole, payload=payload, why=why, degraded=whole.degraded or bool(lost))
 
 
