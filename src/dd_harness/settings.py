@@ -5,6 +5,7 @@ Every command reads the settings, so what only some need is imported where it is
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -160,6 +161,8 @@ class Settings(Limits, OidcOptions):
     shutdown_grace_s: float = Field(25, ge=0)
     """How long runs have to end after SIGTERM."""
 
+    _file: Any = None
+
     @classmethod
     def from_env(
         cls, defaults: Mapping[str, Any] | Settings | None = None, *, config: Path | None = None
@@ -173,8 +176,9 @@ class Settings(Limits, OidcOptions):
             defaults = defaults.model_dump(exclude_unset=True)
         given = {keys.get(key, key): value for key, value in (defaults or {}).items()}
         default_config = given.pop("DD_CONFIG", None)
-        if named := config or os.environ.get("DD_CONFIG") or default_config:
-            given |= ConfigFile(Path(named)).read(cls).model_dump(exclude_unset=True)
+        named = config or os.environ.get("DD_CONFIG") or default_config
+        if file := ConfigFile(Path(named)) if named else None:
+            given |= file.read(cls).model_dump(exclude_unset=True)
         from_env = {key: os.environ[name] for name, key in keys.items() if os.environ.get(name)}
         for key, name in _IRREGULAR.items():
             if os.environ.get(guess := f"DD_{key.upper()}") and key not in from_env:
@@ -190,7 +194,14 @@ class Settings(Limits, OidcOptions):
             where = variable(str(place[0])) if place[0] in from_env else "the default settings"
             raise ConfigError(where, None, cause) from None
         settings._check_identity()
+        settings._file = file.document if file else None
         return settings
+
+    def fingerprint(self) -> str | None:
+        """A keyed hash of the file that was read, if any. Variables and comments do not count."""
+        if self._file is None:
+            return None
+        return self.keys.pseudonym("loaded", json.dumps(self._file, sort_keys=True))
 
     def path(
         self,

@@ -64,7 +64,10 @@ def test_old_runs_go_by_themselves_and_those_that_wait_once_an_admin_ends_them(
         site.write_agents({"agent": {"url": agent.url, "timeout_s": 7}})
         assert "older files than these (agents)" in server_line()[1]
         httpx.post(f"{site.url}/admin/reload", json={}).raise_for_status()
+        site.config.write_text(f"# Ours.\n{site.config.read_text()}")
         assert server_line()[0] == "ok"
+        site.config.write_text(site.config.read_text().replace("1s", "90d"))
+        assert "older settings than those in harness.yaml; restart" in server_line()[1]
 
     assert run("runs", "cancel", left, "--reason", "With no server").code == 0
     assert "an admin cancelled the task" in run("runs", "show", left).out

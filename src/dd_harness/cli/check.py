@@ -310,18 +310,20 @@ async def _examine(report: Report, at: Access, token: str | None) -> None:
                 report.append(Line("deployment", "warning", warning))
             with report.of("server", "warning"):
                 if server := await asyncio.to_thread(lambda: at.server):
-                    report.append(
-                        await _loaded(server, await fingerprints(snapshot, settings.keys))
-                    )
+                    files = await fingerprints(snapshot, settings.keys)
+                    report.append(await _loaded(server, files, settings.fingerprint()))
             await snapshot.close()
     with report.of("identity"):
         await _identity(report, settings, token)
 
 
-async def _loaded(server: Remote, files: dict[str, str]) -> Line:
+async def _loaded(server: Remote, files: dict[str, str], settings: str | None) -> Line:
     """The route is public, so no token is sent."""
-    loaded = (await asyncio.to_thread(Remote(server.url, token="").get, "/loaded"))["files"]
-    if loaded is None:
+    said = await asyncio.to_thread(Remote(server.url, token="").get, "/loaded")
+    if settings and said["settings"] not in (None, settings):
+        cause = f"{server.url} has older settings than those in harness.yaml"
+        return Line("server", "warning", f"{cause}; restart it, since a reload does not read them")
+    if (loaded := said["files"]) is None:
         return Line("server", "ok", f"{server.url} runs the published release, and not these files")
     if older := [name for name, digest in files.items() if loaded.get(name) != digest]:
         remedy = "reload it with SIGHUP or POST /admin/reload"

@@ -35,6 +35,7 @@ class Loaded(BaseModel):
     files: dict[str, str] | None = Field(
         description="A keyed hash of each part. Null where a release is in force, and no files."
     )
+    settings: str | None = Field(description="Likewise of `harness.yaml`, if one was read.")
 
 
 class Rotated(BaseModel):
@@ -98,7 +99,8 @@ def routes(site: http.Site) -> list[BaseRoute]:
     async def get_loaded() -> Loaded:
         """For `dd-harness check`. The hashes say nothing to anyone without the ledger's keys."""
         snapshot = harness.snapshot
-        return Loaded(files=None if snapshot.release else await fingerprints(snapshot, store.keys))
+        files = None if snapshot.release else await fingerprints(snapshot, store.keys)
+        return Loaded(files=files, settings=site.settings.fingerprint())
 
     @api.route(
         "POST", "/admin/rotate-key", "Rotate the key", who=ADMIN, reply=Rotated, refuses=WRITES
