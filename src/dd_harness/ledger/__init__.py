@@ -5,6 +5,6 @@ entries of runs and of the ledger's own, and `feature_kinds` those of the rest. 
 interface, which `jsonl` (over `segments`, `index` and `runs_directory`) and `postgres` implement;
 `backends` opens either. `keys`, `receipts` and `verify` prove what was written. `record`, `view`
 and `listing` read runs, and `lookup` finds what a typed id or name means. `crates` packs runs,
-`tallies` says what each adds to a report, and `erasure` removes them. `manifests` holds what a
-release froze.
+`tallies` says what each adds to a report, and `erasure` removes them. `activity` reads a run's
+tool and model calls, and `manifests` holds what a release froze.
 """
