@@ -88,6 +88,18 @@ def test_a_card_bears_our_signature_alone(caller, agent, version):
         verify(card | {"name": "another"}, caller.base(None))
 
 
+@pytest.mark.parametrize("version", [{}, CURRENT])
+def test_go_s_client_gets_a_card_without_the_scopes_that_it_cannot_read(caller, version):
+    url, go = caller.base("inner") + CARD, {"User-Agent": "Go-http-client/1.1"}
+    card = HTTP.get(url, headers=version | go).json()
+    extended = caller.rpc("GetExtendedAgentCard", {}, "inner", go)["result"]
+    for one in (card, extended):
+        assert "securityRequirements" not in one and list(one["securitySchemes"]) == ["oidc"]
+        verify(one, caller.base(None))
+    usual = HTTP.get(url, headers=version).json()
+    assert usual["securityRequirements"] == [{"schemes": {"oidc": {}}}]
+
+
 def test_a_card_is_signed_again_when_the_key_rotates(caller):
     url = caller.base("sdk1") + CARD
     before = HTTP.get(url)
@@ -105,7 +117,7 @@ def test_a_card_can_be_cached_and_revalidated(caller):
     first = HTTP.get(url)
     etag, modified = first.headers["etag"], first.headers["last-modified"]
     assert first.headers["cache-control"] == "public, max-age=60"
-    assert first.headers["vary"] == "A2A-Version"
+    assert first.headers["vary"] == "A2A-Version, User-Agent"
     for headers, status in [
         ({"If-None-Match": f'"other", W/{etag}'}, 304),
         ({"If-Modified-Since": modified}, 304),

@@ -5,7 +5,7 @@ import copy
 import hashlib
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from email.utils import formatdate, parsedate_to_datetime
@@ -107,6 +107,18 @@ def with_legacy_fields(card: Json) -> Json:
     return card
 
 
+def _is_go(headers: Mapping[str, str]) -> bool:
+    return headers.get("user-agent", "").startswith("Go-http-client/")
+
+
+def _for_go(card: Json) -> Json:
+    """Go's SDK reads a requirement's scopes only as a bare list, which the others refuse.
+
+    It sends no token for an OpenID Connect scheme by itself, so it has no use for the requirement.
+    """
+    return {name: value for name, value in card.items() if name != "securityRequirements"}
+
+
 def _with_defaults(given: Json, defaults: Json) -> Json:
     """ProtoJSON leaves out an empty field even where it is required."""
     return {name: given.get(name, default) for name, default in defaults.items()}
@@ -159,7 +171,7 @@ class Cards:
     def __init__(self, site: http.Site) -> None:
         self._site = site
         self._version = version("dd-harness")
-        self._served: dict[tuple[str | None, bool], _Served] = {}
+        self._served: dict[tuple[str | None, bool, bool], _Served] = {}
 
     async def answer(self, request: Request) -> Response:
         name = request.path_params.get("name")
@@ -170,12 +182,13 @@ class Cards:
             card = self._of(agent, await _card(agent))
         # A client that names no version speaks 0.3, says the specification.
         legacy = self._site.settings.legacy_cards and not asked_version(request).startswith("1")
-        served = self._kept((name, legacy), with_legacy_fields(card) if legacy else card)
+        card, go = with_legacy_fields(card) if legacy else card, _is_go(request.headers)
+        served = self._kept((name, legacy, go), _for_go(card) if go else card)
         headers = {
             "ETag": served.etag,
             "Last-Modified": formatdate(served.modified, usegmt=True),
             "Cache-Control": f"public, max-age={MAX_AGE_S}",
-            "Vary": "A2A-Version",
+            "Vary": "A2A-Version, User-Agent",
         }
         if _unchanged(request, served):
             return Response(status_code=304, headers=headers)
@@ -191,7 +204,8 @@ class Cards:
             if (failed.failure.found or {}).get("code") in (-32004, -32007):
                 raise Refused("no-extended-card", "the agent has no extended card") from None
             raise Refused("card-unavailable", failed.failure.detail) from None
-        return self._signed(with_legacy_fields(card) if visit.dialect[1] == "0" else card)
+        card = with_legacy_fields(card) if visit.dialect[1] == "0" else card
+        return self._signed(_for_go(card) if _is_go(visit.headers) else card)
 
     async def _own(self) -> Json:
         snapshot = self._site.harness.snapshot
@@ -235,7 +249,7 @@ class Cards:
         can |= {"extendedAgentCard": True} if extended else {}
         return served_at(card, f"{base}/a2a", can, self._site.identity.security_schemes())
 
-    def _kept(self, which: tuple[str | None, bool], card: Json) -> _Served:
+    def _kept(self, which: tuple[str | None, bool, bool], card: Json) -> _Served:
         """Signed again only when the card or the key has changed."""
         content = orjson.dumps([card, self._site.harness.store.keys.public_jwk["kid"]])
         etag, old = f'"{hashlib.sha256(content).hexdigest()[:32]}"', self._served.get(which)
