@@ -96,6 +96,18 @@ async def test_notifications_speak_the_dialect_of_their_config(
         assert headers["authorization"] == "Bearer cr3d-5ecret"
 
 
+def test_a_nested_config_is_taken_and_read_back_as_net_s_sdk_has_it(caller, hook, name):
+    which = {"taskId": caller.task("ask")["id"]}
+    made = caller.rpc(CREATE, {**which, "configId": "c", "config": hook | SECRETS})["result"]
+    assert made.items() >= {**which, "id": "c", "pushNotificationConfig": hook | SECRETS}.items()
+    assert caller.rpc("ListTaskPushNotificationConfig", which)["result"]["configs"] == [made]
+    unlisted = {**which, **hook, "config": {"url": "http://hooks.invalid/"}}
+    assert "push_hosts" in caller.rpc(CREATE, unlisted)["error"]["message"]
+    caller.task("this", **which)
+    caller.world.webhook.until(name, "completed")
+    assert caller.world.webhook.posts[name][0][1]["authorization"] == "Bearer cr3d-5ecret"
+
+
 def test_a_config_made_mid_run_starts_from_the_task_as_it_stands(caller, hook, name):
     task = caller.task(f"wait {name}", configuration={"returnImmediately": True})
     eventually(lambda: "artifacts" in caller.rpc("GetTask", {"id": task["id"]})["result"])

@@ -71,7 +71,16 @@ class Webhooks:
         return f"push:{self.task_id}:{self.changes + 1}"
 
 
-def checked(given: object, place: str, hosts: Sequence[str]) -> Json:
+def checked(given: Json, place: str, hosts: Sequence[str]) -> Json:
+    """.NET's SDK, and Go's before 2.2, nest it as 0.3 did. .NET's reads it back only so."""
+    outer = a2a.fields(given, place, {"config": dict, "configId": str})
+    if "config" in outer:
+        config = _checked(outer["config"], f"{place}.config", hosts)
+        return {"id": outer.get("configId"), **config, "pushNotificationConfig": config}
+    return _checked(given, place, hosts)
+
+
+def _checked(given: Json, place: str, hosts: Sequence[str]) -> Json:
     config = {k: v for k, v in a2a.fields(given, place, _FIELDS, "url").items() if v}
     if "authentication" in config:
         types = {"scheme": str, "credentials": str}

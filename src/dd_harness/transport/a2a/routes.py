@@ -28,6 +28,7 @@ _METHODS = {
     for operation in OPERATIONS
     if (method := dialect.method(operation))
 }
+_METHODS["ListTaskPushNotificationConfig"] = "1", "ListTaskPushNotificationConfigs"  # .NET's SDK
 _SAID_IN_HTTP = frozenset({403, 408, 413, 429, 503})
 ROOM_WAIT_S = 120
 
