@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl, unquote_plus
 
 import httpx
 import pytest
-from starlette.responses import JSONResponse, RedirectResponse
+from starlette.responses import JSONResponse, RedirectResponse, Response
 from starlette.routing import Route
 from support.doubles import serving
 from support.issuer import CLIENT_ID, Issuer
@@ -46,6 +46,8 @@ class Provider(Issuer):
             if not (form := await self._form(request)):
                 return JSONResponse({"error": "invalid_client"}, 401)
             self.grants.append(form["grant_type"].rpartition(":")[2])
+            if self.waits and isinstance(self.waits[0], Response):
+                return self.waits.pop(0)
             if self.waits or not self._proves(form):
                 return JSONResponse({"error": (self.waits or ["invalid_grant"]).pop(0)}, 400)
             self.refresh = f"refresh-{len(self.grants)}"
@@ -129,6 +131,21 @@ def test_a_device_code_signs_in_and_other_commands_use_the_token(served, provide
     assert path_for(url) not in (path_for(provider.url), path_for(f"{url}/other"))
     assert cli("login", "--forget").code == 0
     assert "401" in cli("whoami").err
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        Response(b"{", headers={"Content-Length": "9"}),  # the connection breaks
+        Response(b"<h1>Bad Gateway</h1>", 502),
+        JSONResponse({"error": "server_error"}, 500),
+        JSONResponse({"error": "too_many_requests"}, 429),
+        "temporarily_unavailable",
+    ],
+)
+def test_a_device_code_outlasts_a_fault_of_the_provider(provider, cli, fault):
+    provider.waits = [fault, "authorization_pending"]
+    assert (cli("login").code, provider.grants) == (0, ["device_code"] * 3)
 
 
 def test_dd_token_wins_over_the_kept_one(provider, cli, monkeypatch):

@@ -36,6 +36,10 @@ class _Declined(HarnessError):
         self.code = code
 
 
+class _Unavailable(HarnessError):
+    """The provider did not answer this time."""
+
+
 @dataclass(frozen=True)
 class Provider:
     """An issuer's discovery document."""
@@ -85,8 +89,10 @@ def by_device(
         show(begun.get("verification_uri_complete") or page, begun["user_code"])
     except (KeyError, TypeError, ValueError):
         raise HarnessError(f"{url} gave no usable device code", "try --browser") from None
-    while time.monotonic() + pause < deadline:
-        time.sleep(pause)
+    wait, ending = pause, HarnessError("nobody signed in before the code expired", "try again")
+    why = ending
+    while time.monotonic() + wait < deadline:
+        time.sleep(wait)
         try:
             proof = {"device_code": code, "code_verifier": verifier}
             return _fetched(session, grant_type=_DEVICE_GRANT, **proof)
@@ -94,7 +100,10 @@ def by_device(
             if declined.code not in ("authorization_pending", "slow_down"):
                 raise
             pause += 5 if declined.code == "slow_down" else 0
-    raise HarnessError("nobody signed in before the code expired", "try again")
+            wait, why = pause, ending
+        except _Unavailable as unavailable:  # RFC 8628 3.5: go on, less often
+            wait, why = max(pause, min(2 * wait, TIMEOUT_S)), unavailable
+    raise why
 
 
 def by_browser(
@@ -187,11 +196,15 @@ def _ask(url: str, headers: dict[str, str] | None = None, body: bytes | None = N
     except http.TooLarge:
         raise HarnessError(f"{url} answered with over {MAX_DOCUMENT_BYTES} bytes") from None
     except http.NETWORK_ERRORS as error:
-        raise HarnessError(f"{url} cannot be reached ({http.describe(error)})") from None
+        raise _Unavailable(f"{url} cannot be reached ({http.describe(error)})") from None
     except DocumentError:
         answer = None
-    if isinstance(answer, dict) and "error" in answer:
-        raise _Declined(answer["error"], answer.get("error_description"))
+    code = answer.get("error") if isinstance(answer, dict) else None
+    busy = reply.status_code >= 500 or (reply.status_code in (408, 429) and code != "slow_down")
+    if busy or code == "temporarily_unavailable":
+        raise _Unavailable(f"{url} is unavailable (HTTP {reply.status_code})")
+    if isinstance(answer, dict) and code:
+        raise _Declined(code, answer.get("error_description"))
     if not (reply.is_success and isinstance(answer, dict)):
         raise HarnessError(f"{url} answered HTTP {reply.status_code}, and not as OAuth prescribes")
     return answer
