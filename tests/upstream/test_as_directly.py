@@ -7,8 +7,10 @@ import json
 import pytest
 from starlette.responses import JSONResponse
 from support import wire_agent
+from support.accounts import account, ask, say, the_input
 from support.doubles import serving
 from support.sdk_agent import SdkAgent
+from support.stewards import office, rule
 from support.wire_agent import error, governed, status, stream, task, until
 
 from dd_harness.domain import a2a
@@ -17,6 +19,9 @@ from dd_harness.domain.card import Card
 from dd_harness.domain.principal import Principal
 from dd_harness.ledger.record import Record
 from dd_harness.ledger.store import Query
+from dd_harness.testing import ScriptedAgent
+from dd_harness.upstream.a2a import RemoteAgent
+from dd_harness.upstream.agents_file import AgentEntry
 
 served, wire = wire_agent.served, wire_agent.wire
 
@@ -101,7 +106,7 @@ async def ended(harness, task_id):
     async with asyncio.timeout(30):
         while True:
             record = await Record.newest(harness.conductor.parts.store, Query(task=task_id))
-            if record.state in ("completed", "failed", "canceled"):
+            if record.state in ("completed", "failed", "canceled", "rejected"):
                 return record
             await asyncio.sleep(0.05)
 
@@ -120,6 +125,28 @@ async def test_a_task_that_goes_on_after_auth_required_is_checked_and_recorded(
     assert (record.turn, record.previous, record.state) == (2, asked.id, "completed")
     assert record.envelope["payload"]["message_text"] == "Done with [secret removed]."
     assert len(sent(wire)) == 1 and SECRET not in harness.ledger
+
+
+@pytest.mark.parametrize(("said", "problem"), [("Done.", None), ("Secret.", "policy-denied")])
+async def test_a_delegated_task_is_followed_under_its_parent_s_rules(tmp_path, wire, said, problem):
+    async def delegates(call):
+        await call.grant.delegate("wire", say("hello").input)
+        return account([the_input(call)], [])
+
+    now, lead = asks_to_sign_in(wire), ScriptedAgent("lead", delegates, grounding_mode="delegation")
+    remote = RemoteAgent(AgentEntry.model_validate({"name": "wire", "url": wire.url}))
+    secret = "parent == 'lead' && payload.message_text == 'Secret.'"
+    rules = [
+        rule("deny", "agent == 'wire' && parent == ''", id="only-delegated"),
+        rule("deny", secret, on="result", agents=["wire"]),
+    ]
+    async with office(tmp_path, lead, remote, rules=rules) as staff:
+        (child,) = (await staff.call(ask("lead"))).document["children"]
+        now[0] = task(said)
+        record = await ended(staff, child)
+    assert (record.previous, record.problem) == (child, problem)
+    assert record.reply["artifacts"][0]["parts"] == [{"text": said}]
+    assert len(sent(wire)) == 1
 
 
 @pytest.mark.parametrize("how", ["goes on", "is answered", "waits too long"])

@@ -188,7 +188,7 @@ class Opener:
                 turn=where.turn,
                 parts=screened.sent.other_parts,
                 said=own_messages(where.earlier, request.message),
-                lineage=_lineage(parent, resume),
+                lineage=(*parent.case.lineage, parent.case.agent_id) if parent else where.lineage,
                 kind=kind,
                 tool_of=request.tool_of,
                 is_workflow=is_durable(agent),
@@ -277,12 +277,6 @@ class Opener:
             if "reply" in referral.body:
                 held = await reply_in(self._store, referral.body)
                 run.held = replace(held, checked=referral.body["held"])
-
-
-def _lineage(parent: Run | None, resume: Record | None) -> tuple[str, ...]:
-    if parent:
-        return *parent.case.lineage, parent.case.agent_id
-    return resume.lineage if resume else ()
 
 
 def _as_stored(principal: Principal, policy: Policy) -> Principal:

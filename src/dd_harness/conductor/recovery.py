@@ -182,7 +182,7 @@ class Recovery:
     async def _follow(self, invocation_id: str) -> None:
         """An agent that gets its credential by another road goes on unasked (A2A 7.6.1)."""
         record = await Record.load(self._store, invocation_id)
-        if record is None or record.erased or record.kind != "call":
+        if record is None or record.erased or record.evaluation or record.kind == "guard":
             return
         agent, task_id = self._snapshot().agents.get(record.agent_id), paused_task(record)
         if agent is None or task_id is None:

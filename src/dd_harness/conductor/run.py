@@ -55,6 +55,8 @@ class Place:
     turn: int = 1
     previous: str | None = None
     earlier: Earlier = field(default_factory=Earlier)
+    lineage: tuple[str, ...] = ()
+    """The agents that delegated the task, for a run that goes on without them."""
     keys: tuple[str, ...] = ()
     """What the run's first entry claims."""
     tags: tuple[str, ...] = ()

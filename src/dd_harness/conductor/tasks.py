@@ -72,7 +72,7 @@ async def _their_context(
 def place_of(record: Record) -> Place:
     """Where a stored run stands."""
     where = record.task_id, record.context_id, record.upstream
-    return Place(*where, record.turn, record.previous, record.earlier)
+    return Place(*where, record.turn, record.previous, record.earlier, record.lineage)
 
 
 def paused_task(record: Record) -> str | None:
@@ -107,8 +107,9 @@ async def _next_turn(
         "artifacts": seen.output.artifacts if seen.output else seen.earlier.get("artifacts", []),
         "paused": {"state": last.state, "expires": seen.expires},
     }
-    turn = last.turn + 1
-    return Place(task_id, seen.context_id, upstream, turn, last.id, earlier, (turn_key(last.id),))
+    where = task_id, seen.context_id, upstream, last.turn + 1, last.id, earlier
+    # What a caller sends next is their own call, though an agent delegated the task.
+    return Place(*where, last.lineage if request.follows else (), (turn_key(last.id),))
 
 
 async def _references(store: Reader, request: Request, owner: str) -> Json:
