@@ -56,6 +56,9 @@ class Helpdesk(ScriptedAgent):
 
     async def work(self, call):
         for name, arguments in json.loads(call.message["parts"][0]["text"]):
+            if name == "sources":
+                await call.grant.search("policies:1", arguments, 1)
+                continue
             given = await call.grant.whole.tool(f"library.{name}", arguments)
             self.told.append(given if isinstance(given, str) else text_of(given.parts))
         return "Done."
@@ -71,7 +74,7 @@ async def helpdesk(folder, library, server=None, terms=None, steps=None, **profi
     entry = {"name": "library", "url": library.url, **(server or {})}
     (folder / "tools.yaml").write_text(json.dumps({"servers": [entry]}))
     own = {"agent": {"action_class": "advise", "tools": TOOLS, **(terms or {})}}
-    files = {"tools": folder / "tools.yaml"}
+    files = {"tools": folder / "tools.yaml", "sources": profile.pop("sources", None)}
     if steps:
         own["flow"], files["workflows"] = "advise", folder / "workflows"
         files["workflows"].mkdir(exist_ok=True)
@@ -179,6 +182,16 @@ async def test_a_rule_sees_the_earlier_tool_calls(tmp_path, library):
         assert library.deleted == ["ds-2"]
         await site.decide((await children(site, run))[1])
     assert library.deleted == ["ds-2"] * 2
+
+
+async def test_a_rule_sees_that_pinned_sources_were_read(tmp_path, library):
+    after_reading = "tool_calls == [{'tool': 'sources.search', 'action_class': 'read'}]"
+    rules = [rule("deny", after_reading, agents=["library.delete_dataset"])]
+    sources = {"policies:1": [{"id": "p1", "text": "Salaries"}]}
+    async with helpdesk(tmp_path, library, rules=rules, sources=sources) as site:
+        await site.call(calls(["sources", "salaries"], DELETE))
+        await site.call(calls(DELETE))
+    assert "denies it" in site.told[0] and library.deleted == ["ds-2"]
 
 
 async def test_limits_and_budgets_count_tool_calls(tmp_path, library):

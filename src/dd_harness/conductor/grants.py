@@ -84,7 +84,7 @@ class Grant:
         self._results_seen: set[str] = set()
 
     async def record(self, snapshot_ref: str, source_id: str) -> Json:
-        start, source = stamp(), self._source(snapshot_ref)
+        start, source = stamp(), self._source(snapshot_ref, "sources.read")
         pinned = source.get(source_id)
         if pinned is None:
             self.witness("lookup", start, {"snapshot_ref": snapshot_ref, "found": False})
@@ -95,7 +95,7 @@ class Grant:
         if not 1 <= limit <= MAX_HITS or len(query) > MAX_QUERY_LENGTH:
             limits = f"limit is from 1 to {MAX_HITS}, and q at most {MAX_QUERY_LENGTH} characters"
             raise Refused("invalid-params", limits)
-        start, source = stamp(), self._source(snapshot_ref)
+        start, source = stamp(), self._source(snapshot_ref, "sources.search")
         try:
             hits = await self.serve(asyncio.to_thread(source.search, query, limit))
         except SearchTooSlow as error:
@@ -245,11 +245,12 @@ class Grant:
         if self._revoked or self.run.stopped.done():
             raise dead_grant()
 
-    def _source(self, snapshot_ref: str) -> Source:
+    def _source(self, snapshot_ref: str, tool: str) -> Source:
         self.use("reads")
         source = self.run.case.sources.get(snapshot_ref)
         if source is None or not self.run.case.may_read(source.pin.scope):
             raise Refused("forbidden", f"this grant reads no source named {snapshot_ref[:80]!r}")
+        self.run.tool_calls[tool] = "read"
         return source
 
     def _retrieved(self, start: str, snapshot_ref: str, pinned: Pinned) -> Json:
