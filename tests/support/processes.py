@@ -163,10 +163,11 @@ class Deployment:
             timeout=60,
         ).json()
 
-    def task(self, agent_id, document, *, headers=None, **extra):
+    def task(self, agent_id, document, *, headers=None, context=None, **extra):
         """Call a governed agent at /a2a; the task."""
         data = {"agent_id": agent_id, "input": document, **extra}
         message = {"messageId": os.urandom(8).hex(), "role": "ROLE_USER", "parts": [{"data": data}]}
+        message |= {"contextId": context} if context else {}
         reply = self.rpc("SendMessage", {"message": message}, headers=headers)
         assert "result" in reply, reply
         return reply["result"]["task"]

@@ -132,11 +132,11 @@ class Holding(Deployment):
             yield self
 
     @contextmanager
-    def grant(self, agent="agent"):
+    def grant(self, agent="agent", context=None):
         name, before = uuid.uuid4().hex, len(self.waiter.received)
         document = {"schema_class": "Message", "message_text": f"wait {name}"}
         with ThreadPoolExecutor(1) as thread:
-            call = thread.submit(self.envelope, agent, document)
+            call = thread.submit(self.envelope, agent, document, context=context)
             try:
                 metadata = eventually(lambda: self.waiter.received[before:])[0][0]["metadata"]
                 url, token = metadata["dd.grant_url"], metadata["dd.grant_token"]

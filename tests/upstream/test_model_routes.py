@@ -55,7 +55,7 @@ def harness(provider, tmp_path_factory):
         target("far-native", "native", boundary="external"),
     ]
     terms = {"agent": {"models": [target["name"] for target in targets]}}
-    terms["keyed"] = {"models": ["chat"]}
+    terms |= {"keyed": {"models": ["chat"]}, "second": {"models": ["native"]}}
     keyed = {"keyed": {"url": provider.url, "key": {"env": "AGENT_KEY"}}}
     models, folder = {"system": RULES, "targets": targets}, tmp_path_factory.mktemp("routes")
     policy = {"privacy": {"external": "redact"}}
@@ -222,6 +222,23 @@ def test_no_run_reaches_what_another_was_told_or_what_the_provider_keeps(harness
         thought = {"type": "reasoning", "id": "rs_1", "summary": []}
         other.client.responses.create(model="native", input=[thought, HI])
     assert provider.bodies[0]["input"] == [HI]
+
+
+def test_a_later_turn_may_name_a_response_of_its_own_conversation(harness, provider):
+    """As Microsoft's Agent Framework does by default, and Vercel's AI SDK with items."""
+    provider.script(response())
+    by_id = {"input": "more", "previous_response_id": "resp_1"}
+    by_item = {"input": [{"type": "item_reference", "id": "m1"}, HI]}
+    with harness.grant(context="talk") as first:
+        first.client.responses.create(model="native", input="mine")
+    for stranger in ({"context": "other"}, {"context": "talk", "agent": "second"}):
+        with harness.grant(**stranger) as run, pytest.raises(openai.BadRequestError):
+            run.client.responses.create(model="native", **by_id)
+    with harness.grant(context="talk") as second:
+        for way in (by_id, by_item):
+            second.client.responses.create(model="native", **way)
+    sent = [[item.get("id") or item["content"] for item in b["input"]] for b in provider.bodies]
+    assert sent == [["mine"], ["mine", "m1", "more"], ["m1", "hi"]]
 
 
 def test_embeddings_are_counted_priced_and_may_be_large(harness, provider):

@@ -1,7 +1,7 @@
 """A model call through a grant: allowed, recorded before it leaves, and witnessed as it ends."""
 
 import asyncio
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ from dd_harness.conductor.snapshot import Snapshot
 from dd_harness.domain.events import AgentFailed
 from dd_harness.domain.usage import AT_MOST, COUNTED, Tokens, Usage
 from dd_harness.ledger.kinds import GRANT, GrantBody
-from dd_harness.upstream.chat import DATA_URL, Kept, ModelRequest, Route, image_of
+from dd_harness.upstream.chat import DATA_URL, MAX_KEPT_BYTES, Kept, ModelRequest, Route, image_of
 from dd_harness.upstream.model_replies import Emit, ModelReply
 from dd_harness.upstream.models import Target, model_call_of, reachable
 from dd_harness.upstream.models_file import DEFAULT
@@ -27,7 +27,32 @@ from dd_sdk.hashing import content_hash
 CARD_WAIT_S = 1.0
 
 _KEPT: WeakKeyDictionary[Grant, dict[str, Kept]] = WeakKeyDictionary()
-"""By target. It goes with the grant, so no run can reach what another was told."""
+"""By target. A run holds its own, however busy other conversations are."""
+
+
+class _Conversations:
+    """What is kept for a next turn, which may only name a response. The least recent goes first."""
+
+    def __init__(self) -> None:
+        self._held: OrderedDict[str, tuple[dict[str, Kept], int]] = OrderedDict()
+        self._size = 0
+
+    def of(self, grant: Grant) -> dict[str, Kept]:
+        return self._held.get(self._name(grant), ({}, 0))[0]
+
+    def keep(self, grant: Grant) -> None:
+        if size := sum(kept.size + 1024 for kept in _KEPT[grant].values() if kept.size):
+            self._size += size - self._held.pop(name := self._name(grant), ({}, 0))[1]
+            self._held[name] = _KEPT[grant], size
+            while self._size > MAX_KEPT_BYTES:
+                self._size -= self._held.popitem(last=False)[1][1]
+
+    def _name(self, grant: Grant) -> str:
+        case, context = grant.run.case, grant.run.place.context_id
+        return grant.recorder.keys.pseudonym("kept", case.agent_id, context, *case.principal.key)
+
+
+_CONVERSATIONS = _Conversations()
 
 
 @dataclass(frozen=True)
@@ -94,8 +119,9 @@ async def _call(
     start = stamp()
     try:
         target = _target(grant, body.get("model"))
-        is_first = grant not in _KEPT
-        kept = _KEPT.setdefault(grant, {}).setdefault(target.name, Kept())
+        if is_first := grant not in _KEPT:
+            _KEPT[grant] = _CONVERSATIONS.of(grant)
+        kept = _KEPT[grant].setdefault(target.name, Kept())
         request = target.request(scrub(body, grant.secrets), route, kept)
         for tool, text in request.tool_results(is_first):
             grant.report_tool_result(tool, text)
@@ -113,6 +139,7 @@ async def _call(
         error = ended.slug if isinstance(ended, Refused) else "cancelled"
         raise
     finally:
+        _CONVERSATIONS.keep(grant)
         await _after(grant, call, reply, error, spans)
     return reply
 

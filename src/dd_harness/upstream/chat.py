@@ -53,18 +53,18 @@ _LETTERS = (string.ascii_letters + " ").encode()
 
 
 class Kept:
-    """What one target said earlier in one run, and must be told again. The oldest goes first."""
+    """What one target said in one conversation, and must be told again. The oldest goes first."""
 
     def __init__(self) -> None:
         self._values: dict[tuple[str, str], bytes] = {}
-        self._size = 0
+        self.size = 0
 
     def put(self, kind: str, name: str, value: object) -> None:
-        self._size -= len(self._values.pop((kind, name), b""))
+        self.size -= len(self._values.pop((kind, name), b""))
         self._values[kind, name] = stored = orjson.dumps(value)
-        self._size += len(stored)
-        while self._size > MAX_KEPT_BYTES:
-            self._size -= len(self._values.pop(next(iter(self._values))))
+        self.size += len(stored)
+        while self.size > MAX_KEPT_BYTES:
+            self.size -= len(self._values.pop(next(iter(self._values))))
 
     def get(self, kind: str, name: str) -> Any:
         return orjson.loads(self._values.get((kind, name), b"null"))

@@ -1,7 +1,7 @@
 """The Responses route: passed to a target that has it, and put as a chat to one that has not.
 
 Every caller shares a target's key, so whatever the provider stored under it, any caller could name.
-Nothing is stored there. The harness itself keeps a run's responses, for that run alone.
+Nothing is stored there. The harness itself keeps responses, for their conversation alone.
 """
 
 from collections.abc import Collection
@@ -115,8 +115,8 @@ def _is_name(item: Any) -> bool:
 
 def _recalled(kept: Kept, kind: str, name: object) -> Any:
     if (found := kept.get(kind, str(name))) is None:
-        cause = f"this run has kept no {kind} {str(name)[:80]!r} of this target's"
-        raise Refused("invalid-params", f"{cause}, and none outlasts its run; {_WHOLE_HISTORY}")
+        cause = f"this server holds no {kind} {str(name)[:80]!r} for this conversation and target"
+        raise Refused("invalid-params", f"{cause}; {_WHOLE_HISTORY}")
     return found
 
 
