@@ -38,7 +38,7 @@ from dd_harness.conductor.turns import Turns, takes_turns
 from dd_harness.domain.card import Card
 from dd_harness.domain.events import Agent
 from dd_harness.domain.profile import Profile
-from dd_harness.ledger import manifests
+from dd_harness.ledger import manifests, once
 from dd_harness.ledger.crates import CrateWriter
 from dd_harness.ledger.keys import Keys
 from dd_harness.ledger.manifests import ReleaseFiles
@@ -158,6 +158,7 @@ def assemble(
     lifetime.attach(chore=snapshots.keep_looking, close=snapshots.close)
     if replicas:
         lifetime.attach(start=replicas.present, close=replicas.close)
+        lifetime.attach(chore=lambda: once.keep_forgetting(store))
     lifetime.attach(close=jobs.close)
     lifetime.attach(hear=pauses.hear, start=pauses.start, stop=pauses.close)
     lifetime.attach(

@@ -1,8 +1,14 @@
 """What a later turn takes from those before it is exact, and goes when they are erased."""
 
+import asyncio
+
+import pytest
 from support import wire_agent
+from support.parts import build_conductor
+from support.processes import Deployment
 from support.wire_agent import governed
 
+from dd_harness import Request, Settings
 from dd_harness.ledger import once
 from dd_harness.ledger.erasure import Erasure, erase
 from dd_harness.testing import TEST_PRINCIPAL
@@ -38,3 +44,22 @@ async def test_an_erasure_takes_a_task_s_words_out_of_memory(tmp_path, wire):
         wanted = Erasure(run=last.id, reason="Asked")
         assert (await erase(site.conductor.parts.store, None, wanted, TEST_PRINCIPAL)).erased == 2
         assert "my private words" not in repr(once._REMEMBERED)
+
+
+@pytest.mark.full
+async def test_so_does_an_erasure_by_another_process(tmp_path, wire, database):
+    deployment = Deployment(tmp_path, {"wire": wire.url}, database_url=database)
+    asked = {"schema_class": "Message", "message_text": "my private words"}
+    async with build_conductor(Settings.from_env(config=deployment.config)) as conductor:
+        wire.replies = [paused_with(0)]
+        first = await conductor.invoke(Request("wire", asked))
+        wire.replies = [wire_agent.task()]
+        last = await conductor.invoke(Request("wire", asked, task_id=first.task_id))
+        await conductor.read(last.id)
+        assert "my private words" in repr(once._REMEMBERED)
+        erasing = "runs", "erase", last.id, "--reason", "Asked"
+        assert (await asyncio.to_thread(deployment.command, *erasing)).returncode == 0
+        async with asyncio.timeout(30):
+            while "my private words" in repr(once._REMEMBERED):
+                await asyncio.sleep(0.05)
+        assert (await conductor.read(last.id)).earlier == {}

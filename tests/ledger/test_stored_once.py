@@ -10,6 +10,8 @@ import pytest
 from support import wire_agent
 from support.processes import Deployment, eventually
 
+ME = "urn:test:researcher"
+
 
 def words(seed, size):
     return random.Random(seed).randbytes(size // 2).hex()
@@ -20,7 +22,7 @@ def site(tmp_path_factory):
     with wire_agent.WireAgent().serving() as agent:
         agents = {"talk": agent.url, "held": agent.url}
         terms = {"talk": "advise", "held": {"action_class": "advise", "review_results": True}}
-        profile = {"agents": terms, "roles": {"admin": ["urn:test:researcher"]}}
+        profile = {"agents": terms, "roles": {"admin": [ME], "auditor": [ME]}}
         with Deployment(tmp_path_factory.mktemp("once"), agents, profile=profile) as site:
             site.agent = agent
             yield site
@@ -102,6 +104,35 @@ def test_a_large_question_and_answer_are_stored_once_each(site, agent):
     assert run["request"]["message"]["parts"] == [{"text": asked}, {"data": table}]
     assert run["request"]["input"]["message_text"] == asked
     assert read_again(site, task, agent) == task
+
+
+def streamed(how, pieces):
+    thought = {"text": pieces[0], "metadata": {"thought": True}}
+    if how == "statuses":
+        said = [{"messageId": p[:9], "role": "ROLE_AGENT", "parts": [{"text": p}]} for p in pieces]
+        working = ({"state": "TASK_STATE_WORKING", "message": message} for message in said)
+        return [{"statusUpdate": {"taskId": "t", "status": status}} for status in working]
+    parts = [thought, *({"text": piece} for piece in pieces), {"text": ""}, {"data": {"text": 1}}]
+    named = ("a" if how == "appended" else str(n) for n in range(len(parts)))
+    artifacts = ({"artifactId": a, "parts": [p]} for a, p in zip(named, parts, strict=True))
+    return [{"artifactUpdate": {"taskId": "t", "artifact": a, "append": True}} for a in artifacts]
+
+
+@pytest.mark.parametrize("agent", ["talk", "held"])
+@pytest.mark.parametrize("how", ["appended", "artifacts", "statements", "statuses"])
+def test_an_answer_in_pieces_is_stored_once_and_comes_back_in_its_pieces(site, agent, how):
+    end = "." if how == "statements" else " "
+    pieces = [f"{words(how + agent + str(n), 200)} é😀{end}" for n in range(40)]
+    events = [*streamed(how, pieces), wire_agent.status("COMPLETED")]
+    site.agent.replies = [wire_agent.stream(wire_agent.task(None, "WORKING"), *events)]
+    task = say(site, [{"text": "go"}], agent=agent)
+    assert {stored(site).count(piece.encode()) for piece in pieces[1:]} == {1}
+    assert read_again(site, task, agent) == task
+    run = f"{site.url}/runs/{task['metadata']['dd.invocation_id']}"
+    shown = httpx.get(run if agent == "talk" else f"{run}/withheld").json()
+    holders = shown["reply"].get("artifacts") or shown["reply"]["history"]
+    texts = [part.get("text") for holder in holders for part in holder["parts"]]
+    assert texts == (pieces if how == "statuses" else [pieces[0], *pieces, "", None])
 
 
 def test_such_a_ledger_verifies_and_replays_and_an_erasure_takes_the_whole_task(site, cli):

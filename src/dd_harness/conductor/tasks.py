@@ -100,10 +100,8 @@ async def _next_turn(
         upstream["contextId"] = context
     if theirs := paused_task(last):
         upstream["taskId"] = theirs
-    said = seen.output.messages if seen.output else []
-    asked = [seen.message] if seen.message and not last.request.follows else []
     earlier: Earlier = {
-        "history": [*seen.earlier.get("history", ()), *asked, *said],
+        "history": [*seen.earlier.get("history", ()), *last.said],
         "artifacts": seen.output.artifacts if seen.output else seen.earlier.get("artifacts", []),
         "paused": {"state": last.state, "expires": seen.expires},
     }

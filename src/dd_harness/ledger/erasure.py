@@ -442,7 +442,7 @@ class _Sweep:
                     keys = {f"push:{row.task}:" for row in batch.values()}
                     keys |= {*map(feedback_prefix, ids), *(f"sealed:{run}" for run in ids)}
                     await self._erase(ids, sorted(keys))
-            once.forget(row.task for row in batch.values())
+            once.forget()
         self.done.erased += len(ids)
         self.done.runs += ids[: MAX_LISTED - len(self.done.runs)]
 

@@ -1,22 +1,25 @@
 """Stores each thing that a task says once. docs/ledger.md gives the stored form.
 
-A later turn holds only what it adds to its task, and a large value that a run already holds is
-named and not written again. `lean` takes both out of a body. `whole` puts them back as a store
-reads a run, so no other code meets the stored form.
+A later turn holds only what it adds to its task, a large value that a run already holds is named
+and not written again, and the pieces of a long answer are only measured. `lean` takes all these out
+of a body. `whole` puts them back as a store reads a run, so no other code meets the stored form.
 """
 
+import asyncio
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import orjson
 
+from dd_harness.base.errors import HarnessError
 from dd_harness.base.room import size_of, weigh
-from dd_harness.domain.answer import is_same
+from dd_harness.domain.answer import is_aside, is_same
 from dd_harness.ledger.entries import AnyEntry, Entry
-from dd_harness.ledger.kinds import Earlier
+from dd_harness.ledger.kinds import ERASURE, Earlier
 from dd_harness.ledger.record import Record
+from dd_harness.ledger.store import Reader
 from dd_sdk.documents import Json
 
 LARGE = 1024
@@ -27,6 +30,8 @@ _DOCUMENTS = ("input", "payload", "data")
 """The keys whose values are compared as a whole, as text is anywhere."""
 MAX_REMEMBERED_BYTES = 2**24
 """Of the tasks last read, so that a turn need not read all those before it again."""
+LOOK_S = 2.0
+"""How often a replica looks for another's erasures, while it remembers any task."""
 
 Path = tuple[str | int, ...]
 
@@ -38,6 +43,7 @@ def lean(body: Json, earlier: Earlier, before: Sequence[Entry]) -> Json:
     body = _this_turn(body, earlier) if earlier else body
     if weigh(body) < 4 * LARGE:
         return body
+    body = _measured(body)
     held: dict[str | bytes, tuple[int, Path]] = {}
     for version, entry in enumerate(before, 1):
         if isinstance(old := entry.body, dict) and ("run" in old or "reply" in old):
@@ -53,7 +59,8 @@ async def whole(
     read: Callable[[str], Awaitable[list[AnyEntry]]], run: str, alone: bool
 ) -> list[Entry]:
     """A run's entries as they were before `lean`. `read` gives any run's as they are stored."""
-    entries = _with_repeats(await read(run))
+    erasures = _REMEMBERED.erasures
+    entries = _restored(await read(run))
     if alone or not entries or "previous" not in entries[0].facts:
         return list(entries)
     turns, task = [Record(entries)], entries[0].facts["task"]
@@ -65,28 +72,42 @@ async def whole(
         if known and known.before == turn.entries[0].hash:
             start, size = known.earlier, known.size
             break
-        turns.append(Record(_with_repeats(await read(str(turn.previous)))))
+        turns.append(Record(_restored(await read(str(turn.previous)))))
     else:
         start, size = turn.earlier, size_of(turn.earlier)
     history, artifacts = list(start.get("history", ())), _by_id(start.get("artifacts", ()))
     for turn in reversed(turns[1:]):
         size += size_of(turn.message, turn.reply)
-        if turn.message and not turn.request.follows:
-            history.append(turn.message)
-        if output := turn.released:
-            history += output.messages
+        history += turn.said
+        if turn.released:
             artifacts = _added(
                 artifacts if "appends" in turn.ending else {}, turn.reply, dict(turn.ending)
             )
     now: Earlier = {"history": list(history), "artifacts": list(artifacts.values())}
-    _REMEMBERED.keep(task, None if turns[-1].erased else _Past(entries[0].hash, now, size))
+    stands = not turns[-1].erased and erasures == _REMEMBERED.erasures
+    _REMEMBERED.keep(task, _Past(entries[0].hash, now, size) if stands else None)
     return [replace(e, body=_in_task(e.body, history, artifacts)) if e.body else e for e in entries]
 
 
-def forget(tasks: Iterable[str]) -> None:
-    """Drop erased tasks from this process's memory. Any other process finds out as it reads."""
-    for task in tasks:
-        _REMEMBERED.keep(task, None)
+def forget() -> None:
+    """After an erasure, drop every task from this process's memory, and any that is being read."""
+    _REMEMBERED.clear()
+    _REMEMBERED.size = 0
+    _REMEMBERED.erasures += 1
+
+
+async def keep_forgetting(store: Reader) -> None:
+    """Where other processes erase too. Until this has heard, `whole` finds out as it reads."""
+    seen = 0
+    while True:
+        await asyncio.sleep(LOOK_S)
+        if _REMEMBERED:
+            try:
+                async for cursor, _ in ERASURE.scan(store, seen, page=50):
+                    seen = cursor
+                    forget()
+            except HarnessError:  # there may have been one
+                forget()
 
 
 # What earlier turns hold
@@ -102,7 +123,7 @@ class _Past(NamedTuple):
 class _Remembered(OrderedDict[str, _Past]):
     """By task. Each is tied to a hash, so one memory serves every store."""
 
-    size = 0
+    size = erasures = 0
 
     def keep(self, task: str, past: _Past | None) -> None:
         if old := self.pop(task, None):
@@ -159,6 +180,55 @@ def _by_id(artifacts: Sequence[Json]) -> dict[str, Json]:
     return {artifact["artifactId"]: artifact for artifact in artifacts}
 
 
+# The pieces of an answer
+
+
+def _measured(body: Json) -> Json:
+    """Each piece that comes next in the answer's text gives way to its length."""
+    text, at = _answer(body), 0
+    if len(text) < LARGE or not body.get("reply"):
+        return body
+
+    def measure(part: Json) -> Json:
+        nonlocal at
+        if (piece := part.get("text")) and not is_aside(part):
+            for gap in (0, 1):  # separate statements have a line each
+                if text.startswith(piece, at + gap):
+                    at += gap + len(piece)
+                    return {**part, "text": [gap, len(piece)] if gap else len(piece)}
+        return part
+
+    reply = dict(body["reply"])
+    for key in reply.keys() & {"artifacts", "history"}:
+        reply[key] = [dict(holder) for holder in reply[key]]
+    if "message" in reply:
+        reply["message"] = dict(reply["message"])
+    for holder in _holders(reply):
+        holder["parts"] = [measure(part) for part in holder["parts"]]
+    return {**body, "reply": reply, "measured": True} if at else body
+
+
+def _cut_again(body: Json) -> None:
+    text, at = _answer(body), 0
+    for holder in _holders(body["reply"]):
+        for part in holder["parts"]:
+            if not isinstance(measure := part.get("text", ""), str):
+                gap, length = measure if isinstance(measure, list) else (0, measure)
+                at += gap + length
+                part["text"] = text[at - length : at]
+
+
+def _answer(body: Json) -> str:
+    payload = (body.get("held") or body.get("envelope") or {}).get("payload") or {}
+    return text if isinstance(text := payload.get("message_text"), str) else ""
+
+
+def _holders(reply: Json) -> Iterator[Json]:
+    yield from reply.get("artifacts", ())
+    yield from reply.get("history", ())
+    yield from [reply["message"]] if "message" in reply else ()
+
+
 # What the run itself holds
 
 
@@ -196,11 +266,13 @@ def _may_be_large(value: Any) -> bool:
     return len(value) >= LARGE if isinstance(value, str) else isinstance(value, (dict, list))
 
 
-def _with_repeats(entries: list[AnyEntry]) -> list[AnyEntry]:
+def _restored(entries: list[AnyEntry]) -> list[AnyEntry]:
     """The bodies are fresh from their lines, so they are changed in place."""
     for entry in entries:
         for path, version, source in entry.body.pop("repeats", ()) if entry.body else ():
             _at(entry.body, path[:-1])[path[-1]] = _at(entries[version - 1].body, source)
+        if entry.body and entry.body.pop("measured", False):
+            _cut_again(entry.body)
     return entries
 
 

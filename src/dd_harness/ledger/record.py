@@ -279,6 +279,12 @@ class Record:
         return replace(Output(**self.reply), task_id=None, context_id=None)
 
     @property
+    def said(self) -> list[Json]:
+        """What this turn adds to its task's history."""
+        asked = [self.message] if self.message and not self.request.follows else []
+        return asked + (output.messages if (output := self.released) else [])
+
+    @property
     def spans(self) -> list[Json]:
         return self.ending.get("spans", [])
 
