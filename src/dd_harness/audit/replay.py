@@ -240,9 +240,13 @@ class _Recorded:
             return Failure(self._recorded.outcome, self._recorded.why)
         raise _NoAnswer
 
-    async def judge(self, pairs: Mapping[str, Pair]) -> tuple[Judged | None, Failure | None]:
-        if (judged := self._attempt.judged) is None:
-            return None, None
+    @property
+    def has_model(self) -> bool:
+        return self._attempt.judged is not None
+
+    async def judge(self, pairs: Mapping[str, Pair]) -> tuple[Judged, Failure | None]:
+        judged = self._attempt.judged
+        assert judged
         if not pairs.keys() <= judged["scores"].keys():
             raise _Unreplayable("the claims model never scored the passages that are now chosen")
         self._notes.append("the claims model's scores are taken as recorded")

@@ -6,20 +6,12 @@ verdicts, so a replay needs only the recorded scores.
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from typing import Literal, NamedTuple, get_args
 
-from dd_harness.checks.passages import (
-    Record,
-    Records,
-    content_of,
-    records_in,
-    sizes_of,
-    stems,
-    texts_of,
-)
+from dd_harness.checks.passages import Item, Record, Records, stems
 from dd_harness.checks.sentences import Sentence, only_advises, split
 from dd_harness.checks.subjects import Tie, attributed, misnamed, tie, without_citation
 from dd_harness.checks.terms import ADDRESSES, Known, terms_in
@@ -81,8 +73,7 @@ class Comparison:
         return round(1 - score, 4) if self.reverse else score
 
 
-@dataclass(frozen=True, slots=True)
-class Claim:
+class Claim(NamedTuple):
     text: str
     place: str
     start: int
@@ -94,12 +85,11 @@ class Claim:
     cause: str | None = None
     score: float | None = None
     comparisons: tuple[Comparison, ...] = ()
+    """What is left for a model to score."""
 
     def to_json(self) -> Json:
         """As `checks.claims` in an envelope has it."""
-        names = ("text", "place", "start", "end", "verdict", "by", "source_id", "passage", "cause")
-        scored = {} if self.score is None else {"score": self.score}
-        return {name: getattr(self, name) for name in names} | scored
+        return dict(zip(self._fields, self[: -2 if self.score is None else -1], strict=False))
 
 
 def has_evidence(evidence: Iterable[Evidence], texts: Iterable[Text] = ()) -> bool:
@@ -112,23 +102,24 @@ def _is_evidence(item: Evidence, cited: set[str]) -> bool:
     return item.content is not None and (item.kind != "input" or item.source_id in cited)
 
 
-def check(texts: Sequence[Text], evidence: Sequence[Evidence], question: str = "") -> list[Claim]:
+def check(
+    texts: Sequence[Text],
+    evidence: Sequence[Evidence],
+    question: str = "",
+    *,
+    for_model: bool = True,
+) -> list[Claim]:
     """Each sentence that claims something, as `unsupported` or `unchecked`, with its passage.
 
     A run with no evidence has no claims. `question` is whatever the caller said beside the input.
+    Without `for_model`, nothing is prepared for one to score.
     """
     if not has_evidence(evidence, texts):
         return []
-    run = _Run(texts, evidence, question)
+    run = _Run(texts, evidence, question, for_model)
     claims: list[Claim] = []
     for text in texts:
-        topic: Record | None = None
-        for sentence in split(text.text):
-            if len(claims) >= MAX_CLAIMS:
-                claims.append(run.rest(text, sentence.start))
-                break
-            claim, topic = run.read(text, sentence, topic)
-            claims += [claim] if claim else []
+        claims += run.claims_in(text, MAX_CLAIMS - len(claims))
     return claims
 
 
@@ -151,83 +142,95 @@ def _judged(claim: Claim, scores: Scores) -> Claim:
     scored = [one for one in claim.comparisons if one.pair.key in scores]
     failed = [one for one in scored if one.support(scores) < one.least]
     if not failed and len(scored) < len(claim.comparisons):
-        return replace(claim, by="model", cause="the model gave no score")
+        return claim._replace(by="model", cause="the model gave no score")
     worst = min(failed or scored, key=lambda one: one.support(scores))
     score = worst.support(scores)
-    claim = replace(
-        claim, by="model", source_id=worst.source_id, passage=worst.passage, score=score
+    claim = claim._replace(
+        by="model", source_id=worst.source_id, passage=worst.passage, score=score
     )
     if failed:
         cause = "the model finds that the passage does not say this"
-        return replace(claim, verdict="unsupported", cause=cause)
+        return claim._replace(verdict="unsupported", cause=cause)
     if score < SUPPORTED:
         cause = "the model cannot tell whether the passage says this"
-        return replace(claim, verdict="unclear", cause=cause)
-    return replace(claim, verdict="supported")
+        return claim._replace(verdict="unclear", cause=cause)
+    return claim._replace(verdict="supported")
 
 
 class _Run:
     """The evidence of one run, read only as far as the answer makes it necessary."""
 
-    def __init__(self, texts: Sequence[Text], evidence: Sequence[Evidence], question: str) -> None:
+    def __init__(
+        self, texts: Sequence[Text], evidence: Sequence[Evidence], question: str, for_model: bool
+    ) -> None:
         self._cited = {name for text in texts for name in text.cites}
-        self._evidence, self._question = evidence, question
+        self._evidence, self._question, self._for_model = evidence, question, for_model
+
+    @cached_property
+    def _items(self) -> list[Item]:
+        return list(map(Item.of, self._evidence))
 
     @cached_property
     def records(self) -> Records:
-        items = [item for item in self._evidence if _is_evidence(item, self._cited)]
-        found = [one for item in items for one in records_in(item.source_id, content_of(item))]
-        return Records(found or [Record(items[0].source_id, "Nothing was found.")])
+        both = zip(self._evidence, self._items, strict=True)
+        items = [(one, item) for one, item in both if _is_evidence(one, self._cited)]
+        found = [record for _, item in items for record in item.records]
+        return Records(found or [Record(items[0][0].source_id, "Nothing was found.")])
 
     @cached_property
     def known(self) -> Known:
-        contents = [content_of(item) for item in self._evidence]
-        names = [[item.source_id, item.snapshot_ref] for item in self._evidence]
-        named = (name for name in texts_of(names) if not name.isdigit())
-        sizes = [len(self.records.all), *(size for one in contents for size in sizes_of(one))]
-        return Known({self._question, *named, *texts_of(contents)}, sizes)
+        others = [item.known for item in self._items]
+        return Known([self._question], [len(self.records.all)], others)
 
-    def read(
-        self, text: Text, sentence: Sentence, topic: Record | None
-    ) -> tuple[Claim | None, Record | None]:
-        """The sentence's claim, and the record that a pronoun in the next would stand for."""
-        cause = self._absent(sentence.plain, addresses_only=not sentence.claims)
-        if not sentence.claims and not cause and not any(map(str.isupper, sentence.plain[1:])):
-            return None, topic
-        namings = self.records.named_in(sentence.plain)
-        cited = self.records.of(text.cites)
-        if wrong := misnamed(sentence.plain, namings):
-            tied, cause = [Tie(wrong[0], sentence.plain)], cause or wrong[1]
-        else:
-            tied = list(tie(sentence, namings, self.records, cited, topic))
-        topic = tied[0].record if namings else topic
-        if not sentence.claims and not cause:
-            return None, topic
-        alone = len(cited or self.records.all) == 1
-        comparisons = tuple(
-            made for one in tied for made in _compared(one, self.records, alone=alone)
-        )
-        said = text.text[sentence.start : sentence.end]
-        claim = Claim(
-            said,
+    def claims_in(self, text: Text, room: int) -> Iterator[Claim]:
+        """After `room` claims, the rest of the text is one more."""
+        topic: Record | None = None  # what a pronoun stands for
+        cited = None
+        for sentence in split(text.text):
+            if room <= 0:
+                yield self._rest(text, sentence.start)
+                return
+            cause = self._absent(sentence.plain, addresses_only=not sentence.claims)
+            if not sentence.claims and not cause and not any(map(str.isupper, sentence.plain[1:])):
+                continue
+            cited = self.records.of(text.cites) if cited is None else cited
+            namings = self.records.named_in(sentence.plain)
+            if namings and (wrong := misnamed(sentence.plain, namings)):
+                tied, cause = [Tie(wrong[0], sentence.plain)], cause or wrong[1]
+            else:
+                tied = list(tie(sentence, namings, self.records, cited, topic))
+            topic = tied[0].record if namings else topic
+            if sentence.claims or cause:
+                room -= 1
+                yield self._claim(text, sentence, tied, cause, len(cited or self.records.all) == 1)
+
+    def _claim(
+        self, text: Text, sentence: Sentence, tied: list[Tie], cause: str | None, alone: bool
+    ) -> Claim:
+        comparisons: tuple[Comparison, ...] = ()
+        if self._for_model and not cause:
+            comparisons = tuple(
+                made for one in tied for made in _compared(one, self.records, alone=alone)
+            )
+        return Claim(
+            text.text[sentence.start : sentence.end],
             text.place,
             sentence.start,
             sentence.end,
             verdict="unsupported" if cause else "unchecked",
             source_id=tied[0].record.source_id,
-            passage=comparisons[0].passage,
+            passage=comparisons[0].passage if comparisons else _with_passage(tied[0])[1],
             cause=cause,
-            comparisons=() if cause else comparisons,
+            comparisons=comparisons,
         )
-        return claim, topic
 
-    def rest(self, text: Text, start: int) -> Claim:
+    def _rest(self, text: Text, start: int) -> Claim:
         rest = text.text[start:]
         claim = Claim(rest, text.place, start, len(text.text))
         absent = (self._absent(one.plain, addresses_only=not one.claims) for one in split(rest))
         if cause := next(filter(None, absent), None):
-            return replace(claim, verdict="unsupported", cause=cause)
-        return replace(claim, cause=f"an answer's first {MAX_CLAIMS} claims are judged, no more")
+            return claim._replace(verdict="unsupported", cause=cause)
+        return claim._replace(cause=f"an answer's first {MAX_CLAIMS} claims are judged, no more")
 
     def _absent(self, said: str, *, addresses_only: bool) -> str | None:
         for term in terms_in(said):
@@ -237,11 +240,16 @@ class _Run:
         return None
 
 
+def _with_passage(tied: Tie) -> tuple[str, str]:
+    """What is said of the record, and the passage that bears on it."""
+    said = without_citation(tied.said, tied.record) if tied.record.is_text else tied.said
+    return said, tied.record.passage(said, tied.called)
+
+
 def _compared(tied: Tie, records: Records, *, alone: bool) -> Iterator[Comparison]:
     """`alone`: the text cites no other record, or the evidence has none."""
-    record, said, called, is_clear = tied
-    said = without_citation(said, record) if record.is_text else said
-    passage = record.passage(said, called)
+    record, _, called, is_clear = tied
+    said, passage = _with_passage(tied)
     is_plain = record.is_short and (alone or not record.is_text)
     words = set() if is_plain else stems(said) - stems(called or record.subject)
     if not record.is_text and only_advises(said):

@@ -11,8 +11,10 @@ from functools import cached_property, lru_cache
 from itertools import islice, pairwise
 from typing import Any
 
+import orjson
+
 from dd_harness.checks.sentences import spans
-from dd_harness.checks.terms import terms_in
+from dd_harness.checks.terms import Known, terms_in
 from dd_harness.domain.evidence import Evidence
 
 PASSAGE_WORDS = 110
@@ -23,6 +25,8 @@ _MAX_HOLDERS = 50
 """Of the lines or records that have a word, only so many are looked at."""
 _MAX_DEPTH = 32
 _SUBJECT = "\0"
+_REMEMBERED, _REMEMBERED_BYTES = 256, 4096
+"""How many pinned records are kept as they were read, and the size of the largest."""
 
 _COMMON = frozenset(
     """a about additionally all also an and any are as at be because been being both but by can
@@ -134,31 +138,59 @@ class Record:
     def subject(self) -> str:
         return next((name for name in self.names + self.ids if not name.isdigit()), "")
 
+    @cached_property
+    def called(self) -> list[tuple[str, tuple[str, ...], bool]]:
+        """Each way to name it: as written, as tokens, and whether that is an id."""
+        names = [(name, name not in self.names) for name in (*self.names, *self.ids)]
+        names += (
+            [] if self.source_id.isdigit() else [(self.source_id, self.source_id not in self.names)]
+        )
+        names += [(name.replace("-", " "), True) for name in self.ids if "-" in name]  # CC BY 4.0
+        found = []
+        for name, by_id in names:
+            if by_id and "10." in name:
+                name = next((str(t.keys[0]) for t in terms_in(name) if t.kind == "DOI"), name)
+            tokens = tuple(_TOKEN.findall(name.lower()))
+            if tokens and not (name.isdigit() and len(name) < 4) and name not in _COMMON:
+                found.append((name, tokens, by_id))
+        return found
+
     def passage(self, sentence: str, called: str = "") -> str:
         """The lines that best cover the sentence. The record is `called` as the sentence has it."""
         chosen = range(len(self.lines)) if self.is_short else self._covering(sentence, called)
         called = called or self.subject
-        text = " ".join(self._line(at, sentence, called) for at in chosen)
+        lines, naming = self.lines, self._naming
+        text = " ".join(
+            [self._named(at, sentence, called) if at in naming else lines[at] for at in chosen]
+        )
         if self.names and _SUBJECT not in text:
             text = f"About {_SUBJECT}: {text}"
-        if _AM_OR_PM.search(sentence):
+        if ":" in text and _AM_OR_PM.search(sentence):
             text = _CLOCK.sub(_twelve_hours, text)
         if _MONTH.search(sentence):
             text = _ISO_DATE.sub(_in_words, text)
         return text.replace(_SUBJECT, called)
 
-    def _line(self, at: int, sentence: str, called: str) -> str:
+    @cached_property
+    def _naming(self) -> dict[int, str]:
+        """The record's name or id, by the line that gives it."""
+        own = (*self.ids[:1], *self.names[:1])
+        lines = enumerate(self.lines)
+        return {
+            at: one for at, line in lines for one in own if line.endswith(f"{_SUBJECT} is {one}.")
+        }
+
+    def _named(self, at: int, sentence: str, called: str) -> str:
         """The line that gives a name or an id has the sentence's capitals, and is no tautology."""
-        line, own = self.lines[at], (*self.names[:1], *self.ids[:1])
-        value = next((one for one in own if line.endswith(f"{_SUBJECT} is {one}.")), None)
-        if value is None:
-            return line
-        other = next((one for one in own if one.lower() != called.lower()), called)
-        subject = other if value.lower() == called.lower() and not other.isdigit() else _SUBJECT
-        start = sentence.lower().find(value.lower())
+        value, subject = self._naming[at], _SUBJECT
+        if (lower := value.lower()) == called.lower():
+            others = [one for one in self.names[:1] + self.ids[:1] if one.lower() != lower]
+            other = others[0] if others else called
+            subject = _SUBJECT if other.isdigit() else other
+        start = sentence.lower().find(lower)
         spelt = sentence[start : start + len(value)]
-        spelt = spelt if spelt.lower() == value.lower() and not spelt.islower() else value
-        return f"{line.rpartition(_SUBJECT)[0]}{subject} is {spelt}."
+        spelt = spelt if spelt.lower() == lower and not spelt.islower() else value
+        return f"{self.lines[at].rpartition(_SUBJECT)[0]}{subject} is {spelt}."
 
     def _is_prose(self, at: int) -> bool:
         return not isinstance(self.lines[at], _Field)
@@ -230,7 +262,37 @@ def _twelve_hours(clock: re.Match[str]) -> str:
     return said + (" to " if clock[3] else "")
 
 
-def content_of(item: Evidence) -> Any:
+class Item:
+    """An item of evidence, read only as far as an answer makes it necessary."""
+
+    def __init__(self, source_id: str, snapshot_ref: str | None, content: Any) -> None:
+        self._source_id, self._snapshot_ref, self._content = source_id, snapshot_ref, content
+
+    @staticmethod
+    def of(item: Evidence) -> "Item":
+        """Many answers cite the same pinned records, which are nobody's own words."""
+        if item.snapshot_ref and len(form := orjson.dumps(item.content)) <= _REMEMBERED_BYTES:
+            return _pinned(item.source_id, item.snapshot_ref, form)
+        return Item(item.source_id, item.snapshot_ref, _content_of(item))
+
+    @cached_property
+    def records(self) -> list[Record]:
+        return list(_records_in(self._source_id, self._content))
+
+    @cached_property
+    def known(self) -> Known:
+        names = (
+            name for name in (self._source_id, self._snapshot_ref) if name and not name.isdigit()
+        )
+        return Known({*names, *_texts_of(self._content)}, _sizes_of(self._content))
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _pinned(source_id: str, snapshot_ref: str | None, content: bytes) -> Item:
+    return Item(source_id, snapshot_ref, _unpacked(orjson.loads(content), 0))
+
+
+def _content_of(item: Evidence) -> Any:
     """What an item says. Of a child's envelope that is its answer and the records that it read."""
     if item.kind == "child" and isinstance(item.content, dict) and "outcome" in item.content:
         read = [one.get("content") for one in item.content.get("evidence") or ()]
@@ -277,32 +339,32 @@ def _documents(text: str) -> Any:
     return found[0] if len(found) == 1 else found
 
 
-def texts_of(value: Any) -> Iterator[str]:
+def _texts_of(value: Any) -> Iterator[str]:
     """Every key and value."""
     if isinstance(value, dict):
         for key, item in value.items():
             yield _label(key)
-            yield from texts_of(item)
+            yield from _texts_of(item)
     elif isinstance(value, list):
         for item in value:
-            yield from texts_of(item)
+            yield from _texts_of(item)
     elif value is not None:
         yield str(value)
 
 
-def sizes_of(value: Any) -> Iterator[int]:
+def _sizes_of(value: Any) -> Iterator[int]:
     """Of every collection, since an answer may have counted its items."""
     if isinstance(value, dict | list):
         yield len(value)
         for item in value.values() if isinstance(value, dict) else value:
-            yield from sizes_of(item)
+            yield from _sizes_of(item)
 
 
-def records_in(source_id: str, content: Any) -> Iterator[Record]:
+def _records_in(source_id: str, content: Any) -> Iterator[Record]:
     """An item is one record, unless it only wraps several, as the results of a search do."""
     if isinstance(content, list) and any(isinstance(item, dict | list) for item in content):
         for item in content:
-            yield from records_in(source_id, item)
+            yield from _records_in(source_id, item)
     elif not isinstance(content, dict):
         yield Record(source_id, content)
     else:
@@ -311,7 +373,7 @@ def records_in(source_id: str, content: Any) -> Iterator[Record]:
             record.names = []
         wrapped = {key: value for key, value in content.items() if _wraps(key, value, record)}
         for value in wrapped.values():
-            yield from records_in(source_id, value)
+            yield from _records_in(source_id, value)
         record.content = {key: value for key, value in content.items() if key not in wrapped}
         if record.content:
             yield record
@@ -438,22 +500,12 @@ class Records:
         self._of: dict[str, list[Record]] = defaultdict(list)
         for record in self.all:
             self._of[record.source_id].append(record)
-            cited_as = [record.source_id] if not record.source_id.isdigit() else []
-            for name in (*record.names, *record.ids, *cited_as):
-                self._add(name, record, by_id=name not in record.names)
-                if "-" in name and name in record.ids:  # CC BY 4.0
-                    self._add(name.replace("-", " "), record, by_id=True)
-
-    def _add(self, name: str, record: Record, *, by_id: bool) -> None:
-        if by_id and "10." in name:
-            name = next((str(t.keys[0]) for t in terms_in(name) if t.kind == "DOI"), name)
-        tokens = tuple(_TOKEN.findall(name.lower()))
-        if tokens and not (name.isdigit() and len(name) < 4) and name not in _COMMON:
-            if len(self._named[tokens]) < _MAX_HOLDERS:
-                self._named[tokens].setdefault(record, by_id)
-            self._lengths[tokens[0]].add(len(tokens))
-            if name.islower():
-                self._lower.add(name)
+            for name, tokens, by_id in record.called:
+                if len(self._named[tokens]) < _MAX_HOLDERS:
+                    self._named[tokens].setdefault(record, by_id)
+                self._lengths[tokens[0]].add(len(tokens))
+                if name.islower():
+                    self._lower.add(name)
 
     def of(self, source_ids: Iterable[str]) -> list[Record]:
         """The records of these items; or none, if they are too many to narrow a search."""
@@ -463,8 +515,9 @@ class Records:
 
     def named_in(self, sentence: str) -> list[Naming]:
         """The longest names first, so that `MIT No Attribution` is not taken for `MIT`."""
-        words = map(str.lower, _TOKEN.findall(sentence))
-        tokens = [_DOI_PREFIX.sub("", word) if "doi" in word else word for word in words]
+        tokens = list(map(str.lower, _TOKEN.findall(sentence)))
+        if "doi" in sentence.lower():
+            tokens = [_DOI_PREFIX.sub("", word) for word in tokens]
         if self._lengths.keys().isdisjoint(tokens):
             return []
         found = list(_TOKEN.finditer(sentence))
@@ -504,9 +557,11 @@ class Records:
         among = among or self.all
         if len(among) == 1:
             return among[0]
+        if not (shared := self._holders.keys() & stems(sentence)):
+            return among[0]
         scores: dict[Record, float] = defaultdict(float)
         few = among if among is not self.all else None
-        for stem in sorted(stems(sentence) & self._holders.keys()):
+        for stem in sorted(shared):
             holders = self._holders[stem]
             having = [one for one in few if stem in one.holders] if few else holders[:_MAX_HOLDERS]
             for record in having:

@@ -247,7 +247,7 @@ def _found_again(before: list[Json], place: str, text: str, policy: Policy) -> I
 def _compare_again(compared: list[Json], item: Evidence) -> None:
     """Only the passages change. The verdicts are those of the agent's own words."""
     texts = [claims.Text(str(at), c["text"], [item.source_id]) for at, c in enumerate(compared)]
-    passages = {one.place: one.passage for one in claims.check(texts, [item])}
+    passages = {one.place: one.passage for one in claims.check(texts, [item], for_model=False)}
     for at, claim in enumerate(compared):
         if (passage := passages.get(str(at))) != claim["passage"]:
             claim |= _unquoted(claim) | {"passage": passage}

@@ -50,7 +50,7 @@ def tie(
     or else to the nearest of those that it cites."""
     said = sentence.plain
     nearest = records.nearest(said, cited)
-    if subjects := _subjects(said, namings, records):
+    if subjects := namings and _subjects(said, namings, records):
         if all(_says_more(nearest, said, *subject) for subject in subjects):
             yield Tie(nearest, said)
         else:

@@ -10,6 +10,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import cached_property
 from typing import Literal
 
 from dd_harness.domain.identifiers import doi_key, keys_in_value, url_key
@@ -57,20 +58,30 @@ _MEASURES: dict[str, tuple[str, int]] = {
     "kb": ("kB", 1), "mb": ("kB", 10**3), "gb": ("kB", 10**6), "tb": ("kB", 10**9),
 }  # fmt: skip
 
+
+def _any_of(words: Iterable[str]) -> str:
+    """`re` passes over a choice by its first letter only if that letter has no flag for case."""
+    return "|".join(f"(?-i:[{word[0]}{word[0].upper()}]){word[1:]}" for word in words)
+
+
 _MONTH = (
+    r"(?=[adfjmnos][aceopu][bcglnprtvy])"
     r"(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|(?-i:May|MAY)|june?|july?|aug(?:ust)?"
     r"|sep(?:t|tember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)\b\.?"
 )
 _DAY = r"(?:3[01]|[12]\d|0?[1-9])(?:st|nd|rd|th)?\b"
-_SPELLED = "|".join(sorted(_WORDS, key=len, reverse=True))
+_SPELLED = _any_of(sorted(_WORDS, key=len, reverse=True))
 _SCALE = "|".join(_SCALES)
 _IN_URL = r"(?:[^\s<>\"`|()\[\]{}\u2013\u2014\u201c\u201d\u3000-\u303f]|\([^\s()]{0,80}\))"
 _DOMAINS = (
     "org|com|net|edu|gov|info|io|eu|uk|de|fr|nl|ch|se|dk|fi|ie|ca|au|nz|jp|cn|br|za"
     "|(?:at|be|es|in|it|no|pl|pt|us)(?=/)"  # with no path these are words, or kinds of file
 )
+_NO_PLAIN_WORD = r"(?![a-z]{1,15}+[.,]?(?:\s|$))"
+"""Most words are plain, and this spares them most of the choices."""
 _TERM = re.compile(
-    rf"""(?<![a-z0-9])(?:
+    rf"""(?=\S)(?:(?<![a-z0-9])|(?=\d))  # where any term may begin
+    (?:(?<![a-z0-9])(?:{_NO_PLAIN_WORD}(?:
       (?P<doi>(?:(?:https?://)?(?:dx\.|www\.)?doi\.org/)?10\.\d{{4,9}}(?:/|%2f){_IN_URL}+)
     | (?P<url>(?:(?:https?|ftp|s3)://|www\.){_IN_URL}+)
     | (?<![.+_-])(?P<mail>[\w.+-]{{1,64}}@[\w-]+(?:\.[\w-]+)+)
@@ -79,7 +90,7 @@ _TERM = re.compile(
     | (?P<opaque>[0-9a-f]{{8}}(?:-[0-9a-f]{{4}}){{3}}-[0-9a-f]{{12}}\b
         | (?:sha\d+:)?[0-9a-f]{{16,}}\b)
     | (?P<iso>\d{{4}}[-/](?:1[0-2]|0?[1-9])[-/](?:3[01]|[12]\d|0?[1-9])(?!\d)(?:T(?=\d))?)
-    | (?P<numeric>[0-3]?\d[./-][0-3]?\d[./-](?:19|20)\d\d(?!\d))
+    | (?P<numeric>[0-3]?\d[./-][0-3]?\d[./-](?:19|20)\d\d(?!\d)))
     | (?P<date>{_DAY}(?:\ of)?[ -]{_MONTH}(?:,?[ -]\d{{4}}\b)?
         | {_MONTH}\ (?:{_DAY}(?![:.]\d)(?:,?\ \d{{4}}\b)?|(?:of\ )?\d{{4}}\b))
     | (?P<code>\d{{4}}(?:[- ]\d{{4}}){{2}}[- ]\d{{3}}[\dx]\b|97[89](?:-?\d){{10}}\b
@@ -89,7 +100,7 @@ _TERM = re.compile(
     | (?<![\d:])(?<![a-su-z])(?P<time>[0-2]?\d(?:(?:[:.][0-5]\d)?\ ?[ap]\.?m\b
         | :[0-5]?\d(?::\d\d(?:\.\d+)?)?(?!\d)(?:\ ?[ap]\.?m\b)?))
     | (?<![a-z0-9])(?:
-      (?<![_-])(?P<word>(?=[a-z0-9_-]{{0,60}}\d)
+      {_NO_PLAIN_WORD}(?<![_-])(?P<word>(?=[a-z0-9_-]{{0,60}}\d)
         (?:[a-z]|\d+[a-z]+\d)[a-z0-9]*(?:[_-][a-z0-9]+|(?<=\d)\.\d[a-z0-9]*)*)
     | (?P<digits>(?:\d{{1,3}}(?:(?:,\d{{3}})+|(?:[ '\u202f]\d{{3}})+)(?!\d)(?:\.\d+)?
         | \d+(?:\.\d+|,\d\d?(?![\d,]))?|(?<![\w.)])\.\d+)(?:e[+-]?\d\d?\b)?)
@@ -97,8 +108,8 @@ _TERM = re.compile(
     | (?P<spelled>(?:{_SPELLED}|a(?=\ (?:{_SCALE})\b))\b
         (?:[ -](?:{_SCALE})\b|(?:(?<=ty)|(?<=ed)|(?<=nd)|(?<=on))(?:\ and(?<!ty\ and))?
         [ -](?:{_SPELLED})\b){{0,8}})
-    | (?P<hint>(?:{"|".join(_HINTS)})\b|an?(?=\ (?:{"|".join(_MEASURES)})\b))
-    )""",
+    | (?P<hint>(?:{_any_of(_HINTS)})\b|an?(?=\ (?:{"|".join(_MEASURES)})\b))
+    ))""",
     re.I | re.X,
 )
 _UNIT = re.compile(
@@ -273,13 +284,22 @@ def _is_long(term: Term) -> bool:
 class Known:
     """The terms of some texts."""
 
-    def __init__(self, texts: Iterable[str], counts: Iterable[int] = ()) -> None:
+    def __init__(
+        self, texts: Iterable[str], counts: Iterable[int] = (), others: Iterable["Known"] = ()
+    ) -> None:
         """`counts` are numbers that an answer can reach by counting, such as a list's length."""
         self._counts = set(map(Decimal, counts))
         self._keys: set[Key] = set()
         self._measures: set[str] = set()
-        bare: set[Key] = set()
+        self._bare: set[Key] = set()
+        """The keys that stand somewhere with no unit, and outside any date or address."""
         self._versioned: set[str] = set()
+        for other in others:
+            self._counts |= other._counts
+            self._keys |= other._keys
+            self._measures |= other._measures
+            self._bare |= other._bare
+            self._versioned |= other._versioned
         for text in texts:
             for term in terms_in(text):
                 keys = [key for key in term.keys if not str(key).startswith("?")]
@@ -287,16 +307,17 @@ class Known:
                 if term.measure:
                     self._measures.add(term.measure)
                 elif term.kind not in ("date", *ADDRESSES):
-                    bare.update(keys, term.implies)
+                    self._bare.update(keys, term.implies)
                 self._versioned.update(_VERSIONED.findall(term.text.lower()))
-        self._of_other_things = self._keys - bare
-        """Numbers that the texts have only with a unit, or within a date or an address."""
-        self._numbers = sorted(key for key in self._keys if isinstance(key, Decimal))
+
+    @cached_property
+    def _numbers(self) -> list[Decimal]:
+        return sorted(key for key in self._keys if isinstance(key, Decimal))
 
     def holds(self, term: Term) -> bool:
         if term.measure in self._measures:
             return True
-        if term.measure and term.keys[0] in self._of_other_things:
+        if term.measure and term.keys[0] in self._keys and term.keys[0] not in self._bare:
             return False  # ten months, where the evidence says ten years
         if not self._keys.isdisjoint(term.keys):
             return True

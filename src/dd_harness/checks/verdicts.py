@@ -78,7 +78,7 @@ def _strings(
                 yield from _strings(item, (*path, key), cites, declared)
 
 
-async def read(case: Case, answer: Answer) -> Reading:
+async def read(case: Case, answer: Answer, *, for_model: bool) -> Reading:
     """The exact check, off the event loop unless it is small."""
     # The input is evidence only for an answer that cites it, which a plain agent's cannot.
     if not answer.account and not claims.has_evidence(answer.evidence):
@@ -100,7 +100,7 @@ async def read(case: Case, answer: Answer) -> Reading:
         evidence = [_without_unsupported(item) for item in answer.evidence]
         asked = "\n".join(strings_in(case.input)) if answer.account else ""
         own = [text for text in texts if not _is_echo(text.text, asked)]
-        found = claims.check([*own, cited], evidence, question)
+        found = claims.check([*own, cited], evidence, question, for_model=for_model)
         # Notes on progress are no answer, so a model would find each of them unsupported.
         kept = (one for one in found if one.place != ON_THE_WAY or one.verdict == "unsupported")
         return Reading("checked", list(kept))

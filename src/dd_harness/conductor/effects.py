@@ -38,6 +38,7 @@ class LiveEffects:
         model: Entailment | None,
     ) -> None:
         self.held = run.held
+        self.has_model = model is not None
         self._run = run
         self._invoke = invoke
         self._recorder = recorder
@@ -80,10 +81,9 @@ class LiveEffects:
         await self.aclose()
         return self._caller.reply_of(run, grant, output, failure)
 
-    async def judge(self, pairs: Mapping[str, Pair]) -> tuple[Judged | None, Failure | None]:
+    async def judge(self, pairs: Mapping[str, Pair]) -> tuple[Judged, Failure | None]:
         run, model = self._run, self._model
-        if model is None:
-            return None, None
+        assert model
         scoring = asyncio.ensure_future(model.score(pairs))
         try:
             with run.trace.step("claims model"):

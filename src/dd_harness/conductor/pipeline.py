@@ -39,6 +39,10 @@ class Effects(Protocol):
     def held(self) -> Reply | None:
         """A reply that has waited for a steward. Its agent is not asked again."""
 
+    @property
+    def has_model(self) -> bool:
+        """Whether there is a claims model to `judge`."""
+
     def timing(self, step: str) -> AbstractContextManager[None]:
         """Times a step, as a span of the run's trace."""
 
@@ -54,8 +58,8 @@ class Effects(Protocol):
     async def call(self, hold_stream: bool) -> Reply | Failure:
         """Ask the agent. A `Failure` means that it was not asked."""
 
-    async def judge(self, pairs: Mapping[str, claims.Pair]) -> tuple[Judged | None, Failure | None]:
-        """The claims model's scores, if there is one, and whatever stopped the run meanwhile."""
+    async def judge(self, pairs: Mapping[str, claims.Pair]) -> tuple[Judged, Failure | None]:
+        """The claims model's scores, and whatever stopped the run meanwhile."""
 
 
 async def decide(case: Case, effects: Effects, redactions: Redactions) -> Decision:
@@ -171,8 +175,8 @@ async def claims_follow(decision: Decision, effects: Effects) -> None:
         about = held["claims_check"] | {"mode": case.terms.claims}
         answer.verdicts = Verdicts(held["claims"], about)
     else:
-        reading, judged = await verdicts.read(case, answer), None
-        if reading.claims:
+        reading, judged = await verdicts.read(case, answer, for_model=effects.has_model), None
+        if reading.claims and effects.has_model:
             judged, stopped = await effects.judge(claims.pairs(reading.claims))
             decision.stop(stopped and replace(stopped, acted=True))
         answer.verdicts = verdicts.concluded(case, answer, reading, judged)
