@@ -85,6 +85,7 @@ class Whoami(BaseModel):
     tenant: str = Field(description="Empty where the server has no tenants.")
     roles: list[str] = Field(description="From the token and the profile together.")
     scopes: list[str]
+    of_release_tenant: bool = Field(description="Roles reach the profile and releases only then.")
 
 
 class SignIn(BaseModel):
@@ -99,7 +100,11 @@ def whoami_routes(site: http.Site) -> list[BaseRoute]:
     @api.route("GET", "/whoami", "Name the caller", who="principal", reply=Whoami)
     async def whoami(caller: Principal) -> Json:
         sets = {"roles": sorted(caller.roles), "scopes": sorted(caller.scopes)}
-        return {"acting_for": caller.acting_for(), "tenant": caller.tenant, **sets}
+        own = {
+            "tenant": caller.tenant,
+            "of_release_tenant": caller.tenant == settings.release_tenant,
+        }
+        return {"acting_for": caller.acting_for(), **own, **sets}
 
     @api.route("GET", "/sign-in", "Say where to sign in", who="public", reply=SignIn)
     async def get_sign_in() -> SignIn:

@@ -7,7 +7,7 @@ import { link, useRoute } from "./router.js";
 import { begin, signIn, signOut, whenSignedOutElsewhere } from "./session.js";
 import { html, render, useEffect, useErrorBoundary, useRef, useState } from "./view.js";
 
-// `roles` only tidies the navigation: the routes decide. `one` is the module for an address with an id.
+// `shown` only tidies the navigation: the routes decide. `one` is the module for an address with an id.
 const PAGES = {
   overview: { name: "Overview" },
   runs: { name: "Runs", one: "run" },
@@ -15,11 +15,11 @@ const PAGES = {
   conversations: { name: "Conversations" },
   try: { name: "Try an agent" },
   reviews: { name: "Reviews", one: "review", opens: "Decide" },
-  profile: { name: "Profile", roles: ["steward", "auditor", "publisher"] },
-  evaluations: { name: "Evaluations", roles: ["steward", "auditor", "publisher", "admin"] },
-  releases: { name: "Releases", roles: ["steward", "auditor", "publisher"] },
+  profile: { name: "Profile", shown: (me) => me.seesReleases },
+  evaluations: { name: "Evaluations", shown: (me) => me.oversees || me.is("publisher", "admin") },
+  releases: { name: "Releases", shown: (me) => me.seesReleases },
   agents: { name: "Agents", opens: "Look up" },
-  sources: { name: "Sources", roles: ["steward", "auditor"] },
+  sources: { name: "Sources", shown: (me) => me.oversees },
   projects: { name: "Projects" },
 };
 
@@ -86,7 +86,7 @@ function Frame({ me }) {
         <button class="menu" aria-expanded=${menu} onClick=${() => setMenu(!menu)}>Menu</button>
         <nav aria-label="Workbench" onClick=${() => setMenu(false)}>
           ${Object.entries(PAGES)
-            .filter(([, { roles }]) => !roles || me.is(...roles))
+            .filter(([, { shown }]) => !shown || shown(me))
             .map(
               ([page, { name, opens }]) => html`
                 ${

@@ -74,7 +74,9 @@ async function whoami(signedIn) {
   const is = (...roles) => roles.some((role) => me.roles.includes(role));
   const made = (by) =>
     [by, by?.via].some((one) => one?.principal_id === me.acting_for.principal_id);
-  return { ...me, signedIn, is, made, oversees: is("auditor", "steward") };
+  const oversees = is("auditor", "steward");
+  const seesReleases = me.of_release_tenant && (oversees || is("publisher"));
+  return { ...me, signedIn, is, made, oversees, seesReleases };
 }
 
 /**

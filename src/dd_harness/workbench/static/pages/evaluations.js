@@ -144,11 +144,7 @@ export default function Evaluations({ id, query, me }) {
       <${Card}>
         <${Paged}
           path="evaluations"
-          empty=${html`
-            There are none yet. Evaluate a${" "}
-            <a href=${link("releases")}>release</a>
-            , or the server's files.
-          `}
+          empty="There are none yet. Evaluate a release, or the server's files."
         >
           ${(items) => html`
             <${Table}

@@ -42,7 +42,7 @@ function spent({ model_calls, input_tokens, output_tokens, cost }) {
   return `${count(model_calls, "call")}, ${tokens} tokens, ${amounts ?? "cost unknown"}`;
 }
 
-function Particulars({ run }) {
+function Particulars({ run, me }) {
   const { envelope } = run;
   const who = envelope?.acting_for;
   const caller = run.request?.tool_of;
@@ -70,8 +70,9 @@ function Particulars({ run }) {
             <${Hash} of=${envelope.policy_digest} />
           `,
         Release:
-          envelope?.release &&
-          html`<a class="mono" href=${link("releases", envelope.release)}>${envelope.release}</a>`,
+          envelope?.release && me.seesReleases
+            ? html`<a class="mono" href=${link("releases", envelope.release)}>${envelope.release}</a>`
+            : envelope?.release,
         Models: envelope?.usage
           ? spent(envelope.usage)
           : envelope && "none through the harness; any other use is unknown",
@@ -243,7 +244,7 @@ function Content({ run, me }) {
         }
       </div>
       <${Card} title="Record">
-        <${Particulars} run=${run} />
+        <${Particulars} run=${run} me=${me} />
         ${
           envelope &&
           html`

@@ -3,27 +3,23 @@ import { get } from "../api.js";
 import { link } from "../router.js";
 import { useLoad } from "./loading.js";
 
-const OVERSEERS = ["steward", "auditor"];
 const QUEUES = [
   { noun: "review", path: "reviews", query: { state: "waiting" } },
   { noun: "correction", path: "feedback", query: { state: "open" }, tab: "corrections" },
-  { noun: "exception", path: "exceptions", query: { state: "proposed" }, tab: "exceptions", roles: OVERSEERS },
-  { noun: "stopped caller", path: "circuits", tab: "circuits", roles: OVERSEERS },
-  { noun: "release", path: "releases", only: "proposed", page: "releases", roles: [...OVERSEERS, "publisher"] },
+  { noun: "exception", path: "exceptions", query: { state: "proposed" }, tab: "exceptions", needs: "oversees" },
+  { noun: "stopped caller", path: "circuits", tab: "circuits", needs: "oversees" },
+  { noun: "release", path: "releases", only: "proposed", page: "releases", needs: "seesReleases" },
 ];
 
 async function counted({ noun, path, query, only, tab, page = "reviews" }, signal) {
-  const { items, next } = await get(path, query, signal).catch((error) => {
-    if (![403, 404].includes(error.status)) throw error;
-    return { items: [] }; // releases are another tenant's
-  });
+  const { items, next } = await get(path, query, signal);
   const some = items.filter(({ state }) => !only || state === only).length;
   return { noun, page, href: link(page, null, { tab }), some, more: Boolean(next && !only) };
 }
 
 /** The queues that are not empty. Each is counted up to its first page, and then has `more`. */
 export function useWaiting(me) {
-  const queues = QUEUES.filter(({ roles }) => !roles || me.is(...roles));
+  const queues = QUEUES.filter(({ needs }) => !needs || me[needs]);
   const { data } = useLoad("waiting", (signal) => Promise.all(queues.map((one) => counted(one, signal))));
   return data?.filter(({ some }) => some);
 }
