@@ -31,7 +31,10 @@ TIDES = {"id": "quay", "text": "High tide is at 11:15 on the quay."}
 class Streamer(SdkAgent):
     """Thinks, and then answers a token at a time: in chunks or, to `speak`, in status messages."""
 
+    heard = frozenset()
+
     async def execute(self, context, event_queue):
+        self.heard |= {context.message.parts[0].text}
         order, _, name = context.message.parts[0].text.partition(" ")
         if context.current_task is None:
             await event_queue.enqueue_event(new_task_from_user_message(context.message))
@@ -68,11 +71,18 @@ def world(tmp_path_factory):
         terms = {"action_class": "advise"}
         agents = {"tides": terms | {"identifiers": "off"}, "held": terms | {"review_results": True}}
         agents["strict"] = terms | {"claims": "withhold"}
+        agents |= dict.fromkeys(("single", "untraced"), agents["tides"])
+        own = {"single": {"max_concurrency": 1}, "untraced": {"key": {"file": "key"}}}
+        folder = tmp_path_factory.mktemp("following")
+        (folder / "key").write_text("k" * 40)
+        never = {"id": "never", "when": "input.message_text == 'No'", "then": "deny"}
         refer = {"id": "sure", "when": "input.message_text == 'Yes, do it'", "then": "refer"}
         deployment = Deployment(
-            tmp_path_factory.mktemp("following"),
-            dict.fromkeys(agents, agent.url),
-            profile={"agents": agents, "rules": [refer | {"reason": "It confirms something."}]},
+            folder,
+            {name: {"url": agent.url} | own.get(name, {}) for name in agents},
+            profile={"agents": agents, "rules": [r | {"reason": "So."} for r in (refer, never)]},
+            queue_timeout_s=120,
+            release_tenant="another",
             sources={"tides:1": {"records": [TIDES], "id_pattern": "quay"}},
             oidc_issuer=url,
             oidc_client_id=demo_issuer.CLIENT_ID,
@@ -168,6 +178,53 @@ def test_a_queued_working_or_paused_task_is_cancelled_and_what_was_said_stays(vi
     ada.sees("canceled")
     expect(ada.main.get_by_role("button", name="Send")).to_be_visible()
     expect(ada.main.get_by_role("button", name="Cancel the run")).to_have_count(0)
+
+
+@pytest.mark.parametrize(
+    ("agent", "button", "said"),
+    [
+        ("single", "Cancel the call", "while it was queued"),
+        ("untraced", "Cancel the run", "canceled"),
+    ],
+)
+def test_a_call_that_waits_in_the_harness_is_cancelled(world, visit, agent, button, said):
+    ada = visit("Example researcher", f"try?agent={agent}")
+    send(ada, f"wait for {agent}")
+    ada.sees("High tide is")
+    behind = another_tab(ada).sign_in("Example researcher", f"#/try?agent={agent}")
+    send(behind, "never mind")
+    expect(behind.main.locator(".asked")).to_contain_text("never mind")
+    behind.sees("queued" if agent == "single" else "submitted")
+    behind.press(button)
+    behind.sees(said)
+    world.agent.released.add(f"for {agent}")
+    ada.sees("succeeded")
+    send(behind, "after all")
+    behind.sees("succeeded")
+    assert "never mind" not in world.agent.heard and "after all" in world.agent.heard
+
+
+def test_nothing_is_offered_that_would_be_refused(world, visit):
+    first, task = sent(world, "tides", "ask me")
+    later, _ = sent(world, "tides", "today", taskId=task["id"])
+    with_data, _ = sent(world, "tides", "", parts=[{"text": "look"}, {"data": {"a": 1}}])
+    steward = visit("Second steward", f"runs/{first}")
+    places = steward.page.get_by_role("navigation", name="Workbench").inner_text()
+    assert "Evaluations" in places and "Profile" not in places and "Releases" not in places
+    for run, why in ((later, "A later turn"), (with_data, "rated, but not corrected")):
+        steward.open(f"runs/{run}").sees("Helpful", why)
+        expect(steward.main).not_to_contain_text("Say what the answer should have been")
+
+    for _ in range(3):
+        asked, own = {"message": message("No")}, bearer(world, "second-steward")
+        world.server.rpc("SendMessage", asked, agent="tides", headers=own)
+    steward.open("reviews?tab=circuits").sees("another steward must lift it")
+    expect(steward.main.get_by_role("button", name="Let them go on")).to_have_count(0)
+    other = visit("First steward", "reviews?tab=circuits")
+    other.fill("Reason", "A slip.")
+    other.press("Let them go on")
+    steward.sees("Nobody is stopped")
+    assert not [one.url for one in steward.requests if one.url.endswith("/releases")]
 
 
 def test_a_steward_sees_the_turns_before_and_every_tab_follows_the_decision(world, visit):

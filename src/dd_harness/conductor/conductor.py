@@ -258,6 +258,8 @@ class Conductor:
                 self._lifetime.cut_off and parent is None
             ):  # it was still queued when the grace ended
                 raise Refused("overloaded", "the harness is shutting down")
+            if request.withdrawn and request.withdrawn():
+                raise Refused("request-timeout", "the caller left before the call had begun")
             try:
                 return await self._govern(run)
             except Exception:

@@ -1,6 +1,6 @@
 """What a caller asks of the conductor."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -14,6 +14,7 @@ or the assessor), a workflow, or an evaluation."""
 
 MAX_KEY_LENGTH = 256
 _OF_THE_TRACE = ("traceparent", "tracestate")
+_UNSTORED = ("headers", "withdrawn")
 _OF_EVERY_MESSAGE = ("messageId", "role", "parts", "metadata")
 
 
@@ -36,6 +37,8 @@ class Request:
     """The caller asked for the task at once, and not for its end."""
     follows: bool = field(default=False, kw_only=True)
     """Set by the harness alone: the agent went on after `auth-required`, and is sent nothing."""
+    withdrawn: Callable[[], bool] | None = field(default=None, kw_only=True, repr=False)
+    """Is asked once the call has left the queue. If it says so, no run is made."""
     traceparent: str | None = field(default=None, kw_only=True)
     headers: Mapping[str, str] = field(default_factory=dict, kw_only=True, repr=False)
     """Those that the agent is sent are stored only sealed, while the run waits."""
@@ -99,5 +102,7 @@ class Request:
         return content_hash([*asked, given] if given else asked)
 
     def stored(self) -> Json:
-        kept = {name: value for name, value in vars(self).items() if value and name != "headers"}
+        kept = {
+            name: value for name, value in vars(self).items() if value and name not in _UNSTORED
+        }
         return {**kept, "input": self.input}

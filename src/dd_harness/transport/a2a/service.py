@@ -316,9 +316,12 @@ class Service:
         request = replace(
             sending.request, early=visit.direct, background=sending.at_once and bool(patience_s)
         )
-        work = asyncio.create_task(self._invoke(request, visit, watch))
+        # Its task is named as soon as the run begins, and hanging up before that withdraws it.
+        if attended := request.message.get("metadata", {}).get("dd.attended") is True:
+            request = replace(request, withdrawn=lambda: work.cancelled())
+        work: asyncio.Task[View] = asyncio.create_task(self._invoke(request, visit, watch))
         work.add_done_callback(lambda _: updates.put_nowait(None))
-        narrator, told = Narrator(self._store, visit.direct, history_length), False
+        narrator, told = Narrator(self._store, visit.direct, history_length, eager=attended), False
         try:
             while True:
                 try:

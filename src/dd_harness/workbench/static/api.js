@@ -68,12 +68,13 @@ export function changed() {
 export const post = async (path, body = {}) =>
   (await request(path, { body }).finally(changed)).json();
 
-/** The results of a streamed A2A call, one by one. */
+/** The results of a streamed A2A call, one by one. An empty one says that the stream is open. */
 export async function* stream(path, method, params, signal) {
   const response = await request(path, { body: { jsonrpc: "2.0", id: 1, method, params }, signal });
   if (!response.headers.get("content-type").startsWith("text/event-stream")) {
     return yield resultOf(await response.json());
   }
+  yield {};
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   for (let rest = "", read; !(read = await reader.read()).done;) {
     const lines = (rest + read.value).split("\n");

@@ -76,7 +76,8 @@ function Ask({ agent, card, conversation, me }) {
   useEffect(() => () => sending.current?.abort(), []);
   const recorded = useLoad(conversation ?? "", (signal) => turnsOf(conversation, me, signal));
   const all = recorded.data?.turns ?? [];
-  const sent = reply && reply.context_id === conversation ? reply : null;
+  const queued = reply && !reply.context_id;
+  const sent = reply && !queued && reply.context_id === conversation ? reply : null;
   const own = sent && all.find((run) => run.task_id === sent.task_id && !sent.after.has(run.invocation_id));
   const live = sent && (own ? own.state === "working" && !sent.over : true) ? sent : null;
   const turns = all.filter((run) => !live || run !== own);
@@ -87,6 +88,7 @@ function Ask({ agent, card, conversation, me }) {
     const input = { ...documentOf(accepts[kind], values), schema_class: kind };
     const parts = [spec ? { data: { agent_id: agent, input } } : { text: input.message_text }];
     const message = { messageId: randomId(), role: "ROLE_USER", parts, contextId: conversation };
+    message.metadata = { "dd.attended": true };
     if (asksMore) message.taskId = last.task_id;
     const request = { input, message: spec ? null : message };
     const after = new Set(all.map((run) => run.invocation_id));
@@ -96,12 +98,16 @@ function Ask({ agent, card, conversation, me }) {
       for await (const event of stream(endpoint, "SendStreamingMessage", { message }, signal)) {
         const first = !now.context_id;
         setReply((now = advanced(now, event)));
-        if (first && !conversation) location.replace(here({ agent, conversation: now.context_id }));
+        if (first && now.context_id && !conversation)
+          location.replace(here({ agent, conversation: now.context_id }));
         if (!spec && !["submitted", "rejected"].includes(now.state)) setTaken(message.messageId);
         if (now.state === "auth-required") break; // a steward may take days
       }
+    } catch (error) {
+      if (!signal.aborted) throw error;
+      return "Cancelled while it was queued.";
     } finally {
-      if (now.context_id) setReply({ ...now, over: true });
+      setReply(now.context_id ? { ...now, over: true } : null);
       changed();
     }
   }
@@ -120,6 +126,17 @@ function Ask({ agent, card, conversation, me }) {
     }
     ${live && html`<${Live} reply=${live} />`}
     ${
+      queued &&
+      html`
+        <${Asked} about="You"><${Input} request=${reply.request} /><//>
+        <${Answered} about=${html`<${Badge} word="queued" />`}>
+          It waits for its turn. Leaving this page cancels it.
+        <//>
+        <div class="row"><${Action} act=${() => sending.current.abort()}>Cancel the call<//></div>
+      `
+    }
+    ${
+      !queued &&
       OPEN.includes(last?.state) &&
       html`<div class="row"><${Action} key=${last.task_id} act=${cancel}>Cancel the run<//></div>`
     }
