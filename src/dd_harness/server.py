@@ -27,7 +27,7 @@ from dd_harness.ledger.runs_directory import note_address
 from dd_harness.settings import Settings
 from dd_harness.transport import grants, replicas
 from dd_harness.transport.a2a.routes import a2a_routes
-from dd_harness.transport.http import GRANT_PATH, Site, problem_response
+from dd_harness.transport.http import GRANT_PATH, FreeingRoom, Site, problem_response
 from dd_harness.transport.identity import build_identity
 from dd_harness.transport.listener import OwnSiteOnly, Server, listen
 from dd_harness.transport.local_access import MarkRemote
@@ -81,6 +81,7 @@ def build_app(site: Site, traffic: Traffic | None = None, *, workbench: bool = F
     if workbench:
         routes += [*sign_in.routes(site), *files.routes()]
     app = Starlette(routes=[*routes, *metrics_routes(site, traffic or Traffic())])
+    app.add_middleware(FreeingRoom)
     for status in (404, 405):
         app.add_exception_handler(status, _no_such_route)
     app.router.redirect_slashes = False  # a redirect would be built from the request's Host
@@ -140,7 +141,9 @@ async def serve(
         _look_over(harness, background)
         gc.collect()
         gc.freeze()
-        gc.set_threshold(20_000)  # a call makes thousands of short-lived objects and few cycles
+        # A call makes thousands of short-lived objects and few cycles. The middle generation stays
+        # small, since nothing interrupts its collection.
+        gc.set_threshold(20_000, 1, 40)
         log.info("serving on %s under %s", local, harness.snapshot.profile.ref)
         if workbench:
             log.info("the workbench is at %s/workbench/", url)

@@ -24,7 +24,7 @@ async def taking(share, size):
     return task
 
 
-async def test_a_large_body_waits_for_room_and_a_small_one_or_a_child_does_not():
+async def test_a_large_body_waits_for_room_and_a_small_one_does_not():
     room = Room(2 * LARGE)
     first, second, third = Share(room), Share(room), Share(room)
     await first.take(LARGE)
@@ -32,9 +32,6 @@ async def test_a_large_body_waits_for_room_and_a_small_one_or_a_child_does_not()
     waiting = await taking(third, LARGE)
     assert not waiting.done() and third.waiting
     assert (await taking(Share(room), SMALL_BYTES)).done()
-    child = Share(room, waits=False)
-    assert (await taking(child, LARGE)).done()
-    child.close()
     first.close()
     await waiting
     assert room.held == 2 * LARGE

@@ -33,7 +33,17 @@ async def aside(size: int, work: Callable[..., T], *arguments: Any) -> T:
     """Do work on `size` bytes, in a thread if they are many. It must change nothing shared."""
     if size <= ON_THE_LOOP_BYTES:
         return work(*arguments)
+    return await heavy(work, *arguments)
+
+
+async def heavy(work: Callable[..., T], *arguments: Any) -> T:
+    """`aside`, for work that is known to be large."""
     return await asyncio.get_running_loop().run_in_executor(_HEAVY, work, *arguments)
+
+
+async def in_thread(size: int, work: Callable[..., T], *arguments: Any) -> T:
+    """`aside`, for work that is too slow for the loop even on few bytes."""
+    return await (heavy if size > ON_THE_LOOP_BYTES else asyncio.to_thread)(work, *arguments)
 
 
 def size_of(*values: Any) -> int:
@@ -54,6 +64,10 @@ def weigh(*values: Any) -> int:
         if size > ON_THE_LOOP_BYTES:
             break
     return size
+
+
+def is_large(*values: Any) -> bool:
+    return weigh(*values) > ON_THE_LOOP_BYTES
 
 
 class Page:
@@ -78,6 +92,8 @@ class Room:
 
     The oldest may pass the limit, so that it ends and the others can go on. It may be a stream
     that lasts an hour, so after `STALLED_S` the largest of those that wait may pass too.
+
+    What a holder waits for must use another room, or the two could wait for each other.
     """
 
     def __init__(self, limit: int) -> None:
@@ -92,9 +108,8 @@ class Room:
 class Share:
     """What one body holds of a room, until it is closed."""
 
-    def __init__(self, room: Room, *, waits: bool = True) -> None:
+    def __init__(self, room: Room) -> None:
         self._room = room
-        self._waits = waits
         self._size = self._held = 0
         self._closed = False
         self.waiting = False
@@ -138,4 +153,4 @@ class Share:
     def _fits(self) -> bool:
         room = self._room
         may_pass = self in (next(iter(room.shares), self), room.let_through)
-        return not self._waits or may_pass or room.held + self._size - self._held <= room.limit
+        return may_pass or room.held + self._size - self._held <= room.limit

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 from dd_harness.base.clock import now, stamp
 from dd_harness.base.errors import Refused
+from dd_harness.base.room import Take, in_thread, weigh
 from dd_harness.base.scrub import scrub
 from dd_harness.checks import budgets
 from dd_harness.checks.privacy import screen_chat
@@ -83,10 +84,14 @@ async def offered_to(agent: str, snapshot: Snapshot) -> list[Target]:
 
 
 async def complete(
-    grant: Grant, body: Json, spans: list[Json] | None = None, route: Route = "chat"
+    grant: Grant,
+    body: Json,
+    spans: list[Json] | None = None,
+    route: Route = "chat",
+    take: Take | None = None,
 ) -> Json:
     """The whole reply, whatever `body` says of streaming. `spans` gets this call's span."""
-    reply = await grant.serve(_call(grant, route, {**body, "stream": None}, None, spans))
+    reply = await grant.serve(_call(grant, route, {**body, "stream": None}, None, spans, take))
     return reply.document
 
 
@@ -113,7 +118,12 @@ async def stream(grant: Grant, body: Json, route: Route) -> AsyncGenerator[Json,
 
 
 async def _call(
-    grant: Grant, route: Route, body: Json, emit: Emit | None, spans: list[Json] | None = None
+    grant: Grant,
+    route: Route,
+    body: Json,
+    emit: Emit | None,
+    spans: list[Json] | None = None,
+    take: Take | None = None,
 ) -> ModelReply:
     grant.use("model_calls")
     start = stamp()
@@ -131,6 +141,7 @@ async def _call(
         grant.witness("chat_refused", start, {"error.type": refused.slug})
         raise
     reply = target.reply(call.request, emit)
+    reply.take = take
     error: str | None = "internal-error"
     try:
         await target.ask(call.request, reply, grant.run.deadline)
@@ -192,7 +203,7 @@ async def _screened(grant: Grant, request: ModelRequest) -> ModelRequest:
         )
     written = request.system, request.messages, request.params
     policy = grant.run.case.profile.privacy.external
-    screened = await asyncio.to_thread(screen_chat, policy, *written)
+    screened = await in_thread(weigh(written), screen_chat, policy, *written)
     if screened.refused:
         kinds = ", ".join(screened.refused)
         raise Refused("privacy-refused", f"no external model may be sent these: {kinds}")

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from dd_harness.base.clock import now, uuid7
 from dd_harness.base.errors import Refused
+from dd_harness.base.room import heavy, is_large
 from dd_harness.base.trace import Trace
 from dd_harness.checks.case import Case, Standing
 from dd_harness.checks.privacy import screen
@@ -153,7 +154,8 @@ class Opener:
             standing = replace(standing, tool_calls=dict(parent.tool_calls))
         callable_now = (terms is not None or is_guard) and not standing.circuit_open_until
         slots = self._trial_slots if caller.evaluation else self._slots
-        with slots.slot(None if parent else owner) as slot:
+        depth = len(parent.case.lineage) + 1 if parent else 0
+        with slots.slot(None if parent else owner, depth) as slot:
             if callable_now:
                 await slots.fill(slot, agent.name, agent.options.max_concurrency)
             invocation_id, at = resume.id if resume else uuid7(), now()
@@ -208,6 +210,8 @@ class Opener:
             )
             if snapshot.restraint and (why := snapshot.restraint(case)):
                 case = replace(case, standing=replace(case.standing, unperformed=why))
+            if case.spec and is_large(case.input):  # the case keeps it
+                await heavy(lambda: case.input_hash)
             run = Run(
                 request=screened.sent,
                 kept=screened.kept,

@@ -1,7 +1,7 @@
 """Bounded concurrency: for the server, for each agent and for each principal."""
 
 import asyncio
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -80,22 +80,22 @@ class Slots:
         self._server = _Gate("the harness", limits.max_concurrency)
         self._agents: dict[str, _Gate] = {}
         self._owners: Counter[str] = Counter()
-        self._replies = Room(limits.max_bytes_in_flight)
+        self._replies = defaultdict[int, Room](lambda: Room(limits.max_bytes_in_flight))
+        """By depth, since a parent may hold room while it waits for its child."""
 
     @property
     def queued(self) -> int:
         return sum(len(gate.queue) for gate in (self._server, *self._agents.values()))
 
     @contextmanager
-    def slot(self, owner: str | None) -> Iterator[Slot]:
+    def slot(self, owner: str | None, depth: int) -> Iterator[Slot]:
         """An empty slot, counted against its owner. A child run has none: its parent is counted."""
         if owner is not None:
             if self._owners[owner] >= (limit := self._limits.max_per_principal):
                 detail = f"a principal may have {limit} runs at once (max_per_principal)"
                 raise Refused("too-many-requests", detail)
             self._owners[owner] += 1
-        # A child waits for no room, since its parent may be what holds it.
-        slot = Slot(Share(self._replies, waits=owner is not None))
+        slot = Slot(Share(self._replies[depth]))
         try:
             yield slot
         finally:

@@ -50,10 +50,11 @@ T = TypeVar("T")
 def model_routes(site: http.Site) -> list[BaseRoute]:
     async def call(route: chat.Route, request: Request) -> Response:
         grant = site.grant(request)
-        if not isinstance(body := await site.body(request), dict):
+        if not isinstance(body := await site.body(request, "model requests"), dict):
             raise Refused("invalid-request", "the body is not a JSON object")
         if not body.get("stream"):
-            whole = model_calls.complete(grant, body, route=route)
+            take = site.share(request, "model replies").take
+            whole = model_calls.complete(grant, body, route=route, take=take)
             return http.json_response(await _while_there(request, whole))
         # Until the first chunk, a failure can still have its own HTTP status.
         chunks = model_calls.stream(grant, body, route)

@@ -4,18 +4,19 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import unquote
 
 import orjson
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dd_harness.base import trace
 from dd_harness.base.errors import Refused
 from dd_harness.base.problems import PROBLEMS
-from dd_harness.base.room import BURST, aside
+from dd_harness.base.room import BURST, SMALL_BYTES, Room, Share, aside
 from dd_harness.conductor.grants import Grant
 from dd_harness.conductor.harness import Harness
 from dd_harness.domain.principal import Identity, Principal
@@ -28,6 +29,9 @@ MODELS_PATH = f"{GRANT_PATH}/v1"
 MAX_MODEL_BODY_BYTES = 2**25
 """A model request carries a conversation and its images. A `max_body_bytes` that is set holds."""
 BODY_TIMEOUT_S = 30.0
+ROOM_WAIT_S = 120
+CALLERS = "callers' requests"
+"""A kind of body. Each kind has its own room."""
 KEEP_ALIVE_S = 15.0
 FIRST_EVENT_S = 1.0
 """How long a stream's head waits for a refusal that would take its place."""
@@ -48,6 +52,7 @@ class Site:
     url: str
     """The public address, without a trailing slash. No URL is ever built from a request."""
     settings: Settings
+    _rooms: dict[str, Room] = field(default_factory=dict)
 
     async def caller(self, request: Request) -> Principal:
         principal = await self.identity.authenticate(bearer(request))
@@ -77,30 +82,41 @@ class Site:
         trace.join(grant.run.trace.trace_id)
         return grant
 
-    async def body(self, request: Request) -> Any:
+    def share(self, request: Request, kind: str) -> Share:
+        """A share of the room for that kind of body, until `FreeingRoom` has seen the response."""
+        if kind not in self._rooms:
+            self._rooms[kind] = Room(self.settings.max_bytes_in_flight)
+        request.scope.setdefault("dd.shares", []).append(share := Share(self._rooms[kind]))
+        return share
+
+    async def body(self, request: Request, kind: str = CALLERS) -> Any:
         """The request's JSON. A browser sends this content type only with the server's consent."""
         given = request.headers.get("content-type", "").partition(";")[0].strip().lower()
         if given not in ("application/json", "application/a2a+json"):
             detail = f"the content type is {given[:80]!r}; send application/json"
             raise Refused("content-type-not-supported", detail)
-        raw = await self.raw_body(request)
+        raw = await self.raw_body(request, kind)
         try:
             return await aside(len(raw), parse, raw)
         except DocumentError as error:
             slug = "not-json" if isinstance(error, NotJson) else "invalid-params"
             raise Refused(slug, str(error)) from None
 
-    async def raw_body(self, request: Request) -> bytes:
+    async def raw_body(self, request: Request, kind: str | None = None) -> bytes:
+        """With a `kind`, a large body is left unread until there is room among those."""
         cap = self.settings.max_body_bytes
         is_unset = "max_body_bytes" not in self.settings.model_fields_set
         if is_unset and request.scope["path"].startswith(f"{MODELS_PATH}/"):
             cap = MAX_MODEL_BODY_BYTES
         declared = request.headers.get("content-length", "")
         size, chunks = int(declared) if declared.isdecimal() else 0, []
+        if kind and SMALL_BYTES < size <= cap:
+            await self._make_room(request, kind, size)
+            kind = None
         try:
             if size <= cap:
                 size = 0
-                async with asyncio.timeout(BODY_TIMEOUT_S):
+                async with asyncio.timeout(BODY_TIMEOUT_S) as arriving:
                     more = True
                     while more and size <= cap:
                         message = await request.receive()
@@ -108,12 +124,49 @@ class Site:
                             raise ClientDisconnect
                         chunks.append(message.get("body", b""))
                         size, more = size + len(chunks[-1]), message.get("more_body", False)
+                        if kind and SMALL_BYTES < size <= cap:  # it does not say how much will come
+                            arriving.reschedule(None)
+                            await self._make_room(request, kind, cap)
+                            arriving.reschedule(asyncio.get_running_loop().time() + BODY_TIMEOUT_S)
+                            kind = None
         except (TimeoutError, ClientDisconnect):
             detail = f"the body did not arrive within {BODY_TIMEOUT_S:g} s"
             raise Refused("request-timeout", detail) from None
         if size > cap:
             raise Refused("too-large", f"the body is over the cap of {cap} bytes (max_body_bytes)")
         return b"".join(chunks)
+
+    async def _make_room(self, request: Request, kind: str, size: int) -> None:
+        try:
+            async with asyncio.timeout(ROOM_WAIT_S):
+                await self.share(request, kind).take(size)
+        except TimeoutError:
+            detail = f"other large requests left no room in {ROOM_WAIT_S} s (max_bytes_in_flight)"
+            raise Refused("overloaded", detail) from None
+
+
+class FreeingRoom:
+    """Gives back the room that a request took, once it has been answered."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            for share in scope.pop("dd.shares", ()):
+                share.close()
+
+
+def replaying(body: bytes, receive: Receive) -> Receive:
+    """Lets a body that has been read be read again."""
+    unread = [body]
+
+    async def again() -> Message:
+        return {"type": "http.request", "body": unread.pop()} if unread else await receive()
+
+    return again
 
 
 def bearer(request: Request) -> str | None:

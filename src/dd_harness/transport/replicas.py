@@ -18,7 +18,7 @@ from dd_harness.conductor.recovery import cancelled
 from dd_harness.conductor.relay import RELAYED, RUNS_PATH, Unreachable
 from dd_harness.transport import http
 from dd_harness.transport.mcp.granted import tracestates
-from dd_harness.transport.mcp.routes import refusal, replaying
+from dd_harness.transport.mcp.routes import refusal
 from dd_sdk.documents import Json
 
 _OF_ONE_HOP = frozenset(
@@ -78,7 +78,7 @@ class GrantRelay:
                 body = await self._site.raw_body(request)
             except Refused as refused:
                 return await refusal(refused)(scope, receive, send)
-            request, meta = Request(scope, replaying(body, receive)), _meta_in(body)
+            request, meta = Request(scope, http.replaying(body, receive)), _meta_in(body)
         if issuer is None:
             issuer = issuer_of(handle_in(tracestates(request, meta)) or "")
             with suppress(Refused):  # a key still lists tools when its handle's replica is gone

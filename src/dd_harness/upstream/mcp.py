@@ -7,8 +7,10 @@ As for agents, a failure's `detail` quotes nothing, and what the server said goe
 import asyncio
 import logging
 import os
+import re
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager, suppress
+from contextvars import ContextVar
 from importlib.metadata import version
 from typing import Any, cast
 
@@ -31,12 +33,13 @@ from pydantic import TypeAdapter, ValidationError
 from dd_harness.base import http
 from dd_harness.base.config import Mistake
 from dd_harness.base.retry import REFUSED
-from dd_harness.base.room import aside, weigh
+from dd_harness.base.room import ON_THE_LOOP_BYTES, Take, aside, heavy, is_large, weigh
 from dd_harness.base.scrub import scrub
 from dd_harness.domain import a2a
 from dd_harness.domain.events import AgentFailed, Call
 from dd_harness.upstream.agents_file import AgentEntry
 from dd_harness.upstream.discovery import Link
+from dd_harness.upstream.packing import packed, unpacked
 from dd_harness.upstream.tools import artifact_of
 from dd_harness.upstream.tools_file import ServerEntry
 from dd_sdk.documents import DocumentError, Json, parse
@@ -59,6 +62,9 @@ _NOT_BEGUN = frozenset({types.METHOD_NOT_FOUND, types.INVALID_PARAMS, types.HEAD
 _ASKS_BACK = frozenset({types.MISSING_REQUIRED_CLIENT_CAPABILITY, types.URL_ELICITATION_REQUIRED})
 _NEEDS_INPUT = "the tool asks for sampling, elicitation or roots, which the harness does not pass"
 _AS_SENT = TypeAdapter[Any](Json)
+_TAKE: ContextVar[Take | None] = ContextVar("take", default=None)
+"""That of the call in hand. The SDK sends each request in its sender's context."""
+_LARGE_EVENT = re.compile(rb"(?m)^data: ?([^\r\n]{%d,})" % ON_THE_LOOP_BYTES)
 
 # The SDK logs what it cannot parse, secrets and all. Each such failure is recorded from here.
 logging.getLogger("mcp.client").setLevel(logging.CRITICAL)
@@ -133,16 +139,20 @@ class Connection:
         client = self._client.result()
         assert isinstance(client, Client)
         meta = cast(types.RequestParamsMeta, {"traceparent": call.traceparent})
-        arguments = call.message["parts"][0]["data"]
-        params = types.CallToolRequestParams(name=tool, arguments=arguments, _meta=meta)
+        part = call.message["parts"][0]
         self._calls.append(call)
+        taking = _TAKE.set(call.take)
         call.stopped.add_done_callback(self._given_up)
         try:
             with self._failing(acting=True):
+                if self._entry.url and is_large(part):
+                    part = await heavy(packed, part, "data")
+                params = types.CallToolRequestParams(name=tool, arguments=part["data"], _meta=meta)
                 request = types.CallToolRequest(params=params)
                 sent = await client.session.send_request(request, _AS_SENT)
                 return await aside(weigh(sent), self._result, sent)
         finally:
+            _TAKE.reset(taking)
             call.secrets.update(self._secrets())
             call.stopped.remove_done_callback(self._given_up)
             self._calls = [other for other in self._calls if other is not call]
@@ -171,7 +181,7 @@ class Connection:
 
     def _checked(self, value: Any) -> Any:
         """As strict JSON within the cap, and without the server's own credentials."""
-        written = orjson.dumps(value)
+        written = unpacked(orjson.dumps(value))
         if len(written) > self._entry.max_reply_bytes:
             raise http.TooLarge(self._entry.max_reply_bytes)
         return scrub(parse(written), self._secrets())
@@ -220,7 +230,7 @@ class Connection:
             streamable_http_client(
                 entry.url,
                 http_client=client,
-                max_sse_event_size=entry.max_reply_bytes,
+                max_sse_event_size=2 * entry.max_reply_bytes,  # packed; `_Body` has the true cap
                 keep_open_on_network_error=True,
             ) as streams,
         ):
@@ -364,10 +374,11 @@ class _Transport(httpx2.AsyncBaseTransport):
             for name, value in request.headers.items()
             if name.startswith("mcp-") or name in ("accept", "content-type", "last-event-id")
         }
+        sent = await aside(len(request.content), unpacked, request.content)
         try:
             async with asyncio.timeout(CLOSE_S if request.method == "DELETE" else None):
                 url = str(request.url)
-                reply = await self._link.send(request.method, url, headers, request.content)
+                reply = await self._link.send(request.method, url, headers, sent)
         except (http.NoCredentials, *http.NETWORK_ERRORS) as error:
             raise _Broken("it was not answered") from error
         status = reply.status_code
@@ -389,6 +400,21 @@ class _Transport(httpx2.AsyncBaseTransport):
 _OF_A_REPLY = frozenset({"content-type", "location", "mcp-session-id"})
 
 
+def _lighter(written: bytes) -> bytes:
+    """What is wrong with a message is for the SDK to say."""
+    if len(written) <= ON_THE_LOOP_BYTES:
+        return written
+    with suppress(DocumentError):
+        match parse(written):
+            case {"result": {"structuredContent": _} as result} as message:
+                return orjson.dumps(message | {"result": packed(result, "structuredContent")})
+    return written
+
+
+def _lighter_events(lines: bytes) -> bytes:
+    return _LARGE_EVENT.sub(lambda found: b"data: " + _lighter(found[1]), lines)
+
+
 class _Body(httpx2.AsyncByteStream):
     def __init__(self, reply: http.Response, cap: int, ended: Callable[[], None] | None) -> None:
         self._reply = reply
@@ -396,12 +422,22 @@ class _Body(httpx2.AsyncByteStream):
         self._ended = ended
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
+        """Whole lines of a stream, or else the whole body, so that a large result is packed."""
+        is_stream = self._reply.headers.get("content-type", "").lower().startswith("text/event")
+        lighter, take, held = _lighter_events if is_stream else _lighter, _TAKE.get(), bytearray()
         try:
             async for chunk in self._reply.chunks:
                 self._left -= len(chunk)
                 if self._left < 0:
                     raise http.TooLarge(self._cap)
-                yield chunk
+                if take:
+                    await take(len(chunk))
+                if is_stream and (end := max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1):
+                    lines, held = bytes(held + chunk[:end]), bytearray(chunk[end:])
+                    yield await aside(len(lines), lighter, lines)
+                else:
+                    held += chunk
+            yield await aside(len(held), lighter, bytes(held))
         except (http.TooLarge, *http.NETWORK_ERRORS) as error:
             raise _Broken("its reply was cut off") from error
 

@@ -21,6 +21,7 @@ from dd_harness.base import http
 from dd_harness.base.config import Mistake
 from dd_harness.base.errors import Refused
 from dd_harness.base.retry import LOST, REFUSED, Retry, retry_after
+from dd_harness.base.room import aside
 from dd_harness.base.scrub import scrub
 from dd_harness.upstream import anthropic, responses
 from dd_harness.upstream.chat import ModelRequest
@@ -151,7 +152,8 @@ class Endpoint:
         translate: Callable[[Json], Json]
         if not got.headers.get("content-type", "").lower().startswith("text/event-stream"):
             translate = partial(anthropic.completion, kept) if self._is_anthropic else dict
-            return reply.whole(translate(_unless_error(await http.read(got, reply.cap), reply)))
+            whole = await http.read(got, reply.cap, reply.take)
+            return reply.whole(translate(await aside(len(whole), _unless_error, whole, reply)))
         translate = anthropic.Stream(kept) if self._is_anthropic else dict
         async with aclosing(http.sse_data(got, reply.cap * FRAMING)) as events:
             async for data in events:

@@ -12,6 +12,7 @@ import orjson
 from dd_harness.base import http
 from dd_harness.base.clock import uuid7
 from dd_harness.base.errors import Refused
+from dd_harness.base.room import Take
 from dd_harness.base.scrub import could_begin, scrub
 from dd_harness.domain.usage import Tokens, count
 from dd_harness.upstream.chat import ModelRequest, text_of
@@ -33,6 +34,8 @@ class ModelReply:
     def __init__(self, request: ModelRequest, model: str, cap: int, emit: Emit | None) -> None:
         self.request = request
         self.cap = cap
+        self.take: Take | None = None
+        """For a reply that comes whole. A stream is passed on as it comes."""
         self.document: Json = {}
         self.head: Json = {"id": f"chatcmpl-{uuid7()}", "created": int(time.time()), "model": model}
         self.begun = False

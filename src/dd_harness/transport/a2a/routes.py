@@ -1,19 +1,16 @@
 """The A2A routes of the harness and of each agent, over JSON-RPC and HTTP+JSON, in 1.0 and 0.3."""
 
-import asyncio
 from abc import ABC, abstractmethod
-from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from dd_harness.base.errors import Refused, Unanswered
 from dd_harness.base.problems import PROBLEMS
-from dd_harness.base.room import SMALL_BYTES, Room, Share
 from dd_harness.domain.a2a import OPERATIONS, REST, RPC, Malformed, camel, error_type
 from dd_harness.transport import http
 from dd_harness.transport.a2a.cards import Cards
@@ -30,7 +27,6 @@ _METHODS = {
 }
 _METHODS["ListTaskPushNotificationConfig"] = "1", "ListTaskPushNotificationConfigs"  # .NET's SDK
 _SAID_IN_HTTP = frozenset({403, 408, 413, 429, 503})
-ROOM_WAIT_S = 120
 
 
 @dataclass(frozen=True)
@@ -38,54 +34,28 @@ class Binding(ABC):
     site: http.Site
     service: Service
     visitor: Visitor
-    room: Room
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """As an ASGI application: `answer` raises nothing, so Starlette need not wrap it."""
-        with closing(Share(self.room)) as share:
-            response = await self.answer(Request(scope, receive), share)
-            await response(scope, receive, send)
+        response = await self.answer(Request(scope, receive))
+        await response(scope, receive, send)
 
     @abstractmethod
-    async def answer(self, request: Request, share: Share) -> Response: ...
+    async def answer(self, request: Request) -> Response: ...
 
-    async def body(self, request: Request, visit: Visit, share: Share) -> Any:
-        """A large one is left unread until there is room. A run's child waits for none."""
-        cap, declared = self.site.settings.max_body_bytes, request.headers.get("content-length", "")
-        if visit.grant:
-            return await self.site.body(request)
-        if declared.isdecimal():
-            if SMALL_BYTES < int(declared) <= cap:
-                await _make_room(share, int(declared))
-            return await self.site.body(request)
-        size = 0
-
-        async def receive() -> Message:
-            nonlocal size
-            message = await request.receive()
-            before, size = size, size + len(message.get("body", b""))
-            if before <= SMALL_BYTES < size:  # it does not say how much is to come
-                await _make_room(share, cap)
-            return message
-
-        return await self.site.body(Request(request.scope, receive))
-
-
-async def _make_room(share: Share, size: int) -> None:
-    try:
-        async with asyncio.timeout(ROOM_WAIT_S):
-            await share.take(size)
-    except TimeoutError:
-        detail = f"other large requests left no room in {ROOM_WAIT_S} s (max_bytes_in_flight)"
-        raise Refused("overloaded", detail) from None
+    async def body(self, request: Request, visit: Visit) -> Any:
+        if visit.grant:  # the runs above it may hold room
+            depth = len(visit.grant.run.case.lineage)
+            return await self.site.body(request, f"delegations at depth {depth}")
+        return await self.site.body(request)
 
 
 class JsonRpc(Binding):
-    async def answer(self, request: Request, share: Share) -> Response:
+    async def answer(self, request: Request) -> Response:
         call_id = None
         try:
             visit = await self.visitor(request)
-            call = await self.body(request, visit, share)
+            call = await self.body(request, visit)
             call_id = _id(call)
             check_version(request)
             return await self._dispatch(call_id, call, visit)
@@ -148,13 +118,13 @@ _PRECONDITIONS = frozenset({-32002, -32003, -32004, -32007, -32008, -32009})
 
 
 class HttpJson(Binding):
-    async def answer(self, request: Request, share: Share) -> Response:
+    async def answer(self, request: Request) -> Response:
         path = "/" + request.path_params["path"]
         major, operation = "0" if path.startswith("/v1/") else "1", None
         try:
             visit = replace(await self.visitor(request), dialect=("HTTP+JSON", major))
             check_version(request)
-            operation, params = await self._asked(request, path, visit, share)
+            operation, params = await self._asked(request, path, visit)
             return await self.service.answer(
                 operation,
                 params,
@@ -171,16 +141,14 @@ class HttpJson(Binding):
         body = _http_error(refused, status, major)
         return http.json_response(body, status, http.refusal_headers(refused))
 
-    async def _asked(
-        self, request: Request, path: str, visit: Visit, share: Share
-    ) -> tuple[str, Json]:
+    async def _asked(self, request: Request, path: str, visit: Visit) -> tuple[str, Json]:
         major = visit.dialect[1]
         found = REST[major].find(request.method, path)
         if found is None:
             raise Refused("unknown-method", f"A2A has no {request.method} {path[:80]!r}")
         operation, in_path = found
         said = OPERATIONS[operation]
-        given = await self.body(request, visit, share) if said.has_body else _query(request)
+        given = await self.body(request, visit) if said.has_body else _query(request)
         if not isinstance(given, dict):
             raise Malformed("the body must be an object")
         given = {camel(name): value for name, value in given.items()}
@@ -218,12 +186,11 @@ def a2a_routes(site: http.Site) -> list[BaseRoute]:
 
     cards = Cards(site)
     service = Service(site.harness, cards, Notifier(site.harness, site.settings.push_hosts))
-    room = Room(site.settings.max_bytes_in_flight)
-    rpc, rest = JsonRpc(site, service, visitor, room), HttpJson(site, service, visitor, room)
+    rpc, rest = JsonRpc(site, service, visitor), HttpJson(site, service, visitor)
     endpoints = ("", "/agents/{name}")
     return [
         *(Route(endpoint + "/a2a", rpc, methods=["POST"]) for endpoint in endpoints),
-        Route(f"{http.GRANT_PATH}/a2a", JsonRpc(site, service, delegator, room), methods=["POST"]),
+        Route(f"{http.GRANT_PATH}/a2a", JsonRpc(site, service, delegator), methods=["POST"]),
         *(Route(endpoint + "/a2a/", rpc, methods=["POST"]) for endpoint in endpoints),
         *(Route(endpoint + "/a2a/{path:path}", rest, methods=VERBS) for endpoint in endpoints),
         *(

@@ -4,20 +4,32 @@ import sys
 from importlib.metadata import version
 from typing import Any
 
+import orjson
 from mcp import MCPError, types
 from mcp.server import Server, ServerRequestContext
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
+from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
-from starlette.types import Send
+from starlette.types import Message, Send
 
+from dd_harness.base.room import heavy, is_large
 from dd_harness.transport import http
 from dd_harness.transport.mcp.toolbox import Toolbox, error_result
+from dd_harness.upstream.packing import packed, unpacked
+from dd_sdk.documents import Json
 
 _VERSION = version("dd-harness")
 
 
-async def serve(toolbox: Toolbox, request: Request, send: Send) -> None:
-    """The request's body has passed the server's own limits."""
+async def serve(toolbox: Toolbox, message: Any, request: Request, send: Send) -> None:
+    """`message` is the request's body, which has passed the server's own limits."""
+    # The SDK compares `Mcp-Param` headers with the arguments, and lists every tool to do so.
+    mirrored = any(name.startswith("mcp-param-") for name in request.headers)
+    arguments, is_packed, start = list[Json](), False, dict[str, Any]()
+    match message:
+        case {"method": "tools/call", "params": {"arguments": dict(given)} as asked}:
+            if not mirrored and is_large(given):  # else it would only copy them
+                arguments, message = [given], message | {"params": asked | {"arguments": {}}}
 
     async def list_tools(context: ServerRequestContext[Any], params: Any) -> Any:
         try:
@@ -26,15 +38,29 @@ async def serve(toolbox: Toolbox, request: Request, send: Send) -> None:
             raise MCPError(types.INTERNAL_ERROR, http.as_refusal(error).detail) from None
 
     async def call_tool(context: ServerRequestContext[Any], params: Any) -> Any:
+        nonlocal is_packed
         try:
-            result = await toolbox.call(params.name, params.arguments or {}, params.meta or {})
+            given = arguments.pop() if arguments else params.arguments or {}
+            result = await toolbox.call(params.name, given, params.meta or {})
+            if is_packed := is_large(result.get("structuredContent")):
+                result = await heavy(packed, result, "structuredContent")
         except Exception as error:
             refused = http.as_refusal(error)
             result = error_result(refused.detail) | {"_meta": {"dd.problem": refused.problem}}
         return {**result, "resultType": "complete"}
 
-    # The SDK compares `Mcp-Param` headers with the arguments, and lists every tool to do so.
-    mirrored = any(name.startswith("mcp-param-") for name in request.headers)
+    async def answer(sent: Message) -> None:
+        """The SDK sends a result in one piece."""
+        if not is_packed:
+            await send(sent)
+        elif sent["type"] == "http.response.start":
+            start.update(sent)
+        else:
+            body, headers = await heavy(unpacked, sent["body"]), MutableHeaders(scope=start)
+            headers["content-length"] = str(len(body))
+            await send(start)
+            await send({**sent, "body": body})
+
     server = Server(
         toolbox.name,
         version=_VERSION,
@@ -47,4 +73,5 @@ async def serve(toolbox: Toolbox, request: Request, send: Send) -> None:
         server, json_response=True, stateless=True, max_request_body_size=sys.maxsize
     )
     async with manager.run():
-        await manager.handle_request(request.scope, request.receive, send)
+        receive = http.replaying(orjson.dumps(message), request.receive)
+        await manager.handle_request(request.scope, receive, answer)

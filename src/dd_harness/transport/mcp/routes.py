@@ -5,11 +5,10 @@ import importlib
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-import orjson
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from dd_harness.base.errors import Refused
 from dd_harness.base.problems import PROBLEMS
@@ -50,8 +49,9 @@ def mcp_routes(site: http.Site) -> list[BaseRoute]:
         }
         return http.json_response(about)
 
-    callers = _Endpoint(site, for_caller, f'Bearer resource_metadata="{site.url}{METADATA_PATH}"')
-    agents = _Endpoint(site, for_agent, "Bearer")
+    challenge = f'Bearer resource_metadata="{site.url}{METADATA_PATH}"'
+    callers = _Endpoint(site, for_caller, challenge, http.CALLERS)
+    agents = _Endpoint(site, for_agent, "Bearer", "tool calls")
     paths = {"/mcp": callers, f"{http.GRANT_PATH}/mcp/{{name}}": agents}
     return [
         *(
@@ -65,26 +65,30 @@ def mcp_routes(site: http.Site) -> list[BaseRoute]:
 
 class _Endpoint:
     def __init__(
-        self, site: http.Site, toolbox: Callable[[Request], Awaitable[Toolbox]], challenge: str
+        self,
+        site: http.Site,
+        toolbox: Callable[[Request], Awaitable[Toolbox]],
+        challenge: str,
+        kind: str,
     ) -> None:
         self._site = site
         self._toolbox = toolbox
         self._challenge = challenge
+        self._kind = kind
         self._sdk: Any = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         try:
             toolbox = await self._toolbox(request)
-            body = orjson.dumps(await self._site.body(request))
+            message = await self._site.body(request, self._kind)
         except Exception as error:
             refused = self._site.counted(request, http.as_refusal(error))
             return await refusal(refused, self._challenge)(scope, receive, send)
         if self._sdk is None:  # it takes most of a second, which no other call should wait for
             name = "dd_harness.transport.mcp.endpoint"
             self._sdk = await asyncio.to_thread(importlib.import_module, name)
-        read = Request(scope, replaying(body, receive))
-        await self._sdk.serve(toolbox, read, send)
+        await self._sdk.serve(toolbox, message, request, send)
         return None
 
 
@@ -97,13 +101,3 @@ def refusal(refused: Refused, challenge: str = "Bearer") -> Response:
     error = {"code": code, "message": refused.detail, "data": refused.problem}
     body = {"jsonrpc": "2.0", "id": None, "error": error}
     return http.json_response(body, refused.status, headers)
-
-
-def replaying(body: bytes, receive: Receive) -> Receive:
-    """Lets a body that has been read be read again."""
-    unread = [body]
-
-    async def again() -> Message:
-        return {"type": "http.request", "body": unread.pop()} if unread else await receive()
-
-    return again

@@ -1,0 +1,167 @@
+"""Large bodies wait for room on every route, never for their own parent's, and arrive whole."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+import httpx
+import orjson
+import pytest
+from mcp import types
+from mcp.server.mcpserver import MCPServer
+from starlette.applications import Starlette
+from starlette.responses import JSONResponse
+from starlette.routing import Route
+from support import wire_agent
+from support.doubles import serving
+from support.parts import build_conductor
+from support.processes import Deployment
+
+from dd_harness import Settings
+from dd_harness.base.room import SMALL_BYTES
+from dd_harness.server import build_app
+from dd_harness.testing import TEST_PRINCIPAL
+from dd_harness.transport import http
+from dd_harness.transport.identity import Asserted
+
+LARGE = "x" * (SMALL_BYTES + 1000)
+ROWS = [{"id": n, "é": [n / 8, None, 2**53 - 1, '"\\']} for n in range(10_000)]
+TABLES = {"rows": ROWS, "within": {"by_id": {str(row["id"]): row for row in ROWS[:200]}, "n": 1}}
+HEADERS = {"A2A-Version": "1.0", "Accept": "application/json, text/event-stream"}
+
+
+def library(**how):
+    server = MCPServer("library", log_level="CRITICAL")
+
+    @server.tool()
+    def echo(given: dict) -> types.CallToolResult:
+        return types.CallToolResult(content=[], structured_content=given)
+
+    return server.streamable_http_app(**how)
+
+
+async def embeddings(request):
+    return JSONResponse({"model": "m", "data": [{"embedding": LARGE}]})
+
+
+def rpc(method, **params):
+    return {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+
+
+def sending(text):
+    message = {"messageId": "m", "role": "ROLE_USER", "parts": [{"text": text}]}
+    return rpc("SendMessage", message=message)
+
+
+def echoing(given):
+    return rpc("tools/call", name="echo", arguments={"given": given})
+
+
+@asynccontextmanager
+async def during_a_large_run(folder, **how):
+    """Its request and the beginning of its reply each fill their room."""
+    go_on = []
+
+    async def held():
+        while not go_on:
+            await asyncio.sleep(0.01)
+
+    steps = wire_agent.task(None, "WORKING"), wire_agent.chunk(LARGE), held
+    model = Starlette(routes=[Route("/embeddings", embeddings, methods=["POST"])])
+    with (
+        wire_agent.WireAgent().serving() as agent,
+        serving(lambda _: library(**how)) as tools,
+        serving(lambda _: model) as models,
+    ):
+        agent.replies = [wire_agent.stream(*steps, wire_agent.status("COMPLETED"))]
+        terms = {"action_class": "advise", "tools": {"library.echo": "read"}, "models": ["m"]}
+        deployment = Deployment(
+            folder,
+            {"agent": {"url": agent.url, "grant": True}},
+            profile={"agents": {"agent": terms}},
+            tools="tools.yaml",
+            models="models.yaml",
+            max_bytes_in_flight=SMALL_BYTES,
+        )
+        deployment.write("tools.yaml", {"servers": [{"name": "library", "url": f"{tools}/mcp"}]})
+        target = {"name": "m", "transport": "openai", "boundary": "local", "model": "m"}
+        deployment.write("models.yaml", {"targets": [target | {"url": models}]})
+        settings = Settings.from_env(config=deployment.config)
+        async with build_conductor(settings) as conductor:
+            site = http.Site(conductor.parts, Asserted(TEST_PRINCIPAL), "http://h", settings)
+            transport = httpx.ASGITransport(build_app(site))
+            async with httpx.AsyncClient(transport=transport, base_url=site.url) as client:
+                client.headers.update(HEADERS)
+                run = asyncio.create_task(client.post("/agents/agent/a2a", json=sending(LARGE)))
+                async with asyncio.timeout(30):
+                    while not agent.calls:
+                        await asyncio.sleep(0.01)
+                token = agent.calls[0].rpc["params"]["message"]["metadata"]["dd.grant_token"]
+                client.headers["Authorization"] = f"Bearer {token}"
+                try:
+                    yield client
+                finally:
+                    go_on.append(True)
+                assert "TASK_STATE_COMPLETED" in (await run).text
+
+
+async def in_pieces(body):
+    written = orjson.dumps(body)
+    for at in range(0, len(written), 2**16):
+        yield written[at : at + 2**16]
+
+
+async def test_a_large_request_that_gets_no_room_is_refused_and_a_small_one_is_served(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(http, "ROOM_WAIT_S", 0.05)
+    async with during_a_large_run(tmp_path) as client:
+        typed = {"Content-Type": "application/json"}
+        for path in ("/a2a", "/mcp"):
+            body = rpc("tools/list", padding=LARGE)
+            for content in (orjson.dumps(body), in_pieces(body)):
+                reply = await client.post(path, content=content, headers=typed)
+                assert (reply.status_code, reply.headers["Retry-After"]) == (503, "1")
+                assert "max_bytes_in_flight" in reply.text
+        assert (await client.post("/mcp", json=rpc("tools/list"))).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/grant/mcp/library", echoing({"text": LARGE})),
+        ("/grant/v1/embeddings", {"model": "m", "input": LARGE}),
+    ],
+    ids=["tool", "model"],
+)
+async def test_an_agent_s_large_calls_wait_for_each_other_and_not_for_its_run(
+    tmp_path, monkeypatch, path, body
+):
+    monkeypatch.setattr(http, "ROOM_WAIT_S", 0.05)
+    async with during_a_large_run(tmp_path) as client, asyncio.timeout(60):
+        begun, go_on = asyncio.Event(), asyncio.Event()
+        written = orjson.dumps(body)
+
+        async def slowly():
+            begun.set()
+            await go_on.wait()
+            yield written
+
+        headers = {"Content-Type": "application/json", "Content-Length": str(len(written))}
+        first = asyncio.create_task(client.post(path, content=slowly(), headers=headers))
+        await begun.wait()
+        assert (await client.post(path, json=body)).status_code == 503
+        go_on.set()
+        assert LARGE in (await first).text
+        assert LARGE in (await client.post(path, json=body)).text
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+async def test_a_large_table_goes_to_a_tool_and_comes_back_as_it_was(tmp_path, as_json):
+    async with during_a_large_run(tmp_path, json_response=as_json) as client:
+        reply = await client.post("/grant/mcp/library", json=echoing(TABLES))
+        assert reply.json()["result"]["structuredContent"] == TABLES
+        assert int(reply.headers["Content-Length"]) == len(reply.content)
+        call, _ = (await client.get("/runs")).json()["items"]
+        run = (await client.get(f"/runs/{call['invocation_id']}")).json()
+        assert run["request"]["input"] == {"given": TABLES}
+        assert run["envelope"]["payload"]["parts"][0]["data"] == TABLES
