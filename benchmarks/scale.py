@@ -53,6 +53,7 @@ ROWS = {
     ),
     "appends": Row("20,000 chunks of one artifact", 20_000, streamed("appends")),
     "statuses": Row("20,000 status messages", 20_000, streamed("statuses")),
+    "messages": Row("20,000 bare messages", 20_000, streamed("messages")),
     "turns": Row("50 turns of 20 KB each way", 50, work.turns),
     "long-task": Row(
         "500 turns of 200 bytes each way",
@@ -66,11 +67,29 @@ ROWS = {
     ),
     "table-in": Row("A 3 MB JSON table in", 3_000_000, work.table_in),
     "table-out": Row("A 2 MB JSON table out", 2_000_000, work.telling("table")),
+    "contract-in": Row("A 3 MB table to a contract agent", 3_000_000, work.ordering("table-in")),
+    "contract-out": Row("A 2 MB table from it", 2_000_000, work.ordering("table-out")),
+    "contract-prose": Row("250 KB of its sentences, checked", 250_000, work.ordering("prose")),
+    "mcp-in": Row("A 3 MB table at `/mcp`", 3_000_000, work.table_in_at_mcp),
+    **{
+        name: Row(f"{title} of three such runs", 3_000_000, read, prepare=work.large_runs)
+        for name, title, read in (
+            ("read-run", "`GET /runs/{id}`", work.reading("/runs/{}")),
+            ("read-task", "`GetTask`", work.reading("GetTask")),
+            ("read-crate", "The crates", work.reading("/runs/{}/crate")),
+            ("export", "Both exports", work.exporting),
+        )
+    },
     "private": Row("1 MB each way under the privacy gate", 1_000_000, work.text_both_ways, PRIVATE),
     "tool-text": Row("A tool's result of 2 MB of text", 2_000_000, granted("tool-text")),
     "tool-table": Row("A tool's result of a 2 MB table", 2_000_000, granted("tool-table")),
+    "table-to-tool": Row("A 3 MB table to a tool", 3_000_000, granted("table-to-tool")),
     "model": Row("3 MB to a model, and 0.5 MB back", 3_000_000, granted("model")),
     "uploads": Row("Forty 3 MB uploads at once", 40, work.uploads),
+    "mcp-uploads": Row("The same at `/mcp`", 40, work.uploads_at_mcp),
+    "models": Row("Forty 3 MB model requests at once", 40, work.at_once("model 3000000")),
+    "embeddings": Row("Forty 3 MB embeddings at once", 40, work.at_once("embeddings 3000000")),
+    "tools": Row("Forty 3 MB tool results at once", 40, work.at_once("tool-text 3000000")),
     "streams": Row("Ten 10 MB streams at once", 10, work.streams),
     "calls": Row("200 small calls", 200, work.small_calls),
     "rules": Row("The same, with 500 rules for another agent", 200, work.small_calls, RULES),
@@ -137,12 +156,13 @@ def metered(agent_url, profile, counting=False):
     """
     reach = {"tools": {"library.text": "read", "library.table": "read"}, "models": ["m"]}
     permitted = {"plain": "advise", "granted": {"action_class": "advise", **reach}}
+    agents = [{"name": n, "url": agent_url, "grant": n == "granted"} for n in permitted]
+    agents.append({"name": "contract", "url": f"{agent_url}/contract"})
+    permitted["contract"] = "advise"
     target = {"name": "m", "transport": "openai", "boundary": "local", "model": "m"}
     files = {
         "profile": {"profile_id": "b", "version": 1, "agents": permitted, **profile},
-        "agents": {
-            "agents": [{"name": n, "url": agent_url, "grant": n == "granted"} for n in permitted]
-        },
+        "agents": {"agents": agents},
         "sources": {"sources": []},
         "tools": {"servers": [{"name": "library", "url": f"{agent_url}/mcp"}]},
         "models": {"targets": [target | {"url": f"{agent_url}/v1"}]},

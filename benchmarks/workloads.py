@@ -18,7 +18,10 @@ from starlette.applications import Starlette
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
+from dd_sdk import content_hash
+
 HEADERS = {"Content-Type": "application/json", "A2A-Version": "1.0"}
+HEADERS |= {"Accept": "application/json, text/event-stream"}
 SENTENCE = "Records of the {0} survey are kept for {0} days. Write to ada{0}@example.org for more. "
 
 
@@ -49,25 +52,29 @@ class Caller:
     def __init__(self, session, url):
         self.session, self.url, self.received = session, url, 0
 
-    async def rpc(self, method, params, agent="plain"):
-        call = orjson.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params})
-        url = f"{self.url}/agents/{agent}/a2a"
-        async with self.session.post(
-            url, data=aiohttp.BytesPayload(call), headers=HEADERS
-        ) as reply:
-            body = await reply.read()
+    async def fetch(self, path, sent=None):
+        method, data = ("POST", aiohttp.BytesPayload(orjson.dumps(sent))) if sent else ("GET", None)
+        async with self.session.request(method, self.url + path, data=data, headers=HEADERS) as got:
+            body = await got.read()
+        assert got.ok, body[:500]
         self.received += len(body)
+        return body
+
+    async def rpc(self, method, params, agent="plain"):
+        call = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+        body = await self.fetch(f"/agents/{agent}/a2a", call)
         last = orjson.loads(body.rstrip().rpartition(b"\ndata: ")[2].removeprefix(b"data: "))
         assert "result" in last, last
         return last["result"]
 
     async def say(self, text, *parts, agent="plain", stream=False, task=None, ends="COMPLETED"):
         message = {"messageId": uuid.uuid4().hex, "role": "ROLE_USER"}
-        message |= {"parts": [{"text": text}, *parts], **({"taskId": task} if task else {})}
+        message |= {"parts": [{"text": text}, *parts] if text else parts}
+        message |= {"taskId": task} if task else {}
         method = "SendStreamingMessage" if stream else "SendMessage"
         params = {"message": message, "configuration": {"historyLength": 0}}
         (said,) = (await self.rpc(method, params, agent)).values()
-        assert said["status"]["state"] == f"TASK_STATE_{ends}", said["status"]
+        assert "parts" in said or said["status"]["state"] == f"TASK_STATE_{ends}", said["status"]
         return said.get("id")
 
 
@@ -79,8 +86,45 @@ async def table_in(caller, size):
     await caller.say("text 10", {"data": table(size)})
 
 
-async def text_in(caller, size):
-    await caller.say(f"text 10 {prose(size)}")
+def ordering(order):
+    """Of the contract agent. With `table-in`, its input holds a table."""
+
+    def send(caller, size):
+        given = {"schema_class": "Order", "order": f"{order} {size}"}
+        given |= table(size) if order == "table-in" else {}
+        return caller.say(None, {"data": given}, agent="contract")
+
+    return send
+
+
+async def table_in_at_mcp(caller, size):
+    given = {"order": f"table-in {size}", **table(size)}
+    call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call"}
+    said = await caller.fetch("/mcp", call | {"params": {"name": "contract", "arguments": given}})
+    assert b'"isError":false' in said, said[:500]
+
+
+async def large_runs(caller, size):
+    """A table in, a table out, and a word for each 150 bytes of those as artifacts."""
+    await table_in(caller, size)
+    await caller.say(f"table {size * 2 // 3}")
+    await caller.say(f"artifacts {size // 150}")
+
+
+def reading(path):
+    async def read(caller, _):
+        for run in orjson.loads(await caller.fetch("/runs?limit=3"))["items"]:
+            if path == "GetTask":
+                await caller.rpc(path, {"id": run["task_id"]})
+            else:
+                await caller.fetch(path.format(run["invocation_id"]))
+
+    return read
+
+
+async def exporting(caller, _):
+    for form in ("jsonl", "csv"):
+        await caller.fetch("/exports", {"format": form, "content": True})
 
 
 async def text_both_ways(caller, size):
@@ -103,6 +147,20 @@ async def file_then_turns(caller, size):
 async def uploads(caller, count):
     part = file(3_000_000)
     await asyncio.gather(*(caller.say("wait 1", part) for _ in range(count)))
+
+
+async def uploads_at_mcp(caller, count):
+    params = {"name": "plain", "arguments": {"message_text": f"wait 1 {prose(3_000_000)}"}}
+    call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
+    for said in await asyncio.gather(*(caller.fetch("/mcp", call) for _ in range(count))):
+        assert b'"isError":false' in said, said[:500]
+
+
+def at_once(order):
+    def send(caller, count):
+        return asyncio.gather(*(caller.say(order, agent="granted") for _ in range(count)))
+
+    return send
 
 
 async def streams(caller, count):
@@ -131,9 +189,12 @@ def artifact(name, *parts, append=False):
     return {"artifactUpdate": update}
 
 
+def message_of(text):
+    return {"messageId": uuid.uuid4().hex, "role": "ROLE_AGENT", "parts": [{"text": text}]}
+
+
 def status(state, text=None):
-    said = {"messageId": uuid.uuid4().hex, "role": "ROLE_AGENT", "parts": [{"text": text}]}
-    now = {"state": f"TASK_STATE_{state}", **({"message": said} if text else {})}
+    now = {"state": f"TASK_STATE_{state}", **({"message": message_of(text)} if text else {})}
     return {"statusUpdate": {"taskId": "t", "contextId": "c", "status": now}}
 
 
@@ -144,7 +205,6 @@ def words(count):
 async def granted(message, path, body):
     given = message["metadata"]
     headers = {"Authorization": f"Bearer {given['dd.grant_token']}", **HEADERS}
-    headers |= {"Accept": "application/json, text/event-stream"}
     async with aiohttp.ClientSession(headers=headers) as session:
         sent = aiohttp.BytesPayload(orjson.dumps(body))
         async with session.post(given["dd.grant_url"] + path, data=sent) as reply:
@@ -152,13 +212,32 @@ async def granted(message, path, body):
     assert reply.ok and b'"error"' not in said and b'"isError":true' not in said, said[:500]
 
 
-async def use_tool(message, name, size):
-    params = {"name": name, "arguments": {"size": size}}
+async def use_tool(message, name, size, **more):
+    params = {"name": name, "arguments": {"size": size, **more}}
     call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
     await granted(message, "/mcp/library", call)
 
 
+def result(message):
+    """A contract agent's. It cites its input, so that its sentences are checked against that."""
+    given = message["parts"][0]["data"]
+    order, size = given["input"]["order"].split()
+    cited = {"source_id": f"input:{given['invocation_id']}"}
+    cited["content_hash"] = content_hash(given["input"])
+    payload = {"schema_class": "Report", "text": prose(2000), "grounded_on": [cited]}
+    if order == "table-out":
+        payload |= table(int(size))
+    if order == "prose":
+        payload["text"] = prose(int(size))
+    said = {"outcome": {"status": "succeeded"}, "payload": payload, "evidence": [cited]}
+    parts = [{"data": {"result": said, "spans": []}}]
+    update = {"artifactId": "a", "name": "agent-result", "parts": parts}
+    return [{"artifactUpdate": {"taskId": "t", "artifact": update}}, status("COMPLETED")]
+
+
 async def events(message):
+    if "data" in message["parts"][0]:
+        return result(message)
     order, size, *_ = message["parts"][0]["text"].split(maxsplit=2)
     size, said = int(size), [artifact("a", {"text": SENTENCE.format(1)})]
     match order:
@@ -178,12 +257,18 @@ async def events(message):
             said = [artifact("a", {"text": word}, append=True) for word in words(size)]
         case "statuses":
             said = [status("WORKING", word) for word in words(size)]
+        case "messages":
+            return [{"message": message_of(word)} for word in words(size)]
         case "flood":
             text = prose(size)
             pieces = (text[at : at + 10_000] for at in range(0, size, 10_000))
             said = [artifact("a", {"text": piece}, append=True) for piece in pieces]
         case "tool-text" | "tool-table":
             await use_tool(message, order.removeprefix("tool-"), size)
+        case "table-to-tool":
+            await use_tool(message, "text", 10, **table(size))
+        case "embeddings":
+            await granted(message, "/v1/embeddings", {"model": "m", "input": str(size)})
         case "model":
             asked = [{"role": "user", "content": prose(2000)}] * (size // 2000)
             await granted(message, "/v1/chat/completions", {"model": "m", "messages": asked})
@@ -199,7 +284,14 @@ async def agent(request):
 
 
 async def describe(request):
-    return json(card("plain", f"{request.base_url}a2a") | {"capabilities": {"streaming": True}})
+    described = card(request.path_params.get("name", "plain"), f"{request.base_url}a2a")
+    for extension in described["capabilities"]["extensions"]:
+        rows = {"type": "array", "items": {"type": "object", "required": ["id", "site"]}}
+        schema = {"type": "object", "properties": {"rows": rows}}
+        extension["params"] |= {"grounding_mode": "input_only"}
+        extension["params"] |= {"accepts": {"Order": schema}, "emits": {"Report": schema}}
+    described["capabilities"]["streaming"] = True
+    return json(described)
 
 
 async def tools(request):
@@ -224,14 +316,22 @@ async def tools(request):
 
 
 async def model(request):
-    await request.body()
     choice = {"index": 0, "message": {"role": "assistant", "content": prose(500_000)}}
+    await asyncio.sleep(len(await request.body()) / 6e6)  # so that large calls overlap
     head = {"id": "1", "object": "chat.completion", "created": 1, "model": "m"}
     return json(head | {"choices": [choice | {"finish_reason": "stop"}]})
 
 
+async def embeddings(request):
+    (size,) = orjson.loads(await request.body())["input"]
+    vector = [n / 7919 for n in range(int(size) // 19)]
+    return json({"object": "list", "model": "m", "data": [{"index": 0, "embedding": vector}]})
+
+
 if __name__ == "__main__":
     posts = {"/a2a": agent, "/mcp": tools, "/v1/chat/completions": model}
+    posts["/v1/embeddings"] = embeddings
     routes = [Route(path, answer, methods=["POST"]) for path, answer in posts.items()]
-    app = Starlette(routes=[*routes, Route("/.well-known/agent-card.json", describe)])
+    cards = (Route(f"{at}/.well-known/agent-card.json", describe) for at in ("", "/{name}"))
+    app = Starlette(routes=[*routes, *cards])
     uvicorn.run(app, host="127.0.0.1", port=int(sys.argv[1]), log_level="error")

@@ -12,7 +12,9 @@ from support.processes import ROOT
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the meter reads /proc")
 
 SIZES = {
-    **dict.fromkeys(("artifacts", "grounded", "appends", "statuses"), 200),
+    **dict.fromkeys(("artifacts", "grounded", "appends", "statuses", "messages"), 200),
+    **dict.fromkeys(("contract-out", "table-to-tool"), 30_000),
+    **dict.fromkeys(("contract-in", "contract-prose", "mcp-in"), 2_000),
     **dict.fromkeys(("table-in", "table-out", "tool-text", "tool-table", "model"), 30_000),
     "turns": 5,
     "private": 5_000,

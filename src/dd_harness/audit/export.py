@@ -1,5 +1,6 @@
 """Gives runs out in bulk, as JSONL or CSV, once the ledger says who took them."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from typing import Literal
@@ -9,6 +10,7 @@ from pydantic import Field
 from dd_harness.audit.report import totals
 from dd_harness.audit.signed_rows import Csv, JsonLines, as_cell, signed
 from dd_harness.base.clock import stamp
+from dd_harness.base.room import aside
 from dd_harness.domain.attachments import without_bytes
 from dd_harness.domain.principal import Principal
 from dd_harness.ledger import listing, receipts
@@ -60,15 +62,18 @@ async def export(
     }
     columns = COLUMNS + CONTENT_COLUMNS * content
 
+    def described(seen: View, row: Row) -> Json:
+        run = _short(seen, row)
+        if not is_csv:
+            return run | (listing.detail(seen) if content else {})
+        run |= _content(seen) if content else {}
+        return {column: as_cell(run[column]) for column in columns}
+
     async def rows() -> AsyncIterator[Json]:
         async for row in listing.selected(store, viewer, query, wanted, order="oldest", at_once=50):
             seen = await listing.find(store, viewer, row.id, alone=not content)
-            run = _short(seen, row)
-            if is_csv:
-                run |= _content(seen) if content else {}
-                yield {column: as_cell(run[column]) for column in columns}
-            else:
-                yield run | (listing.detail(seen) if content else {})
+            yield await aside(seen.weight(), described, seen, row)
+            await asyncio.sleep(0)  # sending a row to a quick reader never waits
 
     def sign(proven: Json) -> str:
         return receipts.export(store.keys, store.ledger_id, entry, about | proven)

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from functools import cached_property
 
+from dd_harness.base.cached import cached_property
 from dd_harness.domain.card import Card, Spec
 from dd_harness.domain.failure import Failure
 from dd_harness.domain.principal import Principal

@@ -7,10 +7,10 @@ verdicts, so a replay needs only the recorded scores.
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import islice
 from typing import Literal, NamedTuple, get_args
 
+from dd_harness.base.cached import cached_property
 from dd_harness.checks.passages import Item, Record, Records, stems
 from dd_harness.checks.sentences import Sentence, only_advises, split
 from dd_harness.checks.subjects import Tie, attributed, misnamed, tie, without_citation

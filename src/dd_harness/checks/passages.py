@@ -7,12 +7,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import islice, pairwise
 from typing import Any
 
 import orjson
 
+from dd_harness.base.cached import cached_property
 from dd_harness.checks.sentences import spans
 from dd_harness.checks.terms import Known, terms_in
 from dd_harness.domain.evidence import Evidence

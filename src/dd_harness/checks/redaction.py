@@ -1,6 +1,5 @@
 """Applies the privacy gate to a run's request and to its reply."""
 
-import asyncio
 import base64
 import codecs
 from collections import Counter
@@ -12,6 +11,7 @@ from typing import Any
 
 import orjson
 
+from dd_harness.base.room import in_thread, weigh
 from dd_harness.base.scrub import replaced
 from dd_harness.checks import claims
 from dd_harness.checks.citations import listing_of
@@ -132,7 +132,7 @@ async def screen_request(privacy: Privacy, request: Request, external: bool) -> 
             sent, stored, counts, refusal or kept.refusal("the request", "be stored")
         )
 
-    return await asyncio.to_thread(work)
+    return await in_thread(weigh(request.input, request.message), work)
 
 
 async def screen_reply(decision: Decision, policy: Policy, where: str) -> None:
@@ -142,7 +142,7 @@ async def screen_reply(decision: Decision, policy: Policy, where: str) -> None:
         _screen_reply(decision, policy, where)
         _screen_verdicts(decision, policy)
 
-    await asyncio.to_thread(work)
+    await in_thread(weigh(decision.reply and vars(decision.reply.output)), work)
 
 
 def _screen_reply(decision: Decision, policy: Policy, where: str) -> None:
@@ -282,7 +282,7 @@ def _rehash(decision: Decision, policy: Policy) -> None:
 
 
 async def screen_output(policy: Policy, output: Output) -> Output:
-    return await asyncio.to_thread(_Pass(policy).output, output) if policy else output
+    return await in_thread(weigh(vars(output)), _Pass(policy).output, output) if policy else output
 
 
 def screen_failure(policy: Policy, failure: Failure) -> Failure:

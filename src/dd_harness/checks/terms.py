@@ -10,9 +10,9 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from decimal import Decimal
-from functools import cached_property
 from typing import Literal
 
+from dd_harness.base.cached import cached_property
 from dd_harness.domain.identifiers import doi_key, keys_in_value, url_key
 
 Key = str | Decimal

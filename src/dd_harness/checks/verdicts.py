@@ -1,12 +1,13 @@
 """Applies the claim checks to a run: which of its text is prose, and what the verdicts lead to."""
 
-import asyncio
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import orjson
 
+from dd_harness.base.room import aside, in_thread, weigh
 from dd_harness.base.scrub import replaced
 from dd_harness.checks import claims
 from dd_harness.checks.case import Case
@@ -83,7 +84,9 @@ async def read(case: Case, answer: Answer, *, for_model: bool) -> Reading:
     # The input is evidence only for an answer that cites it, which a plain agent's cannot.
     if not answer.account and not claims.has_evidence(answer.evidence):
         return Reading("no-evidence")
-    texts = [Text(pointer(path), text, cites) for path, text, cites in prose(case, answer)]
+    enough = islice(prose(case, answer), MAX_TEXTS + 1)
+    listed = (Text(pointer(path), text, cites) for path, text, cites in enough)
+    texts: list[Text] = await aside(weigh(answer.payload), list, listed)
     references = answer.account.references if answer.account else ()
     cited = Text("", "", [ref.source_id for ref in references])
     if not claims.has_evidence(answer.evidence, [cited]):
@@ -105,7 +108,7 @@ async def read(case: Case, answer: Answer, *, for_model: bool) -> Reading:
         kept = (one for one in found if one.place != ON_THE_WAY or one.verdict == "unsupported")
         return Reading("checked", list(kept))
 
-    return work() if said + given <= _ON_THE_LOOP else await asyncio.to_thread(work)
+    return work() if said + given <= _ON_THE_LOOP else await in_thread(said + given, work)
 
 
 def _is_echo(text: str, asked: str) -> bool:

@@ -139,7 +139,8 @@ class Repeats:
     async def _by_review(self, request: Request, caller: Principal) -> Record | Claim:
         """A tool call joins its equal while that waits. Only one that is referred makes a claim."""
         keys = self._store.keys
-        asked = owner_of(keys, caller), str(request.tool_of), request.digest()
+        digest = await aside(_size(request), request.digest)
+        asked = owner_of(keys, caller), str(request.tool_of), digest
         name = "review:" + keys.pseudonym("review", *asked)
         last = await self._last(name)
         if last is None:

@@ -11,6 +11,7 @@ from dd_harness.base.clock import now, stamp, uuid7
 from dd_harness.base.errors import Refused
 from dd_harness.base.jobs import Background
 from dd_harness.base.problems import PROBLEMS
+from dd_harness.base.room import aside, weigh
 from dd_harness.checks import budgets
 from dd_harness.checks.decision import Decision
 from dd_harness.checks.redaction import screen_output
@@ -348,12 +349,14 @@ class Recorder:
             place = run.place if claims else replace(run.place, keys=(), tags=())
             facts |= self._first_facts(run, place, facts.get("tags", []))
         if draft.kind in ANSWERS:  # as it is stored, so no guess at redacted text can be tested
-            body = {**body, "request_hash": content_hash(asked_in(run.kept))}
+            asked = asked_in(run.kept)
+            body = {**body, "request_hash": await aside(weigh(asked), content_hash, asked)}
         if draft.kind == kinds.RESULT:
             facts = self._tallied(facts, run.entries, body)
         limits = charge.limits if charge else None
         async with run.writing:
-            lean = Draft(draft.kind, run.id, facts, once.lean(body, run.place.earlier, run.entries))
+            stored = await once.lean(body, run.place.earlier, run.entries)
+            lean = Draft(draft.kind, run.id, facts, stored)
             entry = await self.store.append(lean, expect=len(run.entries), reserve=limits)
             run.entries.append(
                 replace(entry, body=body) if entry.body and lean.body is not body else entry

@@ -29,6 +29,7 @@ import orjson
 from dd_harness.base.errors import HarnessError, Refused
 from dd_harness.base.files import PRIVATE, private_directory, replacing
 from dd_harness.base.jobs import Background
+from dd_harness.base.room import aside
 from dd_harness.ledger.activity import Activity, activities
 from dd_harness.ledger.kinds import ERASURE
 from dd_harness.ledger.record import Record
@@ -456,7 +457,8 @@ class CrateWriter:
     async def _build(self, queued: Record | str) -> None:
         record = await Record.load(self._store, queued) if isinstance(queued, str) else queued
         if record and not record.erased:
-            content = zipped(View(self._store, record))
+            seen = View(self._store, record)
+            content = await aside(seen.weight(), zipped, seen)
             path = crate_path(self._runs_dir, record.id)
             self._built.append(_Built(record.id, record.entries[0].seq, path, content))
             self._built_bytes += len(content)

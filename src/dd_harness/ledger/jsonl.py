@@ -18,6 +18,7 @@ from dd_harness.base.clock import stamp, uuid7
 from dd_harness.base.errors import ConfigError, HarnessError, Refused
 from dd_harness.base.files import PRIVATE, private_directory, replacing
 from dd_harness.base.jobs import Background, Grouped
+from dd_harness.base.room import aside
 from dd_harness.ledger import once, receipts, segments
 from dd_harness.ledger.entries import (
     AnyEntry,
@@ -103,7 +104,10 @@ class JsonlReader:
         return await once.whole(self._stored, run, alone)
 
     async def _stored(self, run: str) -> list[AnyEntry]:
-        return [self._read(at) for at in await self._ask(lambda index: index.of_run(run))]
+        """The lines are read together and on the loop, so that no erasure comes between."""
+        lines = [(at, self._line(at)) for at in await self._ask(lambda index: index.of_run(run))]
+        size = sum(len(line) for _, line in lines)
+        return await aside(size, lambda: [self._read(at, line) for at, line in lines])
 
     async def scan(
         self, kind: str, *, after: int = 0, limit: int = 1000
@@ -162,9 +166,16 @@ class JsonlReader:
             raise Damaged(f"the ledger in {self.directory} has no first entry")
         self.ledger_id = self._read(first).facts["ledger"]
 
-    def _read(self, location: Location) -> AnyEntry:
+    def _read(self, location: Location, line: bytes | None = None) -> AnyEntry:
+        line = line or self._line(location)
         try:
-            return unseal(self._segments.read(location))
+            return unseal(line)
+        except Damaged as error:
+            raise self._damaged(location, error) from None
+
+    def _line(self, location: Location) -> bytes:
+        try:
+            return self._segments.read(location)
         except (Damaged, FileNotFoundError) as error:
             raise self._damaged(location, error) from None
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from dd_harness.base.errors import HarnessError
-from dd_harness.base.room import size_of, weigh
+from dd_harness.base.room import aside, size_of, weigh
 from dd_harness.domain.answer import is_aside, is_same
 from dd_harness.ledger.entries import AnyEntry, Entry
 from dd_harness.ledger.kinds import ERASURE, Earlier
@@ -36,13 +36,17 @@ LOOK_S = 2.0
 Path = tuple[str | int, ...]
 
 
-def lean(body: Json, earlier: Earlier, before: Sequence[Entry]) -> Json:
+async def lean(body: Json, earlier: Earlier, before: Sequence[Entry]) -> Json:
     """The body as it is stored. `earlier` is what its task had, and `before` its run's entries."""
     if "run" not in body and "reply" not in body:
         return body
     body = _this_turn(body, earlier) if earlier else body
-    if weigh(body) < 4 * LARGE:
+    if (size := weigh(body)) < 4 * LARGE:
         return body
+    return await aside(size, _once, body, earlier, before)
+
+
+def _once(body: Json, earlier: Earlier, before: Sequence[Entry]) -> Json:
     body = _measured(body)
     held: dict[str | bytes, tuple[int, Path]] = {}
     for version, entry in enumerate(before, 1):
@@ -60,7 +64,7 @@ async def whole(
 ) -> list[Entry]:
     """A run's entries as they were before `lean`. `read` gives any run's as they are stored."""
     erasures = _REMEMBERED.erasures
-    entries = _restored(await read(run))
+    entries = await _restored(await read(run))
     if alone or not entries or "previous" not in entries[0].facts:
         return list(entries)
     turns, task = [Record(entries)], entries[0].facts["task"]
@@ -72,7 +76,7 @@ async def whole(
         if known and known.before == turn.entries[0].hash:
             start, size = known.earlier, known.size
             break
-        turns.append(Record(_restored(await read(str(turn.previous)))))
+        turns.append(Record(await _restored(await read(str(turn.previous)))))
     else:
         start, size = turn.earlier, size_of(turn.earlier)
     history, artifacts = list(start.get("history", ())), _by_id(start.get("artifacts", ()))
@@ -266,13 +270,13 @@ def _may_be_large(value: Any) -> bool:
     return len(value) >= LARGE if isinstance(value, str) else isinstance(value, (dict, list))
 
 
-def _restored(entries: list[AnyEntry]) -> list[AnyEntry]:
+async def _restored(entries: list[AnyEntry]) -> list[AnyEntry]:
     """The bodies are fresh from their lines, so they are changed in place."""
     for entry in entries:
         for path, version, source in entry.body.pop("repeats", ()) if entry.body else ():
             _at(entry.body, path[:-1])[path[-1]] = _at(entries[version - 1].body, source)
         if entry.body and entry.body.pop("measured", False):
-            _cut_again(entry.body)
+            await aside(weigh(entry.body["reply"]), _cut_again, entry.body)
     return entries
 
 

@@ -1,9 +1,10 @@
 """What one principal may see of a run. Tasks, routes, crates, push and delegation all ask here."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
+from dd_harness.base.cached import cached_property
+from dd_harness.base.room import weigh
 from dd_harness.domain.principal import Principal
 from dd_harness.ledger import receipts, tallies
 from dd_harness.ledger.keys import Keys
@@ -141,6 +142,10 @@ class View:
         self.canonical_envelope = record.canonical_envelope
         self.message = record.message
         self.output = record.released
+
+    def weight(self) -> int:
+        """For `aside`, where all of the run is worked on."""
+        return weigh(self.request, self.document, self.output and vars(self.output), self.earlier)
 
     def as_caller(self) -> "View":
         """The same run, with nothing that only an overseer sees."""

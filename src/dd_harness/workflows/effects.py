@@ -12,6 +12,7 @@ import orjson
 
 from dd_harness.base.errors import Refused
 from dd_harness.base.problems import PROBLEMS, problem
+from dd_harness.base.room import in_thread
 from dd_harness.checks.privacy import screen
 from dd_harness.conductor.grants import Grant
 from dd_harness.conductor.model_calls import complete, targets_of
@@ -285,7 +286,7 @@ class Governed:
     async def _screened(self, text: str) -> str:
         """The journal keeps a model's answer, so the privacy gate sees it first."""
         policy = self._run.case.profile.privacy.stored
-        screened = await asyncio.to_thread(screen, policy, text)
+        screened = await in_thread(len(text), screen, policy, text)
         if screened.refused:
             raise Refused("privacy-refused", "the model's answer may not be stored")
         return str(screened.value)

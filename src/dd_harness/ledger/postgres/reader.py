@@ -18,6 +18,7 @@ from psycopg.rows import TupleRow
 
 from dd_harness.base.errors import ConfigError, HarnessError
 from dd_harness.base.jobs import Background, Grouped
+from dd_harness.base.room import aside
 from dd_harness.ledger import once
 from dd_harness.ledger.entries import AnyEntry, Damaged, Draft, Entry, Head, Mac, unseal
 from dd_harness.ledger.feature_kinds import PUBLICATION
@@ -273,7 +274,8 @@ class PostgresReader:
 
     async def _stored(self, run: str) -> list[AnyEntry]:
         select = "SELECT position, line FROM dd_entries WHERE run = %s"
-        return [entry_of(line) for _, line in sorted(await self._fetch(select, [escaped(run)]))]
+        lines = [line for _, line in sorted(await self._fetch(select, [escaped(run)]))]
+        return await aside(sum(map(len, lines)), list, map(entry_of, lines))
 
     async def scan(
         self, kind: str, *, after: int = 0, limit: int = 1000

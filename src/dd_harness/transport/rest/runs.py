@@ -12,6 +12,7 @@ from starlette.routing import BaseRoute
 from dd_harness.audit import conversations, report, report_page
 from dd_harness.audit.figures import Figures, figures
 from dd_harness.base.errors import Refused
+from dd_harness.base.room import aside
 from dd_harness.domain.principal import Principal
 from dd_harness.ledger import crates, listing
 from dd_harness.transport import http
@@ -45,14 +46,16 @@ def routes(site: http.Site) -> list[BaseRoute]:
 
     @api.route("GET", "/runs/{id}", "Read a run", who="principal", reply=listing.Detail)
     async def get_run(caller: Principal, id: str) -> Json:
-        return listing.detail(await listing.find(store, caller, id))
+        seen = await listing.find(store, caller, id)
+        return await aside(seen.weight(), listing.detail, seen)
 
     @api.route("GET", "/runs/{id}/crate", "Get a crate", who="principal", reply="application/zip")
     async def get_crate(caller: Principal, id: str) -> Response:
         """The run's Process Run Crate. A run that is under way or erased has none."""
         seen = await listing.find(store, caller, id)
         headers = {"Content-Disposition": f'attachment; filename="{seen.id}.crate.zip"'}
-        return Response(crates.zipped(seen), 200, headers, "application/zip")
+        zipped = await aside(seen.weight(), crates.zipped, seen)
+        return Response(zipped, 200, headers, "application/zip")
 
     @api.route(
         "GET",
