@@ -150,3 +150,9 @@ def test_a_rule_is_told_with_its_place_its_ceiling_and_what_it_disables():
     assert harmless.loosens == []
     assert "as rule 2 of 3" in harmless.statements[0]
     assert harmless.statements[0].endswith("admits exceptions of 3 days and 3 uses")
+
+
+def test_a_tool_that_loses_its_approval_is_said_to():
+    gated = {"profile.actions_requiring_approval": ["delete"]}
+    old, new = (configured(gated | {"terms.tools": {"t.x": one}}) for one in ("delete", "delet"))
+    assert "a's tool t.x no longer needs approval" in account(old, new, None).loosens

@@ -110,6 +110,48 @@ async def test_a_mistyped_action_class_is_refused_or_flagged(people):
     assert plain["warnings"] == ["'deposit' requires approval, but no agent has that action class"]
 
 
+@pytest.mark.parametrize(
+    ("action", "gated", "typo"),
+    [
+        ("depsit", ["deposit"], "depsit"),
+        ("Deposit", ["deposit"], "Deposit"),
+        ("deposit", ["depsit"], "depsit"),
+        ("submit", ["submit"], None),
+        ("advise", ["deposit"], None),
+        ("deposit", [], None),
+    ],
+)
+async def test_a_typo_that_would_drop_an_approval_does_not_pass(people, action, gated, typo):
+    agents = PROFILE["agents"] | {"other": action}
+    release = await people.propose(**edited(agents=agents, actions_requiring_approval=gated))
+    reasons = (await people.evaluate(release))["reasons"]
+    assert len(reasons) == bool(typo)
+    if typo:
+        assert reasons[0].startswith("other would need no approval") and repr(typo) in reasons[0]
+        assert typo in await people.refusal("pat", f"/releases/{release}/publish", {})
+
+
+async def test_a_release_may_ask_for_approval_and_others_may_follow_it(people, deployment):
+    gated = {"actions_requiring_approval": ["deposit", "advise"]}
+    refers = edited(**gated, rules=[RULE | {"when": "true", "then": "refer"}])
+
+    async def objection(**body):
+        return (await people.evaluate(await people.propose(**body)))["reasons"][0]
+
+    assert "0 of 2 passed" in await objection(**refers)
+    deployment.edit("profile.yaml", **gated)
+    deployment.pin(records(count=1))
+    assert "1 of 2 passed" in await objection()
+    deployment.pin(records())
+    await people.release()
+    assert (await people.ask("Land0"))["outcome"]["status"] == "referred"
+
+    assert "0 of 2 passed" in await objection(**refers)
+    later = await people.release(**edited(**gated, rules=[RULE]))
+    [note] = (await people.do("pat", f"/releases/{later}"))["measured"]["notes"]
+    assert note == "default: 2 not measured, as what is in force needs approval for the call"
+
+
 async def test_a_draft_answers_only_for_what_it_decides_otherwise_than_the_profile_in_force(people):
     async def tried(*rules):
         found = await people.do("sue", "/profile/replay", {"profile": PROFILE | {"rules": rules}})

@@ -208,8 +208,8 @@ class Opener:
                     else None
                 ),
             )
-            if snapshot.restraint and (why := snapshot.restraint(case)):
-                case = replace(case, standing=replace(case.standing, unperformed=why))
+            if snapshot.restraint:
+                case = snapshot.restraint(case)
             if case.spec and is_large(case.input):  # the case keeps it
                 await heavy(lambda: case.input_hash)
             run = Run(

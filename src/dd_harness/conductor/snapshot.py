@@ -39,8 +39,8 @@ class Snapshot:
     """The agents that the embedding program gave. They outlast every reload and release."""
     in_force: InForce = field(default_factory=InForce)
     """Shared by a conductor's snapshots, one after another."""
-    restraint: Callable[[Case], str | None] | None = None
-    """In an evaluation: says why a call that this profile admits must not really be made."""
+    restraint: Callable[[Case], Case] | None = None
+    """In an evaluation: gives each call its standing, such as why it must not really be made."""
 
     def permitted(self) -> list[Agent]:
         return [agent for name, agent in self.agents.items() if name in self.profile.agents]

@@ -49,7 +49,17 @@ def account(old: Manifest, new: Manifest, against: str | None) -> Account:
     return Account(against=against, statements=[text for text, _ in said], loosens=flagged)
 
 
+def action_classes(agents: Mapping[str, Terms]) -> dict[str, str]:
+    """Of each agent and each of its tools, by what a sentence calls them."""
+    classes = {name: terms.action_class for name, terms in agents.items()}
+    for name, terms in agents.items():
+        classes |= {f"{name}'s tool {tool}": action for tool, action in terms.tools.items()}
+    return classes
+
+
 def _permissions(old: Profile, new: Profile) -> Said:
+    gated = old.actions_requiring_approval, new.actions_requiring_approval
+    before = action_classes(old.agents)
     if old.ref != new.ref:
         yield f"the profile is {new.ref}, not {old.ref}", False
     for name in {**old.agents, **new.agents}:
@@ -60,10 +70,9 @@ def _permissions(old: Profile, new: Profile) -> Said:
         if was is None:
             yield f"{name} is now permitted to {now.action_class}", True
         yield from _fields(name, _whole(was or Terms(action_class=now.action_class)), _whole(now))
-        needed = was is not None and was.action_class in old.actions_requiring_approval
-        if needed != (now.action_class in new.actions_requiring_approval):
-            yield f"{name} {'no longer' if needed else 'now'} needs approval", needed
-    gated = old.actions_requiring_approval, new.actions_requiring_approval
+        for who, action in action_classes({name: now}).items():
+            if (needed := before.get(who) in gated[0]) != (action in gated[1]):
+                yield f"{who} {'no longer' if needed else 'now'} needs approval", needed
     yield from _members(*gated, "the action class {} {} needs approval", lost=True)
     for role in {**old.roles, **new.roles}:
         held = old.roles.get(role, ()), new.roles.get(role, ())

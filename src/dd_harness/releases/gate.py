@@ -1,7 +1,9 @@
 """What a release is measured on, and whether that lets it go live. The deployment sets both."""
 
 import asyncio
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from difflib import get_close_matches
 
 from pydantic import ValidationError
 
@@ -14,9 +16,10 @@ from dd_harness.ledger.record import Record
 from dd_harness.ledger.store import Reader
 from dd_harness.ledger.view import tenant_of
 from dd_harness.releases.cases import Dataset, load_dataset
+from dd_harness.releases.differences import action_classes
 from dd_harness.releases.feedback import SCENARIO, verified_cases, why_left_out
 from dd_harness.releases.history import Trial
-from dd_harness.releases.report import Report
+from dd_harness.releases.report import NOTHING_MEASURED, Report
 from dd_harness.settings import Settings
 
 
@@ -54,16 +57,67 @@ async def required(
     return whole.model_copy(update={"min_pass_rates": rates}), left_out
 
 
-def reasons(report: Report, minimum: int) -> list[str]:
+def excused(
+    report: Report, dataset: Dataset, live: Profile, evaluable: Collection[str]
+) -> Counter[str]:
+    """By scenario, the cases that went unmeasured only since their calls now need approval.
+
+    If they counted as missing, no release could follow the one that asked for that approval.
+    """
+    gated = {*evaluable} & {*live.actions_requiring_approval}
+    agents = {name for name, terms in live.agents.items() if terms.action_class in gated}
+    waiting = Counter(
+        case.scenario
+        for case in dataset.cases
+        if (case.agent or dataset.agent) in agents and not case.expect.is_empty
+    )
+    rows = report.scenarios.items()
+    return waiting & Counter({n: row.candidate.not_measured for n, row in rows if n != SCENARIO})
+
+
+def counted(report: Report, excused: Counter[str]) -> dict[str, int]:
+    """The cases that count towards each scenario's minimum."""
+    return {name: count + excused[name] for name, count in report.measured.items()}
+
+
+def reasons(report: Report, excused: Counter[str], minimum: int) -> list[str]:
     """Why an evaluation does not let its release go live."""
-    found = [*report.reasons, *too_few(report.measured, minimum)]
+    found = [one for one in report.reasons if not (excused and one.endswith(NOTHING_MEASURED))]
+    found += too_few(counted(report, excused), minimum)
     if (row := report.scenarios.get(SCENARIO)) and row.regressions:
         found.append(f"{SCENARIO}: {row.regressions} that pass under what is in force now fail")
     return found
 
 
-def undecided(report: Report) -> Iterator[str]:
-    """The corrections that ran, and count neither for the release nor against it."""
+def mistyped(old: Profile, new: Profile, known: Collection[str]) -> Iterator[str]:
+    """Approvals that are lost to the name of an action class which nothing else uses.
+
+    `known` has the classes that the settings and the agents' cards name.
+    """
+    was, now = action_classes(old.agents), action_classes(new.agents)
+    gated, gates = old.actions_requiring_approval, new.actions_requiring_approval
+    known = {*known, *was.values(), *gated}
+    idle = [action for action in gates if action not in {*known, *now.values()}]
+    for name, action in now.items():
+        if action in gates:
+            continue
+        needed = was.get(name) in gated
+        if action not in known and (needed or get_close_matches(action.lower(), gates, 1, 0.8)):
+            yield (
+                f"{name} would need no approval, since its action class {action!r} is new; correct "
+                "it, or list it in actions_requiring_approval until a later release"
+            )
+        elif needed and idle:
+            yield (
+                f"{name} would need no approval, and {idle[0]!r} in actions_requiring_approval is "
+                "nobody's action class; correct or remove it"
+            )
+
+
+def undecided(report: Report, excused: Counter[str]) -> Iterator[str]:
+    """The cases that ran, and count neither for the release nor against it."""
+    for scenario, count in excused.items():
+        yield f"{scenario}: {count} not measured, as what is in force needs approval for the call"
     if row := report.scenarios.get(SCENARIO):
         if still := row.candidate.failed - row.regressions:
             yield f"{SCENARIO}: {still} not mended, which what is in force does not pass either"

@@ -61,7 +61,7 @@ class WholeRelease(Release, Account):
 
 
 class Evaluated(Measured):
-    """`passed` is the gate's verdict, which asks more than the report's own."""
+    """`passed` is the gate's verdict, which may differ from the report's own."""
 
     release: str
     report: Report
@@ -194,17 +194,22 @@ class Publisher:
                 held=True,
                 evaluable=self._settings.evaluable_actions,
             )
-            reasons = gate.reasons(report, self._settings.release_min_cases)
+            now, evaluable = Profile.model_validate(live.profile), self._settings.evaluable_actions
+            excused = gate.excused(report, dataset, now, evaluable)
+            reasons = gate.reasons(report, excused, self._settings.release_min_cases)
+            cards = (await snapshot.cards()).values()
+            declared = [c.spec.action_class for c in cards if isinstance(c, Card) and c.spec]
+            reasons += gate.mistyped(now, snapshot.profile, [*declared, *evaluable])
             if baseline and not published and self._harness.snapshot is not files:
                 reasons.append("what is in force changed while it was measured; evaluate it again")
-            notes = [*left_out, *gate.undecided(report)]
+            notes = [*left_out, *gate.undecided(report, excused)]
             keys = [trial_key(manifest.id, number, "ended"), verdict_key(report.id)]
             corrections = [case.id for case in dataset.cases if case.scenario == SCENARIO]
             draft = RELEASE_VERDICT.draft(
                 {"release": manifest.id, "evaluation": report.id, "keys": keys},
                 {
                     "reasons": reasons,
-                    "measured": report.measured,
+                    "measured": gate.counted(report, excused),
                     "corrections": corrections,
                     "notes": notes,
                 },

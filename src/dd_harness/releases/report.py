@@ -15,7 +15,7 @@ from dd_sdk.contract import ActingFor
 
 Verdict = Literal["PASSED", "FAILED", "ERROR", "NOT_MEASURED"]
 State = Literal["running", "finished", "interrupted"]
-
+NOTHING_MEASURED = "so nothing was measured"
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
 
@@ -224,7 +224,7 @@ def _shortfalls(report: Report, total: Row, scenarios: dict[str, Row]) -> Iterat
     terms = report.dataset
     if not total.candidate.measured:
         tried = " that could be tried" if total.candidate.admission_only else ""
-        yield f"no case has an expectation{tried}, so nothing was measured"
+        yield f"no case has an expectation{tried}, {NOTHING_MEASURED}"
     for name, row in scenarios.items():
         score, least = row.candidate, terms.least(name)
         if score.rate is not None and score.rate < least:

@@ -43,7 +43,7 @@ from dd_harness.releases.report import (
     added,
     concluded,
 )
-from dd_harness.releases.safeguards import safeguarded
+from dd_harness.releases.safeguards import as_if_approved, safeguarded
 from dd_harness.settings import Settings
 from dd_harness.workflows.agent import Workflow
 from dd_sdk.contract import ActingFor
@@ -292,10 +292,13 @@ class _CaseRunner:
 
 
 def _without_review(snapshot: Snapshot, agent: str) -> Snapshot:
-    """Where a steward reviews every result, the result that they would be shown is what is scored.
+    """Where a steward approves every call or reviews every result, the answer is what is scored.
 
     A workflow's steps wait for a steward too. A delegated call cannot, so its review stays.
     """
+    restraint = snapshot.restraint
+    assert restraint, "a subject is safeguarded first"
+    snapshot = replace(snapshot, restraint=lambda case: as_if_approved(restraint(case)))
     has_steps = isinstance(snapshot.agents.get(agent), Workflow)
     document = snapshot.profile.model_dump(mode="json", exclude_defaults=True)
     for name, terms in document.get("agents", {}).items():

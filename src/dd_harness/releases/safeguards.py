@@ -10,7 +10,7 @@ from dataclasses import replace
 from dd_harness.checks.case import Case
 from dd_harness.checks.policy import admit_request
 from dd_harness.conductor.snapshot import Snapshot
-from dd_harness.domain.failure import Failure
+from dd_harness.domain.failure import Failure, Referral
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.profile import ACTIONS, MAX_GUARDS, MAX_REGIONS, Policy, Profile
 from dd_harness.sources.library import Sources
@@ -21,6 +21,11 @@ def safeguarded(
     subject: Snapshot, live: Callable[[], Snapshot], caller: Principal, evaluable: Sequence[str]
 ) -> Snapshot:
     """The subject as it is measured. `live` is asked at each call, since a reload may come."""
+
+    def restraint(case: Case) -> Case:
+        why = why_not_performed(case, live().profile, evaluable)
+        return replace(case, standing=replace(case.standing, unperformed=why))
+
     now = live()
     opened = _open_to(caller, now.sources)
     closed = {source.pin.sha256 for source in now.sources} - opened
@@ -29,8 +34,16 @@ def safeguarded(
         subject,
         profile=_with_controls_of(subject.profile, now.profile),
         sources=Sources(s for s in subject.sources if s.pin.sha256 not in opened_early),
-        restraint=lambda case: why_not_performed(case, live().profile, evaluable),
+        restraint=restraint,
     )
+
+
+def as_if_approved(case: Case) -> Case:
+    """A case or a step that would wait only for its action class is admitted."""
+    stop = None if case.kind == "tool" else admit_request(case).stop
+    if isinstance(stop, Referral) and stop.grounds == (f"action:{case.terms.action_class}",):
+        return replace(case, standing=replace(case.standing, approved=("request",)))
+    return case
 
 
 def why_not_performed(case: Case, live: Profile, evaluable: Sequence[str]) -> str | None:
