@@ -108,6 +108,15 @@ def test_a_nested_config_is_taken_and_read_back_as_net_s_sdk_has_it(caller, hook
     assert caller.world.webhook.posts[name][0][1]["authorization"] == "Bearer cr3d-5ecret"
 
 
+@pytest.mark.parametrize("first", [True, False])
+def test_a_message_s_config_may_have_net_s_name(caller, hook, name, first):
+    turn = {} if first else {"taskId": caller.task("ask")["id"]}
+    task = caller.task("this", configuration={"pushNotificationConfig": hook}, **turn)
+    caller.world.webhook.until(name, "completed")
+    found = caller.rpc("GetTaskPushNotificationConfig", {"taskId": task["id"]})["result"]
+    assert found["pushNotificationConfig"] == hook
+
+
 def test_a_config_made_mid_run_starts_from_the_task_as_it_stands(caller, hook, name):
     task = caller.task(f"wait {name}", configuration={"returnImmediately": True})
     eventually(lambda: "artifacts" in caller.rpc("GetTask", {"id": task["id"]})["result"])

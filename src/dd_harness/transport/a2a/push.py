@@ -328,7 +328,8 @@ class Notifier:
         config = checked(given, "configuration.taskPushNotificationConfig", self._hosts)
         if task_id is None:
             return Inline(self, config, visit)
-        await self.create({**config, "taskId": task_id}, visit)
+        await self._which({"taskId": task_id}, visit)
+        await self._save(task_id, config, visit)
         return None
 
     def adopt(self, task_id: str, config: Json, visit: Visit) -> asyncio.Task[Json]:

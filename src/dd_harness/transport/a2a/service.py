@@ -39,6 +39,7 @@ _CONFIGURATION = {
     "historyLength": int,
     "returnImmediately": bool,
     "taskPushNotificationConfig": dict,
+    "pushNotificationConfig": dict,  # as .NET's SDK has it, and Go's before 2.2
 }
 
 
@@ -356,7 +357,10 @@ class Service:
     async def _sending(self, params: Json, visit: Visit) -> _Sending:
         request, configuration = await read_message(self._harness.snapshot, params, visit)
         history_length, push = _history_length(configuration), None
-        if webhook := configuration.get("taskPushNotificationConfig"):
+        nested = configuration.get("pushNotificationConfig")
+        if webhook := configuration.get(
+            "taskPushNotificationConfig", nested and {"config": nested}
+        ):
             if visit.grant:
                 raise Refused("push-not-supported", "a delegated call has no push notifications")
             push = await self._push.inline(webhook, request.task_id, visit)
