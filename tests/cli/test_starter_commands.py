@@ -97,6 +97,12 @@ def test_check_reads_the_model_targets_too(cli, starter, monkeypatch):
     assert (done.code, "absent.yaml" in crosses(done)[0]) == (2, True)
 
 
+def test_check_finds_that_the_claims_model_lacks_its_libraries(cli, starter, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    done = cli("check", DD_CLAIMS_MODEL="default")
+    assert (done.code, "dd-harness[claims]" in crosses(done)[0]) == (2, True)
+
+
 def test_check_without_settings_says_what_to_set(cli):
     done = cli("check")
     assert (done.code, "--config" in crosses(done)[0]) == (2, True)

@@ -50,6 +50,7 @@ from dd_harness.sources.library import Sources
 from dd_harness.transport.identity import build_identity
 from dd_harness.upstream.a2a import RemoteAgent
 from dd_harness.upstream.agents_file import load_agents
+from dd_harness.upstream.entailment import require_libraries
 from dd_sdk.contract import AGENT_SPEC
 from dd_sdk.documents import Json
 
@@ -283,6 +284,10 @@ async def _examine(report: Report, at: Access, token: str | None) -> None:
         tick(_runs(settings))
     if settings.retention:
         report.append(Line("retention", "ok", f"a server erases runs after {settings.retention}"))
+    if settings.claims_model:
+        with report.of("claims model") as tick:
+            require_libraries()
+            tick(f"its libraries are installed; a server loads {settings.claims_model!r} at start")
     if settings.database_url:
         with report.of("keys") as tick:
             tick(f"in {settings.keys.directory}")

@@ -26,15 +26,19 @@ _ENTAILS = re.compile(r"entail(?:ment|ed|s)?|support(?:ed|s)?|consistent|grounde
 _FILES = ["*.json", "*.safetensors", "*.model", "*.txt"]
 
 
+def require_libraries() -> None:
+    if not (find_spec("torch") and find_spec("transformers")):
+        raise HarnessError(
+            "claims_model is set, but its libraries are not installed",
+            "run: pip install 'dd-harness[claims]'",
+        )
+
+
 class Entailment:
     """Loading takes seconds, and may download the model, so make one at start-up."""
 
     def __init__(self, model: str, *, threads: int | None = None) -> None:
-        if not (find_spec("torch") and find_spec("transformers")):
-            raise HarnessError(
-                "claims_model is set, but its libraries are not installed",
-                "run: pip install 'dd-harness[claims]'",
-            )
+        require_libraries()
         import torch
         import transformers
 
