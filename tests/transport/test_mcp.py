@@ -161,6 +161,7 @@ async def test_sources_need_no_names_and_show_only_what_the_run_may_read(site, m
     reads = [span for span in spans if span["name"] == "retrieval"]
     assert {span["origin"] for span in reads} == {"witnessed"}
     assert [span["attributes"]["source_id"] for span in reads] == ["Australia", "p1", "p1", "Land1"]
+    assert [span["name"] for span in spans].count("tool_refused") == len(wrong)
 
 
 @MODES

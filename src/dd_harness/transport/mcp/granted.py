@@ -6,6 +6,7 @@ from itertools import zip_longest
 from starlette.requests import Request
 
 from dd_harness.base import trace
+from dd_harness.base.clock import stamp
 from dd_harness.base.errors import Refused
 from dd_harness.conductor.grants import MAX_HITS, MAX_QUERY_LENGTH, Grant
 from dd_harness.conductor.harness import Harness
@@ -95,11 +96,12 @@ class SourceTools(_Granted):
         return [tool | {"description": tool["description"] + more} for tool in _SOURCE_TOOLS]
 
     async def call(self, tool: str, arguments: Json, meta: Json) -> Json:
-        grant = self.grant(meta)
+        grant, start = self.grant(meta), stamp()
         try:
             result = json_result(await self._found(grant, tool, arguments))
         except Refused as refused:
             grant.told(refused.detail)
+            grant.witness("tool_refused", start, {"error.type": refused.slug})
             raise
         grant.told(result["content"][0]["text"])
         return result
