@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import hashlib
+import logging
 import re
 import time
 from collections.abc import Iterable, Mapping
@@ -150,6 +151,9 @@ def _relinked(value: Any, links: re.Pattern[str], base: str) -> Any:
 
 
 MAX_AGE_S = 60
+
+# The SDK warns at each signing of a card that has a skill with no tags, as Strands' cards do.
+logging.getLogger("a2a.utils.proto_utils").setLevel(logging.ERROR)
 
 _PATIENCE_S = 1.0
 """How long the harness's card waits for an agent to describe itself."""
