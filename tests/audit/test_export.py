@@ -81,7 +81,8 @@ def test_a_csv_has_a_short_row_for_each_run(cli, runs):
     ]
     assert [row["approver_id"] for row in rows[:3]] == ["", SAM.id, ""]
     assert [(row["input_tokens"], row["cost"]) for row in rows[2:4]] == [("", ""), ("0", "0")]
-    (only,) = rows_of(exported(cli, runs, "few.csv", "--withheld", "--principal", " ADA"))
+    typed = "--principal", " ADA", "--status", "Failed ", "--since", "2020-01-01 "
+    (only,) = rows_of(exported(cli, runs, "few.csv", "--withheld", *typed))
     assert (only["invocation_id"], only["principal_id"]) == (rows[2]["invocation_id"], ADA.id)
 
 

@@ -13,7 +13,7 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from dd_harness.base import room
 from dd_harness.base.clock import stamp
@@ -46,13 +46,14 @@ State = Literal[
 
 def _as_stamp(text: str) -> str:
     try:
-        moment = datetime.fromisoformat(text.upper())
+        moment = datetime.fromisoformat(text.strip().upper())
         return stamp(moment if moment.tzinfo else moment.replace(tzinfo=UTC))
     except (ValueError, OverflowError):
         wanted = "it should be a date or a time, such as 2026-03-01 or 2026-03-01T09:30:00Z"
         raise ValueError(wanted + (" (in a URL, + is %2B)" if " " in text else "")) from None
 
 
+_AS_TYPED = BeforeValidator(lambda word: word.strip().lower() if isinstance(word, str) else word)
 Name = Annotated[str, Field(min_length=1, max_length=2048)]
 Moment = Annotated[
     str,
@@ -73,8 +74,12 @@ class Filters(BaseModel):
     app: Name | None = Field(
         None, description="The app whose user `principal` is. Alone: the app's own runs."
     )
-    status: Status | None = Field(None, description="The envelope's `outcome.status`.")
-    state: State | None = Field(None, description="The task's state, or `waiting` for a steward.")
+    status: Annotated[Status, _AS_TYPED] | None = Field(
+        None, description="The envelope's `outcome.status`."
+    )
+    state: Annotated[State, _AS_TYPED] | None = Field(
+        None, description="The task's state, or `waiting` for a steward."
+    )
     withheld: bool | None = Field(None, description="Whether its agent's answer was withheld.")
     since: Moment | None = Field(None, description="Begun at or after this; UTC unless it says.")
     until: Moment | None = Field(None, description="Begun before this.")
