@@ -10,8 +10,9 @@ import pytest
 from support import wire_agent
 from support.accounts import account, say, the_input
 from support.parts import make_conductor
-from support.processes import ROOT, command
+from support.processes import ROOT, Deployment, command, eventually
 from support.providers import Holding, completion, provider_double
+from support.replicas import Agent
 from support.stewards import ADA, SAM, SUE, Office, person, rule
 
 from dd_harness import Request
@@ -157,3 +158,30 @@ def test_cost_and_refusals_reach_the_route_the_terminal_and_the_files(tmp_path, 
     shown = cli("report", DD_CONFIG=site.config).out
     assert "at least 66" in shown and "A valid token is needed" in shown
     assert "uni-x" not in json.dumps(site.entries())
+
+
+def test_a_refusal_counts_under_the_agent_that_the_body_names(tmp_path):
+    def asked(name, **more):
+        data = {"agent_id": name, "input": say("hold").input, **more}
+        return {"message": {"messageId": str(more), "role": "ROLE_USER", "parts": [{"data": data}]}}
+
+    def post(path, method, params):
+        call = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+        return httpx.post(site.url + path, json=call, headers={"Accept": "*/*"}, timeout=60)
+
+    with Agent().serving() as agent:
+        agents = {"agent": {"url": agent.url, "max_concurrency": 1}}
+        with Deployment(tmp_path, agents, queue_timeout_s=1.2) as site:
+            assert "error" in site.rpc("SendMessage", asked("agent", colour=1))
+            httpx.post(f"{site.url}/a2a/message:send", json=asked("agent", idempotency_key=""))
+            assert "error" in site.rpc("SendMessage", asked("ada@uni-x.org"))
+            called = {"name": "agent", "arguments": {"message_text": "x", "task_id": 1}}
+            assert post("/mcp", "tools/call", called).json()["result"]["isError"]
+            site.rpc("SendMessage", asked("agent") | {"configuration": {"returnImmediately": True}})
+            eventually(lambda: agent.sent("hold"))
+            late = post("/a2a", "SendStreamingMessage", asked("agent", idempotency_key="k"))
+            assert "event: error" in late.text
+            agent.let_go("hold")
+            found = httpx.get(f"{site.url}/report").json()
+    assert {row["agent_id"]: row["refused"] for row in found["by_agent"]} == {"agent": 4, None: 1}
+    assert found["refused_for"] == {"invalid-params": 3, "overloaded": 1, "unknown-agent": 1}

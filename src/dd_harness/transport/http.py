@@ -67,12 +67,15 @@ class Site:
         return profile.with_roles(principal)
 
     def counted(self, request: Request, refused: Refused) -> Refused:
-        """Counts the refusal of a call to an agent, unless it is about a run or a task."""
+        """Counts the refusal of a call to an agent, unless it is about a run or a task.
+
+        Where the body names the agent, a route puts that name in the scope, as `dd.agent`.
+        """
         of_task = -32009 <= PROBLEMS[refused.slug].rpc <= -32001
         if not (
             of_task or refused.slug == "unknown-method" or "dd.invocation_id" in refused.metadata
         ):
-            agent = request.path_params.get("name", "")
+            agent = request.path_params.get("name") or request.scope.get("dd.agent", "")
             known = agent if agent in self.harness.snapshot.agents else ""
             self.harness.refusals.count(refused, request.scope.get("dd.caller"), known)
         return refused

@@ -1,6 +1,7 @@
 """The A2A routes of the harness and of each agent, over JSON-RPC and HTTP+JSON, in 1.0 and 0.3."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -49,6 +50,26 @@ class Binding(ABC):
             return await self.site.body(request, f"delegations at depth {depth}")
         return await self.site.body(request)
 
+    def carry_out(
+        self,
+        request: Request,
+        operation: str,
+        params: Json,
+        visit: Visit,
+        *,
+        wrap: Callable[[Any], Any],
+        on_error: Callable[[Refused], Any],
+    ) -> Awaitable[Response]:
+        """A refusal that comes once a stream has opened is counted like any other."""
+        match params:
+            case {"message": {"parts": [{"data": {"agent_id": str(name)}}]}}:
+                request.scope["dd.agent"] = name
+
+        def told(refused: Refused) -> Any:
+            return on_error(self.site.counted(request, refused))
+
+        return self.service.answer(operation, params, visit, wrap=wrap, on_error=told)
+
 
 class JsonRpc(Binding):
     async def answer(self, request: Request) -> Response:
@@ -58,7 +79,7 @@ class JsonRpc(Binding):
             call = await self.body(request, visit)
             call_id = _id(call)
             check_version(request)
-            return await self._dispatch(call_id, call, visit)
+            return await self._dispatch(request, call_id, call, visit)
         except Exception as error:
             refused = self.site.counted(request, refusal_of(error))
         if refused.status == 401:
@@ -69,7 +90,7 @@ class JsonRpc(Binding):
             _rpc_error(call_id, refused), status, http.refusal_headers(refused)
         )
 
-    async def _dispatch(self, call_id: Any, call: Json, visit: Visit) -> Response:
+    async def _dispatch(self, request: Request, call_id: Any, call: Json, visit: Visit) -> Response:
         method, params = call.get("method"), call.get("params")
         if call.get("jsonrpc") != "2.0" or not isinstance(method, str):
             raise Refused("invalid-request", 'a request has "jsonrpc": "2.0" and a method')
@@ -78,7 +99,8 @@ class JsonRpc(Binding):
         major, operation = _METHODS[method]
         if major != visit.dialect[1]:
             visit = replace(visit, dialect=("JSONRPC", major))
-        return await self.service.answer(
+        return await self.carry_out(
+            request,
             operation,
             RPC[major].translation.read(OPERATIONS[operation].params, params or {}),
             visit,
@@ -125,7 +147,8 @@ class HttpJson(Binding):
             visit = replace(await self.visitor(request), dialect=("HTTP+JSON", major))
             check_version(request)
             operation, params = await self._asked(request, path, visit)
-            return await self.service.answer(
+            return await self.carry_out(
+                request,
                 operation,
                 params,
                 visit,

@@ -2,11 +2,11 @@
 
 import asyncio
 from base64 import b64encode
-from collections.abc import Mapping
 from contextlib import suppress
 from urllib.parse import quote
 
 import orjson
+from starlette.requests import Request as HttpRequest
 
 from dd_harness.base.errors import Refused
 from dd_harness.domain.a2a import MAX_ID_LENGTH
@@ -39,11 +39,12 @@ _MESSAGE = {
 class AgentTools:
     name = "dd-harness"
 
-    def __init__(self, site: http.Site, caller: Principal, headers: Mapping[str, str]) -> None:
+    def __init__(self, site: http.Site, caller: Principal, request: HttpRequest) -> None:
         self._site = site
         self._snapshot = site.harness.snapshot  # brought up to date when the caller was named
         self._caller = caller
-        self._headers = headers
+        self._request = request
+        self._headers = request.headers
 
     async def tools(self) -> list[Json]:
         """An agent that is down is left out, since only its card says what it takes."""
@@ -51,6 +52,13 @@ class AgentTools:
         return [tool for tool in found if tool]
 
     async def call(self, tool: str, arguments: Json, meta: Json) -> Json:
+        self._request.scope["dd.agent"] = tool
+        try:
+            return await self._call(tool, arguments, meta)
+        except Refused as refused:
+            raise self._site.counted(self._request, refused) from None
+
+    async def _call(self, tool: str, arguments: Json, meta: Json) -> Json:
         agent = self._snapshot.agents.get(tool) if tool in self._snapshot.profile.agents else None
         card, document = await _card(agent) if agent else None, dict(arguments)
         named = {key: meta.get(f"dd.{key}") for key in ("idempotency_key", "context_id", "task_id")}

@@ -23,7 +23,7 @@ METADATA_PATH = "/.well-known/oauth-protected-resource/mcp"
 
 def mcp_routes(site: http.Site) -> list[BaseRoute]:
     async def for_caller(request: Request) -> Toolbox:
-        return AgentTools(site, await site.caller(request), request.headers)
+        return AgentTools(site, await site.caller(request), request)
 
     async def for_agent(request: Request) -> Toolbox:
         await site.harness.snapshots.catch_up()
