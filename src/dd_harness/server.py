@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import signal
+import sys
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
@@ -144,6 +145,7 @@ async def serve(
         # A call makes thousands of short-lived objects and few cycles. The middle generation stays
         # small, since nothing interrupts its collection.
         gc.set_threshold(20_000, 1, 40)
+        sys.setswitchinterval(0.001)  # how long each system call waits for a busy thread
         log.info("serving on %s under %s", local, harness.snapshot.profile.ref)
         if workbench:
             log.info("the workbench is at %s/workbench/", url)
