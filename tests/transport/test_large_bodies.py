@@ -1,6 +1,7 @@
 """Large bodies wait for room on every route, never for their own parent's, and arrive whole."""
 
 import asyncio
+from collections import Counter
 from contextlib import asynccontextmanager
 
 import httpx
@@ -17,7 +18,7 @@ from support.parts import build_conductor
 from support.processes import Deployment
 
 from dd_harness import Settings
-from dd_harness.base.room import SMALL_BYTES
+from dd_harness.base.room import SMALL_BYTES, Share
 from dd_harness.server import build_app
 from dd_harness.testing import TEST_PRINCIPAL
 from dd_harness.transport import http
@@ -137,6 +138,13 @@ async def test_an_agent_s_large_calls_wait_for_each_other_and_not_for_its_run(
     tmp_path, monkeypatch, path, body
 ):
     monkeypatch.setattr(http, "ROOM_WAIT_S", 0.05)
+    taken, take = Counter(), Share.take
+
+    async def counted(share, size):
+        taken[share] += size
+        await take(share, size)
+
+    monkeypatch.setattr(Share, "take", counted)
     async with during_a_large_run(tmp_path) as client, asyncio.timeout(60):
         begun, go_on = asyncio.Event(), asyncio.Event()
         written = orjson.dumps(body)
@@ -153,6 +161,8 @@ async def test_an_agent_s_large_calls_wait_for_each_other_and_not_for_its_run(
         go_on.set()
         assert LARGE in (await first).text
         assert LARGE in (await client.post(path, json=body)).text
+    # The run's request and reply, two calls and their replies, and the call that was refused.
+    assert sum(size > SMALL_BYTES for size in taken.values()) == 7
 
 
 @pytest.mark.parametrize("as_json", [False, True])

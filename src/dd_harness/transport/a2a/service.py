@@ -216,7 +216,8 @@ class Service:
             response = await http.event_stream(said(), on_error)
         else:
             result = await self._calls[operation](params, visit)
-            response = http.json_response(wrap(write(shape, result)))
+            size = weigh(result) if visit.dialect[1] == "0" else 0  # only 0.3 is translated
+            response = http.json_response(wrap(await aside(size, write, shape, result)))
         if sends:
             await name_extensions(self._harness.snapshot, visit, response)
         return response
