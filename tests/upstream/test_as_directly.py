@@ -258,6 +258,11 @@ def test_neither_nulls_nor_security_make_a_card_unusable():
     assert Card.read(card).document == {"name": "Go", "supportedInterfaces": [offered]}
 
 
+def test_an_empty_file_is_read_as_go_s_sdk_writes_it():
+    event = a2a.event({"message": message({"raw": None, "filename": "empty.csv"})})
+    assert event.status.message["parts"] == [{"raw": "", "filename": "empty.csv"}]
+
+
 def test_an_endpoints_query_stays_a_query():
     rest, url = a2a.REST["1"], "http://a.test/rest/?code=K%2F"
     assert rest.request(url, "SendMessage", {}).url == "http://a.test/rest/message:send?code=K%2F"

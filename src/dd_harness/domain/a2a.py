@@ -230,7 +230,9 @@ def _part(value: Any, place: str) -> Json:
     if "data" in value and (value["data"] is not None or not contents):
         part["data"] = value["data"]
         contents += 1
-    if contents != 1:
+    if not contents and "raw" in value:  # Go's SDK writes a stored empty file as null
+        part["raw"] = ""
+    elif contents != 1:
         raise Malformed(f"{place} must hold exactly one of text, data, raw and url")
     if "raw" in part and not _is_base64(part["raw"]):
         raise Malformed(f"{place}.raw must be base64")
