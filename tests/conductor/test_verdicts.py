@@ -1,6 +1,7 @@
 """The claim checks in the life of a call: the profile's modes, what is shown, and replay."""
 
 import asyncio
+import re
 from contextlib import asynccontextmanager
 
 import pytest
@@ -245,7 +246,8 @@ async def test_sentences_and_passages_pass_the_privacy_gate(tmp_path, model, mod
             run = await site.decide(run)
     stored = b"".join(path.read_bytes() for path in tmp_path.glob("ledger/**/*") if path.is_file())
     assert b"password" in stored
-    assert not [secret for secret in (b"uni-x", b"7946", b"Tr0ub", b'"scores"') if secret in stored]
+    assert not [secret for secret in (b"uni-x", b"Tr0ub", b'"scores"') if secret in stored]
+    assert not re.search(rb"(?<![0-9a-f.-])7946(?![0-9a-f])", stored)  # a hash or an id may hold these digits
     if mode != "withhold":
         claims = run.document["checks"]["claims"]
         assert_in_place(run.document, claims)

@@ -13,6 +13,7 @@ from dd_harness.base.config import Mistake
 _UNESCAPED = "%/?:@!$&'()*+,;=[]|^"
 
 
+@functools.lru_cache(512)
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host.strip("[]")).is_loopback

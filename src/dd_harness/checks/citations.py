@@ -43,6 +43,8 @@ def records_cited(account: Account) -> list[Evidence]:
 
 def records_read(case: Case, witnessed: Sequence[Json]) -> list[Evidence]:
     """Each record that a plain agent read through its grant, once."""
+    if not witnessed:
+        return []
     spans = (span["attributes"] for span in witnessed if span["name"] == "retrieval")
     read = dict.fromkeys((s["source_id"], s["content_hash"], s["snapshot_ref"]) for s in spans)
     cited = (Citation(("evidence", position), *named) for position, named in enumerate(read))
@@ -51,6 +53,8 @@ def records_read(case: Case, witnessed: Sequence[Json]) -> list[Evidence]:
 
 def records_named(case: Case, answer: Answer) -> list[Evidence]:
     """The pinned records that an answer names without having cited or read them."""
+    if not answer.mentions:
+        return []
     known, named = {item.source_id for item in answer.evidence}, []
     for mention in answer.mentions:
         name, ref = mention.identifier, mention.snapshot_ref
@@ -179,7 +183,8 @@ def watched(case: Case) -> list[Source]:
 
 def mentions_in_output(case: Case, output: Output, records: Sequence[Evidence]) -> list[Mention]:
     """Of a plain agent, whose messages and artifacts are released as they are."""
-    mentions = _mentions(case, _output_texts(output), records)
+    if not (mentions := _mentions(case, _output_texts(output), records)):
+        return []
     known = {m.identifier for m in mentions if m.snapshot_ref or m.echoed}
     longest = max(map(len, known), default=0)
 

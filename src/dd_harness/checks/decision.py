@@ -34,7 +34,7 @@ class Mention:
     """The caller said it first, or a pinned record in the evidence does."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Verdicts:
     """Whether an answer's sentences follow from its evidence."""
 

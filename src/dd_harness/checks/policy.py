@@ -26,7 +26,9 @@ def apply_rules(case: Case, stage: Stage, answer: Json | None = None) -> Ruling:
     """`answer` holds a result's `outcome`, `evidence` and, if it has one, `payload`."""
     ruling = Ruling()
     rules = () if case.kind == "guard" else case.profile.rules_for(stage, case.agent_id)
-    facts = facts_of(case) | (answer or {}) if rules else {}
+    if not rules:
+        return ruling
+    facts = facts_of(case) | (answer or {})
     holds = Facts(facts).holds
     for rule in rules:
         note: Json = {"rule": rule.id, "stage": stage, "mode": rule.mode, "reason": rule.reason}
@@ -83,7 +85,7 @@ def _way_forward(rule: Rule) -> str | None:
     return rule.instead or exception
 
 
-@dataclass(frozen=True)
+@dataclass
 class Admission:
     stop: Failure | Referral | None
     ruling: Ruling = field(default_factory=Ruling)

@@ -144,10 +144,11 @@ def _apply_rules(decision: Decision, reply: Reply) -> None:
     case = decision.case
     answer = decision.answer = read_answer(case, reply)
     findings = [found for rule in RULES if rule.applies(case) for found in rule.run(case, answer)]
-    answer.evidence = citations.without_false_verification(answer, findings)
-    answer.evidence = fields.without_false_verification(answer.evidence, findings)
     decision.failure, decision.withheld = answer.failure, answer.unusable
-    _act_on(decision, findings)
+    if findings:
+        answer.evidence = citations.without_false_verification(answer, findings)
+        answer.evidence = fields.without_false_verification(answer.evidence, findings)
+        _act_on(decision, findings)
 
 
 def _act_on(decision: Decision, findings: list[Finding]) -> None:

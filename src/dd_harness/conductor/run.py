@@ -26,7 +26,7 @@ MAX_WATCHERS = 64
 WITH_PARENT = Failure("run-cancelled", "its parent run ended", acted=True)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Began:
     """A run's intent is on disk. `shown` is what it has released so far."""
 
@@ -34,7 +34,7 @@ class Began:
     shown: Output
 
 
-@dataclass(frozen=True)
+@dataclass
 class Progress(Status):
     """The harness's own words on a run's course, which wait for no check."""
 
@@ -44,7 +44,7 @@ Update = Began | Status | Chunk | Record
 Watcher = Callable[[Update], None]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Place:
     """Where a run stands among tasks and conversations."""
 

@@ -48,7 +48,7 @@ class Output:
     context_id: str | None = None
 
     def __post_init__(self) -> None:
-        self._places = {a["artifactId"]: place for place, a in enumerate(self.artifacts)}
+        self._places = _places(self.artifacts) if self.artifacts else {}
 
     def holds(self, artifact: Json) -> bool:
         """Whether it has this very artifact, found without a search."""
@@ -56,15 +56,12 @@ class Output:
         return place is not None and is_same(self.artifacts[place], artifact)
 
     def stored(self) -> Json:
-        return {name: value for name, value in (vars(self) | self._lists()).items() if value}
+        return {name: value for name, value in vars(self.copy()).items() if value}
 
     def copy(self) -> "Output":
-        return Output(**vars(self) | self._lists())
-
-    def _lists(self) -> Json:
-        """Copies of what `apply` changes in place."""
-        artifacts, metadata = [_copied(a) for a in self.artifacts], dict(self.metadata)
-        return {"history": list(self.history), "artifacts": artifacts, "metadata": metadata}
+        """It shares nothing that `apply` changes in place."""
+        lists = self.history.copy(), list(map(_copied, self.artifacts)), self.metadata.copy()
+        return Output(self.state, self.message, *lists, self.bare, self.task_id, self.context_id)
 
     @property
     def messages(self) -> list[Json]:
@@ -115,7 +112,7 @@ class Output:
             self.artifacts[place] = new
 
 
-@dataclass(frozen=True)
+@dataclass
 class Reply:
     """What came of calling an agent."""
 
@@ -154,10 +151,16 @@ def untold(messages: Iterable[Json], told: Iterable[Json]) -> list[Json]:
     return new
 
 
+def _places(artifacts: list[Json]) -> dict[str, int]:
+    return {artifact["artifactId"]: place for place, artifact in enumerate(artifacts)}
+
+
 def _copied(artifact: Json) -> Json:
-    return artifact | {
-        key: artifact[key].copy() for key in ("parts", "metadata") if key in artifact
-    }
+    copy = artifact.copy()
+    for key in ("parts", "metadata"):
+        if key in copy:
+            copy[key] = copy[key].copy()
+    return copy
 
 
 _BESIDE_PARTS = ("artifactId", "name", "description", "metadata", "extensions", "referenceTaskIds")
@@ -229,12 +232,14 @@ def joined(texts: Iterable[str]) -> str:
     They are pieces if any two of them meet as no statements do, such as at a space.
     """
     said = list(filter(None, texts))
-    cut = any(_CUT.match(left[-1] + right[0]) for left, right in pairwise(said))
+    cut = len(said) > 1 and any(_CUT.match(left[-1] + right[0]) for left, right in pairwise(said))
     return ("" if cut else "\n").join(said)
 
 
 def this_turn(output: Output, earlier: Sequence[Json]) -> Output:
     """Without the artifacts that earlier turns of the task left, unless they have changed."""
+    if not earlier:
+        return output
     before = Output(artifacts=list(earlier))
     artifacts = [artifact for artifact in output.artifacts if not before.holds(artifact)]
     return replace(output, artifacts=artifacts)

@@ -20,7 +20,7 @@ SETTLED = PAUSED | TERMINAL
 STATES = SETTLED | {"submitted", "working"}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Status:
     state: str
     message: Json | None = None
@@ -33,7 +33,7 @@ class Status:
     """Its message is a further piece, even if it equals the one before, id and all."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Chunk:
     artifact: Json
     append: bool = False
@@ -41,7 +41,7 @@ class Chunk:
     metadata: Json | None = None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Result:
     """The whole task as it now stands."""
 
@@ -55,7 +55,7 @@ class Result:
 Event = Status | Chunk | Result
 
 
-@dataclass(frozen=True)
+@dataclass
 class Call:
     """What goes to an agent. Ids in the message are the agent's own."""
 

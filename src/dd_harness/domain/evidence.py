@@ -12,7 +12,7 @@ Known = Literal["witnessed", "claimed", "named"]
 names it, and the harness looked it up."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Evidence:
     kind: Literal["input", "record", "child", "tool"]
     source_id: str

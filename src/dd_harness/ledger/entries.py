@@ -55,7 +55,7 @@ class Head(NamedTuple):
     hash: str = NO_PREVIOUS
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Draft:
     """An entry before it has a place. `facts` name no one and are kept for ever."""
 
@@ -69,7 +69,7 @@ F_co = TypeVar("F_co", covariant=True, default=object)
 B_co = TypeVar("B_co", covariant=True, default=object)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Entry(Generic[F_co, B_co]):
     """An entry in its place. Its `EntryKind` gives it the types of its facts and its body."""
 

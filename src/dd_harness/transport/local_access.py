@@ -1,5 +1,6 @@
 """Where nobody signs in, only the server's own machine holds the configured principal's roles."""
 
+import functools
 import hmac
 from urllib.parse import urlsplit
 
@@ -39,12 +40,13 @@ def _is_local(scope: Scope) -> bool:
     peer = scope.get("client")
     if not (peer and is_loopback(peer[0])):
         return False
-    return not any(
-        name in _OF_A_PROXY or (name == b"host" and not _names_this_machine(value))
-        for name, value in scope["headers"]
-    )
+    for name, value in scope["headers"]:
+        if name in _OF_A_PROXY or (name == b"host" and not _names_this_machine(value)):
+            return False
+    return True
 
 
+@functools.lru_cache(16)
 def _names_this_machine(host: bytes) -> bool:
     try:
         name = urlsplit(f"//{host.decode('latin-1')}").hostname or ""
