@@ -5,6 +5,7 @@ import errno
 import os
 import shutil
 import sqlite3
+from functools import partial
 
 import pytest
 from support.ledgers import closing, draft, segment_files, store_on, stored, winners
@@ -149,6 +150,9 @@ async def test_what_was_answered_can_be_read_while_the_index_has_no_room(store, 
     with monkeypatch.context() as patch:
         patch.setattr(Index, "add", full)
         entry = await store.append(draft("answered"))
+        async with asyncio.timeout(30):
+            while await store.writable():  # until the index is due to be saved
+                await asyncio.sleep(0.01)
         assert await store.entries("answered") == [entry]
         with pytest.raises(Refused):
             await store.append(draft("refused"))
@@ -251,8 +255,7 @@ async def test_a_page_of_a_caller_s_many_tasks_does_not_sort_them_all(store, mon
 
 
 @pytest.mark.parametrize("closed", [False, True])
-async def test_steady_traffic_reaches_the_saved_index(tmp_path, monkeypatch, closed):
-    monkeypatch.setattr(jsonl, "SAVES_IN_A_BURST", 0)
+async def test_steady_traffic_reaches_the_saved_index(tmp_path, closed):
     async with closing(store_on(tmp_path)) as store:
         for n in range(3):
             entry = await store.append(draft(f"r{n}"))
@@ -262,3 +265,14 @@ async def test_steady_traffic_reaches_the_saved_index(tmp_path, monkeypatch, clo
                 await asyncio.sleep(0.01)
     assert saved.head()[0] == entry.head
     saved.close()
+
+
+@pytest.mark.parametrize("saves", [True, False])
+async def test_a_reader_has_all_that_was_answered_before_it_opened(tmp_path, saves):
+    opening = partial(JsonlReader, tmp_path, Keys(tmp_path / "keys"))
+    async with closing(store_on(tmp_path)) as store:
+        for n in range(60):
+            await store.append(draft(f"r{n}"))
+        # On the store's own loop, the reader keeps it from saving.
+        async with closing(await asyncio.to_thread(opening) if saves else opening()) as reader:
+            assert await reader.count(Query()) == 60

@@ -8,7 +8,7 @@ import uuid
 import httpx
 import pytest
 from support import wire_agent
-from support.processes import Deployment, eventually
+from support.processes import Deployment
 
 ME = "urn:test:researcher"
 
@@ -140,8 +140,7 @@ def test_such_a_ledger_verifies_and_replays_and_an_erasure_takes_the_whole_task(
     site.agent.replies = [asking("More?"), wire_agent.task("Done.")]
     opened = say(site, [{"text": first}])
     last = say(site, [{"text": "yes"}], opened)["metadata"]["dd.invocation_id"]
-    # After a burst of calls, the index that other processes read is saved ten times a second.
-    eventually(lambda: "Done." in cli("runs", "show", last, DD_CONFIG=site.config).out)
+    assert "Done." in cli("runs", "show", last, DD_CONFIG=site.config).out
     assert cli("runs", "replay", last, DD_CONFIG=site.config).code == 0
     assert cli("runs", "erase", last, "--reason", "Asked", DD_CONFIG=site.config).code == 0
     assert first.encode() not in stored(site)

@@ -26,7 +26,7 @@ Take = Callable[[int], Awaitable[None]]
 """Waits until there is room for so many more bytes."""
 
 _HEAVY = ThreadPoolExecutor(2, "large")
-"""Not the loop's own threads, which the ledger needs for every call."""
+"""Not the loop's own threads, which small calls need."""
 
 
 async def aside(size: int, work: Callable[..., T], *arguments: Any) -> T:
@@ -52,18 +52,11 @@ def size_of(*values: Any) -> int:
 
 
 def weigh(*values: Any) -> int:
-    """About their size as JSON, counted only as far as `aside` needs to know it."""
-    size, unseen = 0, list(values)
-    for item in unseen:  # it grows on the way
-        if type(item) is str:
-            size += len(item)
-        elif isinstance(item, (dict, list, tuple)):
-            size += 16 * len(item)
-            if size <= ON_THE_LOOP_BYTES:
-                unseen += item.values() if isinstance(item, dict) else item
-        if size > ON_THE_LOOP_BYTES:
-            break
-    return size
+    """`size_of`, for values that may be no JSON. Those count as large, and the work says why."""
+    try:
+        return len(orjson.dumps(values))
+    except orjson.JSONEncodeError:
+        return ON_THE_LOOP_BYTES + 1
 
 
 def is_large(*values: Any) -> bool:

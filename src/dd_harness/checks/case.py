@@ -44,7 +44,7 @@ class Standing:
         return replace(cls(**stored), approved=tuple(stored.get("approved", ())), refusal=refusal)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Case:
     invocation_id: str
     at: datetime
@@ -76,10 +76,9 @@ class Case:
     keyed_input_hash: str | None = None
     """Stands for the input's hash where the ledger keeps less than the input."""
 
-    @property
-    def spec(self) -> Spec | None:
+    def __post_init__(self) -> None:
+        self.spec: Spec | None = self.card.spec if isinstance(self.card, Card) else None
         """The agent's contract. `None` for a plain agent, and where there is no card."""
-        return self.card.spec if isinstance(self.card, Card) else None
 
     @property
     def is_plain(self) -> bool:
@@ -97,7 +96,7 @@ class Case:
     def result_rules(self) -> tuple[Rule, ...]:
         return self.profile.rules_for("result", self.agent_id)
 
-    @property
+    @cached_property
     def terms(self) -> Terms:
         """Only for an agent that the profile permits. Naming it as a guard permits that use."""
         if self.kind == "guard" and self.agent_id not in self.profile.agents:
@@ -109,7 +108,9 @@ class Case:
 
     def guards(self, stage: str) -> list[Guard]:
         """The guards of one stage. A guard's own run has none."""
-        return [] if self.kind == "guard" else [g for g in self.terms.guards if g.on == stage]
+        if self.kind == "guard" or not self.terms.guards:
+            return []
+        return [guard for guard in self.terms.guards if guard.on == stage]
 
     def may_read(self, scope: str | None) -> bool:
         """Whether the caller has the scope that a source requires."""

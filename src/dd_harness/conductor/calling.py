@@ -11,6 +11,7 @@ from typing import Any
 from dd_harness.base.errors import Refused
 from dd_harness.base.jobs import Background
 from dd_harness.base.room import BURST
+from dd_harness.base.scrub import scrub
 from dd_harness.base.trace import HANDLE
 from dd_harness.conductor.grants import Grant, Grants
 from dd_harness.conductor.local_grant import LocalGrant
@@ -120,11 +121,13 @@ class Exchange:
             self.output.bare = event.bare
         status = event.status if isinstance(event, Result) else event
         settled = isinstance(status, Status) and status.state in SETTLED
-        if isinstance(status, Status) and status.task_id:  # a cancellation cannot wait
-            self.output.task_id = scrubbed(status, self._call.secrets).task_id
-            self.identified.set()
-        if isinstance(status, Status) and status.context_id:  # nor can the context's next message
-            self._run.upstream_context = scrubbed(status, self._call.secrets).context_id
+        if isinstance(status, Status):
+            task_id, context_id = scrub((status.task_id, status.context_id), self._call.secrets)
+            if task_id:  # a cancellation cannot wait
+                self.output.task_id = task_id
+                self.identified.set()
+            if context_id:  # nor can the context's next message
+                self._run.upstream_context = context_id
         if isinstance(event, Status) and event.state == self._as_sent.state == "working":
             event = replace(event, anew=True)
         elif isinstance(event, Result) and self._told and not event.bare:
@@ -133,7 +136,7 @@ class Exchange:
         for count, change in enumerate(self._as_sent.changes(event), 1):
             if count % BURST == 0:  # a whole task may bring thousands
                 await asyncio.sleep(0)
-            if isinstance(change, Status):
+            if isinstance(change, Status) and change.timestamp:
                 change = replace(change, timestamp=None)
             self._as_sent.apply(change)
             ready += self._pieces.take(change)

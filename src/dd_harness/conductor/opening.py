@@ -174,6 +174,7 @@ class Opener:
                 if resume
                 else await self._place(request, owner, invocation_id, claim)
             )
+            earlier = where.earlier.get("artifacts", ())
             external = agent.options.boundary == "external"
             screened = await screen_request(profile.privacy, request, external)
             refusal = snapshot.objection(agent.name, card, kind) or screened.refusal
@@ -200,7 +201,7 @@ class Opener:
                 answers_outward=bool(
                     parent and not is_guard and parent.agent.options.boundary == "external"
                 ),
-                earlier_artifacts=where.earlier.get("artifacts", ()),
+                earlier_artifacts=earlier,
                 standing=replace(standing, refusal=refusal) if refusal else standing,
                 keyed_input_hash=(
                     keyed_hash(keys, invocation_id, content_hash(request.input))
@@ -226,7 +227,7 @@ class Opener:
                 parent=parent,
                 parent_id=parent.id if parent else resume.parent if resume else None,
                 tool_calls=parent.tool_calls if parent else {},
-                shown=Output(artifacts=where.earlier.get("artifacts", [])).copy(),
+                shown=Output(artifacts=list(earlier)).copy() if earlier else Output(),
                 watchers=[watch] if watch else [],
                 forwarded=None if headers is None else sorted(headers),
                 redactions=screened.redactions,
@@ -263,7 +264,8 @@ class Opener:
 
     async def _place(self, request: Request, owner: str, run: str, claim: Claim) -> Place:
         where = await place(self._store, self._live, request, owner, run)
-        return replace(where, keys=(*claim.keys, *where.keys), tags=claim.tags)
+        where.keys, where.tags = claim.keys + where.keys, claim.tags
+        return where
 
     async def _take_up(self, run: Run, record: Record) -> None:
         """Give a new attempt what the run already has: its entries, approval and held answer."""

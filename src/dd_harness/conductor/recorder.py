@@ -358,9 +358,9 @@ class Recorder:
             stored = await once.lean(body, run.place.earlier, run.entries)
             lean = Draft(draft.kind, run.id, facts, stored)
             entry = await self.store.append(lean, expect=len(run.entries), reserve=limits)
-            run.entries.append(
-                replace(entry, body=body) if entry.body and lean.body is not body else entry
-            )
+            if entry.body:  # else the run has been erased
+                entry.body = body
+            run.entries.append(entry)
         run.opening = opening
         may_wait = draft.kind == kinds.REFERRAL or (draft.kind == kinds.INTENT and run.durable)
         if run.asked and may_wait:

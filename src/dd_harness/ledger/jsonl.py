@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from itertools import islice
 from pathlib import Path
@@ -64,6 +65,8 @@ CHAIN = "main"
 LEDGER_DIR = "ledger"
 INDEX_FILE = "index.sqlite"
 
+SAVE_INDEX_EVERY_S = 0.1
+"""How often a server saves the index for other processes."""
 _INDEXED_AT_ONCE = 5000
 
 T = TypeVar("T")
@@ -85,14 +88,14 @@ class JsonlReader:
         self._open()
 
     def _open(self) -> None:
-        """Use the stored index if it is current or a server keeps it so; else work on a copy."""
+        """Use the stored index if it is current or a server makes it so; else work on a copy."""
         if next(self._segments.lines(), None) is None:
             remedy = "check DD_RUNS_DIR, or make a call first"
             raise HarnessError(f"there is no ledger in {self.directory}", remedy)
         with suppress(sqlite3.Error, Damaged):
             self._index = stored = Index.to_read(self.directory / INDEX_FILE)
             if self._describes_the_files(stored):
-                if self._is_behind(stored) and not is_locked(self.directory):
+                if not self._becomes_current(stored):
                     with closing(stored):
                         self._use_scratch(stored)
                 self._read_ledger_id()
@@ -190,8 +193,14 @@ class JsonlReader:
         except Damaged:
             return False
 
-    def _is_behind(self, index: Index) -> bool:
-        return next(self._segments.lines(index.head()[1]), None) is not None
+    def _becomes_current(self, index: Index) -> bool:
+        """Whether it has all that the files hold now, once a server has had time to save it."""
+        wanted, until = self._segments.end(), time.monotonic() + 5 * SAVE_INDEX_EVERY_S
+        while ((last := index.head()[1]).segment, last.end) < wanted:
+            if time.monotonic() > until or not is_locked(self.directory):
+                return False
+            time.sleep(SAVE_INDEX_EVERY_S / 10)
+        return True
 
     def _catch_up(self, *, save: bool = True) -> None:
         """Index what the files have and the index lacks."""
@@ -454,9 +463,6 @@ BATCH_BYTES = 2**21
 CHECKPOINT_EVERY_S = 1.0
 REBUILD_WAIT_S = 5.0
 """How long a read waits for the index to be rebuilt before it is refused."""
-SAVE_INDEX_EVERY_S = 0.1
-"""How often the index is saved for other processes, once `SAVES_IN_A_BURST` have been used up."""
-SAVES_IN_A_BURST = 50
 PROBE_EVERY_S = 0.5
 PROBE_BYTES = 64 * 2**10
 
@@ -479,7 +485,9 @@ class JsonlStore(LockedLedger):
         """A write failed, and none has succeeded since."""
         self._damage: BaseException | None = None
         """Why the index may not be used until it is rebuilt."""
-        self._next_probe = self._saves_paid_at = 0.0
+        self._next_probe = 0.0
+        self._writer = ThreadPoolExecutor(1, "ledger")
+        """Its own, so that no other work in a thread keeps a call from the disk."""
         super()._open()
 
     async def append(
@@ -548,6 +556,7 @@ class JsonlStore(LockedLedger):
         self._closing.set()
         await self._background.finish()
         self._write_checkpoint(self._head, self._sign_checkpoint())
+        self._writer.shutdown()
         self._segments.close()
         self._index.close()
         self._lock.close()
@@ -692,37 +701,29 @@ class JsonlStore(LockedLedger):
     async def _write(self, batch: Batch, *, save: bool = False) -> None:
         if batch.placed:
             data = b"".join(batch.lines)
-            await asyncio.to_thread(self._segments.write, batch.segment, batch.offset, data)
+            await asyncio.get_running_loop().run_in_executor(
+                self._writer, self._segments.write, batch.segment, batch.offset, data
+            )
             self._head, self._failed = batch.head, False
         if self._damage:  # adding to it could leave a gap that no start would notice
             return
         try:
-            self._index.add(batch.placed, save=save or self._saves_now())
+            self._index.add(batch.placed, save=save)
         except sqlite3.Error as error:  # the entries are durable, so they stand
             self._note_failure(error)
             try:
                 self._catch_up(save=False)
             except sqlite3.Error:
                 self._damage = error
-
-    def _saves_now(self) -> bool:
-        """Saving rewrites a page of each table and index, and SQLite syncs those on the event loop.
-
-        So under steady traffic, and where another batch follows at once, batches share a save.
-        """
-        now = time.monotonic()
-        paid_at = max(now, self._saves_paid_at) + SAVE_INDEX_EVERY_S
-        if not self._waiting and paid_at - now <= SAVES_IN_A_BURST * SAVE_INDEX_EVERY_S:
-            self._saves_paid_at = paid_at
-            return True
-        if self._saving is None or self._saving.done():
-            self._saving = self._background.spawn(self._save_soon())
-        return False
+        else:
+            if not save and (self._saving is None or self._saving.done()):
+                self._saving = self._background.spawn(self._save_soon())
 
     async def _save_soon(self) -> None:
-        await asyncio.sleep(SAVE_INDEX_EVERY_S)
+        """Saving rewrites a page of each table and index, so calls share it, and none waits."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._closing.wait(), SAVE_INDEX_EVERY_S)
         async with self._writing():
-            self._saves_paid_at += SAVE_INDEX_EVERY_S
             await self._write(Batch(CHAIN, self._index), save=True)
 
     async def _checkpoint_soon(self) -> None:

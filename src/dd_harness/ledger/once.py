@@ -26,6 +26,15 @@ LARGE = 1024
 """The bytes from which a value is worth naming."""
 MAX_PLACES = 2000
 """How many places of a body are compared. A repeat in any other is merely stored again."""
+_COMPARED = (
+    ("envelope", "payload"),
+    ("envelope", "evidence"),
+    ("run", "request"),
+    ("held",),
+    ("reply",),
+)
+"""Where a body has what was said."""
+_NESTED = (dict, list)
 _DOCUMENTS = ("input", "payload", "data")
 """The keys whose values are compared as a whole, as text is anywhere."""
 MAX_REMEMBERED_BYTES = 2**24
@@ -48,6 +57,8 @@ async def lean(body: Json, earlier: Earlier, before: Sequence[Entry]) -> Json:
 
 def _once(body: Json, earlier: Earlier, before: Sequence[Entry]) -> Json:
     body = _measured(body)
+    if weigh(body.get("run"), body.get("held"), body.get("reply")) < LARGE:
+        return body
     held: dict[str | bytes, tuple[int, Path]] = {}
     for version, entry in enumerate(before, 1):
         if isinstance(old := entry.body, dict) and ("run" in old or "reply" in old):
@@ -244,30 +255,30 @@ def _repeats(
     The envelope comes first and keeps all of its own, so that it reads as the caller got it.
     """
     found: list[tuple[Path, int, Path]] = []
-    for top in ("envelope", "run", "held", "reply"):
-        unseen: list[tuple[Any, Path]] = [(body.get(top), (top,))]
+    for start in _COMPARED:
+        if not (holder := body.get(top := start[0])):
+            continue
+        unseen: list[tuple[Any, Path]] = [(holder.get(start[1]) if start[1:] else holder, start)]
         for _ in range(MAX_PLACES):
             if not unseen:
                 break
             value, path = unseen.pop()
             form: str | bytes = value if isinstance(value, str) else b""
-            if path[-1] in _DOCUMENTS and isinstance(value, dict | list):
+            if path[-1] in _DOCUMENTS and isinstance(value, _NESTED):
                 form = orjson.dumps(value)
             if len(form) >= LARGE:
                 if form in held and top != "envelope":
                     found.append((path, *held[form]))
                     continue
                 held.setdefault(form, (version, path))
-            if isinstance(value, dict | list) and len(value) <= 100:
+            if isinstance(value, _NESTED) and len(value) <= 100:
                 items = value.items() if isinstance(value, dict) else enumerate(value)
-                unseen += reversed(
-                    [(item, (*path, key)) for key, item in items if _may_be_large(item)]
-                )
+                unseen += [
+                    (item, (*path, key))
+                    for key, item in items
+                    if (len(item) >= LARGE if type(item) is str else isinstance(item, _NESTED))
+                ][::-1]
     return found
-
-
-def _may_be_large(value: Any) -> bool:
-    return len(value) >= LARGE if isinstance(value, str) else isinstance(value, (dict, list))
 
 
 async def _restored(entries: list[AnyEntry]) -> list[AnyEntry]:

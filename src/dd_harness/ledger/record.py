@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import cast
 
 from dd_harness.domain.answer import Output
@@ -276,7 +275,7 @@ class Record:
         """A plain agent's own messages and artifacts, if the caller got them."""
         if self.ending.get("released") != "reply":
             return None
-        return replace(Output(**self.reply), task_id=None, context_id=None)
+        return Output(**self.reply | {"task_id": None, "context_id": None})
 
     @property
     def said(self) -> list[Json]:

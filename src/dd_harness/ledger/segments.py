@@ -32,7 +32,7 @@ START = Location(1, 0, 0)
 class Segments:
     def __init__(self, directory: Path) -> None:
         self.directory = directory
-        self._open: tuple[int, int] | None = None
+        self._open: tuple[int, int, Path] | None = None
 
     def path(self, segment: int) -> Path:
         return self.directory / f"{segment:012d}.jsonl"
@@ -40,6 +40,11 @@ class Segments:
     def numbers(self) -> list[int]:
         files = (path for path in self.directory.glob("*.jsonl") if path.is_file())
         return sorted(int(path.stem) for path in files if SEGMENT_NAME.fullmatch(path.name))
+
+    def end(self) -> tuple[int, int]:
+        """The last file and its size."""
+        last = self.numbers()[-1]
+        return last, self.path(last).stat().st_size
 
     def lines(self, after: Location = START) -> Iterator[tuple[Location, bytes]]:
         """Every line after a location. The last may be torn."""
@@ -64,11 +69,11 @@ class Segments:
 
     def write(self, segment: int, offset: int, data: bytes) -> None:
         """Make `data` the durable end of a file, or leave the file as it was."""
-        descriptor = self._descriptor(segment)
+        _, descriptor, path = self._opened(segment)
         held = os.fstat(descriptor)
-        if held.st_size < offset or not os.path.samestat(held, self.path(segment).stat()):
+        if held.st_size < offset or not os.path.samestat(held, path.stat()):
             self.close()
-            raise OSError(f"{self.path(segment)} was replaced or cut while it was being written")
+            raise OSError(f"{path} was replaced or cut while it was being written")
         try:
             written = 0
             while written < len(data):
@@ -76,7 +81,7 @@ class Segments:
             _sync(descriptor)
         except OSError:
             self.close()
-            os.truncate(self.path(segment), offset)
+            os.truncate(path, offset)
             raise
 
     def overwrite(self, location: Location, line: bytes) -> None:
@@ -103,11 +108,12 @@ class Segments:
             os.close(self._open[1])
             self._open = None
 
-    def _descriptor(self, segment: int) -> int:
+    def _opened(self, segment: int) -> tuple[int, int, Path]:
         if self._open is None or self._open[0] != segment:
             self.close()
             private_directory(self.directory)
-            self._open = segment, os.open(self.path(segment), os.O_WRONLY | os.O_CREAT, PRIVATE)
+            path = self.path(segment)
+            self._open = segment, os.open(path, os.O_WRONLY | os.O_CREAT, PRIVATE), path
             for directory in (self.directory, *self.directory.parents[:2]):
                 sync_directory(directory)
-        return self._open[1]
+        return self._open

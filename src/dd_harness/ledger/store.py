@@ -190,11 +190,14 @@ class Store(Reader, Protocol):
 
 
 MERGED = Row._fields[Row._fields.index("tenant") : Row._fields.index("erased")]
+_COLLECTIONS = frozenset({"keys", "tags", "counts", "tallies"})
 
 
 def check_indexable(facts: Json) -> None:
     """An entry is for ever, so one that the index cannot take would stop every later start."""
     for name, value in facts.items():
+        if type(value) is str and name not in _COLLECTIONS:
+            continue
         if name in ("keys", "tags"):
             fits = isinstance(value, list | tuple) and all(isinstance(v, str) for v in value)
         elif name == "counts":
