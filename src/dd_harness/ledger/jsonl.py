@@ -480,6 +480,7 @@ class JsonlStore(LockedLedger):
         self._checkpointing: asyncio.Task[None] | None = None
         self._mending: asyncio.Task[None] | None = None
         self._saving: asyncio.Task[None] | None = None
+        self._probing: asyncio.Task[None] | None = None
         self._closing = asyncio.Event()
         self._failed = False
         """A write failed, and none has succeeded since."""
@@ -545,9 +546,11 @@ class JsonlStore(LockedLedger):
     async def writable(self) -> bool:
         if self._closing.is_set():
             return False
-        if self._failed and not self._turn.locked() and time.monotonic() >= self._next_probe:
+        idle = self._probing is None or self._probing.done()
+        if self._failed and idle and time.monotonic() >= self._next_probe:
             self._next_probe = time.monotonic() + PROBE_EVERY_S
-            await asyncio.wait([self._background.spawn(self._probe())], timeout=PROBE_EVERY_S)
+            self._probing = self._background.spawn(self._probe())
+            await asyncio.wait([self._probing], timeout=PROBE_EVERY_S)
         return not (self._failed or self._damage)
 
     async def close(self) -> None:
@@ -716,7 +719,7 @@ class JsonlStore(LockedLedger):
             except sqlite3.Error:
                 self._damage = error
         else:
-            if not save and (self._saving is None or self._saving.done()):
+            if batch.placed and not save and (self._saving is None or self._saving.done()):
                 self._saving = self._background.spawn(self._save_soon())
 
     async def _save_soon(self) -> None:
