@@ -104,6 +104,7 @@ async def test_agents_in_the_callers_process_are_subject_to_the_profile(tmp_path
             "'advise'",
         ),
         (PERMISSIVE, say("MIT"), "input-not-accepted", "accepts Question"),
+        (PERMISSIVE, Request("agent", {}), "input-not-accepted", "schema_class is missing"),
         (PERMISSIVE, question(7), "input-not-accepted", "/input/text"),
     ],
 )

@@ -163,7 +163,8 @@ def _check_input(case: Case) -> Failure | None:
     schema = accepts.of(case.input)
     if schema is None:
         wanted = f"{case.agent_id!r} accepts {accepts.names}"
-        found = repr(case.input.get("schema_class"))[:80]
+        named = case.input.get("schema_class")
+        found = "missing" if named is None else repr(named)[:80]
         return Failure("input-not-accepted", f"the input's schema_class is {found}; {wanted}")
     return _misfit(schema, case.input)
 
