@@ -247,9 +247,7 @@ async def test_sentences_and_passages_pass_the_privacy_gate(tmp_path, model, mod
     stored = b"".join(path.read_bytes() for path in tmp_path.glob("ledger/**/*") if path.is_file())
     assert b"password" in stored
     assert not [secret for secret in (b"uni-x", b"Tr0ub", b'"scores"') if secret in stored]
-    assert not re.search(
-        rb"(?<![0-9a-f.-])7946(?![0-9a-f])", stored
-    )  # a hash may hold them
+    assert not re.search(rb"(?<![0-9a-f.-])7946(?![0-9a-f])", stored)  # a hash may hold them
     if mode != "withhold":
         claims = run.document["checks"]["claims"]
         assert_in_place(run.document, claims)

@@ -11,6 +11,7 @@ from support.releasing import Releasing, atlas, cases, question, records, versio
 
 import dd_sdk
 from dd_harness.base.errors import HarnessError
+from dd_harness.ledger import manifests
 from dd_harness.testing import ScriptedAgent
 
 PROFILE = {"profile_id": "test", "version": 1, "agents": {"atlas": "advise"}}
@@ -287,6 +288,21 @@ async def test_of_racing_publications_one_wins(people):
     assert (await people.ask("Land0"))["release"] == winner
     loser = next(one for one in rivals if one != winner)
     assert "what is published has changed" in await people.refusal("pat", *publish(loser))
+
+
+async def test_a_publication_that_comes_while_a_diff_is_made_is_what_it_compares_with(
+    people, monkeypatch
+):
+    first, second = [await people.ready(**version(number)) for number in (2, 3)]
+
+    async def overtaken(store):
+        monkeypatch.undo()
+        await people.do("pat", *publish(first))
+
+    monkeypatch.setattr(manifests, "published", overtaken)
+    during = await people.do("sam", f"/releases/{second}/diff")
+    assert (await people.ask("Land0"))["release"] == first
+    assert during == await people.do("sam", f"/releases/{second}/diff")
 
 
 async def test_every_run_sees_one_whole_release_while_they_switch(people, deployment):

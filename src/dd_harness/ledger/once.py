@@ -26,7 +26,7 @@ LARGE = 1024
 """The bytes from which a value is worth naming."""
 MAX_PLACES = 2000
 """How many places of a body are compared. A repeat in any other is merely stored again."""
-_COMPARED = (
+_COMPARED: tuple[tuple[str, ...], ...] = (
     ("envelope", "payload"),
     ("envelope", "evidence"),
     ("run", "request"),

@@ -275,7 +275,9 @@ class Record:
         """A plain agent's own messages and artifacts, if the caller got them."""
         if self.ending.get("released") != "reply":
             return None
-        return Output(**self.reply | {"task_id": None, "context_id": None})
+        output = Output(**self.reply)
+        output.task_id = output.context_id = None
+        return output
 
     @property
     def said(self) -> list[Json]:

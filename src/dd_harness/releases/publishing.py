@@ -157,6 +157,9 @@ class Publisher:
             return published, published.id
         await self._harness.snapshots.look()  # a withdrawal may have only just been recorded
         snapshot = self._harness.snapshot
+        if snapshot.release:  # or a publication
+            proposal = await history.find(self._store, snapshot.release)
+            return manifests.manifest_in(proposal), snapshot.release
         read = (await snapshot.cards()).items()
         cards = {name: FrozenCard.of(card) for name, card in read if isinstance(card, Card)}
         return manifest_of_files(snapshot).model_copy(update={"cards": cards}), None
