@@ -88,10 +88,10 @@ async def main(folder: Path) -> None:
         log, metrics = Log(file.fileno(), as_json=True), Metrics(harness, traffic)
 
         async def count() -> None:
-            metrics.hear("", record)
+            metrics.hear(record)
 
         async def write() -> None:
-            log.hear("", record)
+            log.hear(record)
             log.flush()  # the worst case: no other run shares the write
 
         parts = {"metrics": await microseconds(count), "log line": await microseconds(write)}

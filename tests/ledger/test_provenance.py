@@ -253,7 +253,7 @@ async def queued(conductor, runs_dir, count=1, **options):
     records = [await Record.load(conductor.parts.store, one) for one in ids]
     writer = CrateWriter(conductor.parts.store, runs_dir, **options)
     for record in records:
-        writer.hear(record.id, record)
+        writer.hear(record)
     return writer, [crate_path(runs_dir, one) for one in ids]
 
 
@@ -280,7 +280,7 @@ async def test_a_folder_that_cannot_be_written_is_logged_and_the_writer_recovers
         await writer.close()
         assert "a crate was not stored" in caplog.text
         (tmp_path / "crates").unlink()
-        writer.hear(path.stem, await Record.load(conductor.parts.store, path.stem))
+        writer.hear(await Record.load(conductor.parts.store, path.stem))
         await writer.close()
     assert path.exists()
 
@@ -299,7 +299,7 @@ async def test_a_run_erased_while_queued_has_no_crate(tmp_path):
         )
         await erase(conductor, path)
         writer = CrateWriter(conductor.parts.store, tmp_path)
-        writer.hear(seen.id, record)
+        writer.hear(record)
         await writer.close()
         with pytest.raises(Refused, match="erased"):
             zipped(await conductor.read(seen.id))

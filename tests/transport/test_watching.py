@@ -144,7 +144,7 @@ async def test_an_evaluations_run_touches_no_metric(tmp_path):
         first, *rest = await conductor.parts.store.entries((await conductor.invoke(ask())).id)
         metrics = Metrics(conductor.parts, Traffic())
         for facts, counted in (({"evaluation": "e"}, False), ({}, True)):
-            metrics.hear("task", Record([replace(first, facts=first.facts | facts), *rest]))
+            metrics.hear(Record([replace(first, facts=first.facts | facts), *rest]))
             said = await metrics.exposition(None)
             assert (b"dd_runs_total{" in said, b"_bucket{" in said) == (counted, counted)
 

@@ -1,7 +1,7 @@
 """Judges stored runs again and compares the decisions. It calls nobody and writes nothing."""
 
 import asyncio
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -231,7 +231,7 @@ class _Recorded:
                     break
         return judgements, None
 
-    async def call(self, hold_stream: bool) -> Reply | Failure:
+    async def call(self, holds_stream: Callable[[], bool]) -> Reply | Failure:
         if self._reply:
             return self._reply
         if self._recorded.outcome == "referred":

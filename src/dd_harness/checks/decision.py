@@ -126,8 +126,8 @@ class Decision:
     """The agent said something that the caller may not see."""
     unredacted: Output | None = None
     """The reply's output before the privacy gate changed it for the ledger."""
-    stream_held: bool = True
-    """The agent's text had to wait for a check."""
+    holds_stream: Callable[[], bool] = lambda: True
+    """Whether the agent's text must wait for a check. Most calls never need to know."""
 
     def stop(self, why: Failure | Referral | None) -> bool:
         """End the call or refer it, if there is a reason to. Says whether there was."""

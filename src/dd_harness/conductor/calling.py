@@ -47,7 +47,7 @@ log = logging.getLogger(__name__)
 
 
 class Exchange:
-    def __init__(self, run: Run, call: Call, recorder: Recorder, live: Live, hold: bool) -> None:
+    def __init__(self, run: Run, call: Call, recorder: Recorder, live: Live, early: bool) -> None:
         self._pieces = Pieces(call.secrets)
         self._bare: list[Status] = []
         """Messages outside a task, which are one answer if nothing else follows them."""
@@ -55,7 +55,8 @@ class Exchange:
         self._call = call
         self._recorder = recorder
         self._live = live
-        self._early = run.request.early and not hold
+        self._early = early
+        """What the agent says reaches the caller as it comes."""
         self.heard = self._announced = False
         self.heard_at = asyncio.get_running_loop().time()
         """When the agent last showed progress, on the event loop's clock."""
@@ -250,12 +251,10 @@ class Caller:
         await self._abandoned.close(grace_s=1.0)
 
     async def call(
-        self, run: Run, grant: Grant | None, hold_stream: bool
+        self, run: Run, grant: Grant | None, early: bool
     ) -> tuple[Output, Failure | None]:
         """What the agent said until it settled, failed, ran out of time or was stopped."""
-        exchange = Exchange(
-            run, self._outgoing(run, grant), self._recorder, self._live, hold_stream
-        )
+        exchange = Exchange(run, self._outgoing(run, grant), self._recorder, self._live, early)
         listening = asyncio.create_task(exchange.listen())
         detail = f"no answer within the deadline ({run.timeout_s:g} s, set by timeout_s)"
         if run.parent and run.deadline == run.parent.deadline:

@@ -1,7 +1,7 @@
 """What the pipeline does to the outside in a live run."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
@@ -70,14 +70,15 @@ class LiveEffects:
         judgements = await ask_guards(self._run, self._invoke, stage, shown)
         return judgements, self._run.stopped.result() if self._run.stopped.done() else None
 
-    async def call(self, hold_stream: bool) -> Reply | Failure:
+    async def call(self, holds_stream: Callable[[], bool]) -> Reply | Failure:
         run, grant = self._run, self._grant
         if run.stopped.done():
             return replace(run.stopped.result(), acted=False)
         if takes_turns(run.agent) and (busy := await self._grants.turns.take(run)):
             return busy
         with run.trace.step("call"):
-            output, failure = await self._caller.call(run, grant, hold_stream)
+            early = run.request.early and not holds_stream()
+            output, failure = await self._caller.call(run, grant, early)
         await self.aclose()
         return self._caller.reply_of(run, grant, output, failure)
 

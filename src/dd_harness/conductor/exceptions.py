@@ -244,7 +244,7 @@ class Exceptions:
             await record_lapses(self._store, profile)
             self._begun = True
         # An app could name anyone, so an exception never covers a user whom an app names.
-        if principal.via or not any(rule.exceptions for rule in profile.rules):
+        if principal.via or not profile.has_exceptions:
             return {}
         await self._catch_up()
         whom, found = (tenant_of(self._store.keys, principal), principal.id), dict[str, str]()

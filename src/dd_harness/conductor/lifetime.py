@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from dd_harness.base.jobs import Background, Jobs
 from dd_harness.conductor.run import Live, Update
 from dd_harness.domain.failure import Failure
+from dd_harness.ledger.record import Record
 
 Step = Callable[[], Awaitable[object]]
 
@@ -29,7 +30,8 @@ class Lifetime:
     def attach(
         self,
         *,
-        hear: Callable[[str, Update], None] | None = None,
+        hear: Callable[[Record], None] | None = None,
+        follow: Callable[[str, Update], None] | None = None,
         start: Step | None = None,
         chore: Callable[[], Coroutine[None, None, None]] | None = None,
         stop: Step | None = None,
@@ -37,11 +39,12 @@ class Lifetime:
     ) -> None:
         """Give a part its place. Parts start in the order given, and close in the reverse order.
 
-        `hear` is told of every update, with its task's id, and must not block or raise. A `chore`
-        runs from start-up until shutdown begins. `stop` comes before the last runs have ended, and
-        `close` after them.
+        `hear` is told of each run that has ended or begun to wait, and `follow` of every update,
+        with its task's id. Neither may block or raise. A `chore` runs from start-up until shutdown
+        begins. `stop` comes before the last runs have ended, and `close` after them.
         """
-        self._live.listeners += [hear] if hear else []
+        self._live.readers += [hear] if hear else []
+        self._live.listeners += [follow] if follow else []
         self._starts += [start] if start else []
         self._chores += [chore] if chore else []
         self._stops += [stop] if stop else []

@@ -19,7 +19,6 @@ from dd_harness.base.jobs import Background, Jobs, LocalJobs
 from dd_harness.base.webhooks import Post, Sender
 from dd_harness.conductor.pauses import is_paused
 from dd_harness.conductor.recorder import REFERRED
-from dd_harness.conductor.run import Update
 from dd_harness.domain.profile import Profile
 from dd_harness.ledger import listing
 from dd_harness.ledger.feature_kinds import REVIEW_NOTICE
@@ -64,9 +63,9 @@ class Notices:
             await self._defer(None)
             await asyncio.sleep(min(max(self._warning_s / 4, 0.1), 60))
 
-    def hear(self, task_id: str, update: Update) -> None:
-        if isinstance(update, Record) and update.state == WAITING:
-            self._deferring.spawn(self._defer(update.id))
+    def hear(self, record: Record) -> None:
+        if record.state == WAITING:
+            self._deferring.spawn(self._defer(record.id))
 
     async def close(self) -> None:
         await self._deferring.close(GRACE_S)

@@ -144,7 +144,9 @@ class Opener:
         profile, owner = snapshot.profile, owner_of(self._store.keys, caller)
         kind = request.kind(has_parent=parent is not None, in_evaluation=bool(caller.evaluation))
         terms, is_guard = profile.terms_of(agent.name, request.tool_of), kind == "guard"
-        standing = Standing() if is_guard else await self._standing(profile, caller, agent, resume)
+        standing = (
+            Standing() if is_guard else await self._standing(profile, caller, owner, agent, resume)
+        )
         may_wait = (
             kind == "step" and parent and (not parent.parent or parent.case.standing.may_wait)
         )
@@ -224,6 +226,7 @@ class Opener:
                 timeout_s=timeout_s,
                 deadline=deadline,
                 slot=slot,
+                owner=owner,
                 parent=parent,
                 parent_id=parent.id if parent else resume.parent if resume else None,
                 tool_calls=parent.tool_calls if parent else {},
@@ -250,15 +253,17 @@ class Opener:
                 run.ended.set()
 
     async def _standing(
-        self, profile: Profile, caller: Principal, agent: Agent, resume: Record | None
+        self, profile: Profile, caller: Principal, owner: str, agent: Agent, resume: Record | None
     ) -> Standing:
-        until, owner = None, owner_of(self._store.keys, caller)
+        until = None
         if profile.denial_circuit.counts(caller, self._shared) and not resume:
             until = await Circuits(self._store).open_until(owner, agent.name)
         exceptions = await self._exceptions.standing(profile, caller, agent.name)
-        before = Standing.restored(resume.opening.get("standing", {})) if resume else Standing()
+        if resume is None:
+            return Standing(until, (), exceptions)
+        before = Standing.restored(resume.opening.get("standing", {}))
         for rule, name in before.exceptions.items():
-            if resume and await self._exceptions.spent_by(name, resume.id, profile):
+            if await self._exceptions.spent_by(name, resume.id, profile):
                 exceptions[rule] = name
         return Standing(until, (), exceptions, tool_calls=before.tool_calls)
 

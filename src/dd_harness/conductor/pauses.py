@@ -12,7 +12,7 @@ from functools import partial
 from dd_harness.base.errors import Refused
 from dd_harness.base.jobs import RETRY_S, Background, Jobs
 from dd_harness.conductor.recorder import PAUSE, Recorder
-from dd_harness.conductor.run import WITH_PARENT, Live, Update
+from dd_harness.conductor.run import WITH_PARENT, Live
 from dd_harness.domain.failure import Failure
 from dd_harness.ledger import kinds, listing
 from dd_harness.ledger.record import WAITING, WORKING, Record
@@ -53,12 +53,11 @@ class Pauses:
         self._open = False
         await self._waking.close(grace_s=1)
 
-    def hear(self, _: str, update: Update) -> None:
-        if isinstance(update, Record):
-            if update.kind == "step":
-                self.hand_to_parent(update)
-            if update.durable:
-                self._wake(update.id)
+    def hear(self, record: Record) -> None:
+        if record.kind == "step":
+            self.hand_to_parent(record)
+        if record.durable:
+            self._wake(record.id)
 
     def hand_to_parent(self, step: Record) -> Record:
         if step.parent:

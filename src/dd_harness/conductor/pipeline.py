@@ -55,7 +55,7 @@ class Effects(Protocol):
     async def ask_guards(self, stage: GuardStage, shown: Json) -> tuple[list[Json], Failure | None]:
         """Each guard's judgement, and whatever stopped the run meanwhile."""
 
-    async def call(self, hold_stream: bool) -> Reply | Failure:
+    async def call(self, holds_stream: Callable[[], bool]) -> Reply | Failure:
         """Ask the agent. A `Failure` means that it was not asked."""
 
     async def judge(self, pairs: Mapping[str, claims.Pair]) -> tuple[Judged, Failure | None]:
@@ -100,11 +100,14 @@ async def _apply_profile(
 
 async def _call(decision: Decision, effects: Effects) -> Reply | None:
     case = decision.case
-    shown = {"input": case.input, **({"parts": list(case.parts)} if case.parts else {})}
-    if decision.stop(await effects.reserve() or await _guard(decision, effects, "input", shown)):
+    if decision.stop(await effects.reserve()):
         return None
-    decision.stream_held = holds_stream(case)
-    reply = await effects.call(decision.stream_held)
+    if case.guards("input"):
+        shown = {"input": case.input, **({"parts": list(case.parts)} if case.parts else {})}
+        if decision.stop(await _guard(decision, effects, "input", shown)):
+            return None
+    decision.holds_stream = lambda: holds_stream(case)
+    reply = await effects.call(decision.holds_stream)
     if isinstance(reply, Failure):
         decision.stop(reply)
         return None
@@ -114,8 +117,6 @@ async def _call(decision: Decision, effects: Effects) -> Reply | None:
 async def _guard(
     decision: Decision, effects: Effects, stage: GuardStage, shown: Json
 ) -> Failure | None:
-    if not decision.case.guards(stage):
-        return None
     judgements, stopped = await effects.ask_guards(stage, shown)
     decision.judgements += judgements
     if stopped:

@@ -135,7 +135,7 @@ def body_of(run: Run, decision: Decision) -> Observed:
         body["released"] = "reply" if run.case.is_plain else "envelope"
     found = (reply.failure and reply.failure.found) or {}
     if run.case.is_plain and found.get("code") in _TYPED_ERRORS:
-        held = decision.stream_held
+        held = decision.holds_stream()
         body["agent_error"] = {"code": found["code"], "message": None if held else found["message"]}
     return body
 
@@ -199,7 +199,7 @@ class Recorder:
             return charge.refusal(conflict.name)
         if run.case.kind == "tool":
             run.tool_calls[run.case.agent_id] = run.case.terms.action_class
-        self._live.publish(run.place.task_id, run.began(), run)
+        self._live.announce_start(run)
         return None
 
     async def write(self, run: Run, draft: Draft, charge: budgets.Charge | None = None) -> None:
@@ -295,7 +295,7 @@ class Recorder:
         if run.parent and run.case.kind != "guard":
             run.parent.children[run.id] = envelope
         record = Record(run.entries)
-        if run.case.kind != "guard" and not run.case.principal.evaluation:
+        if decision.failure and run.case.kind != "guard" and not run.case.principal.evaluation:
             await self._count_denial(record, run.case.profile)
         return self.announce(run, record)
 
@@ -374,11 +374,11 @@ class Recorder:
         return facts | tallied | ({"tags": tags} if tags else {})
 
     def _first_facts(self, run: Run, place: Place, tags: list[str]) -> Json:
-        keys, principal = self.store.keys, run.case.principal
+        keys, principal = self.keys, run.case.principal
         project = [in_project(keys, run.request.project)] if run.request.project else []
         facts: FirstFacts = {
             "tenant": tenant_of(keys, principal),
-            "owner": owner_of(keys, principal),
+            "owner": run.owner,
             "app": owner_of(keys, principal.via) if principal.via else "",
             "evaluation": principal.evaluation or "",
             "agent": run.case.agent_id,

@@ -84,6 +84,8 @@ class Run:
     timeout_s: float
     deadline: float
     slot: Slot
+    owner: str
+    """The pseudonym of its principal."""
     parent: "Run | None" = None
     entries: list[Entry] = field(default_factory=list)
     shown: Output = field(default_factory=Output)
@@ -178,6 +180,8 @@ class Live:
         self.runs: dict[str, Run] = {}
         self.listeners: list[Callable[[str, Update], None]] = []
         """Told of every update, with its task's id. They must not block or raise."""
+        self.readers: list[Callable[[Record], None]] = []
+        """Likewise, but only of records."""
         self._watchers: dict[str, list[Watcher]] = {}
 
     def publish(self, task_id: str, update: Update, run: Run | None = None) -> None:
@@ -185,6 +189,13 @@ class Live:
             watcher(update)
         for listener in self.listeners:
             listener(task_id, update)
+        if isinstance(update, Record):
+            for reader in self.readers:
+                reader(update)
+
+    def announce_start(self, run: Run) -> None:
+        if run.watchers or self.listeners or run.place.task_id in self._watchers:
+            self.publish(run.place.task_id, run.began(), run)
 
     @contextmanager
     def watching(self, task_id: str, watcher: Watcher) -> Iterator[None]:

@@ -395,6 +395,11 @@ class Profile(Section):
         return rules
 
     @cached_property
+    def has_exceptions(self) -> bool:
+        """Whether any rule allows them."""
+        return any(rule.exceptions for rule in self.rules)
+
+    @cached_property
     def _covering(self) -> dict[tuple[Stage, str], tuple[Rule, ...]]:
         return {}
 

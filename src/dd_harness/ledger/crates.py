@@ -420,13 +420,13 @@ class CrateWriter:
         self._writing: asyncio.Task[None] | None = None
         self._background = Background()
 
-    def hear(self, task_id: str, update: object) -> None:
-        if not isinstance(update, Record) or update.entries[-1].kind != "result":
+    def hear(self, record: Record) -> None:
+        if record.entries[-1].kind != "result":
             return
         if len(self._queue) >= self._max_queued:
             self._skipped += 1
             return
-        self._queue.append(update if len(self._queue) < _HELD_WHOLE else update.id)
+        self._queue.append(record if len(self._queue) < _HELD_WHOLE else record.id)
         if self._building is None or self._building.done():
             self._building = self._background.spawn(self._build_all())
 

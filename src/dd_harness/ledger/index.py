@@ -157,6 +157,8 @@ class Index:
         """Those lately read, since every call asks for one."""
         self._remembered = 0
         """How many. Only the one index that writes can know that they still hold."""
+        self._head: tuple[Head, Location] | None = None
+        """Likewise, since every batch asks for it."""
         try:
             if setup:
                 self._db.executescript(setup)
@@ -194,6 +196,8 @@ class Index:
         self._db.close()
 
     def head(self) -> tuple[Head, Location]:
+        if self._head:
+            return self._head
         found = self._db.execute(
             "SELECT seq, hash, segment, offset, length FROM head JOIN entries USING (seq)"
         ).fetchone()
@@ -214,6 +218,7 @@ class Index:
 
     def forget(self) -> None:
         self._counters.clear()
+        self._head = None
         self._db.rollback()
 
     def _add(self, placed: list[tuple[AnyEntry, Location]]) -> None:
@@ -251,7 +256,8 @@ class Index:
             many(statement, map(itemgetter(1), alike))
         if tags:
             many("INSERT OR IGNORE INTO tags SELECT ?, position FROM runs WHERE id = ?", tags)
-        execute("REPLACE INTO head (rowid, seq, hash) VALUES (1, ?, ?)", placed[-1][0].head)
+        execute("REPLACE INTO head (rowid, seq, hash) VALUES (1, ?, ?)", head := placed[-1][0].head)
+        self._head = (head, placed[-1][1]) if self._remembered else None
 
     def _begin(self, entries: list[AnyEntry]) -> None:
         """Make the rows of runs from their first entries."""

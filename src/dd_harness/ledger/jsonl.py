@@ -297,7 +297,8 @@ class Batch:
         self.size += len(line)
         self.head = entry.head
         self._keys.update(draft.facts.get("keys", ()))
-        self._counts.update(draft.facts.get("counts"))
+        if counts := draft.facts.get("counts"):
+            self._counts.update(counts)
         return entry
 
 
@@ -595,6 +596,7 @@ class JsonlStore(LockedLedger):
     def _index_again(self) -> None:
         """A read that meets a disk error makes SQLite drop what the index had not yet saved."""
         try:
+            self._index.forget()
             dropped = max(0, self._head.seq - self._index.head()[0].seq)
             self._index.add(islice(self._unindexed(), dropped), save=False)
         except (OSError, sqlite3.Error, Damaged) as error:

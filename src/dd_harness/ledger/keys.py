@@ -164,15 +164,8 @@ class Keys:
     @cached_property
     def _pseudonym_of(self) -> Callable[[bytes], str]:
         """Every call asks for its caller's and its sources' several times over."""
-        keyed = hmac.new(self._pseudonym_key, digestmod="sha256")
-
-        @lru_cache(maxsize=1024)
-        def pseudonym(named: bytes) -> str:
-            mac = keyed.copy()
-            mac.update(named)
-            return mac.hexdigest()[:32]
-
-        return pseudonym
+        key = self._pseudonym_key
+        return lru_cache(1024)(lambda named: hmac.digest(key, named, "sha256")[:16].hex())
 
     def sign(self, claims: Json, typ: str) -> str:
         """A compact JWS. Ed25519 is deterministic: the same claims give the same token."""

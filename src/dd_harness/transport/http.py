@@ -56,7 +56,7 @@ class Site:
 
     async def caller(self, request: Request) -> Principal:
         principal = await self.identity.authenticate(bearer(request))
-        if request.scope.get("dd.remote"):  # see locality.py
+        if request.scope.get("dd.remote"):  # see local_access.py
             principal = replace(principal, remote=True)
         request.scope["dd.caller"] = principal
         await self.harness.snapshots.catch_up()  # roles come from the profile in force

@@ -11,7 +11,6 @@ import orjson
 
 from dd_harness.base import trace
 from dd_harness.base.clock import stamp
-from dd_harness.conductor.run import Update
 from dd_harness.ledger.record import ANSWERS, Record
 from dd_sdk.documents import Json
 
@@ -48,22 +47,22 @@ class Log(logging.Handler):
             self.handleError(record)
         self.flush()
 
-    def hear(self, task_id: str, update: Update) -> None:
+    def hear(self, record: Record) -> None:
         """A line for each envelope. It skips `logging`, which would cost several times as much."""
-        if not isinstance(update, Record) or update.entries[-1].kind not in ANSWERS:
+        if record.entries[-1].kind not in ANSWERS:
             return
-        opening, at = update.opening, update.entries[-1].at
+        opening, at = record.opening, record.entries[-1].at
         fields: dict[str, object] = {
             "time": at,
             "level": "info",
             "logger": "dd_harness.runs",
-            "message": f"run {update.status}",
-            "trace_id": update.trace_id,
-            "invocation_id": update.id,
-            "agent": update.agent_id,
-            "outcome": update.status,
+            "message": f"run {record.status}",
+            "trace_id": record.trace_id,
+            "invocation_id": record.id,
+            "agent": record.agent_id,
+            "outcome": record.status,
         }
-        for name, value in (("problem", update.problem), ("parent", update.parent)):
+        for name, value in (("problem", record.problem), ("parent", record.parent)):
             if value:
                 fields[name] = value
         if opening:

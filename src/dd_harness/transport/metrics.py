@@ -19,7 +19,6 @@ from prometheus_client.core import (
 
 from dd_harness.conductor.harness import Harness
 from dd_harness.conductor.recorder import REFERRED
-from dd_harness.conductor.run import Update
 from dd_harness.domain.usage import COUNTED, MODEL_SPANS, Usage
 from dd_harness.ledger.kinds import Opening
 from dd_harness.ledger.record import WAITING, Record
@@ -83,17 +82,15 @@ class Metrics:
         self._tallies: dict[str, _Tally] = defaultdict(_Tally)
         self._process = ProcessCollector(registry=None)
 
-    def hear(self, task_id: str, update: Update) -> None:
-        if not isinstance(update, Record) or update.entries[-1].kind != "result":
+    def hear(self, record: Record) -> None:
+        if record.entries[-1].kind != "result" or record.evaluation:
             return
-        if update.evaluation:
-            return
-        known = update.tenant in self._tallies or len(self._tallies) < MAX_TENANTS
-        tally, agent = self._tallies[update.tenant if known else ""], update.agent_id
-        tally.counts["dd_runs", agent, update.status or "", update.problem or ""] += 1
-        _time_steps(tally, agent, update.opening, update.spans)
+        known = record.tenant in self._tallies or len(self._tallies) < MAX_TENANTS
+        tally, agent = self._tallies[record.tenant if known else ""], record.agent_id
+        tally.counts["dd_runs", agent, record.status or "", record.problem or ""] += 1
+        _time_steps(tally, agent, record.opening, record.spans)
         # A held answer's model calls are in its referral, and again in an approved result.
-        for span in held["spans"] if (held := update.held) else update.spans:
+        for span in held["spans"] if (held := record.held) else record.spans:
             if span["name"] in MODEL_SPANS and span["origin"] == "witnessed":
                 _count_usage(tally, agent, span["attributes"])
 

@@ -24,7 +24,7 @@ from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, Trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from dd_harness.conductor.guards import decision_of
-from dd_harness.conductor.run import Live, Update
+from dd_harness.conductor.run import Live
 from dd_harness.ledger.kinds import REFERRAL, RESULT, RunFacts
 from dd_harness.ledger.record import ANSWERS, Record, answer_in, opening_in
 from dd_sdk.documents import Json
@@ -200,16 +200,16 @@ class Exporter:
         self._thread = threading.Thread(target=self._work, name="otlp", daemon=True)
         self._thread.start()
 
-    def hear(self, task_id: str, update: Update) -> None:
-        if not isinstance(update, Record) or update.entries[-1].kind not in ANSWERS:
+    def hear(self, record: Record) -> None:
+        if record.entries[-1].kind not in ANSWERS:
             return
         if len(self._waiting) >= MAX_WAITING_RUNS:
             if not self._overflowed:
                 log.warning("traces are being dropped: %d wait for export", MAX_WAITING_RUNS)
             self._overflowed = True
             return
-        traceparent = self._callers_traceparent(update)
-        self._waiting.extend((attempt, traceparent) for attempt in new_attempts(update))
+        traceparent = self._callers_traceparent(record)
+        self._waiting.extend((attempt, traceparent) for attempt in new_attempts(record))
         if len(self._waiting) == BATCH_RUNS:
             self._wake.set()
 

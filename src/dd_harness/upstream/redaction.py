@@ -107,6 +107,8 @@ class Pieces:
 
     def rest(self, *, broken: bool = False) -> list[Status | Chunk]:
         """All that waits. `broken`: the reply ended early, perhaps in the middle of a secret."""
+        if not self._secrets:
+            return []
         for tail in self._tails.values() if broken else ():
             _cut(tail, 0, len(_text(tail)))
         waiting, self._waiting, self._endings = self._waiting, [], []

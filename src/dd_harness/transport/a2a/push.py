@@ -298,7 +298,7 @@ class Notifier:
         self._following = Background()
         if hosts:
             self._delivery = Delivery(self._configs, harness.jobs, hosts)
-            harness.lifetime.attach(hear=self._hear, close=self._close)
+            harness.lifetime.attach(follow=self._hear, close=self._close)
 
     async def create(self, params: Json, visit: Visit) -> Json:
         task_id = (await self._which(params, visit))["taskId"]
