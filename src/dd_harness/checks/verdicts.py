@@ -144,7 +144,9 @@ def concluded(case: Case, answer: Answer, reading: Reading, judged: Judged | Non
         found = claims.judged(found, scores)
         about["model"] = {"name": judged["name"], "digest": judged["digest"]}
     known = {item.source_id: item.known for item in answer.evidence if item.content is not None}
-    items = [one.to_json() | {"retrieval": known.get(one.source_id or "")} for one in found]
+    items = [one.to_json() for one in found]
+    for item in items:
+        item["retrieval"] = known.get(item["source_id"])
     return Verdicts(items, about | {"counts": claims.counts(found)}, judged)
 
 

@@ -266,6 +266,8 @@ def _repeats(
             form: str | bytes = value if isinstance(value, str) else b""
             if path[-1] in _DOCUMENTS and isinstance(value, _NESTED):
                 form = orjson.dumps(value)
+                if len(form) < LARGE:
+                    continue
             if len(form) >= LARGE:
                 if form in held and top != "envelope":
                     found.append((path, *held[form]))

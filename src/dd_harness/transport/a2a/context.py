@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from starlette.requests import Request
 
+from dd_harness.base.cached import cached_property
 from dd_harness.base.errors import Refused
 from dd_harness.base.problems import PROBLEMS
 from dd_harness.conductor.grants import Grant
@@ -36,7 +37,7 @@ class Visit:
     def direct(self) -> bool:
         return self.agent is not None
 
-    @property
+    @cached_property
     def extensions(self) -> list[str]:
         """The URIs of the extensions that the caller asks for."""
         said = self.headers.get("a2a-extensions") or self.headers.get("x-a2a-extensions", "")
