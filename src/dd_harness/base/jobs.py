@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from queue import SimpleQueue
 from typing import Any, Generic, Protocol, TypeVar
 
 from dd_harness.base.errors import HarnessError, Refused
@@ -52,6 +54,31 @@ class Background:
         error = None if task.cancelled() else task.exception()
         if error and not isinstance(error, HarnessError):
             log.error("background work failed", exc_info=error)
+
+
+class Worker:
+    """A thread for work that every call waits for. An executor takes 0.1 ms longer each way."""
+
+    def __init__(self, name: str) -> None:
+        self._queue = SimpleQueue[tuple[asyncio.Future[None], Callable[[], None]] | None]()
+        threading.Thread(target=self._work, name=name, daemon=True).start()
+
+    def do(self, work: Callable[[], None]) -> asyncio.Future[None]:
+        """Whoever waits for it must not be cancelled."""
+        self._queue.put((done := asyncio.Future[None](), work))
+        return done
+
+    def close(self) -> None:
+        self._queue.put(None)
+
+    def _work(self) -> None:
+        for done, work in iter(self._queue.get, None):
+            try:
+                work()
+            except Exception as error:
+                done.get_loop().call_soon_threadsafe(done.set_exception, error)
+            else:
+                done.get_loop().call_soon_threadsafe(done.set_result, None)
 
 
 class Flight(Generic[T]):

@@ -9,7 +9,6 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from itertools import islice
 from pathlib import Path
@@ -18,7 +17,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from dd_harness.base.clock import stamp, uuid7
 from dd_harness.base.errors import ConfigError, HarnessError, Refused
 from dd_harness.base.files import PRIVATE, private_directory, replacing
-from dd_harness.base.jobs import Background, Grouped
+from dd_harness.base.jobs import Background, Grouped, Worker
 from dd_harness.base.room import aside
 from dd_harness.ledger import once, receipts, segments
 from dd_harness.ledger.entries import (
@@ -488,7 +487,7 @@ class JsonlStore(LockedLedger):
         self._damage: BaseException | None = None
         """Why the index may not be used until it is rebuilt."""
         self._next_probe = 0.0
-        self._writer = ThreadPoolExecutor(1, "ledger")
+        self._writer = Worker("ledger")
         """Its own, so that no other work in a thread keeps a call from the disk."""
         super()._open()
 
@@ -560,7 +559,7 @@ class JsonlStore(LockedLedger):
         self._closing.set()
         await self._background.finish()
         self._write_checkpoint(self._head, self._sign_checkpoint())
-        self._writer.shutdown()
+        self._writer.close()
         self._segments.close()
         self._index.close()
         self._lock.close()
@@ -706,9 +705,7 @@ class JsonlStore(LockedLedger):
     async def _write(self, batch: Batch, *, save: bool = False) -> None:
         if batch.placed:
             data = b"".join(batch.lines)
-            await asyncio.get_running_loop().run_in_executor(
-                self._writer, self._segments.write, batch.segment, batch.offset, data
-            )
+            await self._writer.do(lambda: self._segments.write(batch.segment, batch.offset, data))
             self._head, self._failed = batch.head, False
         if self._damage:  # adding to it could leave a gap that no start would notice
             return
