@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import threading
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from queue import SimpleQueue
@@ -105,8 +106,9 @@ class Flight(Generic[T]):
 Asked = TypeVar("Asked")
 Answer = TypeVar("Answer")
 
-MAX_TURNS = 8
-"""Of the event loop, for which a group stays open while callers keep coming."""
+QUIET_TURNS = 6
+"""Of the event loop, with no new caller, close a group. A call that has arrived needs so many."""
+MAX_OPEN_S = 0.02
 
 
 class Grouped(Generic[Asked, Answer]):
@@ -121,6 +123,7 @@ class Grouped(Generic[Asked, Answer]):
         self._serve = serve
         self._background = background
         self._at_most = at_most
+        self._had_company = False
         self._waiting: list[tuple[Asked, asyncio.Future[Answer]]] = []
         self._serving: asyncio.Task[None] | None = None
 
@@ -141,6 +144,7 @@ class Grouped(Generic[Asked, Answer]):
             await self._let_others_join()
             group = self._waiting[: self._at_most]
             del self._waiting[: len(group)]
+            self._had_company = len(group) > 1
             outcomes: Sequence[Answer | Exception]
             try:
                 outcomes = await self._serve([asked for asked, _ in group])
@@ -156,11 +160,11 @@ class Grouped(Generic[Asked, Answer]):
 
     async def _let_others_join(self) -> None:
         """Only for work that is ready, never on a timer. A large group costs less for each."""
-        for _ in range(MAX_TURNS):
+        quiet, until = 0, time.monotonic() + MAX_OPEN_S
+        while quiet < (QUIET_TURNS if self._had_company else 1) and time.monotonic() < until:
             before = len(self._waiting)
             await asyncio.sleep(0)
-            if len(self._waiting) == before:
-                return
+            quiet = quiet + 1 if len(self._waiting) == before else 0
 
 
 MAX_WAITING = 1024
