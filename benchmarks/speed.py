@@ -31,7 +31,7 @@ from peers import KINDS, SPDX, WORD
 HARNESS = [sys.executable, "-m", "dd_harness.cli"]
 HEADERS = {"Content-Type": "application/json", "A2A-Version": "1.0"}
 QUESTION = {"schema_class": "Question", "text": "Which licence suits open data?"}
-ROUNDS, CHUNKS = 3, 41
+ROUNDS, LONE, CHUNKS = 5, 25, 41
 COLUMNS = """| Agent | In front of it | CPU a call | Calls/s | Added p50 | Added p99 | Memory |
 |---|---|---|---|---|---|---|"""
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -166,7 +166,7 @@ def compare(agent, kind, ways, count, callers, text=QUESTION["text"]):
     Gives each one's CPU a call, in ms.
     """
     cpu, rate, alone = ({name: [] for name in ways} for _ in range(3))
-    direct, lone = [], max(count // 4, 2)
+    direct = []
     for _, url, headers in ways.values():
         send(url, kind, 2 * callers, callers, headers, text)
     for _ in range(ROUNDS):
@@ -174,8 +174,10 @@ def compare(agent, kind, ways, count, callers, text=QUESTION["text"]):
             before = server.settled_cpu_s()
             rate[name].append(count / send(url, kind, count, callers, headers, text)[1])
             cpu[name].append((server.settled_cpu_s() - before) / count * 1000)
-            alone[name] += send(url, kind, lone, 1, headers, text)[0]
-        direct += send(address(agent, kind, False), kind, lone, 1, (), text)[0]
+    for _ in range(max(count // LONE, 1)):  # each block's first call also connects
+        for name, (_, url, headers) in ways.items():
+            alone[name] += send(url, kind, LONE + 1, 1, headers, text)[0][1:]
+        direct += send(address(agent, kind, False), kind, LONE + 1, 1, (), text)[0][1:]
     for name, (server, *_) in ways.items():
         both = zip(percentiles(alone[name]), percentiles(direct), strict=True)
         p50, p99 = (through - straight for through, straight in both)
