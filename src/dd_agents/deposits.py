@@ -72,7 +72,7 @@ def depositor(deposit: Deposit, run: Run) -> Answer:
     }
     _store(_archive() / deposit_id, bag)
     done = Deposited(deposit_id=deposit_id, sha256=sums, grounded_on=[run.cite_input()])
-    return Answer(done, f"Deposited as {deposit_id}.")
+    return Answer(done, "Deposited.")
 
 
 @agent("withdrawer", grounding_mode="none", action_class="delete", emits=(Withdrawn,))

@@ -102,6 +102,7 @@ async def test_a_deposit_is_one_valid_bag_until_it_is_withdrawn(ask, tmp_path):
     for _ in range(2):
         done = await ask("depositor", "Deposit", title="Two\nlines", files={"a.csv": "é,1\r\n"})
         assert done.outcome.status == "succeeded"
+    assert done.model_dump(mode="json")["checks"]["claims"] == []  # no evidence has its new id
     (folder,) = (tmp_path / "deposits").iterdir()
     assert folder.name == done.payload["deposit_id"]
     assert bagit.Bag(str(folder)).is_valid()
