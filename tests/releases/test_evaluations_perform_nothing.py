@@ -60,6 +60,21 @@ async def test_the_class_in_force_decides_on_every_road(tmp_path, road, now, cal
         assert ("'deposit', is not in evaluable_actions" in str(result.admission)) == (not calls)
 
 
+@pytest.mark.parametrize("road", ["case", "step"])
+@pytest.mark.parametrize("now", ["deny", "refer", "approve"])
+async def test_scoring_a_draft_as_if_approved_lifts_nothing_in_force(tmp_path, road, now):
+    actor = ScriptedAgent("actor", "Done.")
+    step = {"id": "act", "agent": "actor", "input": {"message_text": "'Do it.'"}}
+    gated, agents = {"actions_requiring_approval": ["read"]}, {"actor": "read", "flow": "advise"}
+    stop = {"id": "r", "when": "true", "then": now, "reason": "No.", "agents": ["actor"]}
+    live = PERMISSIVE | {"agents": agents} | (gated if now == "approve" else {"rules": [stop]})
+    request = job() if road == "step" else say("x", "actor")
+    async with make_conductor(tmp_path, actor, flow(step), profile=live) as conductor:
+        report = await measure(conductor, request, SUCCEEDS, rules=[], **gated)
+    assert not actor.calls
+    assert "the profile in force" in report.cases[0].candidate.admission.unperformed
+
+
 async def test_the_decision_is_scored_and_every_report_shows_it(tmp_path, capsys):
     actor = ScriptedAgent("actor", "Withdrawn.")
     expected = SUCCEEDS, {"problem": "policy-denied"}, {"payload": {"message_text": "Withdrawn."}}

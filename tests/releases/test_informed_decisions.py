@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 from support.issuer import issuer
-from support.releasing import Releasing, atlas, records
+from support.releasing import Releasing, atlas, cases, question, records
 
 from dd_harness.testing import ScriptedAgent
 
@@ -150,6 +150,32 @@ async def test_a_release_may_ask_for_approval_and_others_may_follow_it(people, d
     later = await people.release(**edited(**gated, rules=[RULE]))
     [note] = (await people.do("pat", f"/releases/{later}"))["measured"]["notes"]
     assert note == "default: 2 not measured, as what is in force needs approval for the call"
+
+
+async def test_a_case_that_expects_nothing_never_counts_towards_the_minimum(people, deployment):
+    await reloaded(people, actions_requiring_approval=["deposit", "advise"])
+    expected = {"waits": {"outcome": "referred"}, "idle": {}}
+    listed = [{"id": name, "input": question(name), "expect": e} for name, e in expected.items()]
+    deployment.write("cases.yaml", {"agent": "atlas", "cases": listed})
+    evaluated = await people.evaluate(await people.propose())
+    assert evaluated["reasons"] == ["the scenario 'default' has 1 measured cases, and needs 2"]
+    assert evaluated["notes"] == []
+
+
+async def test_a_release_may_follow_one_that_asks_for_approval_of_a_step(tmp_path, provider):
+    profile = {"agents": {"atlas": "advise", "flow": "read"}}
+    deployment = Releasing(tmp_path, provider, profile=profile, workflows="flows")
+    steps = [{"id": "a", "agent": "atlas", "input": {"text": "input.text"}}]
+    flow = {"name": "flow", "action_class": "read", "accepts": "Question", "steps": steps}
+    (tmp_path / "flows").mkdir()
+    deployment.write("flows/flow.yaml", flow | {"output": {"capital": "steps.a.payload.capital"}})
+    deployment.write("cases.yaml", cases() | {"agent": "flow", "blind": True})
+    async with deployment.running(atlas) as people:
+        deployment.edit("profile.yaml", actions_requiring_approval=["advise"])
+        await people.release()
+        deployment.edit("profile.yaml", rules=[RULE])
+        evaluated = await people.evaluate(await people.propose())
+    assert evaluated["reasons"] == [] and "2 not measured" in evaluated["notes"][0]
 
 
 async def test_a_draft_answers_only_for_what_it_decides_otherwise_than_the_profile_in_force(people):

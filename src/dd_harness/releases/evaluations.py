@@ -113,12 +113,12 @@ async def is_over(store: Reader, name: str) -> bool:
 
 async def find(store: Reader, viewer: Principal, name: str, lives: Lives = None) -> Report:
     """One evaluation of the viewer's tenant, as they may see it."""
-    return (await _whole(store, viewer, name, lives)).seen_by(viewer)
+    return (await whole(store, viewer, name, lives)).seen_by(viewer)
 
 
 async def case_passed(store: Reader, viewer: Principal, name: str, case: str) -> bool | None:
     """`None` where the evaluation did not run a case of that id."""
-    cases = (await _whole(store, viewer, name)).cases or ()
+    cases = (await whole(store, viewer, name)).cases or ()
     return next((one.candidate.verdict == "PASSED" for one in cases if one.id == case), None)
 
 
@@ -126,7 +126,7 @@ async def compare(
     store: Reader, viewer: Principal, before: str, after: str, lives: Lives = None
 ) -> Report:
     """Two evaluations of one dataset, the first as the baseline of the second."""
-    both = await _whole(store, viewer, before, lives), await _whole(store, viewer, after, lives)
+    both = await whole(store, viewer, before, lives), await whole(store, viewer, after, lives)
     return side_by_side(*both).seen_by(viewer)
 
 
@@ -147,12 +147,13 @@ async def reports(
     if before and before not in names:
         raise Refused("invalid-params", "cursor is not the `next` of a page")
     for name in reversed(names[: names.index(before)] if before else names):
-        yield await _whole(store, viewer, name, lives, cases=False)
+        yield await whole(store, viewer, name, lives, cases=False)
 
 
-async def _whole(
+async def whole(
     store: Reader, viewer: Principal, name: str, lives: Lives = None, cases: bool = True
 ) -> Report:
+    """Also with the cases of a blind dataset, so it is not for showing."""
     running = name in running_here  # asked first: it may end while the entries are read
     start = await _start(store, viewer, name)
     end = await ending(store, name)

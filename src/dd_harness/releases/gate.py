@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from difflib import get_close_matches
 
 from pydantic import ValidationError
@@ -19,7 +19,8 @@ from dd_harness.releases.cases import Dataset, load_dataset
 from dd_harness.releases.differences import action_classes
 from dd_harness.releases.feedback import SCENARIO, verified_cases, why_left_out
 from dd_harness.releases.history import Trial
-from dd_harness.releases.report import NOTHING_MEASURED, Report
+from dd_harness.releases.report import NOTHING_MEASURED, CaseResult, Report
+from dd_harness.releases.safeguards import NEEDS_APPROVAL
 from dd_harness.settings import Settings
 
 
@@ -57,22 +58,21 @@ async def required(
     return whole.model_copy(update={"min_pass_rates": rates}), left_out
 
 
-def excused(
-    report: Report, dataset: Dataset, live: Profile, evaluable: Collection[str]
-) -> Counter[str]:
-    """By scenario, the cases that went unmeasured only since their calls now need approval.
+def excused(cases: Iterable[CaseResult], dataset: Dataset) -> Counter[str]:
+    """By scenario, the cases that went unmeasured only since a call of theirs now needs approval.
 
     If they counted as missing, no release could follow the one that asked for that approval.
     """
-    gated = {*evaluable} & {*live.actions_requiring_approval}
-    agents = {name for name, terms in live.agents.items() if terms.action_class in gated}
-    waiting = Counter(
+    expecting = {case.id for case in dataset.cases if not case.expect.is_empty}
+    return Counter(
         case.scenario
-        for case in dataset.cases
-        if (case.agent or dataset.agent) in agents and not case.expect.is_empty
+        for case in cases
+        if case.id in expecting
+        and case.scenario != SCENARIO
+        and case.candidate.verdict == "NOT_MEASURED"
+        and (admission := case.candidate.admission)
+        and (admission.unperformed or "").endswith(NEEDS_APPROVAL)
     )
-    rows = report.scenarios.items()
-    return waiting & Counter({n: row.candidate.not_measured for n, row in rows if n != SCENARIO})
 
 
 def counted(report: Report, excused: Counter[str]) -> dict[str, int]:

@@ -37,7 +37,7 @@ from dd_harness.ledger.feature_kinds import (
 )
 from dd_harness.ledger.manifests import FrozenCard, Manifest
 from dd_harness.ledger.store import Conflict
-from dd_harness.releases import gate, history
+from dd_harness.releases import evaluations, gate, history
 from dd_harness.releases.differences import Account, account
 from dd_harness.releases.feedback import SCENARIO
 from dd_harness.releases.history import Change, Measured, Release
@@ -198,7 +198,8 @@ class Publisher:
                 evaluable=self._settings.evaluable_actions,
             )
             now, evaluable = Profile.model_validate(live.profile), self._settings.evaluable_actions
-            excused = gate.excused(report, dataset, now, evaluable)
+            cases = (await evaluations.whole(self._store, caller, report.id)).cases
+            excused = gate.excused(cases or (), dataset)
             reasons = gate.reasons(report, excused, self._settings.release_min_cases)
             cards = (await snapshot.cards()).values()
             declared = [c.spec.action_class for c in cards if isinstance(c, Card) and c.spec]

@@ -16,6 +16,9 @@ from dd_harness.domain.profile import ACTIONS, MAX_GUARDS, MAX_REGIONS, Policy, 
 from dd_harness.sources.library import Sources
 from dd_sdk.documents import Json
 
+NEEDS_APPROVAL = "the profile in force needs a steward's approval for its action class"
+"""Why a call is not performed, where nothing else is in its way."""
+
 
 def safeguarded(
     subject: Snapshot, live: Callable[[], Snapshot], caller: Principal, evaluable: Sequence[str]
@@ -40,10 +43,13 @@ def safeguarded(
 
 def as_if_approved(case: Case) -> Case:
     """A case or a step that would wait only for its action class is admitted."""
-    stop = None if case.kind == "tool" else admit_request(case).stop
-    if isinstance(stop, Referral) and stop.grounds == (f"action:{case.terms.action_class}",):
+    if case.kind != "tool" and _only_for_its_class(case, admit_request(case).stop):
         return replace(case, standing=replace(case.standing, approved=("request",)))
     return case
+
+
+def _only_for_its_class(case: Case, stop: Failure | Referral | None) -> bool:
+    return isinstance(stop, Referral) and stop.grounds == (f"action:{case.terms.action_class}",)
 
 
 def why_not_performed(case: Case, live: Profile, evaluable: Sequence[str]) -> str | None:
@@ -61,12 +67,12 @@ def why_not_performed(case: Case, live: Profile, evaluable: Sequence[str]) -> st
     stop = admit_request(as_now).stop
     if isinstance(stop, Failure):
         return f"the profile in force denies it: {stop.detail}"
-    if stop:
+    if stop and not _only_for_its_class(as_now, stop):
         return f"the profile in force refers it: {stop.reason}"
     for action in (as_now.terms.action_class, case.terms.action_class):
         if action not in evaluable and not (as_now.kind == "guard" and action == "guard"):
             return f"the action class of {name!r}, {action!r}, is not in evaluable_actions"
-    return None
+    return NEEDS_APPROVAL if stop else None
 
 
 def _with_controls_of(new: Profile, now: Profile) -> Profile:
