@@ -9,8 +9,9 @@ from starlette.responses import JSONResponse
 from support import wire_agent
 from support.accounts import account, ask, say, the_input
 from support.doubles import serving
+from support.parts import make_conductor
 from support.sdk_agent import SdkAgent
-from support.stewards import office, rule
+from support.stewards import SAM, Office, office, rule
 from support.wire_agent import error, governed, status, stream, task, until
 
 from dd_harness.domain import a2a
@@ -146,6 +147,27 @@ async def test_a_delegated_task_is_followed_under_its_parent_s_rules(tmp_path, w
         record = await ended(staff, child)
     assert (record.previous, record.problem) == (child, problem)
     assert record.reply["artifacts"][0]["parts"] == [{"text": said}]
+    assert len(sent(wire)) == 1
+
+
+@pytest.mark.parametrize("called", ["wire", "flow"])
+async def test_an_approved_call_or_step_is_followed_with_no_second_review(tmp_path, wire, called):
+    now, remote = asks_to_sign_in(wire), RemoteAgent(AgentEntry(name="wire", url=wire.url))
+    steps = [{"id": "a", "agent": "wire", "input": {"message_text": "'hello'"}}]
+    flow = {"name": "flow", "accepts": "Message", "steps": steps, "output": {"done": "true"}}
+    (tmp_path / "flow.yaml").write_text(json.dumps(flow))
+    profile = {"profile_id": "test", "version": 1, "agents": {"wire": "deposit", "flow": "advise"}}
+    profile["actions_requiring_approval"] = ["deposit"]
+    files = {"profile": profile, "workflows": tmp_path}
+    async with make_conductor(tmp_path / "runs", remote, **files) as conductor:
+        staff = Office(conductor)
+        run = await staff.call(say("hello", called))
+        if called == "flow":
+            run = await conductor.read(run.document["awaits"][0], SAM)
+        assert (await staff.decide(run)).state == "auth-required"
+        now[0] = task("Done.")
+        record = await ended(staff, run.task_id)
+    assert (record.previous, record.state) == (run.id, "completed")
     assert len(sent(wire)) == 1
 
 

@@ -390,6 +390,7 @@ class Replayer:
             lineage=tuple(opening.get("lineage", ())),
             kind=kind,
             tool_of=request.tool_of,
+            follows=request.follows,
             is_workflow=bool(attempt.ending and "workflow" in attempt.ending["envelope"]),
             sources=pinned.of_tenant(principal.tenant).only(terms.sources if terms else None),
             answers_outward=bool(profile.privacy.external) and await self._answers_outward(opening),

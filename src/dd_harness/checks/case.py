@@ -75,6 +75,8 @@ class Case:
     """Its statement is then the harness's own account of the steps."""
     keyed_input_hash: str | None = None
     """Stands for the input's hash where the ledger keeps less than the input."""
+    follows: bool = False
+    """The agent went on after `auth-required`. It is sent nothing, so no request needs approval."""
 
     def __post_init__(self) -> None:
         self.spec: Spec | None = self.card.spec if isinstance(self.card, Card) else None

@@ -188,7 +188,7 @@ def _refer(
 ) -> Referral | Failure | None:
     if ruling.referral:
         grounds = {f"rule:{ruling.referral.id}": ruling.referral.reason, **grounds}
-    if not grounds or stage in case.standing.approved:
+    if not grounds or stage in case.standing.approved or (case.follows and stage == "request"):
         return None
     reason, acted = " ".join(grounds.values()), stage == "result"
     if case.kind == "tool" and acted:  # the agent cannot wait for it

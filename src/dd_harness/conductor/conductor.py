@@ -118,10 +118,10 @@ class Conductor:
 
         Of a run that ended in `auth-required`, take what its agent has said since.
         """
-        if record.kind == "step":
+        goes_on = record.state == "auth-required"
+        if record.kind == "step" and not goes_on:
             return self._pauses.hand_to_parent(record)
         await self._snapshots.catch_up()
-        goes_on = record.state == "auth-required"
         work = self._followed(record) if goes_on else self._resumed(record, None)
         return await asyncio.shield(self._lifetime.runs.spawn(work))
 

@@ -196,6 +196,7 @@ class Opener:
                 lineage=(*parent.case.lineage, parent.case.agent_id) if parent else where.lineage,
                 kind=kind,
                 tool_of=request.tool_of,
+                follows=request.follows,
                 is_workflow=is_durable(agent),
                 sources=snapshot.sources.of_tenant(caller.tenant).only(
                     terms.sources if terms else None
