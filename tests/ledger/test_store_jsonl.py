@@ -5,6 +5,7 @@ import errno
 import os
 import shutil
 import sqlite3
+import threading
 from functools import partial
 
 import pytest
@@ -276,3 +277,10 @@ async def test_a_reader_has_all_that_was_answered_before_it_opened(tmp_path, sav
         # On the store's own loop, the reader keeps it from saving.
         async with closing(await asyncio.to_thread(opening) if saves else opening()) as reader:
             assert await reader.count(Query()) == 60
+
+
+async def test_a_store_that_cannot_open_leaves_no_thread(store, tmp_path):
+    before = set(threading.enumerate())
+    with pytest.raises(Locked):
+        store_on(tmp_path)
+    assert set(threading.enumerate()) <= before

@@ -6,6 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -65,7 +66,7 @@ class Worker:
         threading.Thread(target=self._work, name=name, daemon=True).start()
 
     def do(self, work: Callable[[], None]) -> asyncio.Future[None]:
-        """Whoever waits for it must not be cancelled."""
+        """It is done even if its waiter gives up."""
         self._queue.put((done := asyncio.Future[None](), work))
         return done
 
@@ -74,12 +75,23 @@ class Worker:
 
     def _work(self) -> None:
         for done, work in iter(self._queue.get, None):
+            failure = None
             try:
                 work()
             except Exception as error:
-                done.get_loop().call_soon_threadsafe(done.set_exception, error)
-            else:
-                done.get_loop().call_soon_threadsafe(done.set_result, None)
+                failure = error
+            with suppress(RuntimeError):  # the loop has ended
+                done.get_loop().call_soon_threadsafe(_settle, done, failure)
+            del done, work, failure  # they hold words that may be erased before the next work
+
+
+def _settle(waited: asyncio.Future[T], outcome: T | Exception) -> None:
+    if waited.done():  # its waiter gave up
+        return
+    if isinstance(outcome, Exception):
+        waited.set_exception(outcome)
+    else:
+        waited.set_result(outcome)
 
 
 class Flight(Generic[T]):
@@ -127,10 +139,6 @@ class Grouped(Generic[Asked, Answer]):
         self._waiting: list[tuple[Asked, asyncio.Future[Answer]]] = []
         self._serving: asyncio.Task[None] | None = None
 
-    def __len__(self) -> int:
-        """How many wait for a later group."""
-        return len(self._waiting)
-
     def ask(self, asked: Asked) -> asyncio.Future[Answer]:
         """A caller that gives up is served all the same."""
         answer: asyncio.Future[Answer] = asyncio.Future()
@@ -151,12 +159,7 @@ class Grouped(Generic[Asked, Answer]):
             except Exception as error:
                 outcomes = [error] * len(group)
             for (_, answer), outcome in zip(group, outcomes, strict=True):
-                if answer.cancelled():
-                    continue
-                if isinstance(outcome, Exception):
-                    answer.set_exception(outcome)
-                else:
-                    answer.set_result(outcome)
+                _settle(answer, outcome)
 
     async def _let_others_join(self) -> None:
         """Only for work that is ready, never on a timer. A large group costs less for each."""

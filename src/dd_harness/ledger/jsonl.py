@@ -487,9 +487,9 @@ class JsonlStore(LockedLedger):
         self._damage: BaseException | None = None
         """Why the index may not be used until it is rebuilt."""
         self._next_probe = 0.0
+        super()._open()
         self._writer = Worker("ledger")
         """Its own, so that no other work in a thread keeps a call from the disk."""
-        super()._open()
 
     async def append(
         self, draft: Draft, *, expect: int | None = None, reserve: Mapping[str, int] | None = None
