@@ -1,5 +1,6 @@
 """An answer is split into claims, and each is compared with one record at a time."""
 
+import gc
 import json
 
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 
 from dd_harness.checks import claims
 from dd_harness.checks.claims import Text
+from dd_harness.checks.passages import Item, Records
 from dd_harness.domain.evidence import Evidence
 
 ZENODO = {"id": "r3d100010468", "name": "Zenodo", "doi": "https://doi.org/10.17616/R3QP53"}
@@ -333,3 +335,23 @@ def test_any_answer_and_any_evidence_give_claims_in_order(answer, content):
         assert end <= claim.start < claim.end
         assert answer[claim.start : claim.end] == claim.text
         end = claim.end
+
+
+def test_a_table_keeps_a_few_objects_a_row_and_any_row_is_found():
+    """The garbage collector stops every call while it goes through them."""
+    rows = [
+        {"id": f"s{n}", "site": f"site {n}", "depth": n * 8.5, "ok": True} for n in range(1, 4001)
+    ]
+    gc.collect()
+    before = len(gc.get_objects())
+    table = Records(Item("table", None, {"rows": rows}).records)
+    assert table.nearest("One has a depth of 33991.5.").ids == ("s3999",)
+    gc.collect()
+    assert len(gc.get_objects()) - before < 3 * len(rows)
+
+
+def test_a_rounded_number_is_found_among_many():
+    readings = {"id": "r", "readings": [n * 100 + 0.25 for n in range(12_000)]}
+    said = " ".join(f"One reading is {n}." for n in (*range(100, 1_200_000, 50_000), 150))
+    verdicts = [claim.verdict for claim in checked(said, readings)]
+    assert verdicts == ["unchecked"] * 24 + ["unsupported"]

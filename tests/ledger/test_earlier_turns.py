@@ -9,7 +9,9 @@ from support.processes import Deployment
 from support.wire_agent import governed
 
 from dd_harness import Request, Settings
-from dd_harness.ledger import once
+from dd_harness.base import cached
+from dd_harness.checks import passages
+from dd_harness.ledger import crates, keys, once
 from dd_harness.ledger.erasure import Erasure, erase
 from dd_harness.testing import TEST_PRINCIPAL
 
@@ -44,6 +46,17 @@ async def test_an_erasure_takes_a_task_s_words_out_of_memory(tmp_path, wire):
         wanted = Erasure(run=last.id, reason="Asked")
         assert (await erase(site.conductor.parts.store, None, wanted, TEST_PRINCIPAL)).erased == 2
         assert "my private words" not in repr(once._REMEMBERED)
+
+
+async def test_an_erasure_takes_the_ids_and_words_out_of_every_cache(tmp_path, wire):
+    async with governed(tmp_path, wire.url) as site:
+        wire.replies = [wire_agent.task()]
+        run, store = await site.view(), site.conductor.parts.store
+        words = cached.until_erasure(8)(str.upper)
+        words("my private words")
+        await erase(store, None, Erasure(run=run.id, reason="Asked"), TEST_PRINCIPAL)
+        caches = words, passages._stem, passages._label, passages._pinned, crates._local
+        assert [one.cache_info().currsize for one in (*caches, keys._pseudonym)] == [0] * 6
 
 
 @pytest.mark.full

@@ -58,7 +58,7 @@ def harness(provider, tmp_path_factory):
     terms |= {"keyed": {"models": ["chat"]}, "second": {"models": ["native"]}}
     keyed = {"keyed": {"url": provider.url, "key": {"env": "AGENT_KEY"}}}
     models, folder = {"system": RULES, "targets": targets}, tmp_path_factory.mktemp("routes")
-    policy = {"privacy": {"external": "redact"}}
+    policy = {"privacy": {"external": "redact"}, "roles": {"admin": ["urn:test:researcher"]}}
     with Holding.serving(
         folder,
         models,
@@ -239,6 +239,21 @@ def test_a_later_turn_may_name_a_response_of_its_own_conversation(harness, provi
             second.client.responses.create(model="native", **way)
     sent = [[item.get("id") or item["content"] for item in b["input"]] for b in provider.bodies]
     assert sent == [["mine"], ["mine", "m1", "more"], ["m1", "hi"]]
+
+
+def test_an_erasure_takes_the_responses_of_its_own_conversation_and_no_others(harness, provider):
+    provider.script(response())
+    for context in ("stays", "goes"):
+        with harness.grant(context=context) as first:
+            first.client.responses.create(model="native", input=f"what {context}")
+    wanted = {"run": first.envelope["invocation_id"], "reason": "Asked"}
+    assert harness.http.post(f"{harness.url}/admin/erase", json=wanted).json()["erased"] == 1
+    more = {"model": "native", "input": "more", "previous_response_id": "resp_1"}
+    with harness.grant(context="goes") as run, pytest.raises(openai.BadRequestError):
+        run.client.responses.create(**more)
+    with harness.grant(context="stays") as run:
+        run.client.responses.create(**more)
+    assert provider.bodies[-1]["input"][0]["content"] == "what stays"
 
 
 def test_embeddings_are_counted_priced_and_may_be_large(harness, provider):

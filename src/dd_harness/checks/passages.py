@@ -6,14 +6,14 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import lru_cache
+from dataclasses import dataclass, replace
 from itertools import islice, pairwise
+from operator import is_
 from typing import Any
 
 import orjson
 
-from dd_harness.base.cached import cached_property
+from dd_harness.base.cached import cached_property, until_erasure
 from dd_harness.checks.sentences import spans
 from dd_harness.checks.terms import Known, terms_in
 from dd_harness.domain.evidence import Evidence
@@ -24,6 +24,8 @@ _WHOLE_WORDS = 70
 """A record this short is shown whole."""
 _MAX_HOLDERS = 50
 """Of the lines or records that have a word, only so many are looked at."""
+_MAX_READ = 500
+"""Of more records, only those that a sentence is tied to stay as they were read."""
 _MAX_DEPTH = 32
 _SUBJECT = "\0"
 _REMEMBERED, _REMEMBERED_BYTES = 256, 4096
@@ -64,7 +66,7 @@ _DOI_PREFIX = re.compile(r"^(?:(?:dx\.)?doi\.org/|doi:)")
 _CLOCK = re.compile(r"(?<![\d:])([01]?\d|2[0-3]):([0-5]?\d)(?::00)?(?![\d:])(-(?=\d+:))?")
 
 
-@lru_cache(maxsize=2**14)
+@until_erasure(2**14)
 def _stem(word: str) -> str:
     return word.removesuffix(".0") if word[0].isdigit() else _ENDING.sub("", word)[:6]
 
@@ -97,8 +99,8 @@ class Record:
 
     source_id: str
     content: Any
-    names: list[str] = field(default_factory=list)
-    ids: list[str] = field(default_factory=list)
+    names: tuple[str, ...] = ()
+    ids: tuple[str, ...] = ()
 
     @cached_property
     def lines(self) -> list[str]:
@@ -288,7 +290,7 @@ class Item:
         return Known({*names, *_texts_of(self._content)}, _sizes_of(self._content))
 
 
-@lru_cache(maxsize=_REMEMBERED)
+@until_erasure(_REMEMBERED)
 def _pinned(source_id: str, snapshot_ref: str | None, content: bytes) -> Item:
     return Item(source_id, snapshot_ref, _unpacked(orjson.loads(content), 0))
 
@@ -316,19 +318,21 @@ def _without_citations(payload: Any) -> Any:
 
 
 def _unpacked(value: Any, depth: int) -> Any:
-    """Tools often give JSON as text, inside an MCP content block."""
+    """Tools often give JSON as text, inside an MCP content block. The rest is not copied."""
     if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):
         with suppress(ValueError, RecursionError):
             value = _documents(value.strip())
     if depth > _MAX_DEPTH:
         return None
     if isinstance(value, list):
-        return [_unpacked(item, depth + 1) for item in value]
+        items = [_unpacked(item, depth + 1) for item in value]
+        return value if all(map(is_, items, value)) else items
     if not isinstance(value, dict):
         return value
     if value.get("type") == "text" and "text" in value:
         return _unpacked(value["text"], depth + 1)
-    return {key: _unpacked(item, depth + 1) for key, item in value.items()}
+    members = {key: _unpacked(item, depth + 1) for key, item in value.items()}
+    return value if all(map(is_, members.values(), value.values())) else members
 
 
 def _documents(text: str) -> Any:
@@ -371,11 +375,12 @@ def _records_in(source_id: str, content: Any) -> Iterator[Record]:
     else:
         record = Record(source_id, content, _values(content, _NAME_KEY), _values(content, _ID_KEY))
         if record.is_text:  # its title is a topic, which other texts may speak of too
-            record.names = []
+            record.names = ()
         wrapped = {key: value for key, value in content.items() if _wraps(key, value, record)}
         for value in wrapped.values():
             yield from _records_in(source_id, value)
-        record.content = {key: value for key, value in content.items() if key not in wrapped}
+        if wrapped:
+            record.content = {key: value for key, value in content.items() if key not in wrapped}
         if record.content:
             yield record
 
@@ -399,16 +404,17 @@ def _is_table(value: Any) -> bool:
     return isinstance(value, list) and any(isinstance(item, dict | list) for item in value)
 
 
-def _values(content: dict[str, Any], keys: re.Pattern[str]) -> list[str]:
+def _values(content: dict[str, Any], keys: re.Pattern[str]) -> tuple[str, ...]:
     found = [
         (" " in _label(key), str(value).strip())
         for key, value in content.items()
         if type(value) in (str, int) and keys.fullmatch(_label(key).lower())
     ]
-    return [value for _, value in sorted(found, key=lambda one: one[0]) if 0 < len(value) <= 200]
+    found.sort(key=lambda one: one[0])
+    return tuple(value for _, value in found if 0 < len(value) <= 200)
 
 
-@lru_cache(maxsize=2**12)
+@until_erasure(2**12)
 def _label(key: str) -> str:
     words = _HUMP.sub(" ", key[:200]).split()
     return " ".join(word.lower() if word.istitle() and len(words) > 1 else word for word in words)
@@ -490,23 +496,33 @@ class Naming:
 
 
 class Records:
-    """All the records of a run."""
+    """All the records of a run.
+
+    A table has many, and the garbage collector stops all calls while it goes through their objects.
+    It passes over tuples and dicts of plain values, so the indexes hold places in `all`.
+    """
 
     def __init__(self, records: Iterable[Record]) -> None:
         # A tool may give its result twice, as text and as data.
         self.all = list({(one.source_id, repr(one.content)): one for one in records}.values())
-        self._named: dict[tuple[str, ...], dict[Record, bool]] = defaultdict(dict)
-        self._lengths: dict[str, set[int]] = defaultdict(set)
+        self._named: dict[tuple[str, ...], dict[int, bool]] = defaultdict(dict)
+        self._lengths: dict[str, tuple[int, ...]] = {}
+        """Of the names that begin with a token."""
         self._lower: set[str] = set()
         self._of: dict[str, list[Record]] = defaultdict(list)
-        for record in self.all:
-            self._of[record.source_id].append(record)
-            for name, tokens, by_id in record.called:
+        for at, read in self._reading():
+            self._of[read.source_id].append(self.all[at])
+            for name, tokens, by_id in read.called:
                 if len(self._named[tokens]) < _MAX_HOLDERS:
-                    self._named[tokens].setdefault(record, by_id)
-                self._lengths[tokens[0]].add(len(tokens))
+                    self._named[tokens].setdefault(at, by_id)
+                if len(tokens) not in (lengths := self._lengths.get(tokens[0], ())):
+                    self._lengths[tokens[0]] = *lengths, len(tokens)
                 if name.islower():
                     self._lower.add(name)
+
+    def _reading(self) -> Iterable[tuple[int, Record]]:
+        """Among many, each is a copy, so that its lines and words soon go."""
+        return enumerate(map(replace, self.all) if len(self.all) > _MAX_READ else self.all)
 
     def of(self, source_ids: Iterable[str]) -> list[Record]:
         """The records of these items; or none, if they are too many to narrow a search."""
@@ -532,18 +548,19 @@ class Records:
                 if named and not (ordinary and said not in self._lower):
                     step = len(key)
                     span = found[at].start(), found[at + step - 1].end()
-                    namings.append(Naming(*span, list(named), all(named.values())))
+                    records = [self.all[place] for place in named]
+                    namings.append(Naming(*span, records, all(named.values())))
                     break
             at += step
         return namings
 
     @cached_property
-    def _holders(self) -> dict[str, list[Record]]:
+    def _holders(self) -> dict[str, tuple[int, ...]]:
         holders = defaultdict(list)
-        for record in self.all:
-            for stem in record.holders:
-                holders[stem].append(record)
-        return dict(holders)
+        for at, read in self._reading():
+            for stem in read.holders:
+                holders[stem].append(at)
+        return {stem: tuple(places) for stem, places in holders.items()}
 
     def is_about(self, record: Record, sentence: str) -> bool:
         """A short record with an id has several of its words, and all others add at most one."""
@@ -564,7 +581,10 @@ class Records:
         few = among if among is not self.all else None
         for stem in sorted(shared):
             holders = self._holders[stem]
-            having = [one for one in few if stem in one.holders] if few else holders[:_MAX_HOLDERS]
+            if few:
+                having = [one for one in few if stem in one.holders]
+            else:
+                having = [self.all[at] for at in holders[:_MAX_HOLDERS]]
             for record in having:
                 scores[record] += math.log(1 + len(self.all) / len(holders))
         return max(scores, key=scores.__getitem__, default=among[0])

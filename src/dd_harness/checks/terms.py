@@ -6,7 +6,7 @@ from them, such as the year of a date. A term is absent if the evidence holds no
 
 import re
 import unicodedata
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from decimal import Decimal
@@ -131,6 +131,7 @@ _SPAN = re.compile(r"\b(?:for|after|within) an? $", re.I)
 _PARTS = re.compile(r"\d+(?:\.\d+)?|[a-z]+")
 _VERSIONED = re.compile(r"^([a-z][a-z-]*)-\d+\.\d+$")
 _MAX_DIGITS = 30
+_BATCH = 10_000
 
 
 def terms_in(text: str) -> Iterator[Term]:
@@ -311,8 +312,10 @@ class Known:
                 self._versioned.update(_VERSIONED.findall(term.text.lower()))
 
     @cached_property
-    def _numbers(self) -> list[Decimal]:
-        return sorted(key for key in self._keys if isinstance(key, Decimal))
+    def _numbers(self) -> list[list[Decimal]]:
+        """In sorted batches, since nothing interrupts a sort."""
+        found = [key for key in self._keys if isinstance(key, Decimal)]
+        return [sorted(found[at : at + _BATCH]) for at in range(0, len(found), _BATCH)]
 
     def holds(self, term: Term) -> bool:
         if term.measure in self._measures:
@@ -329,5 +332,5 @@ class Known:
             return True
         if term.within is None:
             return False
-        at = bisect_left(self._numbers, term.within[0])
-        return at < len(self._numbers) and self._numbers[at] <= term.within[1]
+        least, most = term.within
+        return any(bisect_left(some, least) < bisect_right(some, most) for some in self._numbers)

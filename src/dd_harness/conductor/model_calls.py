@@ -1,15 +1,16 @@
 """A model call through a grant: allowed, recorded before it leaves, and witnessed as it ends."""
 
 import asyncio
-from collections import Counter, OrderedDict
-from collections.abc import AsyncGenerator
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import AsyncGenerator, Collection
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from weakref import WeakKeyDictionary
+from dataclasses import dataclass, field, replace
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
+from dd_harness.base.cached import ON_ERASURE
 from dd_harness.base.clock import now, stamp
 from dd_harness.base.errors import Refused
-from dd_harness.base.room import Take, in_thread, weigh
+from dd_harness.base.room import Take, aside, in_thread, weigh
 from dd_harness.base.scrub import scrub
 from dd_harness.checks import budgets
 from dd_harness.checks.privacy import screen_chat
@@ -27,33 +28,52 @@ from dd_sdk.hashing import content_hash
 
 CARD_WAIT_S = 1.0
 
-_KEPT: WeakKeyDictionary[Grant, dict[str, Kept]] = WeakKeyDictionary()
-"""By target. A run holds its own, however busy other conversations are."""
+
+@dataclass(eq=False)
+class _Conversation:
+    """What targets have said to one agent, in one caller's conversation."""
+
+    name: str
+    kept: defaultdict[str, Kept] = field(default_factory=lambda: defaultdict(Kept))
+    runs: set[str] = field(default_factory=set)
 
 
 class _Conversations:
     """What is kept for a next turn, which may only name a response. The least recent goes first."""
 
     def __init__(self) -> None:
-        self._held: OrderedDict[str, tuple[dict[str, Kept], int]] = OrderedDict()
+        self.of_run = WeakKeyDictionary[Grant, _Conversation]()
+        """A run holds its own, however busy other conversations are."""
+        self._named = WeakValueDictionary[str, _Conversation]()
+        self._sizes = OrderedDict[_Conversation, int]()
+        """Holds them between runs."""
         self._size = 0
 
-    def of(self, grant: Grant) -> dict[str, Kept]:
-        return self._held.get(self._name(grant), ({}, 0))[0]
-
-    def keep(self, grant: Grant) -> None:
-        if size := sum(kept.size + 1024 for kept in _KEPT[grant].values() if kept.size):
-            self._size += size - self._held.pop(name := self._name(grant), ({}, 0))[1]
-            self._held[name] = _KEPT[grant], size
-            while self._size > MAX_KEPT_BYTES:
-                self._size -= self._held.popitem(last=False)[1][1]
-
-    def _name(self, grant: Grant) -> str:
+    def join(self, grant: Grant) -> None:
         case, context = grant.run.case, grant.run.place.context_id
-        return grant.recorder.keys.pseudonym("kept", case.agent_id, context, *case.principal.key)
+        name = grant.recorder.keys.pseudonym("kept", case.agent_id, context, *case.principal.key)
+        talk = self.of_run[grant] = self._named.setdefault(name, _Conversation(name))
+        talk.runs.add(grant.run.id)
+
+    def keep(self, talk: _Conversation) -> None:
+        size = sum(kept.size + 1024 for kept in talk.kept.values() if kept.size)
+        if size and self._named.get(talk.name) is talk:
+            self._size += size - self._sizes.pop(talk, 0)
+            self._sizes[talk] = size
+            while self._size > MAX_KEPT_BYTES:
+                self._size -= self._sizes.popitem(last=False)[1]
+
+    def forget(self, runs: Collection[str]) -> None:
+        """The others stay, since their next turn would fail."""
+        erased = set(runs)
+        for talk in list(self._named.values()):
+            if not erased.isdisjoint(talk.runs):
+                del self._named[talk.name]
+                self._size -= self._sizes.pop(talk, 0)
 
 
 _CONVERSATIONS = _Conversations()
+ON_ERASURE.append(_CONVERSATIONS.forget)
 
 
 @dataclass(frozen=True)
@@ -129,13 +149,14 @@ async def _call(
     start = stamp()
     try:
         target = _target(grant, body.get("model"))
-        if is_first := grant not in _KEPT:
-            _KEPT[grant] = _CONVERSATIONS.of(grant)
-        kept = _KEPT[grant].setdefault(target.name, Kept())
-        request = target.request(scrub(body, grant.secrets), route, kept)
+        if is_first := grant not in _CONVERSATIONS.of_run:
+            _CONVERSATIONS.join(grant)
+        talk = _CONVERSATIONS.of_run[grant]
+        kept, size = talk.kept[target.name], weigh(body)
+        request = await aside(size, lambda: target.request(scrub(body, grant.secrets), route, kept))
         for tool, text in request.tool_results(is_first):
             grant.report_tool_result(tool, text)
-        call = await _before(grant, target, request, start)
+        call = await _before(grant, target, replace(request, size=size), start)
     except Refused as refused:
         # Not a `chat` span: the rules take that to mean that a model was called.
         grant.witness("chat_refused", start, {"error.type": refused.slug})
@@ -150,7 +171,7 @@ async def _call(
         error = ended.slug if isinstance(ended, Refused) else "cancelled"
         raise
     finally:
-        _CONVERSATIONS.keep(grant)
+        _CONVERSATIONS.keep(talk)
         await _after(grant, call, reply, error, spans)
     return reply
 
@@ -174,6 +195,9 @@ async def _before(grant: Grant, target: Target, request: ModelRequest, start: st
     """The last step before a call leaves. It may change the request, or refuse it."""
     if target.external and grant.run.case.profile.privacy.external:
         request = await _screened(grant, request)
+    digest, estimate = await aside(
+        request.size, lambda: (content_hash(request.conversation), target.estimate(request))
+    )
     attributes = {
         "gen_ai.operation.name": "embeddings" if request.route == "embeddings" else "chat",
         "gen_ai.provider.name": target.entry.transport,
@@ -182,11 +206,10 @@ async def _before(grant: Grant, target: Target, request: ModelRequest, start: st
         "gen_ai.request.stream": request.stream,
         "dd.model.target": target.name,
         "dd.model.boundary": target.entry.boundary,
-        "dd.model.messages_hash": grant.storable(content_hash(request.conversation)),
+        "dd.model.messages_hash": grant.storable(digest),
     }
     if request.route == "responses":
         attributes["openai.api.type"] = "responses"
-    estimate = target.estimate(request)
     body: GrantBody = {"attributes": attributes | estimate.attributes(*AT_MOST)}
     charge = budgets.for_model(grant.recorder.keys, grant.run.case, now(), estimate)
     draft = GRANT.draft({"use": "chat", "target": target.name}, body)

@@ -7,7 +7,6 @@ Nothing in it may depend on the clock, the signing key, the settings or a later 
 """
 
 import asyncio
-import functools
 import hashlib
 import io
 import logging
@@ -26,6 +25,7 @@ from weakref import WeakKeyDictionary
 
 import orjson
 
+from dd_harness.base.cached import until_erasure
 from dd_harness.base.errors import HarnessError, Refused
 from dd_harness.base.files import PRIVATE, private_directory, replacing
 from dd_harness.base.jobs import Background
@@ -309,7 +309,7 @@ def _file(name: str, content: bytes, sha256: str | None) -> Json:
     }
 
 
-@functools.lru_cache(maxsize=1024)
+@until_erasure(1024)
 def _local(kind: str, *names: str) -> str:
     """An id within the crate, valid and distinct whatever the names hold."""
     return "/".join((f"#{kind}", *(quote(name, safe="") for name in names)))

@@ -16,10 +16,11 @@ from typing import Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
 
+from dd_harness.base import cached
 from dd_harness.base.errors import Refused
 from dd_harness.domain.events import PAUSED
 from dd_harness.domain.principal import Principal
-from dd_harness.ledger import listing, lookup, once, tallies
+from dd_harness.ledger import listing, lookup, tallies
 from dd_harness.ledger.crates import hold_crates
 from dd_harness.ledger.feature_kinds import (
     EVALUATION,
@@ -442,7 +443,7 @@ class _Sweep:
                     keys = {f"push:{row.task}:" for row in batch.values()}
                     keys |= {*map(feedback_prefix, ids), *(f"sealed:{run}" for run in ids)}
                     await self._erase(ids, sorted(keys))
-            once.forget()
+            cached.forget(batch.keys())
         self.done.erased += len(ids)
         self.done.runs += ids[: MAX_LISTED - len(self.done.runs)]
 

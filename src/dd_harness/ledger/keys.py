@@ -7,9 +7,9 @@ import base64
 import hashlib
 import hmac
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ import orjson
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from dd_harness.base.cached import until_erasure
 from dd_harness.base.errors import ConfigError, HarnessError
 from dd_harness.base.files import private_directory, replacing, sync_directory
 from dd_sdk.documents import Json
@@ -155,17 +156,11 @@ class Keys:
 
     def pseudonym(self, *parts: str) -> str:
         """A stable name for the parts that says nothing about them without the key."""
-        return self._pseudonym_of(orjson.dumps(parts))
+        return _pseudonym(self._pseudonym_key, orjson.dumps(parts))
 
     def mac(self, run: str, prev: str, body_digest: str) -> str:
         """Shows that the holder of these keys wrote an entry, which its hashes alone cannot."""
         return self.pseudonym("entry", run, prev, body_digest)
-
-    @cached_property
-    def _pseudonym_of(self) -> Callable[[bytes], str]:
-        """Every call asks for its caller's and its sources' several times over."""
-        key = self._pseudonym_key
-        return lru_cache(1024)(lambda named: hmac.digest(key, named, "sha256")[:16].hex())
 
     def sign(self, claims: Json, typ: str) -> str:
         """A compact JWS. Ed25519 is deterministic: the same claims give the same token."""
@@ -229,6 +224,12 @@ def new_signing_key() -> bytes:
 
 def public_half(secret: bytes) -> Json:
     return _pair_of(secret).jwk
+
+
+@until_erasure(1024)
+def _pseudonym(key: bytes, named: bytes) -> str:
+    """Every call asks for its caller's and its sources' several times over."""
+    return hmac.digest(key, named, "sha256")[:16].hex()
 
 
 def _pair_of(secret: bytes) -> _Pair:

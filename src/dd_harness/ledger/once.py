@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from dd_harness.base import cached
 from dd_harness.base.errors import HarnessError
 from dd_harness.base.room import aside, size_of, weigh
 from dd_harness.domain.answer import is_aside, is_same
@@ -40,7 +41,7 @@ _DOCUMENTS = ("input", "payload", "data")
 MAX_REMEMBERED_BYTES = 2**24
 """Of the tasks last read, so that a turn need not read all those before it again."""
 LOOK_S = 2.0
-"""How often a replica looks for another's erasures, while it remembers any task."""
+"""How often a replica looks for another's erasures."""
 
 Path = tuple[str | int, ...]
 
@@ -104,25 +105,18 @@ async def whole(
     return [replace(e, body=_in_task(e.body, history, artifacts)) if e.body else e for e in entries]
 
 
-def forget() -> None:
-    """After an erasure, drop every task from this process's memory, and any that is being read."""
-    _REMEMBERED.clear()
-    _REMEMBERED.size = 0
-    _REMEMBERED.erasures += 1
-
-
 async def keep_forgetting(store: Reader) -> None:
     """Where other processes erase too. Until this has heard, `whole` finds out as it reads."""
     seen = 0
     while True:
         await asyncio.sleep(LOOK_S)
-        if _REMEMBERED:
-            try:
-                async for cursor, _ in ERASURE.scan(store, seen, page=50):
-                    seen = cursor
-                    forget()
-            except HarnessError:  # there may have been one
-                forget()
+        try:
+            async for cursor, erasure in ERASURE.scan(store, seen, page=50):
+                seen = cursor
+                if runs := erasure.facts["runs"]:  # else it may only end a sealed request
+                    cached.forget(runs)
+        except HarnessError:  # there may have been one
+            cached.forget(())
 
 
 # What earlier turns hold
@@ -149,8 +143,15 @@ class _Remembered(OrderedDict[str, _Past]):
         while self.size > MAX_REMEMBERED_BYTES:
             self.size -= self.popitem(last=False)[1].size
 
+    def forget(self, _: object) -> None:
+        """Every task goes, and any that is being read."""
+        self.clear()
+        self.size = 0
+        self.erasures += 1
+
 
 _REMEMBERED = _Remembered()
+cached.ON_ERASURE.append(_REMEMBERED.forget)
 
 
 def _this_turn(body: Json, earlier: Earlier) -> Json:
@@ -227,7 +228,7 @@ def _cut_again(body: Json) -> None:
     text, at = _answer(body), 0
     for holder in _holders(body["reply"]):
         for part in holder["parts"]:
-            if not isinstance(measure := part.get("text", ""), str):
+            if isinstance(measure := part.get("text"), int | list):
                 gap, length = measure if isinstance(measure, list) else (0, measure)
                 at += gap + length
                 part["text"] = text[at - length : at]

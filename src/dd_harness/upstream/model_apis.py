@@ -127,7 +127,7 @@ class Endpoint:
                 reply.secrets = [secret for secret in known if not _PLACEHOLDER.fullmatch(secret)]
                 headers = {"Content-Type": "application/json", **own}
                 headers |= anthropic.HEADERS if self._is_anthropic else {}
-                url, raw = self._urls[route], orjson.dumps(sent)
+                url, raw = self._urls[route], await aside(reply.request.size, orjson.dumps, sent)
                 async with self._client.exchange("POST", url, headers, raw) as got:
                     to_begin.reschedule(None)
                     if not got.is_success:
