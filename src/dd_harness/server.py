@@ -1,8 +1,11 @@
 """Wires the routes to a conductor, and serves them until the process is told to stop."""
 
 import asyncio
+import ctypes
 import gc
 import logging
+import os
+import platform
 import signal
 import sys
 from collections.abc import AsyncIterator
@@ -100,6 +103,7 @@ async def serve(
 ) -> None:
     for required in ("profile", "agents", "sources", "runs"):
         settings.path(required)
+    _use_one_heap()
     is_open = not settings.oidc_issuer
     async with AsyncExitStack() as stack:
         identity = identity or build_identity(settings)
@@ -187,6 +191,13 @@ class _Nobody:
 
     async def close(self) -> None:
         """Nothing is open."""
+
+
+def _use_one_heap() -> None:
+    """Else glibc gives each thread its own, and what one frees of a large body no other can use."""
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_ARENA_MAX" not in os.environ:
+        m_arena_max = -8
+        ctypes.CDLL(None).mallopt(m_arena_max, 1)
 
 
 def _obey_signals(

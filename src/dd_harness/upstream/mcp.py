@@ -402,7 +402,7 @@ _OF_A_REPLY = frozenset({"content-type", "location", "mcp-session-id"})
 
 def _lighter(written: bytes) -> bytes:
     """What is wrong with a message is for the SDK to say."""
-    if len(written) <= ON_THE_LOOP_BYTES:
+    if len(written) <= ON_THE_LOOP_BYTES or b'"structuredContent"' not in written:
         return written
     with suppress(DocumentError):
         match parse(written):
@@ -437,7 +437,8 @@ class _Body(httpx2.AsyncByteStream):
                     yield await aside(len(lines), lighter, lines)
                 else:
                     held += chunk
-            yield await aside(len(held), lighter, bytes(held))
+            rest, held = bytes(held), bytearray()
+            yield await aside(len(rest), lighter, rest)
         except (http.TooLarge, *http.NETWORK_ERRORS) as error:
             raise _Broken("its reply was cut off") from error
 
