@@ -75,9 +75,10 @@ def main(count):
     with ExitStack() as stack:
         postgres = stack.enter_context(Postgres(**settings))
         agent = stack.enter_context(speed.peer("agent"))
-        config = speed.deploy(Path(stack.enter_context(tempfile.TemporaryDirectory())), agent)
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        config = speed.deploy(folder, agent)
         url = os.environ["DD_DATABASE_URL"] = postgres.new_database()
-        os.environ["DD_KEYS_DIR"] = str(Path(config).parent / "keys")
+        os.environ["DD_KEYS_DIR"] = str(folder / "keys")
         sql(url, "CREATE EXTENSION pg_stat_statements")
         servers = []
         for loads in ((1, CALLERS), (CALLERS, 2 * CALLERS)):

@@ -27,6 +27,8 @@ async def _multiply(store, total):
         own = {"task": run, "context": store.keys.pseudonym("context", run)}
         for entry, body in zip(entries, bodies, strict=True):
             facts = {name: own.get(name, fact) for name, fact in entry.facts.items()}
+            if "keys" in facts:
+                facts["keys"] = [key[:-32] + run.replace("-", "") for key in facts["keys"]]
             renamed = orjson.loads(body.replace(first.id.encode(), run.encode()))
             await store.append(Draft(entry.kind, run, facts, renamed))
 
