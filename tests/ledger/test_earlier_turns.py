@@ -1,6 +1,7 @@
 """What a later turn takes from those before it is exact, and goes when they are erased."""
 
 import asyncio
+import errno
 
 import pytest
 from support import wire_agent
@@ -10,9 +11,11 @@ from support.wire_agent import governed
 
 from dd_harness import Request, Settings
 from dd_harness.base import cached
+from dd_harness.base.errors import Refused
 from dd_harness.checks import passages
 from dd_harness.ledger import crates, keys, once
 from dd_harness.ledger.erasure import Erasure, erase
+from dd_harness.ledger.segments import Segments
 from dd_harness.testing import TEST_PRINCIPAL
 
 served, wire = wire_agent.served, wire_agent.wire
@@ -45,6 +48,27 @@ async def test_an_erasure_takes_a_task_s_words_out_of_memory(tmp_path, wire):
         assert "my private words" in repr(once._REMEMBERED)
         wanted = Erasure(run=last.id, reason="Asked")
         assert (await erase(site.conductor.parts.store, None, wanted, TEST_PRINCIPAL)).erased == 2
+        assert "my private words" not in repr(once._REMEMBERED)
+
+
+async def test_an_erasure_that_meets_a_disk_error_empties_memory_too(tmp_path, wire, monkeypatch):
+    """It is recorded, so the ledger finishes it by itself, and nobody need ask again."""
+
+    def broken(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    async with governed(tmp_path, wire.url) as site:
+        wire.replies = [paused_with(0)]
+        first = await site.view("my private words")
+        wire.replies = [wire_agent.task()]
+        last, store = await site.view(task_id=first.task_id), site.conductor.parts.store
+        await site.conductor.read(last.id)
+        assert "my private words" in repr(once._REMEMBERED)
+        with monkeypatch.context() as disk, pytest.raises(Refused):
+            disk.setattr(Segments, "sync", broken)
+            await erase(store, None, Erasure(run=last.id, reason="Asked"), TEST_PRINCIPAL)
+        assert await store.writable()
+        assert "my private words" not in site.ledger
         assert "my private words" not in repr(once._REMEMBERED)
 
 

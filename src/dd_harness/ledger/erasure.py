@@ -436,14 +436,16 @@ class _Sweep:
         if not self.done.dry_run:
             old = (row.id for row in batch.values() if row.answer is None and not row.erased)
             await asyncio.gather(*(tallies.keep(self._store, run) for run in old))
-            async with hold_crates(self._store):
-                if self._runs_dir:
-                    await asyncio.to_thread(remove_crates, self._runs_dir, batch)
-                if ids:
-                    keys = {f"push:{row.task}:" for row in batch.values()}
-                    keys |= {*map(feedback_prefix, ids), *(f"sealed:{run}" for run in ids)}
-                    await self._erase(ids, sorted(keys))
-            cached.forget(batch.keys())
+            try:
+                async with hold_crates(self._store):
+                    if self._runs_dir:
+                        await asyncio.to_thread(remove_crates, self._runs_dir, batch)
+                    if ids:
+                        keys = {f"push:{row.task}:" for row in batch.values()}
+                        keys |= {*map(feedback_prefix, ids), *(f"sealed:{run}" for run in ids)}
+                        await self._erase(ids, sorted(keys))
+            finally:  # the store finishes an erasure that fails once it is recorded
+                cached.forget(batch.keys())
         self.done.erased += len(ids)
         self.done.runs += ids[: MAX_LISTED - len(self.done.runs)]
 
