@@ -178,6 +178,27 @@ async def test_a_release_may_follow_one_that_asks_for_approval_of_a_step(tmp_pat
     assert evaluated["reasons"] == [] and "2 not measured" in evaluated["notes"][0]
 
 
+async def test_a_new_step_that_needs_approval_excuses_no_case_that_passes_today(tmp_path, provider):
+    profile = {"agents": {"atlas": "advise", "other": "read", "flow": "advise"}}
+    profile["actions_requiring_approval"] = ["read"]
+    deployment = Releasing(tmp_path, provider, profile=profile, workflows="flows")
+    steps = [{"id": "a", "agent": "atlas", "input": {"text": "input.text"}}]
+    flow = {"name": "flow", "action_class": "advise", "accepts": "Question", "steps": steps}
+    (tmp_path / "flows").mkdir()
+    deployment.write("flows/flow.yaml", flow | {"output": {"capital": "steps.a.payload.capital"}})
+    deployment.write("cases.yaml", cases() | {"agent": "flow"})
+    async with deployment.running(atlas, ScriptedAgent("other", "Done.")) as people:
+        await people.release()
+        steps.append({"id": "b", "agent": "other", "input": {"message_text": "'Note it.'"}})
+        deployment.write("flows/flow.yaml", flow | {"output": {"capital": "'Wrong'"}})
+        release = await people.propose()
+        evaluated = await people.evaluate(release)
+        assert "the scenario 'default' has 0 measured cases, and needs 2" in evaluated["reasons"]
+        waiting = [case | {"expect": {"outcome": "referred"}} for case in cases()["cases"]]
+        deployment.write("cases.yaml", {"agent": "flow", "cases": waiting})
+        assert (await people.evaluate(release))["reasons"] == []
+
+
 async def test_a_draft_answers_only_for_what_it_decides_otherwise_than_the_profile_in_force(people):
     async def tried(*rules):
         found = await people.do("sue", "/profile/replay", {"profile": PROFILE | {"rules": rules}})

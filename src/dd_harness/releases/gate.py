@@ -61,7 +61,8 @@ async def required(
 def excused(cases: Iterable[CaseResult], dataset: Dataset) -> Counter[str]:
     """By scenario, the cases that went unmeasured only since a call of theirs now needs approval.
 
-    If they counted as missing, no release could follow the one that asked for that approval.
+    If they counted as missing, no release could follow the one that asked for that approval. A case
+    that passes today is not among them, since the release itself brings in that call.
     """
     expecting = {case.id for case in dataset.cases if not case.expect.is_empty}
     return Counter(
@@ -70,6 +71,7 @@ def excused(cases: Iterable[CaseResult], dataset: Dataset) -> Counter[str]:
         if case.id in expecting
         and case.scenario != SCENARIO
         and case.candidate.verdict == "NOT_MEASURED"
+        and not (case.baseline and case.baseline.verdict == "PASSED")
         and (admission := case.candidate.admission)
         and (admission.unperformed or "").endswith(NEEDS_APPROVAL)
     )
