@@ -241,6 +241,25 @@ def test_a_later_turn_may_name_a_response_of_its_own_conversation(harness, provi
     assert sent == [["mine"], ["mine", "m1", "more"], ["m1", "hi"]]
 
 
+def test_a_long_chain_of_responses_is_kept_once_and_each_can_still_be_named(harness, provider):
+    """Seventy copies of its first megabyte would be more than the server holds."""
+    provider.script(*(response(id=f"resp_{n}") for n in range(74)))
+    with harness.grant(context="short") as run:
+        run.client.responses.create(model="native", input="short")
+    with harness.grant(context="long") as run:
+        run.client.responses.create(model="native", input="word " * 200_000)
+    for n in range(1, 71):
+        with harness.grant(context="long") as run:
+            run.client.responses.create(
+                model="native", input=f"turn {n}", previous_response_id=f"resp_{n}"
+            )
+    for context, name in (("short", "resp_0"), ("long", "resp_2")):
+        with harness.grant(context=context) as run:
+            run.client.responses.create(model="native", input="more", previous_response_id=name)
+    sent = [[i.get("id") or i["content"][:6] for i in b["input"]] for b in provider.bodies[-2:]]
+    assert sent == [["short", "m1", "more"], ["word w", "m1", "turn 1", "m1", "more"]]
+
+
 def test_an_erasure_takes_the_responses_of_its_own_conversation_and_no_others(harness, provider):
     provider.script(response())
     for context in ("stays", "goes"):

@@ -87,6 +87,8 @@ class ModelRequest:
     kept: Kept = field(default_factory=Kept)
     history: list[Json] | None = None
     """The agent's own items, if a later request may name this one as its previous response."""
+    follows: tuple[str, int] | None = None
+    """The response that it names, and how many items of `history` are that one's."""
     size: int = 0
     """Of the agent's body, for `aside`."""
 

@@ -88,9 +88,9 @@ def read(body: Json, allowed: Collection[str], kept: Kept) -> ModelRequest:
         cause = "a conversation at the provider would be open to every caller"
         raise Refused("invalid-params", f"{cause}; {_WHOLE_HISTORY}")
     items = _as_items(body.get("input") or [])
+    previous = body.get("previous_response_id")
+    earlier = _history(kept, previous) if previous else []
     if isinstance(items, list):
-        previous = body.get("previous_response_id")
-        earlier = _recalled(kept, "response", previous) if previous else []
         items = earlier + [_recalled(kept, "item", i["id"]) if _is_name(i) else i for i in items]
     given = _Request.checked(body | {"input": items})
     system, messages = chat.apart(items)
@@ -104,6 +104,7 @@ def read(body: Json, allowed: Collection[str], kept: Kept) -> ModelRequest:
         stream_options=given.stream_options or {},
         kept=kept,
         history=None if body.get("store") is False else items,
+        follows=(previous, len(earlier)) if previous else None,
     )
 
 
@@ -111,6 +112,14 @@ def _is_name(item: Any) -> bool:
     if not isinstance(item, dict) or "id" not in item:
         return False
     return item.get("type") == "item_reference" or not (item.get("type") or item.get("role"))
+
+
+def _history(kept: Kept, name: object) -> list[Any]:
+    """A response that another has followed is kept only as the start of that one."""
+    count = None
+    while isinstance(found := _recalled(kept, "response", name), dict):
+        name, count = found["starts"], found["count"] if count is None else count
+    return list(found[:count])
 
 
 def _recalled(kept: Kept, kind: str, name: object) -> Any:
@@ -265,7 +274,11 @@ class ResponsesReply(ModelReply):
             self._end_chat()
         kept, history, output = self.request.kept, self.request.history, self.document["output"]
         if history is not None:
-            kept.put("response", str(self.document.get("id")), [*history, *output])
+            name = str(self.document.get("id"))
+            if self.request.follows:
+                previous, count = self.request.follows
+                kept.put("response", previous, {"starts": name, "count": count})
+            kept.put("response", name, [*history, *output])
             for item in output:
                 kept.put("item", str(item.get("id")), item)
         kind = _ENDS[self.document.get("status") == "incomplete"]
