@@ -7,6 +7,7 @@ model or search the web, and any of those would get round the deployment.
 
 import re
 import string
+from collections import OrderedDict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self
@@ -56,15 +57,17 @@ class Kept:
     """What one target said in one conversation, and must be told again. The oldest goes first."""
 
     def __init__(self) -> None:
-        self._values: dict[tuple[str, str], bytes] = {}
+        self._values = OrderedDict[tuple[str, str], bytes]()
         self.size = 0
 
     def put(self, kind: str, name: str, value: object) -> None:
-        self.size -= len(self._values.pop((kind, name), b""))
-        self._values[kind, name] = stored = orjson.dumps(value)
-        self.size += len(stored)
+        """A large request is read in a thread, so the name is never without a value."""
+        key, stored = (kind, name), orjson.dumps(value)
+        self.size += len(stored) - len(self._values.get(key, b""))
+        self._values[key] = stored
+        self._values.move_to_end(key)
         while self.size > MAX_KEPT_BYTES:
-            self.size -= len(self._values.pop(next(iter(self._values))))
+            self.size -= len(self._values.popitem(last=False)[1])
 
     def get(self, kind: str, name: str) -> Any:
         return orjson.loads(self._values.get((kind, name), b"null"))

@@ -275,10 +275,10 @@ class ResponsesReply(ModelReply):
         kept, history, output = self.request.kept, self.request.history, self.document["output"]
         if history is not None:
             name = str(self.document.get("id"))
-            if self.request.follows:
-                previous, count = self.request.follows
-                kept.put("response", previous, {"starts": name, "count": count})
             kept.put("response", name, [*history, *output])
+            previous, count = self.request.follows or (name, 0)
+            if previous != name:
+                kept.put("response", previous, {"starts": name, "count": count})
             for item in output:
                 kept.put("item", str(item.get("id")), item)
         kind = _ENDS[self.document.get("status") == "incomplete"]
