@@ -67,6 +67,11 @@ class Caller:
         assert "result" in last, last
         return last["result"]
 
+    async def use(self, tool, arguments):
+        call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call"}
+        said = await self.fetch("/mcp", call | {"params": {"name": tool, "arguments": arguments}})
+        assert b'"isError":false' in said, said[:500]
+
     async def say(self, text, *parts, agent="plain", stream=False, task=None, ends="COMPLETED"):
         message = {"messageId": uuid.uuid4().hex, "role": "ROLE_USER"}
         message |= {"parts": [{"text": text}, *parts] if text else parts}
@@ -98,10 +103,7 @@ def ordering(order):
 
 
 async def table_in_at_mcp(caller, size):
-    given = {"order": f"table-in {size}", **table(size)}
-    call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call"}
-    said = await caller.fetch("/mcp", call | {"params": {"name": "contract", "arguments": given}})
-    assert b'"isError":false' in said, said[:500]
+    await caller.use("contract", {"order": f"table-in {size}", **table(size)})
 
 
 async def large_runs(caller, size):
@@ -150,10 +152,8 @@ async def uploads(caller, count):
 
 
 async def uploads_at_mcp(caller, count):
-    params = {"name": "plain", "arguments": {"message_text": f"wait 1 {prose(3_000_000)}"}}
-    call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
-    for said in await asyncio.gather(*(caller.fetch("/mcp", call) for _ in range(count))):
-        assert b'"isError":false' in said, said[:500]
+    given = {"message_text": f"wait 1 {prose(3_000_000)}"}
+    await asyncio.gather(*(caller.use("plain", given) for _ in range(count)))
 
 
 def at_once(order):

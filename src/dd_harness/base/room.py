@@ -54,7 +54,7 @@ def size_of(*values: Any) -> int:
 def weigh(*values: Any) -> int:
     """`size_of`, for values that may be no JSON. Those count as large, and the work says why."""
     try:
-        return len(orjson.dumps(values))
+        return size_of(*values)
     except orjson.JSONEncodeError:
         return ON_THE_LOOP_BYTES + 1
 

@@ -46,12 +46,10 @@ class Record:
         self.opening = cast(Opening, {})
         """What the run's newest attempt began with. Empty once erased."""
         answer = None
-        for entry in cast("Sequence[Entry[RunFacts, Ending]]", entries):
-            self.facts |= entry.facts
-            if entry.body and "run" in entry.body:
-                self.opening = entry.body["run"]
-            if entry.kind in ANSWERS:
-                answer = entry
+        for entry in entries:
+            self.facts |= facts_in(entry)
+            self.opening = opening_in(entry) or self.opening
+            answer = answer_in(entry) or answer
         self.answer = None if self.facts.get("state") == WORKING else answer
         """The entry with the envelope that now stands, final or interim."""
         self.ending = (self.answer and self.answer.body) or cast(Ending, {})
