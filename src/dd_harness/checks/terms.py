@@ -10,6 +10,8 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from decimal import Decimal
+from itertools import groupby
+from operator import itemgetter
 from typing import Literal
 
 from dd_harness.base.cached import cached_property
@@ -61,7 +63,11 @@ _MEASURES: dict[str, tuple[str, int]] = {
 
 def _any_of(words: Iterable[str]) -> str:
     """`re` passes over a choice by its first letter only if that letter has no flag for case."""
-    return "|".join(f"(?-i:[{word[0]}{word[0].upper()}]){word[1:]}" for word in words)
+    alike = groupby(sorted(words, reverse=True), itemgetter(0))  # `sixty` comes before `six`
+    return "|".join(
+        f"(?-i:[{first}{first.upper()}])(?:{'|'.join(word[1:] for word in some)})"
+        for first, some in alike
+    )
 
 
 _MONTH = (
@@ -70,19 +76,23 @@ _MONTH = (
     r"|sep(?:t|tember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)\b\.?"
 )
 _DAY = r"(?:3[01]|[12]\d|0?[1-9])(?:st|nd|rd|th)?\b"
-_SPELLED = _any_of(sorted(_WORDS, key=len, reverse=True))
+_SPELLED = _any_of(_WORDS)
 _SCALE = "|".join(_SCALES)
 _IN_URL = r"(?:[^\s<>\"`|()\[\]{}\u2013\u2014\u201c\u201d\u3000-\u303f]|\([^\s()]{0,80}\))"
 _DOMAINS = (
     "org|com|net|edu|gov|info|io|eu|uk|de|fr|nl|ch|se|dk|fi|ie|ca|au|nz|jp|cn|br|za"
     "|(?:at|be|es|in|it|no|pl|pt|us)(?=/)"  # with no path these are words, or kinds of file
 )
-_NO_PLAIN_WORD = r"(?![a-z]{1,15}+[.,]?(?:\s|$))"
-"""Most words are plain, and this spares them most of the choices."""
+_PLAIN_WORD = (
+    rf"(?!(?:{_any_of([*_WORDS, *_HINTS])})\b|an?\ (?:{_any_of([*_SCALES, *_MEASURES])}))"
+    r"(?-i:[a-zA-Z]{1,15}+)[.,:]?(?:\s++(?!(?:of\ )?\d)|$)"
+)
+"""No term begins in it. Most words are plain, and are passed over without trying each choice."""
 _TERM = re.compile(
     rf"""(?=\S)(?:(?<![a-z0-9])|(?=\d))  # where any term may begin
-    (?:(?<![a-z0-9])(?:{_NO_PLAIN_WORD}(?:
-      (?P<doi>(?:(?:https?://)?(?:dx\.|www\.)?doi\.org/)?10\.\d{{4,9}}(?:/|%2f){_IN_URL}+)
+    (?:(?<![a-z0-9])(?:
+      (?P<plain>(?:{_PLAIN_WORD}){{1,50}})
+    | (?P<doi>(?:(?:https?://)?(?:dx\.|www\.)?doi\.org/)?10\.\d{{4,9}}(?:/|%2f){_IN_URL}+)
     | (?P<url>(?:(?:https?|ftp|s3)://|www\.){_IN_URL}+)
     | (?<![.+_-])(?P<mail>[\w.+-]{{1,64}}@[\w-]+(?:\.[\w-]+)+)
     | (?<![.-])(?P<host>(?:[a-z0-9-]{{2,63}}\.){{1,5}}(?-i:{_DOMAINS})\b
@@ -90,7 +100,7 @@ _TERM = re.compile(
     | (?P<opaque>[0-9a-f]{{8}}(?:-[0-9a-f]{{4}}){{3}}-[0-9a-f]{{12}}\b
         | (?:sha\d+:)?[0-9a-f]{{16,}}\b)
     | (?P<iso>\d{{4}}[-/](?:1[0-2]|0?[1-9])[-/](?:3[01]|[12]\d|0?[1-9])(?!\d)(?:T(?=\d))?)
-    | (?P<numeric>[0-3]?\d[./-][0-3]?\d[./-](?:19|20)\d\d(?!\d)))
+    | (?P<numeric>[0-3]?\d[./-][0-3]?\d[./-](?:19|20)\d\d(?!\d))
     | (?P<date>{_DAY}(?:\ of)?[ -]{_MONTH}(?:,?[ -]\d{{4}}\b)?
         | {_MONTH}\ (?:{_DAY}(?![:.]\d)(?:,?\ \d{{4}}\b)?|(?:of\ )?\d{{4}}\b))
     | (?P<code>\d{{4}}(?:[- ]\d{{4}}){{2}}[- ]\d{{3}}[\dx]\b|97[89](?:-?\d){{10}}\b
@@ -100,7 +110,7 @@ _TERM = re.compile(
     | (?<![\d:])(?<![a-su-z])(?P<time>[0-2]?\d(?:(?:[:.][0-5]\d)?\ ?[ap]\.?m\b
         | :[0-5]?\d(?::\d\d(?:\.\d+)?)?(?!\d)(?:\ ?[ap]\.?m\b)?))
     | (?<![a-z0-9])(?:
-      {_NO_PLAIN_WORD}(?<![_-])(?P<word>(?=[a-z0-9_-]{{0,60}}\d)
+      (?<![_-])(?P<word>(?=[a-z0-9_-]{{0,60}}\d)
         (?:[a-z]|\d+[a-z]+\d)[a-z0-9]*(?:[_-][a-z0-9]+|(?<=\d)\.\d[a-z0-9]*)*)
     | (?P<digits>(?:\d{{1,3}}(?:(?:,\d{{3}})+|(?:[ '\u202f]\d{{3}})+)(?!\d)(?:\.\d+)?
         | \d+(?:\.\d+|,\d\d?(?![\d,]))?|(?<![\w.)])\.\d+)(?:e[+-]?\d\d?\b)?)
@@ -138,7 +148,9 @@ def terms_in(text: str) -> Iterator[Term]:
     if not text.isascii():
         text = unicodedata.normalize("NFKC", text.replace("½", ".5")).translate(_DASHES)
     for found in _TERM.finditer(text):
-        kind, said = found.lastgroup, found[0]
+        if (kind := found.lastgroup) == "plain":
+            continue
+        said = found[0]
         if kind in ("doi", "url", "host", "mail"):
             yield _address(kind, said.rstrip(".,;:!?'*_\u2019"))
         elif kind in ("iso", "numeric", "date"):
