@@ -1,11 +1,15 @@
-"""Values that are kept in memory: for as long as their object, or until an erasure."""
+"""Values that are kept in memory: as long as their object, up to a size, or until an erasure."""
 
 import functools
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 F = TypeVar("F", bound=Callable[..., Any])
+K = TypeVar("K")
+V = TypeVar("V")
 
 if TYPE_CHECKING or sys.version_info >= (3, 12):
     cached_property = functools.cached_property
@@ -19,6 +23,36 @@ else:
                 return self
             value = instance.__dict__[self.attrname] = self.func(instance)
             return value
+
+
+@dataclass
+class Latest(Generic[K, V]):
+    """The values that were put last, up to `limit` bytes. A thread may `get` at any time."""
+
+    limit: int
+    size: int = 0
+    _held: OrderedDict[K, tuple[V, int]] = field(default_factory=OrderedDict)
+
+    def get(self, key: K) -> V | None:
+        return self._held.get(key, (None, 0))[0]
+
+    def put(self, key: K, value: V, size: int) -> None:
+        """One that is over the limit by itself is not kept, and takes no other's place."""
+        if size > self.limit:
+            self.drop(key)
+            return
+        self.size += size - self._held.get(key, (None, 0))[1]
+        self._held[key] = value, size
+        self._held.move_to_end(key)
+        while self.size > self.limit:
+            self.drop(next(iter(self._held)))
+
+    def drop(self, key: K) -> None:
+        self.size -= self._held.pop(key, (None, 0))[1]
+
+    def clear(self) -> None:
+        self._held.clear()
+        self.size = 0
 
 
 ON_ERASURE: list[Callable[[Collection[str]], None]] = []

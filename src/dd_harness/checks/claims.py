@@ -89,7 +89,18 @@ class Claim(NamedTuple):
 
     def to_json(self) -> Json:
         """As `checks.claims` in an envelope has it."""
-        return dict(zip(self._fields, self[: -2 if self.score is None else -1], strict=False))
+        said = {
+            "text": self.text,
+            "place": self.place,
+            "start": self.start,
+            "end": self.end,
+            "verdict": self.verdict,
+            "by": self.by,
+            "source_id": self.source_id,
+            "passage": self.passage,
+            "cause": self.cause,
+        }
+        return said if self.score is None else said | {"score": self.score}
 
 
 def has_evidence(evidence: Iterable[Evidence], texts: Iterable[Text] = ()) -> bool:

@@ -160,19 +160,34 @@ class Record:
 
     def passage(self, sentence: str, called: str = "") -> str:
         """The lines that best cover the sentence. The record is `called` as the sentence has it."""
-        chosen = range(len(self.lines)) if self.is_short else self._covering(sentence, called)
-        called = called or self.subject
-        lines, naming = self.lines, self._naming
-        text = " ".join(
-            [self._named(at, sentence, called) if at in naming else lines[at] for at in chosen]
-        )
-        if self.names and _SUBJECT not in text:
-            text = f"About {_SUBJECT}: {text}"
+        called, lower = called or self.subject, sentence.lower()
+        if not self.is_short:
+            text = self._text(self._covering(sentence, called), sentence, called)
+        elif called == self.subject and not any(map(lower.__contains__, self._own)):
+            text = self._whole
+        else:
+            text = self._text(range(len(self.lines)), sentence, called)
         if ":" in text and _AM_OR_PM.search(sentence):
             text = _CLOCK.sub(_twelve_hours, text)
         if _MONTH.search(sentence):
             text = _ISO_DATE.sub(_in_words, text)
         return text.replace(_SUBJECT, called)
+
+    @cached_property
+    def _whole(self) -> str:
+        """For every sentence that has neither its name nor its id."""
+        return self._text(range(len(self.lines)), "", self.subject)
+
+    @cached_property
+    def _own(self) -> set[str]:
+        return {one.lower() for one in self._naming.values()}
+
+    def _text(self, chosen: Iterable[int], sentence: str, called: str) -> str:
+        lines, naming = self.lines, self._naming
+        text = " ".join(
+            [self._named(at, sentence, called) if at in naming else lines[at] for at in chosen]
+        )
+        return f"About {_SUBJECT}: {text}" if self.names and _SUBJECT not in text else text
 
     @cached_property
     def _naming(self) -> dict[int, str]:
@@ -222,7 +237,7 @@ class Record:
                 yield says, one.replace(_SUBJECT, called or "it")
 
     def _covering(self, sentence: str, called: str) -> list[int]:
-        own = stems(called or self.subject)
+        own = stems(called)
         wanted = sorted((_sought(sentence) - own) & self.holders.keys())
         weight = {stem: math.log(1 + len(self.lines) / len(self.holders[stem])) for stem in wanted}
         shared = defaultdict(list)
@@ -231,7 +246,7 @@ class Record:
                 shared[at].append(stem)
 
         def gain(at: int) -> float:
-            return sum(weight[stem] for stem in shared[at]) / float((self.sizes[at] + 10) ** 0.3)
+            return sum(map(weight.__getitem__, shared[at])) / float((self.sizes[at] + 10) ** 0.3)
 
         chosen: set[int] = set()
         room, left, least = PASSAGE_WORDS, sorted(shared, key=gain, reverse=True)[:40], 0.0

@@ -132,7 +132,7 @@ async def screen_request(privacy: Privacy, request: Request, external: bool) -> 
             sent, stored, counts, refusal or kept.refusal("the request", "be stored")
         )
 
-    return await in_thread(weigh(request.input, request.message), work)
+    return await in_thread(request.size, work)
 
 
 async def screen_reply(decision: Decision, policy: Policy, where: str) -> None:

@@ -36,6 +36,7 @@ _LINK = re.compile(r"!?\[([^\[\]]*)\]\(((?:[^()\s]|\([^()\s]*\))*)\)")
 _MARKUP = re.compile(r"\*+|`+|(?<![\w/])__?([^_]+)__?(?![\w/])")
 _CODE = re.compile(r"[=;{}<>$\\]|\w\(|\s--?\w|^\s*(?:#|//|import |from \S+ import )")
 _WORD = re.compile(r"\w+")
+_TWO_WORDS = re.compile(r"\w\W++\w")
 _MATERIAL = (
     r"(?:passages?|context|information|data|texts?|documents?|sources?|records?|evidence|results)"
 )
@@ -198,12 +199,12 @@ def _without_preamble(text: str) -> str:
 
 
 def _claims(said: str, kind: str) -> bool:
-    words = len(_WORD.findall(said))
     if kind == "heading" or said.endswith(":"):
         announces = re.search(r"\b(?:here|follow\w*|below|steps)\b", said, re.I)
-        return words > 7 and not announces and not _NO_CLAIM.match(said)
+        return len(_WORD.findall(said)) > 7 and not announces and not _NO_CLAIM.match(said)
     if said.rstrip("\"')").endswith(("?", "\uff1f")):
         return False
     if _NO_CLAIM.match(said):
         return bool(_GOES_ON.search(said)) and not said.lower().startswith(("i hope", "if "))
-    return words > 1 or any(map(str.isdigit, said)) or (len(said) > 5 and not said.isascii())
+    several = _TWO_WORDS.search(said) is not None
+    return several or any(map(str.isdigit, said)) or (len(said) > 5 and not said.isascii())

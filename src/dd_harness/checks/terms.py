@@ -258,7 +258,7 @@ def _number(found: re.Match[str]) -> Term:
         implied.append(bare)
         step = Decimal(1).scaleb(int(bare.as_tuple().exponent)) * scale * short
     within = None
-    if _HEDGE.search(before) and value >= 20:
+    if value >= 20 and _HEDGE.search(before):
         within = value * Decimal("0.9"), value * Decimal("1.1")
     elif step and (step != 1 or value >= 20):
         within = value - step / 2, value + step / 2

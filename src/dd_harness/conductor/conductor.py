@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
 from dd_harness.base.errors import HarnessError, Refused, Unanswered, once_begun
-from dd_harness.base.room import aside, weigh
+from dd_harness.base.room import aside
 from dd_harness.base.trace import enter
 from dd_harness.checks.decision import Decision
 from dd_harness.conductor import sealing
@@ -75,7 +75,7 @@ class Conductor:
         means that no run was made, unless it is `Unanswered`.
         A caller that stops waiting does not stop the run.
         """
-        await aside(weigh(request.input), request.check)
+        await aside(request.size, request.check)
         if parent is None and snapshot is None:
             await self._snapshots.catch_up()
         snapshot = parent.snapshot if parent else snapshot

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from dd_harness.base import trace
 from dd_harness.base.clock import now, stamp
 from dd_harness.base.errors import Refused, once_begun
-from dd_harness.base.room import aside, weigh
+from dd_harness.base.room import aside
 from dd_harness.conductor.approvals import unspent_decision
 from dd_harness.conductor.relay import Tail
 from dd_harness.conductor.run import Live, Run, Watcher
@@ -66,10 +66,6 @@ def _repeats(keys: Keys, first: Opening, request: Request, agent: Agent | None) 
     # An early ledger's digest leaves out options and metadata, even of a request that had them.
     had_more = kept.digest() != _bare(kept).digest()
     return had_more and asked == fingerprint(keys, _bare(request), None)
-
-
-def _size(request: Request) -> int:
-    return weigh(request.input, request.message)
 
 
 def _bare(request: Request) -> Request:
@@ -129,7 +125,7 @@ class Repeats:
             return Claim((key,))
         first = opening_in(holder)
         if not request.step and not (
-            first is not None and await aside(_size(request), _repeats, keys, first, request, agent)
+            first is not None and await aside(request.size, _repeats, keys, first, request, agent)
         ):
             detail = "this idempotency key was used for another request; use a new key"
             raise Refused("idempotency-conflict", detail)
@@ -139,7 +135,7 @@ class Repeats:
     async def _by_review(self, request: Request, caller: Principal) -> Record | Claim:
         """A tool call joins its equal while that waits. Only one that is referred makes a claim."""
         keys = self._store.keys
-        digest = await aside(_size(request), request.digest)
+        digest = await aside(request.size, request.digest)
         asked = owner_of(keys, caller), str(request.tool_of), digest
         name = "review:" + keys.pseudonym("review", *asked)
         last = await self._last(name)
@@ -160,7 +156,7 @@ class Repeats:
         self, request: Request, caller: Principal, agent: Agent | None, parent: Run | None
     ) -> Record | Claim:
         keys = self._store.keys
-        content = await aside(_size(request), fingerprint, keys, request, forwarded(request, agent))
+        content = await aside(request.size, fingerprint, keys, request, forwarded(request, agent))
         sender = parent.trace.span_id if parent else owner_of(keys, caller)
         name = "sent:" + keys.pseudonym("sent", sender, request.message["messageId"], content)
         last = await self._last(name)

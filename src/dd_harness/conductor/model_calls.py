@@ -1,13 +1,13 @@
 """A model call through a grant: allowed, recorded before it leaves, and witnessed as it ends."""
 
 import asyncio
-from collections import Counter, OrderedDict, defaultdict
+from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from dd_harness.base.cached import ON_ERASURE
+from dd_harness.base.cached import ON_ERASURE, Latest
 from dd_harness.base.clock import now, stamp
 from dd_harness.base.errors import Refused
 from dd_harness.base.room import Take, aside, in_thread, weigh
@@ -45,9 +45,7 @@ class _Conversations:
         self.of_run = WeakKeyDictionary[Grant, _Conversation]()
         """A run holds its own, however busy other conversations are."""
         self._named = WeakValueDictionary[str, _Conversation]()
-        self._sizes = OrderedDict[_Conversation, int]()
-        """Holds them between runs."""
-        self._size = 0
+        self._between_runs = Latest[str, _Conversation](MAX_KEPT_BYTES)
 
     def join(self, grant: Grant) -> None:
         case, context = grant.run.case, grant.run.place.context_id
@@ -56,12 +54,9 @@ class _Conversations:
         talk.runs.add(grant.run.id)
 
     def keep(self, talk: _Conversation) -> None:
-        size = sum(kept.size + 1024 for kept in talk.kept.values() if kept.size)
+        size = sum(kept.values.size + 1024 for kept in talk.kept.values() if kept.values.size)
         if size and self._named.get(talk.name) is talk:
-            self._size += size - self._sizes.pop(talk, 0)
-            self._sizes[talk] = size
-            while self._size > MAX_KEPT_BYTES:
-                self._size -= self._sizes.popitem(last=False)[1]
+            self._between_runs.put(talk.name, talk, size)
 
     def forget(self, runs: Collection[str]) -> None:
         """The others stay, since their next turn would fail."""
@@ -69,7 +64,7 @@ class _Conversations:
         for talk in list(self._named.values()):
             if not erased.isdisjoint(talk.runs):
                 del self._named[talk.name]
-                self._size -= self._sizes.pop(talk, 0)
+                self._between_runs.drop(talk.name)
 
 
 _CONVERSATIONS = _Conversations()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from dd_harness.base.clock import now, uuid7
 from dd_harness.base.errors import Refused
-from dd_harness.base.room import heavy, is_large
+from dd_harness.base.room import ON_THE_LOOP_BYTES, heavy
 from dd_harness.base.trace import Trace
 from dd_harness.checks.case import Case, Standing
 from dd_harness.checks.privacy import screen
@@ -214,7 +214,7 @@ class Opener:
             )
             if snapshot.restraint:
                 case = snapshot.restraint(case)
-            if case.spec and is_large(case.input):  # the case keeps it
+            if case.spec and request.size > ON_THE_LOOP_BYTES:  # the case keeps it
                 await heavy(lambda: case.input_hash)
             run = Run(
                 request=screened.sent,

@@ -11,7 +11,7 @@ from dd_harness.base.clock import now, stamp, uuid7
 from dd_harness.base.errors import Refused
 from dd_harness.base.jobs import Background
 from dd_harness.base.problems import PROBLEMS
-from dd_harness.base.room import aside, weigh
+from dd_harness.base.room import aside
 from dd_harness.checks import budgets
 from dd_harness.checks.decision import Decision
 from dd_harness.checks.redaction import screen_output
@@ -349,8 +349,8 @@ class Recorder:
             place = run.place if claims else replace(run.place, keys=(), tags=())
             facts |= self._first_facts(run, place, facts.get("tags", []))
         if draft.kind in ANSWERS:  # as it is stored, so no guess at redacted text can be tested
-            asked = asked_in(run.kept)
-            body = {**body, "request_hash": await aside(weigh(asked), content_hash, asked)}
+            asked = await aside(run.kept.size, content_hash, asked_in(run.kept))
+            body = {**body, "request_hash": asked}
         if draft.kind == kinds.RESULT:
             facts = self._tallied(facts, run.entries, body)
         limits = charge.limits if charge else None

@@ -61,7 +61,7 @@ class Snapshot:
     async def offered_tools(self, agent: str, server: str) -> list[Json]:
         """The definitions of a server's tools that an agent may call. Raises `AgentFailed`."""
         terms = self.profile.agents.get(agent)
-        own = [name for name in terms.tools if name.startswith(f"{server}.")] if terms else []
+        own = {name for name in terms.tools if name.startswith(f"{server}.")} if terms else set()
         offered = []
         for name, definition in (await self.tools.definitions(server) if own else {}).items():
             tool = self.tools.agent(whole) if (whole := f"{server}.{name}") in own else None

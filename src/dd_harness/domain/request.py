@@ -4,7 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from dd_harness.base.cached import cached_property
 from dd_harness.base.errors import Refused
+from dd_harness.base.room import weigh
 from dd_sdk.documents import MAX_DEPTH, DocumentError, Json, check_contract
 from dd_sdk.hashing import content_hash
 
@@ -14,7 +16,7 @@ or the assessor), a workflow, or an evaluation."""
 
 MAX_KEY_LENGTH = 256
 _OF_THE_TRACE = ("traceparent", "tracestate")
-_UNSTORED = ("headers", "withdrawn")
+_UNSTORED = ("headers", "withdrawn", "size")
 _OF_EVERY_MESSAGE = ("messageId", "role", "parts", "metadata")
 
 
@@ -49,6 +51,11 @@ class Request:
 
     tool_of: str | None = field(default=None, kw_only=True)
     """Set by the harness alone: this calls a tool for that agent, and `input` is its arguments."""
+
+    @cached_property
+    def size(self) -> int:
+        """Of what the caller said, for `aside`."""
+        return weigh(self.input, self.message)
 
     @property
     def other_parts(self) -> list[Json]:

@@ -64,8 +64,10 @@ CHAIN = "main"
 LEDGER_DIR = "ledger"
 INDEX_FILE = "index.sqlite"
 
-SAVE_INDEX_EVERY_S = 0.1
-"""How often a server saves the index for other processes."""
+SAVE_INDEX_EVERY_S = 0.5
+"""How often a busy server saves the index for other processes."""
+_LULL_S = 0.05
+"""It saves as soon as nothing has been written for so long."""
 _INDEXED_AT_ONCE = 5000
 
 T = TypeVar("T")
@@ -194,11 +196,11 @@ class JsonlReader:
 
     def _becomes_current(self, index: Index) -> bool:
         """Whether it has all that the files hold now, once a server has had time to save it."""
-        wanted, until = self._segments.end(), time.monotonic() + 5 * SAVE_INDEX_EVERY_S
+        wanted, until = self._segments.end(), time.monotonic() + 2 * SAVE_INDEX_EVERY_S
         while ((last := index.head()[1]).segment, last.end) < wanted:
             if time.monotonic() > until or not is_locked(self.directory):
                 return False
-            time.sleep(SAVE_INDEX_EVERY_S / 10)
+            time.sleep(_LULL_S / 5)
         return True
 
     def _catch_up(self, *, save: bool = True) -> None:
@@ -723,8 +725,11 @@ class JsonlStore(LockedLedger):
 
     async def _save_soon(self) -> None:
         """Saving rewrites a page of each table and index, so calls share it, and none waits."""
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._closing.wait(), SAVE_INDEX_EVERY_S)
+        seen, until = None, time.monotonic() + SAVE_INDEX_EVERY_S
+        while seen != self._head and time.monotonic() < until and not self._closing.is_set():
+            seen = self._head
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._closing.wait(), _LULL_S)
         async with self._writing():
             await self._write(Batch(CHAIN, self._index), save=True)
 

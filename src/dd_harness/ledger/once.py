@@ -6,7 +6,6 @@ of a body. `whole` puts them back as a store reads a run, so no other code meets
 """
 
 import asyncio
-from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -51,14 +50,19 @@ async def lean(body: Json, earlier: Earlier, before: Sequence[Entry]) -> Json:
     if "run" not in body and "reply" not in body:
         return body
     body = _this_turn(body, earlier) if earlier else body
-    if (size := weigh(body)) < 4 * LARGE:
+    if (size := _said(body)) < 2 * LARGE:
         return body
     return await aside(size, _once, body, earlier, before)
 
 
+def _said(body: Json) -> int:
+    """The size of what may be left out."""
+    return weigh(body.get("run"), body.get("held"), body.get("reply"))
+
+
 def _once(body: Json, earlier: Earlier, before: Sequence[Entry]) -> Json:
     body = _measured(body)
-    if weigh(body.get("run"), body.get("held"), body.get("reply")) < LARGE:
+    if _said(body) < 4 * LARGE:  # the search would cost more than the bytes
         return body
     held: dict[str | bytes, tuple[int, Path]] = {}
     for version, entry in enumerate(before, 1):
@@ -100,8 +104,10 @@ async def whole(
                 artifacts if "appends" in turn.ending else {}, turn.reply, dict(turn.ending)
             )
     now: Earlier = {"history": list(history), "artifacts": list(artifacts.values())}
-    stands = not turns[-1].erased and erasures == _REMEMBERED.erasures
-    _REMEMBERED.keep(task, _Past(entries[0].hash, now, size) if stands else None)
+    if not turns[-1].erased and erasures == _REMEMBERED.erasures:
+        _REMEMBERED.put(task, _Past(entries[0].hash, now, size), size)
+    else:
+        _REMEMBERED.drop(task)
     return [replace(e, body=_in_task(e.body, history, artifacts)) if e.body else e for e in entries]
 
 
@@ -129,28 +135,18 @@ class _Past(NamedTuple):
     size: int
 
 
-class _Remembered(OrderedDict[str, _Past]):
+class _Remembered(cached.Latest[str, _Past]):
     """By task. Each is tied to a hash, so one memory serves every store."""
 
-    size = erasures = 0
-
-    def keep(self, task: str, past: _Past | None) -> None:
-        if old := self.pop(task, None):
-            self.size -= old.size
-        if past and past.size <= MAX_REMEMBERED_BYTES:
-            self[task] = past
-            self.size += past.size
-        while self.size > MAX_REMEMBERED_BYTES:
-            self.size -= self.popitem(last=False)[1].size
+    erasures = 0
 
     def forget(self, _: object) -> None:
         """Every task goes, and any that is being read."""
         self.clear()
-        self.size = 0
         self.erasures += 1
 
 
-_REMEMBERED = _Remembered()
+_REMEMBERED = _Remembered(MAX_REMEMBERED_BYTES)
 cached.ON_ERASURE.append(_REMEMBERED.forget)
 
 

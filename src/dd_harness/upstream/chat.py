@@ -7,7 +7,6 @@ model or search the web, and any of those would get round the deployment.
 
 import re
 import string
-from collections import OrderedDict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self
@@ -15,6 +14,7 @@ from typing import Annotated, Any, Literal, Self
 import orjson
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from dd_harness.base.cached import Latest
 from dd_harness.base.errors import Refused
 from dd_harness.domain.usage import Tokens
 from dd_sdk.documents import DocumentError, Json, check_contract
@@ -57,20 +57,13 @@ class Kept:
     """What one target said in one conversation, and must be told again. The oldest goes first."""
 
     def __init__(self) -> None:
-        self._values = OrderedDict[tuple[str, str], bytes]()
-        self.size = 0
+        self.values = Latest[tuple[str, str], bytes](MAX_KEPT_BYTES)
 
     def put(self, kind: str, name: str, value: object) -> None:
-        """A large request is read in a thread, so the name is never without a value."""
-        key, stored = (kind, name), orjson.dumps(value)
-        self.size += len(stored) - len(self._values.get(key, b""))
-        self._values[key] = stored
-        self._values.move_to_end(key)
-        while self.size > MAX_KEPT_BYTES:
-            self.size -= len(self._values.popitem(last=False)[1])
+        self.values.put((kind, name), stored := orjson.dumps(value), len(stored))
 
     def get(self, kind: str, name: str) -> Any:
-        return orjson.loads(self._values.get((kind, name), b"null"))
+        return orjson.loads(self.values.get((kind, name)) or b"null")
 
 
 @dataclass(frozen=True)

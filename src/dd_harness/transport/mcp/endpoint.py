@@ -12,7 +12,7 @@ from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
 from starlette.types import Message, Send
 
-from dd_harness.base.room import heavy, is_large
+from dd_harness.base.room import Page, heavy, is_large
 from dd_harness.transport import http
 from dd_harness.transport.mcp.toolbox import Toolbox, error_result
 from dd_harness.upstream.packing import packed, unpacked
@@ -33,7 +33,9 @@ async def serve(toolbox: Toolbox, message: Any, request: Request, send: Send) ->
 
     async def list_tools(context: ServerRequestContext[Any], params: Any) -> Any:
         try:
-            return types.ListToolsResult.model_validate({"tools": await toolbox.tools()})
+            return _page_of(await toolbox.tools(), params and params.cursor)
+        except MCPError:
+            raise
         except Exception as error:
             raise MCPError(types.INTERNAL_ERROR, http.as_refusal(error).detail) from None
 
@@ -75,3 +77,14 @@ async def serve(toolbox: Toolbox, message: Any, request: Request, send: Send) ->
     async with manager.run():
         receive = http.replaying(orjson.dumps(message), request.receive)
         await manager.handle_request(request.scope, receive, answer)
+
+
+def _page_of(tools: list[Json], cursor: str | None) -> types.ListToolsResult:
+    """A cursor is the name of its page's first tool, so it holds though others come and go."""
+    names = [tool["name"] for tool in tools]
+    if cursor and cursor not in names:
+        raise MCPError(types.INVALID_PARAMS, "the cursor names no tool; list them from the start")
+    start = names.index(cursor) if cursor else 0
+    page = Page(len(tools)).of(tools[start:])
+    following = next(iter(names[start + len(page) :]), None)
+    return types.ListToolsResult.model_validate({"tools": page, "nextCursor": following})
