@@ -12,9 +12,9 @@ from typing import Literal, NamedTuple, get_args
 
 from dd_harness.base.cached import cached_property
 from dd_harness.checks.passages import Item, Record, Records, stems
-from dd_harness.checks.sentences import Sentence, only_advises, split
+from dd_harness.checks.sentences import MAX_SENTENCE, Sentence, only_advises, split
 from dd_harness.checks.subjects import Tie, attributed, misnamed, tie, without_citation
-from dd_harness.checks.terms import ADDRESSES, Known, terms_in
+from dd_harness.checks.terms import ADDRESSES, Known, Term, terms_in
 from dd_harness.domain.evidence import Evidence
 from dd_sdk.documents import Json
 
@@ -22,6 +22,8 @@ MAX_CLAIMS = 500
 """Of one answer. What follows them in a text is one claim, which gets the exact check alone."""
 MAX_FLAGS = 4
 """Of a record's true, false and null fields, a sentence is asked about so many."""
+_MAX_GLANCES = 100
+"""Once so many stretches of the evidence have been read singly, all of it is read."""
 
 # A model gives low scores to honest prose that sums up or infers. So how low a score must be for
 # `unsupported` depends on how easy the comparison is. docs/accuracy.md has the measurements.
@@ -176,6 +178,7 @@ class _Run:
     ) -> None:
         self._cited = {name for text in texts for name in text.cites}
         self._evidence, self._question, self._for_model = evidence, question, for_model
+        self._glanced = 0
 
     @cached_property
     def _items(self) -> list[Item]:
@@ -187,6 +190,10 @@ class _Run:
         items = [(one, item) for one, item in both if _is_evidence(one, self._cited)]
         found = [record for _, item in items for record in item.records]
         return Records(found or [Record(items[0][0].source_id, "Nothing was found.")])
+
+    @cached_property
+    def _stretches(self) -> list[str]:
+        return [stretch for item in self._items for stretch in item.stretches]
 
     @cached_property
     def known(self) -> Known:
@@ -246,9 +253,20 @@ class _Run:
     def _absent(self, said: str, *, addresses_only: bool) -> str | None:
         for term in terms_in(said):
             exempt = term.loose or (addresses_only and term.kind not in ADDRESSES)
-            if not exempt and not self.known.holds(term):
+            if not exempt and not self._holds(term):
                 return f"the {term.kind} {term.text} is in neither the evidence nor the question"
         return None
+
+    def _holds(self, term: Term) -> bool:
+        """Most true terms stand in the evidence letter for letter. Then the rest stays unread."""
+        most = min(_MAX_GLANCES, len(self._stretches) // 8)
+        having = (one for one in self._stretches if term.text in one and len(one) < MAX_SENTENCE)
+        for stretch in islice(having, most - self._glanced):
+            self._glanced += 1
+            if Known([stretch]).states(term):
+                return True
+        self._glanced = most
+        return self.known.holds(term)
 
 
 def _with_passage(tied: Tie) -> tuple[str, str]:

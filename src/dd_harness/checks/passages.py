@@ -15,7 +15,7 @@ import orjson
 
 from dd_harness.base.cached import cached_property, until_erasure
 from dd_harness.checks.sentences import spans
-from dd_harness.checks.terms import Known, terms_in
+from dd_harness.checks.terms import Known, stretches, terms_in
 from dd_harness.domain.evidence import Evidence
 
 PASSAGE_WORDS = 110
@@ -298,11 +298,15 @@ class Item:
         return list(_records_in(self._source_id, self._content))
 
     @cached_property
-    def known(self) -> Known:
+    def stretches(self) -> list[str]:
         names = (
             name for name in (self._source_id, self._snapshot_ref) if name and not name.isdigit()
         )
-        return Known({*names, *_texts_of(self._content)}, _sizes_of(self._content))
+        return stretches(dict.fromkeys([*names, *_texts_of(self._content)]))
+
+    @cached_property
+    def known(self) -> Known:
+        return Known(self.stretches, _sizes_of(self._content))
 
 
 @until_erasure(_REMEMBERED)

@@ -140,11 +140,13 @@ _SPAN = re.compile(r"\b(?:for|after|within) an? $", re.I)
 """`For a year` is a figure, and `twice a year` is none."""
 _PARTS = re.compile(r"\d+(?:\.\d+)?|[a-z]+")
 _VERSIONED = re.compile(r"^([a-z][a-z-]*)-\d+\.\d+$")
+_STOP = re.compile(r"\n|\. (?=[A-Z][a-z]* [a-z])")
 _MAX_DIGITS = 30
 _BATCH = 10_000
 
 
-def terms_in(text: str) -> Iterator[Term]:
+def terms_in(text: str, *, claimed: bool = True) -> Iterator[Term]:
+    """Only of what is `claimed` does it matter whether a number is hedged, or points to a step."""
     if not text.isascii():
         text = unicodedata.normalize("NFKC", text.replace("½", ".5")).translate(_DASHES)
     for found in _TERM.finditer(text):
@@ -167,7 +169,7 @@ def terms_in(text: str) -> Iterator[Term]:
             said += span[0] if span else ""
             yield Term("number", said, (value,), measure=_measure(value, unit), loose=not span)
         else:
-            yield _number(found)
+            yield _number(found, claimed)
 
 
 _DASHES = {0x2010: "-", 0x2011: "-", 0x2212: "-", 0x200B: None, 0xAD: None}
@@ -234,9 +236,9 @@ def _identifier(kind: str, said: str) -> Term:
     return Term("name", said, (key,), tuple(parts), loose=is_word)
 
 
-def _number(found: re.Match[str]) -> Term:
+def _number(found: re.Match[str], claimed: bool) -> Term:
     text, said, digits = found.string, found[0], found["digits"]
-    before = text[max(0, found.start() - 40) : found.start()]
+    before = text[max(0, found.start() - 40) : found.start()] if claimed else ""
     unit = _UNIT.match(text, found.end())
     implied: list[Key] = []
     if digits is None:
@@ -244,6 +246,9 @@ def _number(found: re.Match[str]) -> Term:
         values, step = [value], Decimal(0)
     elif len(digits) > _MAX_DIGITS:
         return Term("identifier", said, (digits,))
+    elif said.isdecimal():  # as most are
+        value = Decimal(said)
+        values, implied, step = [value], [value], Decimal(1)
     else:
         decimal_comma = re.fullmatch(r"\d+,\d\d?", digits)
         bare = Decimal(digits.replace(",", ".") if decimal_comma else re.sub(r"[, ']", "", digits))
@@ -289,6 +294,11 @@ def _measure(value: Decimal, unit: re.Match[str] | None) -> str | None:
     return f"{(value * factor).normalize():f} {base}"
 
 
+def stretches(texts: Iterable[str]) -> list[str]:
+    """The texts, cut where no term can run on, so that each stretch can be read by itself."""
+    return _STOP.split("\n".join(texts))
+
+
 def _is_long(term: Term) -> bool:
     """A list may have an item for each day or hour. Its length is no number of years, or of GB."""
     return bool(term.measure and not term.measure.endswith("seconds"))
@@ -314,7 +324,7 @@ class Known:
             self._bare |= other._bare
             self._versioned |= other._versioned
         for text in texts:
-            for term in terms_in(text):
+            for term in terms_in(text, claimed=False):
                 keys = [key for key in term.keys if not str(key).startswith("?")]
                 self._keys.update(keys, term.implies)
                 if term.measure:
@@ -329,10 +339,16 @@ class Known:
         found = [key for key in self._keys if isinstance(key, Decimal)]
         return [sorted(found[at : at + _BATCH]) for at in range(0, len(found), _BATCH)]
 
+    def states(self, term: Term) -> bool:
+        """It `holds` the term, and would with any further texts."""
+        if term.measure:
+            return term.measure in self._measures or term.keys[0] in self._bare
+        return not self._keys.isdisjoint(term.keys)
+
     def holds(self, term: Term) -> bool:
-        if term.measure in self._measures:
+        if self.states(term):
             return True
-        if term.measure and term.keys[0] in self._keys and term.keys[0] not in self._bare:
+        if term.measure and term.keys[0] in self._keys:
             return False  # ten months, where the evidence says ten years
         if not self._keys.isdisjoint(term.keys):
             return True
