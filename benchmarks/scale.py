@@ -90,6 +90,7 @@ ROWS = {
     "models": Row("Forty 3 MB model requests at once", 40, work.at_once("model 3000000")),
     "embeddings": Row("Forty 3 MB embeddings at once", 40, work.at_once("embeddings 3000000")),
     "tools": Row("Forty 3 MB tool results at once", 40, work.at_once("tool-text 3000000")),
+    "tools-in-turn": Row("Forty 3 MB tool results in one run", 40, granted("tool-texts")),
     "streams": Row("Ten 10 MB streams at once", 10, work.streams),
     "calls": Row("200 small calls", 200, work.small_calls),
     "rules": Row("The same, with 500 rules for another agent", 200, work.small_calls, RULES),

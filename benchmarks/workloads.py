@@ -265,6 +265,9 @@ async def events(message):
             said = [artifact("a", {"text": piece}, append=True) for piece in pieces]
         case "tool-text" | "tool-table":
             await use_tool(message, order.removeprefix("tool-"), size)
+        case "tool-texts":
+            for _ in range(size):
+                await use_tool(message, "text", 3_000_000)
         case "table-to-tool":
             await use_tool(message, "text", 10, **table(size))
         case "embeddings":

@@ -8,6 +8,7 @@ import orjson
 import pytest
 import rfc8785
 
+from dd_harness.base.cached import Latest
 from dd_harness.base.room import SMALL_BYTES, Room, Share
 from dd_harness.checks.detectors import STRETCH
 from dd_harness.checks.privacy import screen
@@ -79,3 +80,13 @@ def test_personal_data_is_found_wherever_a_long_text_is_divided(value):
     assert "removed]" in alone
     for start in (STRETCH - len(value), STRETCH - 5, STRETCH - 1, STRETCH, STRETCH + 1):
         assert screen(policy, f"{' ' * start}{value} ").value == f"{' ' * start}{alone} "
+
+
+def test_a_memory_keeps_the_values_that_were_put_last():
+    memory = Latest(10)
+    for key in "abca":
+        memory.put(key, key.upper(), 3)
+    memory.put("d", "D", 4)
+    assert [memory.get(key) for key in "abcd"] == ["A", None, "C", "D"]
+    memory.put("c", "too large", 11)
+    assert ([memory.get(key) for key in "acd"], memory.size) == (["A", None, "D"], 7)

@@ -8,12 +8,17 @@ from support.processes import shared_file
 from dd_harness.checks.claims import Text, check
 from dd_harness.domain.evidence import Evidence
 
+FILLER = Evidence("record", "more", "Nothing is here. " * 400, "witnessed")
+
 
 def causes(answer, content, question=""):
+    """Long evidence is first searched for a term as it is written, which must change nothing."""
     evidence = [Evidence("record", "it", content, "witnessed")]
-    claims = check([Text("", answer)], evidence, question)
-    assert claims
-    return [claim.cause for claim in claims if claim.verdict == "unsupported"]
+    short, long = (
+        check([Text("", answer)], one, question) for one in (evidence, [*evidence, FILLER])
+    )
+    assert short and [claim.cause for claim in short] == [claim.cause for claim in long]
+    return [claim.cause for claim in short if claim.verdict == "unsupported"]
 
 
 @pytest.mark.parametrize(
@@ -116,3 +121,17 @@ def test_few_sentences_that_people_found_supported_are_flagged():
             flagged += [claim.verdict == "unsupported" for claim in claims]
     assert len(flagged) > 300
     assert sum(flagged) <= len(flagged) / 100
+
+
+@pytest.mark.parametrize(
+    ("said", "held"),
+    [
+        ("10", "It has 2010 files, 110 users and 10.5 points"),
+        ("500", "It has 1,500 files"),
+        ("10 months", "It is kept for 110 months, or 10 years"),
+        ("twenty", "It has twenty-five files"),
+        ("zenodo.org/x", "It is at https://zenodo.org/xy"),
+    ],
+)
+def test_a_term_is_not_found_inside_another(said, held):
+    assert causes(f"The figure is {said}.", held)

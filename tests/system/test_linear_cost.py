@@ -68,6 +68,12 @@ def test_rules_for_other_agents_cost_a_call_nothing(scale, agent, measured):
         assert measure(row, 10)["lines"] < 1.2 * measured(row, 10)["lines"]
 
 
+def test_a_run_does_not_hold_the_large_results_that_its_agent_has_had(scale, measured):
+    row = scale.ROWS["tools-in-turn"]
+    few, many = measured(row, 3), measured(row, 23)
+    assert many["peak"] - few["peak"] < 20 * 3_000_000 / 2
+
+
 def test_pages_of_large_tasks_are_bounded_in_bytes_and_leave_none_out(scale, measured):
     async def list_all(caller, count):
         made = [await caller.say("text 1", scale.work.file(1_500_000)) for _ in range(count)]

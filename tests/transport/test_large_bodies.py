@@ -18,7 +18,7 @@ from support.parts import build_conductor
 from support.processes import Deployment
 
 from dd_harness import Settings
-from dd_harness.base.room import SMALL_BYTES, Share
+from dd_harness.base.room import MAX_PAGE_BYTES, SMALL_BYTES, Share
 from dd_harness.server import build_app
 from dd_harness.testing import TEST_PRINCIPAL
 from dd_harness.transport import http
@@ -27,16 +27,29 @@ from dd_harness.transport.identity import Asserted
 LARGE = "x" * (SMALL_BYTES + 1000)
 ROWS = [{"id": n, "é": [n / 8, None, 2**53 - 1, '"\\']} for n in range(10_000)]
 TABLES = {"rows": ROWS, "within": {"by_id": {str(row["id"]): row for row in ROWS[:200]}, "n": 1}}
+BLOCKS = [
+    {"type": "text", "text": '"é\\' * 50_000, "annotations": {"audience": ["user"]}},
+    {"type": "image", "data": "aGk+" * 50_000, "mimeType": "image/png"},
+    {"type": "resource", "resource": {"uri": "file:///a.txt", "text": "word " * 2000}},
+    {"type": "text", "text": "short"},
+]
+WORDY = [f"wordy_{n}" for n in range(5)]
 HEADERS = {"A2A-Version": "1.0", "Accept": "application/json, text/event-stream"}
 
 
-def library(**how):
+def library(wordy=False, **how):
     server = MCPServer("library", log_level="CRITICAL")
 
     @server.tool()
     def echo(given: dict) -> types.CallToolResult:
         return types.CallToolResult(content=[], structured_content=given)
 
+    @server.tool()
+    def blocks() -> types.CallToolResult:
+        return types.CallToolResult.model_validate({"content": BLOCKS})
+
+    for name in WORDY if wordy else ():
+        server.add_tool(blocks, name, description=LARGE)
     return server.streamable_http_app(**how)
 
 
@@ -74,7 +87,8 @@ async def during_a_large_run(folder, **how):
         serving(lambda _: model) as models,
     ):
         agent.replies = [wire_agent.stream(*steps, wire_agent.status("COMPLETED"))]
-        terms = {"action_class": "advise", "tools": {"library.echo": "read"}, "models": ["m"]}
+        allowed = {f"library.{name}": "read" for name in ("echo", "blocks", *WORDY)}
+        terms = {"action_class": "advise", "tools": allowed, "models": ["m"]}
         deployment = Deployment(
             folder,
             {"agent": {"url": agent.url, "grant": True}},
@@ -175,3 +189,26 @@ async def test_a_large_table_goes_to_a_tool_and_comes_back_as_it_was(tmp_path, a
         run = (await client.get(f"/runs/{call['invocation_id']}")).json()
         assert run["request"]["input"] == {"given": TABLES}
         assert run["envelope"]["payload"]["parts"][0]["data"] == TABLES
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+async def test_long_texts_and_files_come_from_a_tool_as_they_were(tmp_path, as_json):
+    async with during_a_large_run(tmp_path, json_response=as_json) as client:
+        reply = await client.post("/grant/mcp/library", json=rpc("tools/call", name="blocks"))
+        assert reply.json()["result"]["content"] == BLOCKS
+        assert int(reply.headers["Content-Length"]) == len(reply.content)
+
+
+async def test_a_list_of_large_tools_comes_in_pages_that_leave_none_out(tmp_path):
+    async with during_a_large_run(tmp_path, wordy=True, json_response=True) as client:
+
+        async def page(**params):
+            reply = await client.post("/grant/mcp/library", json=rpc("tools/list", **params))
+            assert len(reply.content) < MAX_PAGE_BYTES
+            return reply.json()
+
+        first = (await page())["result"]
+        last = (await page(cursor=first["nextCursor"]))["result"]
+        names = [tool["name"] for tool in first["tools"] + last["tools"]]
+        assert names == ["echo", "blocks", *WORDY] and "nextCursor" not in last
+        assert (await page(cursor="gone"))["error"]["code"] == -32602

@@ -39,7 +39,7 @@ from dd_harness.domain import a2a
 from dd_harness.domain.events import AgentFailed, Call
 from dd_harness.upstream.agents_file import AgentEntry
 from dd_harness.upstream.discovery import Link
-from dd_harness.upstream.packing import packed, unpacked
+from dd_harness.upstream.packing import Parcels
 from dd_harness.upstream.tools import artifact_of
 from dd_harness.upstream.tools_file import ServerEntry
 from dd_sdk.documents import DocumentError, Json, parse
@@ -62,8 +62,8 @@ _NOT_BEGUN = frozenset({types.METHOD_NOT_FOUND, types.INVALID_PARAMS, types.HEAD
 _ASKS_BACK = frozenset({types.MISSING_REQUIRED_CLIENT_CAPABILITY, types.URL_ELICITATION_REQUIRED})
 _NEEDS_INPUT = "the tool asks for sampling, elicitation or roots, which the harness does not pass"
 _AS_SENT = TypeAdapter[Any](Json)
-_TAKE: ContextVar[Take | None] = ContextVar("take", default=None)
-"""That of the call in hand. The SDK sends each request in its sender's context."""
+_IN_HAND: ContextVar[tuple[Take | None, Parcels] | None] = ContextVar("call", default=None)
+"""Those of the call in hand. The SDK sends each request in its sender's context."""
 _LARGE_EVENT = re.compile(rb"(?m)^data: ?([^\r\n]{%d,})" % ON_THE_LOOP_BYTES)
 
 # The SDK logs what it cannot parse, secrets and all. Each such failure is recorded from here.
@@ -124,9 +124,8 @@ class Connection:
                 self.in_doubt, cursor = False, None
                 for _ in range(MAX_PAGES if client.server_capabilities.tools is not None else 0):
                     page = await client.list_tools(cursor=cursor)
-                    tools += self._checked(
-                        [t.model_dump(by_alias=True, exclude_none=True) for t in page.tools]
-                    )
+                    listed = [t.model_dump(by_alias=True, exclude_none=True) for t in page.tools]
+                    tools += self._checked(orjson.dumps(listed))
                     if not (cursor := page.next_cursor) or len(tools) > MAX_TOOLS:
                         break
         if cursor or len(tools) > MAX_TOOLS:
@@ -139,20 +138,22 @@ class Connection:
         client = self._client.result()
         assert isinstance(client, Client)
         meta = cast(types.RequestParamsMeta, {"traceparent": call.traceparent})
-        part = call.message["parts"][0]
+        given, parcels = call.message["parts"][0]["data"], Parcels()
         self._calls.append(call)
-        taking = _TAKE.set(call.take)
+        in_hand = _IN_HAND.set((call.take, parcels))
         call.stopped.add_done_callback(self._given_up)
         try:
             with self._failing(acting=True):
-                if self._entry.url and is_large(part):
-                    part = await heavy(packed, part, "data")
-                params = types.CallToolRequestParams(name=tool, arguments=part["data"], _meta=meta)
+                if self._entry.url and is_large(given):
+                    given = await heavy(parcels.packed, given)
+                params = types.CallToolRequestParams(name=tool, arguments=given, _meta=meta)
                 request = types.CallToolRequest(params=params)
                 sent = await client.session.send_request(request, _AS_SENT)
-                return await aside(weigh(sent), self._result, sent)
+                if parcels:
+                    return await heavy(self._result, sent, parcels)
+                return await aside(weigh(sent), self._result, sent, parcels)
         finally:
-            _TAKE.reset(taking)
+            _IN_HAND.reset(in_hand)
             call.secrets.update(self._secrets())
             call.stopped.remove_done_callback(self._given_up)
             self._calls = [other for other in self._calls if other is not call]
@@ -167,8 +168,8 @@ class Connection:
     def _doubt(self) -> None:
         self.in_doubt = True
 
-    def _result(self, sent: Json) -> Json:
-        result: Json = self._checked(sent)
+    def _result(self, sent: Json, parcels: Parcels) -> Json:
+        result: Json = self._checked(parcels.unpacked(orjson.dumps(sent)))
         if result.pop("resultType", "complete") != "complete" or "content" not in result:
             raise AgentFailed("agent-error", _NEEDS_INPUT, acted=True)
         meta = result.pop("_meta", None) or {}
@@ -179,9 +180,8 @@ class Connection:
         a2a.message({"messageId": "-", "role": "ROLE_AGENT", "parts": parts}, "content")
         return result
 
-    def _checked(self, value: Any) -> Any:
+    def _checked(self, written: bytes) -> Any:
         """As strict JSON within the cap, and without the server's own credentials."""
-        written = unpacked(orjson.dumps(value))
         if len(written) > self._entry.max_reply_bytes:
             raise http.TooLarge(self._entry.max_reply_bytes)
         return scrub(parse(written), self._secrets())
@@ -230,7 +230,7 @@ class Connection:
             streamable_http_client(
                 entry.url,
                 http_client=client,
-                max_sse_event_size=2 * entry.max_reply_bytes,  # packed; `_Body` has the true cap
+                max_sse_event_size=2 * entry.max_reply_bytes,  # `_Body` has the true cap
                 keep_open_on_network_error=True,
             ) as streams,
         ):
@@ -374,7 +374,9 @@ class _Transport(httpx2.AsyncBaseTransport):
             for name, value in request.headers.items()
             if name.startswith("mcp-") or name in ("accept", "content-type", "last-event-id")
         }
-        sent = await aside(len(request.content), unpacked, request.content)
+        sent, in_hand = request.content, _IN_HAND.get()
+        if in_hand and in_hand[1]:
+            sent = await heavy(in_hand[1].unpacked, sent)
         try:
             async with asyncio.timeout(CLOSE_S if request.method == "DELETE" else None):
                 url = str(request.url)
@@ -400,19 +402,19 @@ class _Transport(httpx2.AsyncBaseTransport):
 _OF_A_REPLY = frozenset({"content-type", "location", "mcp-session-id"})
 
 
-def _lighter(written: bytes) -> bytes:
+def _lighter(written: bytes, parcels: Parcels | None) -> bytes:
     """What is wrong with a message is for the SDK to say."""
-    if len(written) <= ON_THE_LOOP_BYTES or b'"structuredContent"' not in written:
+    if len(written) <= ON_THE_LOOP_BYTES or parcels is None:
         return written
     with suppress(DocumentError):
         match parse(written):
-            case {"result": {"structuredContent": _} as result} as message:
-                return orjson.dumps(message | {"result": packed(result, "structuredContent")})
+            case {"result": dict(result)} as message:
+                return orjson.dumps(message | {"result": parcels.packed_result(result)})
     return written
 
 
-def _lighter_events(lines: bytes) -> bytes:
-    return _LARGE_EVENT.sub(lambda found: b"data: " + _lighter(found[1]), lines)
+def _lighter_events(lines: bytes, parcels: Parcels | None) -> bytes:
+    return _LARGE_EVENT.sub(lambda found: b"data: " + _lighter(found[1], parcels), lines)
 
 
 class _Body(httpx2.AsyncByteStream):
@@ -424,7 +426,8 @@ class _Body(httpx2.AsyncByteStream):
     async def __aiter__(self) -> AsyncIterator[bytes]:
         """Whole lines of a stream, or else the whole body, so that a large result is packed."""
         is_stream = self._reply.headers.get("content-type", "").lower().startswith("text/event")
-        lighter, take, held = _lighter_events if is_stream else _lighter, _TAKE.get(), bytearray()
+        lighter, held = _lighter_events if is_stream else _lighter, bytearray()
+        take, parcels = _IN_HAND.get() or (None, None)
         try:
             async for chunk in self._reply.chunks:
                 self._left -= len(chunk)
@@ -434,11 +437,11 @@ class _Body(httpx2.AsyncByteStream):
                     await take(len(chunk))
                 if is_stream and (end := max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1):
                     lines, held = bytes(held + chunk[:end]), bytearray(chunk[end:])
-                    yield await aside(len(lines), lighter, lines)
+                    yield await aside(len(lines), lighter, lines, parcels)
                 else:
                     held += chunk
             rest, held = bytes(held), bytearray()
-            yield await aside(len(rest), lighter, rest)
+            yield await aside(len(rest), lighter, rest, parcels)
         except (http.TooLarge, *http.NETWORK_ERRORS) as error:
             raise _Broken("its reply was cut off") from error
 

@@ -1,10 +1,11 @@
-"""Takes a large table through the MCP SDK as one string.
+"""Keeps the large values of a message out of the MCP SDK, which gets a token for each.
 
-The SDK validates and copies every value of a message several times, in calls that nothing can
-interrupt. It has no need to look inside a tool's arguments or its structured result.
+The SDK validates and copies every value several times, in calls that nothing can interrupt. Its
+server also leaves each reply in a cycle, until the garbage collector comes by. It has no need to
+look inside a tool's arguments, its structured result or a long text.
 """
 
-import base64
+import itertools
 import re
 import secrets
 from typing import Any
@@ -14,26 +15,44 @@ import orjson
 from dd_sdk.documents import Json
 
 _MARK = secrets.token_hex(16)
-_PACKED = re.compile(rb'[\[{]\s*"%b"\s*[:,]\s*"([^"]*)"\s*[\]}]' % _MARK.encode())
+_TOKEN = re.compile(
+    rb'[\[{]\s*"%b"\s*[:,]\s*(\d+)\s*[\]}]|"%b:(\d+)"' % (_MARK.encode(), _MARK.encode())
+)
 _MAX_MEMBERS = 100
+_LONG = 2**12
+_NUMBERS = itertools.count()
+"""Of all exchanges, so that a token which strays into another is an error, and no wrong value."""
 
 
-def packed(within: Json, key: str) -> Json:
-    """A copy with that member packed. An object stays an object, and an array an array."""
-    return {**within, key: _packed(within[key])} if key in within else within
+class Parcels(dict[int, Any]):
+    """The values that were taken out of one exchange. A token has the type of its value."""
 
+    def packed(self, value: Any) -> Any:
+        if isinstance(value, dict) and len(value) <= _MAX_MEMBERS:  # a header may mirror a member
+            return {name: self.packed(member) for name, member in value.items()}
+        if not isinstance(value, dict | list):
+            return self._without_texts(value)
+        return {_MARK: self._keep(value)} if isinstance(value, dict) else [_MARK, self._keep(value)]
 
-def unpacked(written: bytes) -> bytes:
-    """JSON with whatever was packed in it put back."""
-    if _MARK.encode() not in written:
-        return written
-    return _PACKED.sub(lambda found: base64.b64decode(found[1]), written)
+    def packed_result(self, result: Json) -> Json:
+        """The blocks of its content keep their shape, for the SDK to check."""
+        how = {"content": self._without_texts, "structuredContent": self.packed}
+        return result | {name: pack(result[name]) for name, pack in how.items() if name in result}
 
+    def unpacked(self, written: bytes) -> bytes:
+        """JSON with whatever was packed in it put back."""
+        if _MARK.encode() not in written:
+            return written
+        return _TOKEN.sub(lambda found: orjson.dumps(self[int(found[1] or found[2])]), written)
 
-def _packed(value: Any) -> Any:
-    if isinstance(value, dict) and len(value) <= _MAX_MEMBERS:  # a header may mirror a member
-        return {name: _packed(member) for name, member in value.items()}
-    if not isinstance(value, dict | list):
-        return value
-    text = base64.b64encode(orjson.dumps(value)).decode()
-    return {_MARK: text} if isinstance(value, dict) else [_MARK, text]
+    def _without_texts(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: self._without_texts(member) for name, member in value.items()}
+        if isinstance(value, list):
+            return [self._without_texts(item) for item in value]
+        is_long = isinstance(value, str) and len(value) > _LONG
+        return f"{_MARK}:{self._keep(value)}" if is_long else value
+
+    def _keep(self, value: Any) -> int:
+        self[number := next(_NUMBERS)] = value
+        return number

@@ -15,7 +15,7 @@ from starlette.types import Message, Send
 from dd_harness.base.room import Page, heavy, is_large
 from dd_harness.transport import http
 from dd_harness.transport.mcp.toolbox import Toolbox, error_result
-from dd_harness.upstream.packing import packed, unpacked
+from dd_harness.upstream.packing import Parcels
 from dd_sdk.documents import Json
 
 _VERSION = version("dd-harness")
@@ -25,7 +25,7 @@ async def serve(toolbox: Toolbox, message: Any, request: Request, send: Send) ->
     """`message` is the request's body, which has passed the server's own limits."""
     # The SDK compares `Mcp-Param` headers with the arguments, and lists every tool to do so.
     mirrored = any(name.startswith("mcp-param-") for name in request.headers)
-    arguments, is_packed, start = list[Json](), False, dict[str, Any]()
+    arguments, parcels, start = list[Json](), Parcels(), dict[str, Any]()
     match message:
         case {"method": "tools/call", "params": {"arguments": dict(given)} as asked}:
             if not mirrored and is_large(given):  # else it would only copy them
@@ -40,12 +40,11 @@ async def serve(toolbox: Toolbox, message: Any, request: Request, send: Send) ->
             raise MCPError(types.INTERNAL_ERROR, http.as_refusal(error).detail) from None
 
     async def call_tool(context: ServerRequestContext[Any], params: Any) -> Any:
-        nonlocal is_packed
         try:
             given = arguments.pop() if arguments else params.arguments or {}
             result = await toolbox.call(params.name, given, params.meta or {})
-            if is_packed := is_large(result.get("structuredContent")):
-                result = await heavy(packed, result, "structuredContent")
+            if is_large(result):
+                result = await heavy(parcels.packed_result, result)
         except Exception as error:
             refused = http.as_refusal(error)
             result = error_result(refused.detail) | {"_meta": {"dd.problem": refused.problem}}
@@ -53,13 +52,13 @@ async def serve(toolbox: Toolbox, message: Any, request: Request, send: Send) ->
 
     async def answer(sent: Message) -> None:
         """The SDK sends a result in one piece."""
-        if not is_packed:
+        if not parcels:
             await send(sent)
         elif sent["type"] == "http.response.start":
             start.update(sent)
         else:
-            body, headers = await heavy(unpacked, sent["body"]), MutableHeaders(scope=start)
-            headers["content-length"] = str(len(body))
+            body = await heavy(parcels.unpacked, sent["body"])
+            MutableHeaders(scope=start)["content-length"] = str(len(body))
             await send(start)
             await send({**sent, "body": body})
 
@@ -74,9 +73,12 @@ async def serve(toolbox: Toolbox, message: Any, request: Request, send: Send) ->
     manager = StreamableHTTPSessionManager(
         server, json_response=True, stateless=True, max_request_body_size=sys.maxsize
     )
-    async with manager.run():
-        receive = http.replaying(orjson.dumps(message), request.receive)
-        await manager.handle_request(request.scope, receive, answer)
+    try:
+        async with manager.run():
+            receive = http.replaying(orjson.dumps(message), request.receive)
+            await manager.handle_request(request.scope, receive, answer)
+    finally:
+        parcels.clear()
 
 
 def _page_of(tools: list[Json], cursor: str | None) -> types.ListToolsResult:
