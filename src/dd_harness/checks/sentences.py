@@ -27,7 +27,7 @@ _MARKER = re.compile(
 )
 _FENCE = re.compile(r"[\s>]*(```|~~~)[^`]*$")
 _BOLD_LINE = re.compile(r"\*\*(?:[^*\s]+ ){0,3}[^*\s]+(?<![.!])\*\*")
-_YES_OR_NO = re.compile(r"([\w -]{1,40})[:?] (?:(yes|true)|no|false)\.?", re.I)
+_YES_OR_NO = re.compile(r"([\w -]{1,40}+)[:?] (?:(yes|true)|no|false)\.?", re.I)
 _RULE = re.compile(r"[\s|:=*_-]+")
 _CELLS = re.compile(r"(?<!\\)\|")
 _MARKS = re.compile(r"[\[(*`_]")
@@ -67,7 +67,7 @@ _NO_CLAIM = re.compile(
     r"|unable to (?:answer|find)|you (?:asked|said|mentioned)|have a (?:good|great|nice))\b"
     r"|if you (?:have|need|want|would like) .{0,80}(?:let me know|feel free|ask)"
     r"|(?:here(?:'s| is| are)|below (?:is|are)) (?:\w+ ){0,3}(?:overview|summary|answer|steps)\b"
-    rf"|(?:\w+ ){{0,4}}{_MATERIAL}(?: \w+){{0,3}} do(?:es)?(?: not|n't) (?:\w+ly )?"
+    rf"|(?:\w++ ){{0,4}}{_MATERIAL}(?: \w++){{0,3}} do(?:es)?(?: not|n't) (?:\w+ly )?"
     r"(?:provide|mention|contain|specify|say|give|state|address)\b"
     r"|(?:there is )?no (?:\w+ )?(?:information|mention)\b",
     re.I,
