@@ -135,3 +135,11 @@ def test_few_sentences_that_people_found_supported_are_flagged():
 )
 def test_a_term_is_not_found_inside_another(said, held):
     assert causes(f"The figure is {said}.", held)
+
+
+@pytest.mark.parametrize("space", "\xa0\u202f\u2003\u2028\u3000\x85\t")
+def test_any_space_reads_as_a_plain_one_in_an_answer_and_in_its_evidence(space):
+    said = "The fee is in Annex A{0}. It is 12 francs in the U.S{0}. It is 13 francs here."
+    held = "See Annex B{0}. The fee is 12 francs."
+    found = causes(said.format(space), held.format(space))
+    assert len(found) == 1 and found == causes(said.format(" "), held.format(" "))

@@ -1,14 +1,17 @@
 """Large bodies wait for room on every route, never for their own parent's, and arrive whole."""
 
 import asyncio
+import gc
 from collections import Counter
 from contextlib import asynccontextmanager
+from typing import Annotated
 
 import httpx
 import orjson
 import pytest
 from mcp import types
 from mcp.server.mcpserver import MCPServer
+from pydantic import Field
 from starlette.applications import Starlette
 from starlette.responses import JSONResponse
 from starlette.routing import Route
@@ -23,6 +26,7 @@ from dd_harness.server import build_app
 from dd_harness.testing import TEST_PRINCIPAL
 from dd_harness.transport import http
 from dd_harness.transport.identity import Asserted
+from dd_harness.upstream.packing import Parcels
 
 LARGE = "x" * (SMALL_BYTES + 1000)
 ROWS = [{"id": n, "é": [n / 8, None, 2**53 - 1, '"\\']} for n in range(10_000)]
@@ -33,6 +37,7 @@ BLOCKS = [
     {"type": "resource", "resource": {"uri": "file:///a.txt", "text": "word " * 2000}},
     {"type": "text", "text": "short"},
 ]
+MIRRORED = {"x-mcp-header": "Query"}
 WORDY = [f"wordy_{n}" for n in range(5)]
 HEADERS = {"A2A-Version": "1.0", "Accept": "application/json, text/event-stream"}
 
@@ -47,6 +52,10 @@ def library(wordy=False, **how):
     @server.tool()
     def blocks() -> types.CallToolResult:
         return types.CallToolResult.model_validate({"content": BLOCKS})
+
+    @server.tool()
+    def lengths(query: Annotated[str, Field(json_schema_extra=MIRRORED)], body: str) -> str:
+        return f"{len(query)} {len(body)}"
 
     for name in WORDY if wordy else ():
         server.add_tool(blocks, name, description=LARGE)
@@ -87,7 +96,7 @@ async def during_a_large_run(folder, **how):
         serving(lambda _: model) as models,
     ):
         agent.replies = [wire_agent.stream(*steps, wire_agent.status("COMPLETED"))]
-        allowed = {f"library.{name}": "read" for name in ("echo", "blocks", *WORDY)}
+        allowed = {f"library.{name}": "read" for name in ("echo", "blocks", "lengths", *WORDY)}
         terms = {"action_class": "advise", "tools": allowed, "models": ["m"]}
         deployment = Deployment(
             folder,
@@ -197,6 +206,14 @@ async def test_long_texts_and_files_come_from_a_tool_as_they_were(tmp_path, as_j
         reply = await client.post("/grant/mcp/library", json=rpc("tools/call", name="blocks"))
         assert reply.json()["result"]["content"] == BLOCKS
         assert int(reply.headers["Content-Length"]) == len(reply.content)
+        assert not any(one for one in gc.get_objects() if type(one) is Parcels)
+
+
+async def test_a_long_argument_of_a_large_call_is_mirrored_in_its_header_as_it_is(tmp_path):
+    async with during_a_large_run(tmp_path) as client:
+        call = rpc("tools/call", name="lengths", arguments={"query": "q" * 5000, "body": LARGE})
+        (block,) = (await client.post("/grant/mcp/library", json=call)).json()["result"]["content"]
+        assert block["text"] == f"5000 {len(LARGE)}"
 
 
 async def test_a_list_of_large_tools_comes_in_pages_that_leave_none_out(tmp_path):
@@ -210,5 +227,5 @@ async def test_a_list_of_large_tools_comes_in_pages_that_leave_none_out(tmp_path
         first = (await page())["result"]
         last = (await page(cursor=first["nextCursor"]))["result"]
         names = [tool["name"] for tool in first["tools"] + last["tools"]]
-        assert names == ["echo", "blocks", *WORDY] and "nextCursor" not in last
+        assert names == ["echo", "blocks", "lengths", *WORDY] and "nextCursor" not in last
         assert (await page(cursor="gone"))["error"]["code"] == -32602

@@ -21,6 +21,8 @@ class Sentence(NamedTuple):
     """False for a greeting, a question, a refusal, a heading or a line of code."""
 
 
+_OTHER_SPACE = re.compile(r"[^\S ]")
+"""sentencex would end a sentence at a line break, and panics on a no-break space before a stop."""
 _LINE = re.compile(r"[^\n]+")
 _MARKER = re.compile(
     r"[\s>]*(?:(?P<heading>#{1,6}\s)|(?P<item>(?:[-*+•]|\(?\d{1,3}[.)]|(?i:step) \d+[.:])\s))?\s*"
@@ -118,7 +120,8 @@ def spans(text: str) -> Iterator[tuple[int, int]]:
     """Where each sentence of a paragraph starts and ends."""
     at = 0
     while at < len(text):
-        window = text[at : at + MAX_SENTENCE].encode(errors="replace").decode().replace("\n", " ")
+        window = text[at : at + MAX_SENTENCE].encode(errors="replace").decode()
+        window = _OTHER_SPACE.sub(" ", window)
         ends = [found["end_index"] for found in get_sentence_boundaries("en", window)]
         if at + len(window) < len(text):
             ends = ends[:-1] or [window.rfind(" ", MAX_SENTENCE // 2) + 1 or len(window)]

@@ -24,6 +24,8 @@ from dd_sdk.documents import Json
 
 LARGE = 1024
 """The bytes from which a value is worth naming."""
+_SEARCHED = 4 * LARGE
+"""In less, a search for repeats would cost more than their bytes."""
 MAX_PLACES = 2000
 """How many places of a body are compared. A repeat in any other is merely stored again."""
 _COMPARED: tuple[tuple[str, ...], ...] = (
@@ -52,6 +54,7 @@ async def lean(body: Json, earlier: Earlier, before: Sequence[Entry]) -> Json:
     body = _this_turn(body, earlier) if earlier else body
     if (size := _said(body)) < 2 * LARGE:
         return body
+    size = size if size < _SEARCHED else weigh(body)  # a search takes in the envelope
     return await aside(size, _once, body, earlier, before)
 
 
@@ -62,7 +65,7 @@ def _said(body: Json) -> int:
 
 def _once(body: Json, earlier: Earlier, before: Sequence[Entry]) -> Json:
     body = _measured(body)
-    if _said(body) < 4 * LARGE:  # the search would cost more than the bytes
+    if _said(body) < _SEARCHED:
         return body
     held: dict[str | bytes, tuple[int, Path]] = {}
     for version, entry in enumerate(before, 1):

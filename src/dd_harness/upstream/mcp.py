@@ -39,7 +39,7 @@ from dd_harness.domain import a2a
 from dd_harness.domain.events import AgentFailed, Call
 from dd_harness.upstream.agents_file import AgentEntry
 from dd_harness.upstream.discovery import Link
-from dd_harness.upstream.packing import Parcels
+from dd_harness.upstream.packing import Parcels, has_tokens
 from dd_harness.upstream.tools import artifact_of
 from dd_harness.upstream.tools_file import ServerEntry
 from dd_sdk.documents import DocumentError, Json, parse
@@ -154,6 +154,7 @@ class Connection:
                 return await aside(weigh(sent), self._result, sent, parcels)
         finally:
             _IN_HAND.reset(in_hand)
+            parcels.clear()  # copies of the context outlive the call
             call.secrets.update(self._secrets())
             call.stopped.remove_done_callback(self._given_up)
             self._calls = [other for other in self._calls if other is not call]
@@ -374,9 +375,12 @@ class _Transport(httpx2.AsyncBaseTransport):
             for name, value in request.headers.items()
             if name.startswith("mcp-") or name in ("accept", "content-type", "last-event-id")
         }
-        sent, in_hand = request.content, _IN_HAND.get()
-        if in_hand and in_hand[1]:
-            sent = await heavy(in_hand[1].unpacked, sent)
+        if has_tokens(sent := request.content):
+            _, parcels = _IN_HAND.get() or (None, Parcels())
+            try:
+                sent = await heavy(parcels.unpacked, sent)
+            except KeyError:
+                raise _Broken("its call was given up") from None
         try:
             async with asyncio.timeout(CLOSE_S if request.method == "DELETE" else None):
                 url = str(request.url)

@@ -24,24 +24,31 @@ _NUMBERS = itertools.count()
 """Of all exchanges, so that a token which strays into another is an error, and no wrong value."""
 
 
+def has_tokens(written: bytes) -> bool:
+    return _MARK.encode() in written
+
+
 class Parcels(dict[int, Any]):
     """The values that were taken out of one exchange. A token has the type of its value."""
 
     def packed(self, value: Any) -> Any:
-        if isinstance(value, dict) and len(value) <= _MAX_MEMBERS:  # a header may mirror a member
+        """Its tables. A text or a number stays, since a header may mirror it."""
+        if isinstance(value, dict) and len(value) <= _MAX_MEMBERS:
             return {name: self.packed(member) for name, member in value.items()}
         if not isinstance(value, dict | list):
-            return self._without_texts(value)
+            return value
         return {_MARK: self._keep(value)} if isinstance(value, dict) else [_MARK, self._keep(value)]
 
     def packed_result(self, result: Json) -> Json:
         """The blocks of its content keep their shape, for the SDK to check."""
-        how = {"content": self._without_texts, "structuredContent": self.packed}
-        return result | {name: pack(result[name]) for name, pack in how.items() if name in result}
+        said = {name: result[name] for name in ("content", "structuredContent") if name in result}
+        if "structuredContent" in said:
+            said["structuredContent"] = self.packed(said["structuredContent"])
+        return result | {name: self._without_texts(value) for name, value in said.items()}
 
     def unpacked(self, written: bytes) -> bytes:
-        """JSON with whatever was packed in it put back."""
-        if _MARK.encode() not in written:
+        """JSON with whatever was packed in it put back. Raises `KeyError` for what is not here."""
+        if not has_tokens(written):
             return written
         return _TOKEN.sub(lambda found: orjson.dumps(self[int(found[1] or found[2])]), written)
 
