@@ -71,9 +71,13 @@ async def until(check):
             await asyncio.sleep(0.02)
 
 
-def is_running(pid):
+def state_of(pid):
     state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True)
-    return state.stdout.strip()[:1] not in ("", "Z")
+    return state.stdout.strip()[:1]
+
+
+def is_running(pid):
+    return state_of(pid) not in ("", "Z")
 
 
 @VERSIONS
@@ -206,7 +210,8 @@ async def test_a_command_gets_only_its_own_secrets_and_is_restarted(tmp_path, mo
         assert (crashed.slug, crashed.acted) == ("agent-unavailable", True)
         second = (await use(servers, "process"))["structuredContent"]["pid"]
         os.kill(second, signal.SIGKILL)
-        await asyncio.to_thread(eventually, lambda: not is_running(second))
+        # It shows as a zombie while its other threads still hold its pipes open.
+        await asyncio.to_thread(eventually, lambda: not state_of(second))
         third = (await use(servers, "process"))["structuredContent"]["pid"]
     assert len({first["pid"], second, third}) == 3 and not is_running(third)
 
