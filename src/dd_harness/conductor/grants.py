@@ -140,10 +140,8 @@ class Grant:
                 raise
             return f"The harness refused this call: {refused.detail}."
         envelope, output = child.document or {}, run.tool_outputs.pop(child.id, None)
-        if run.case.is_plain:  # it cites no envelope, so its run need not hold every result
-            envelope = {key: value for key, value in envelope.items() if key != "payload"}
         if envelope:
-            run.children[child.id] = envelope
+            run.keep_child(child.id, envelope)
         about = {
             "gen_ai.operation.name": "execute_tool",
             "gen_ai.tool.name": name,

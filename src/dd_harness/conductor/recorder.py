@@ -253,7 +253,7 @@ class Recorder:
         }
         await self._append(run, kinds.REFERRAL.draft(_waiting(expires, REFERRED), body))
         if run.parent and run.case.kind == "tool":
-            run.parent.children[run.id] = body["envelope"]
+            run.parent.keep_child(run.id, body["envelope"])
         return Record(run.entries)
 
     async def pause(self, run: Run, decision: Decision, pause: Pause) -> Record:
@@ -293,7 +293,7 @@ class Recorder:
             await sealing.discard(self.store, run.id)  # first, so that no crash can leave it
         await self._append(run, kinds.RESULT.draft(facts, body))
         if run.parent and run.case.kind != "guard":
-            run.parent.children[run.id] = envelope
+            run.parent.keep_child(run.id, envelope)
         record = Record(run.entries)
         if decision.failure and run.case.kind != "guard" and not run.case.principal.evaluation:
             await self._count_denial(record, run.case.profile)

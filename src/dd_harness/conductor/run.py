@@ -153,6 +153,11 @@ class Run:
         for child in list(self.live_children):
             await child.ended.wait()
 
+    def keep_child(self, child_id: str, envelope: Json) -> None:
+        if self.case.is_plain:  # it cites no envelope, so it need not hold every tool's result
+            envelope = {key: value for key, value in envelope.items() if key != "payload"}
+        self.children[child_id] = envelope
+
     def adopt(self, child: "Run") -> None:
         self.live_children.add(child)
         if self.stopped.done() or not (self.takes_children or child.case.kind == "guard"):

@@ -269,7 +269,7 @@ class Governed:
         """A child of an earlier attempt is the run's own too, for rule D2 and `tool_calls`."""
         if child is None or not child.envelope:
             raise AgentFailed("agent-error", "the run of one of its steps was erased", acted=True)
-        self._run.children[child.id] = child.envelope
+        self._run.keep_child(child.id, child.envelope)
         self._run.tool_calls.update(child.ending.get("tool_calls", {}))
         return child.envelope
 
