@@ -33,6 +33,21 @@ class Background:
         task.add_done_callback(self._ended)
         return task
 
+    def to_its_end(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
+        """The work goes on even if its waiter gives up. `asyncio.shield` takes two calls more."""
+        waited, task = asyncio.Future[T](), asyncio.create_task(work)
+
+        def ended(_: object) -> None:
+            self._ended(task)
+            if task.cancelled():
+                waited.cancel()
+            else:
+                _settle(waited, task.exception() or task.result())
+
+        self._tasks.add(task)
+        task.add_done_callback(ended)
+        return waited
+
     async def wait(self, timeout_s: float | None) -> None:
         """Wait for the tasks that are running now."""
         if self._tasks and timeout_s != 0:
@@ -85,10 +100,10 @@ class Worker:
             del done, work, failure  # they hold words that may be erased before the next work
 
 
-def _settle(waited: asyncio.Future[T], outcome: T | Exception) -> None:
+def _settle(waited: asyncio.Future[T], outcome: T | BaseException) -> None:
     if waited.done():  # its waiter gave up
         return
-    if isinstance(outcome, Exception):
+    if isinstance(outcome, BaseException):
         waited.set_exception(outcome)
     else:
         waited.set_result(outcome)
@@ -121,6 +136,14 @@ Answer = TypeVar("Answer")
 QUIET_TURNS = 6
 """Of the event loop, with no new caller, close a group. A call that has arrived needs so many."""
 MAX_OPEN_S = 0.02
+
+
+def afterwards(work: Callable[[], None], turns: int = QUIET_TURNS) -> None:
+    """Once the calls that are ready now have sent what they have to send."""
+    if turns:
+        asyncio.get_running_loop().call_soon(afterwards, work, turns - 1)
+    else:
+        work()
 
 
 class Grouped(Generic[Asked, Answer]):

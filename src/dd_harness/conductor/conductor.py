@@ -1,6 +1,5 @@
 """The one way in: opens a run for a call, has the pipeline decide on it, records, and answers."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, replace
@@ -83,8 +82,8 @@ class Conductor:
         if request.project is not None:
             summary = await self._project_summary(caller, request.project)
             request = replace(request, options={**request.options, "project": summary})
-        work = self._lifetime.runs.spawn(self._once(request, caller, watch, parent, snapshot))
-        return View(self._store, await asyncio.shield(work))
+        work = self._once(request, caller, watch, parent, snapshot)
+        return View(self._store, await self._lifetime.runs.to_its_end(work))
 
     async def _govern(self, run: Run) -> Record:
         """Decide on an open run, and record the decision."""
@@ -123,7 +122,7 @@ class Conductor:
             return self._pauses.hand_to_parent(record)
         await self._snapshots.catch_up()
         work = self._followed(record) if goes_on else self._resumed(record, None)
-        return await asyncio.shield(self._lifetime.runs.spawn(work))
+        return await self._lifetime.runs.to_its_end(work)
 
     async def _followed(self, record: Record) -> Record:
         """The task's next turn, for the same caller and input."""

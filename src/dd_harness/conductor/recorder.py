@@ -1,6 +1,5 @@
 """Writes every entry of a run, and reads their bodies back. docs/ledger.md lists the kinds."""
 
-import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -204,9 +203,7 @@ class Recorder:
 
     async def write(self, run: Run, draft: Draft, charge: budgets.Charge | None = None) -> None:
         """Write an entry in the course of a call, even if its writer is interrupted."""
-        await asyncio.shield(
-            self._writing.spawn(self._write(run, draft, charge or budgets.Charge()))
-        )
+        await self._writing.to_its_end(self._write(run, draft, charge or budgets.Charge()))
 
     async def _write(self, run: Run, draft: Draft, charge: budgets.Charge) -> None:
         try:

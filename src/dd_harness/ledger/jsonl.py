@@ -17,7 +17,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from dd_harness.base.clock import stamp, uuid7
 from dd_harness.base.errors import ConfigError, HarnessError, Refused
 from dd_harness.base.files import PRIVATE, private_directory, replacing
-from dd_harness.base.jobs import Background, Grouped, Worker
+from dd_harness.base.jobs import Background, Grouped, Worker, afterwards
 from dd_harness.base.room import aside
 from dd_harness.ledger import once, receipts, segments
 from dd_harness.ledger.entries import (
@@ -473,6 +473,7 @@ class JsonlStore(LockedLedger):
     """Checks and indexes on the event loop, where each takes microseconds; syncs in a thread.
 
     One batch is in flight at a time, so the index and the batch together are the whole truth.
+    Its callers go on before it is indexed, and whoever needs the index sooner does that first.
     """
 
     def _open(self) -> None:
@@ -489,6 +490,8 @@ class JsonlStore(LockedLedger):
         self._damage: BaseException | None = None
         """Why the index may not be used until it is rebuilt."""
         self._next_probe = 0.0
+        self._written: list[tuple[AnyEntry, Location]] = []
+        """Durable, and not yet in the index."""
         super()._open()
         self._writer = Worker("ledger")
         """Its own, so that no other work in a thread keeps a call from the disk."""
@@ -531,7 +534,7 @@ class JsonlStore(LockedLedger):
 
         async def save() -> None:
             async with self._writing():
-                await self._write(Batch(CHAIN, self._index), save=True)
+                self._index_written(save=True)
 
         def read() -> tuple[list[Tally], list[str]]:
             with closing(Index.to_read(self.directory / INDEX_FILE)) as index:
@@ -575,10 +578,11 @@ class JsonlStore(LockedLedger):
         if self._closing.is_set():
             work.close()
         self._check_open()
-        return await asyncio.shield(self._background.spawn(work))
+        return await self._background.to_its_end(work)
 
     async def _ask(self, question: Callable[[Index], T]) -> T:
         self._check_open()
+        self._index_written()
         if self._damage is None:
             try:
                 return question(self._index)
@@ -626,6 +630,7 @@ class JsonlStore(LockedLedger):
         """The turn to write, with whatever an earlier failure left undone put right."""
         async with self._turn:
             try:
+                self._index_written()
                 if self._damage:
                     await self._rebuild(self._damage)
                 if self._failed:
@@ -681,7 +686,11 @@ class JsonlStore(LockedLedger):
                     raise
                 await self._rebuild(error)
                 batch, outcomes = self._batch_of(waiting)
-            await self._write(batch)
+            if batch.placed:
+                await self._write(batch)
+                afterwards(self._index_written)
+                if self._saving is None or self._saving.done():
+                    self._saving = self._background.spawn(self._save_soon())
         return outcomes
 
     def _batch_of(self, waiting: list[Append]) -> tuple[Batch, list[AnyEntry | Exception]]:
@@ -699,29 +708,30 @@ class JsonlStore(LockedLedger):
     async def _write_one(self, draft: Draft) -> AnyEntry:
         batch = Batch(CHAIN, self._index)
         entry = batch.add(draft)
-        await self._write(batch, save=True)
+        await self._write(batch)
+        self._index_written(save=True)
         if self._damage:
             await self._rebuild(self._damage)
         return entry
 
-    async def _write(self, batch: Batch, *, save: bool = False) -> None:
-        if batch.placed:
-            data = b"".join(batch.lines)
-            await self._writer.do(lambda: self._segments.write(batch.segment, batch.offset, data))
-            self._head, self._failed = batch.head, False
-        if self._damage:  # adding to it could leave a gap that no start would notice
+    async def _write(self, batch: Batch) -> None:
+        data = b"".join(batch.lines)
+        await self._writer.do(lambda: self._segments.write(batch.segment, batch.offset, data))
+        self._head, self._failed, self._written = batch.head, False, batch.placed
+
+    def _index_written(self, *, save: bool = False) -> None:
+        written, self._written = self._written, []
+        # Adding to a damaged index could leave a gap that no start would notice.
+        if self._damage or not (written or save):
             return
         try:
-            self._index.add(batch.placed, save=save)
+            self._index.add(written, save=save)
         except sqlite3.Error as error:  # the entries are durable, so they stand
             self._note_failure(error)
             try:
                 self._catch_up(save=False)
-            except sqlite3.Error:
+            except (OSError, sqlite3.Error, Damaged):
                 self._damage = error
-        else:
-            if batch.placed and not save and (self._saving is None or self._saving.done()):
-                self._saving = self._background.spawn(self._save_soon())
 
     async def _save_soon(self) -> None:
         """Saving rewrites a page of each table and index, so calls share it, and none waits."""
@@ -731,7 +741,7 @@ class JsonlStore(LockedLedger):
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._closing.wait(), _LULL_S)
         async with self._writing():
-            await self._write(Batch(CHAIN, self._index), save=True)
+            self._index_written(save=True)
 
     async def _checkpoint_soon(self) -> None:
         while self._signed != self._head and not self._closing.is_set():

@@ -269,7 +269,7 @@ class _CaseRunner:
             snapshot = self._unreviewed[key]
         call = self._conductor.invoke(request, self._played, snapshot=snapshot)
         try:
-            run = await asyncio.shield(self._calls.spawn(call))
+            run = await self._calls.to_its_end(call)
         except Refused as refused:
             if refused.slug in _HARNESS_PROBLEMS:
                 raise _Interrupted(refused.detail) from None

@@ -548,7 +548,7 @@ class PostgresStore(PostgresReader):
                             return one.entry
 
         self._check_open()
-        return await asyncio.shield(self._background.spawn(work()))
+        return await self._background.to_its_end(work())
 
     async def _commit(self, appends: list[Append]) -> list[AnyEntry | Exception]:
         outcomes: dict[int, AnyEntry | Exception] = {}
