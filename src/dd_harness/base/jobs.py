@@ -34,19 +34,8 @@ class Background:
         return task
 
     def to_its_end(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
-        """The work goes on even if its waiter gives up. `asyncio.shield` takes two calls more."""
-        waited, task = asyncio.Future[T](), asyncio.create_task(work)
-
-        def ended(_: object) -> None:
-            self._ended(task)
-            if task.cancelled():
-                waited.cancel()
-            else:
-                _settle(waited, task.exception() or task.result())
-
-        self._tasks.add(task)
-        task.add_done_callback(ended)
-        return waited
+        """The work goes on even if its waiter gives up."""
+        return asyncio.shield(self.spawn(work))
 
     async def wait(self, timeout_s: float | None) -> None:
         """Wait for the tasks that are running now."""
@@ -100,10 +89,10 @@ class Worker:
             del done, work, failure  # they hold words that may be erased before the next work
 
 
-def _settle(waited: asyncio.Future[T], outcome: T | BaseException) -> None:
+def _settle(waited: asyncio.Future[T], outcome: T | Exception) -> None:
     if waited.done():  # its waiter gave up
         return
-    if isinstance(outcome, BaseException):
+    if isinstance(outcome, Exception):
         waited.set_exception(outcome)
     else:
         waited.set_result(outcome)

@@ -42,19 +42,18 @@ _TWO_WORDS = re.compile(r"\w\W++\w")
 _MATERIAL = (
     r"(?:passages?|context|information|data|texts?|documents?|sources?|records?|evidence|results)"
 )
-_COURTESY = re.compile(
+_COURTESY = (
     r"(?:(?:sure(?: thing)?|certainly|of course|ok(?:ay)?|hello|hi(?: there)?|great|absolutely"
     r"|(?:good|great) question|thanks|thank you|sorry|unfortunately|however|therefore|please note"
     r"|note|additionally|overall|also|furthermore|moreover|finally"
-    r"|in (?:addition|summary|conclusion)|i(?:'m| am) sorry|i apologi[sz]e)[,.!:]\s*(?:but )?)+",
-    re.I,
+    r"|in (?:addition|summary|conclusion)|i(?:'m| am) sorry|i apologi[sz]e)[,.!:]\s*(?:but )?)+"
 )
-_ATTRIBUTION = re.compile(
+_ATTRIBUTION = (
     rf"(?:based (?:solely )?on|according to|as per|from) (?:\w+ ){{0,4}}{_MATERIAL}"
     r"(?: provided| given| available| \d+(?:(?:,| and|, and) \d+){0,4})?,\s*"
-    r"|(?:passage|source|document) \d+ (?:\w+ )?(?:states|says|mentions|notes|explains) that ",
-    re.I,
+    r"|(?:passage|source|document) \d+ (?:\w+ )?(?:states|says|mentions|notes|explains) that "
 )
+_PREAMBLE = re.compile(f"(?:{_COURTESY})?+(?:{_ATTRIBUTION})?", re.I)
 _REFERENCE = re.compile(
     r" ?(?:\[\^?\d{1,3}(?:, ?\d{1,3}){0,9}\](?!\()"
     r"|\((?:\w+:? ){0,3}(?:passage|source|document)s? \d[^()]{0,40}\))",
@@ -96,15 +95,14 @@ def split(text: str) -> Iterator[Sentence]:
             prose = not _CODE.search(block) and (": " in block or len(block.split()) > 4)
             yield Sentence(start, end, block, heading, prose)
         else:
-            lead = f"{heading} {introduction}" if kind == "item" else heading
+            lead = (f"{heading} {introduction}" if kind == "item" else heading).strip()
             last = ""
             for first, stop in spans(block):
                 last = _plain(block[first:stop])
-                said = _without_preamble(last)
+                said = _PREAMBLE.sub("", last, 1)
                 if flag := _YES_OR_NO.fullmatch(said):
                     said = f"It is {'' if flag[2] else 'not '}{flag[1]}."
-                claims = _claims(said, kind)
-                yield Sentence(start + first, start + stop, said, lead.strip(), claims)
+                yield Sentence(start + first, start + stop, said, lead, _claims(said, kind))
             if kind == "heading":
                 heading, introduction = last[:200], ""
             elif kind == "text" or last.endswith(":"):
@@ -192,13 +190,6 @@ def _plain(text: str) -> str:
         text = _LINK.sub(r"\1 (\2)", text).replace("\\_", "_")
         text = _MARKUP.sub(r"\1", _REFERENCE.sub("", text))
     return " ".join(text.replace("\u2019", "'").replace("<br>", " ").split())
-
-
-def _without_preamble(text: str) -> str:
-    for preamble in (_COURTESY, _ATTRIBUTION):
-        if found := preamble.match(text):
-            text = text[found.end() :]
-    return text
 
 
 def _claims(said: str, kind: str) -> bool:

@@ -5,7 +5,6 @@ Beside them lies the little that replicas cannot take from their database on tru
 
 import base64
 import hashlib
-import hmac
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -14,8 +13,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import orjson
-from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.hmac import HMAC
 
 from dd_harness.base.cached import until_erasure
 from dd_harness.base.errors import ConfigError, HarnessError
@@ -76,8 +76,8 @@ class Keys:
             self._vouched = frozenset(self._read(VOUCHED_FILE).decode(errors="replace").split())
         return self._vouched
 
-    def list_vouched(self, hashes: Iterable[str]) -> None:
-        self._write(VOUCHED_FILE, "".join(f"{one}\n" for one in sorted(hashes)).encode())
+    def list_vouched(self, digests: Iterable[str]) -> None:
+        self._write(VOUCHED_FILE, "".join(f"{one}\n" for one in sorted(digests)).encode())
         self._vouched = None
 
     def newest_publication(self) -> tuple[int, str]:
@@ -183,11 +183,11 @@ class Keys:
         return self._load(SIGNING_FILE)
 
     @cached_property
-    def _pseudonym_key(self) -> bytes:
+    def _pseudonym_key(self) -> HMAC:
         key = self._read(PSEUDONYM_FILE).strip()
         if len(key) < 32:
             raise self._unusable(PSEUDONYM_FILE, "is too short to be the key")
-        return key
+        return HMAC(key, hashes.SHA256())
 
     def _load(self, name: str) -> _Pair:
         try:
@@ -227,9 +227,11 @@ def public_half(secret: bytes) -> Json:
 
 
 @until_erasure(1024)
-def _pseudonym(key: bytes, named: bytes) -> str:
+def _pseudonym(key: HMAC, named: bytes) -> str:
     """Every call asks for its caller's and its sources' several times over."""
-    return hmac.digest(key, named, "sha256")[:16].hex()
+    keyed = key.copy()
+    keyed.update(named)
+    return keyed.finalize()[:16].hex()
 
 
 def _pair_of(secret: bytes) -> _Pair:
