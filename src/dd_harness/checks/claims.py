@@ -204,11 +204,13 @@ class _Run:
         """After `room` claims, the rest of the text is one more."""
         topic: Record | None = None  # what a pronoun stands for
         cited = None
-        for sentence in split(text.text):
+        # Each step is taken for all sentences before the next, which is quicker.
+        sentences = list(split(text.text))
+        causes = list(map(self._absent, sentences))
+        for at, (sentence, cause) in enumerate(zip(sentences, causes, strict=True)):
             if room <= 0:
-                yield self._rest(text, sentence.start)
+                yield _rest(text, sentence.start, causes[at:])
                 return
-            cause = self._absent(sentence.plain, addresses_only=not sentence.claims)
             if not sentence.claims and not cause and not any(map(str.isupper, sentence.plain[1:])):
                 continue
             cited = self.records.of(text.cites) if cited is None else cited
@@ -235,24 +237,17 @@ class _Run:
             text.place,
             sentence.start,
             sentence.end,
-            verdict="unsupported" if cause else "unchecked",
-            source_id=tied[0].record.source_id,
-            passage=comparisons[0].passage if comparisons else _with_passage(tied[0])[1],
-            cause=cause,
+            "unsupported" if cause else "unchecked",
+            "exact",
+            tied[0].record.source_id,
+            comparisons[0].passage if comparisons else _with_passage(tied[0])[1],
+            cause,
             comparisons=comparisons,
         )
 
-    def _rest(self, text: Text, start: int) -> Claim:
-        rest = text.text[start:]
-        claim = Claim(rest, text.place, start, len(text.text))
-        absent = (self._absent(one.plain, addresses_only=not one.claims) for one in split(rest))
-        if cause := next(filter(None, absent), None):
-            return claim._replace(verdict="unsupported", cause=cause)
-        return claim._replace(cause=f"an answer's first {MAX_CLAIMS} claims are judged, no more")
-
-    def _absent(self, said: str, *, addresses_only: bool) -> str | None:
-        for term in terms_in(said):
-            exempt = term.loose or (addresses_only and term.kind not in ADDRESSES)
+    def _absent(self, sentence: Sentence) -> str | None:
+        for term in terms_in(sentence.plain):
+            exempt = term.loose or not (sentence.claims or term.kind in ADDRESSES)
             if not exempt and not self._holds(term):
                 return f"the {term.kind} {term.text} is in neither the evidence nor the question"
         return None
@@ -267,6 +262,13 @@ class _Run:
                 return True
         self._glanced = most
         return self.known.holds(term)
+
+
+def _rest(text: Text, start: int, causes: list[str | None]) -> Claim:
+    claim = Claim(text.text[start:], text.place, start, len(text.text))
+    if cause := next(filter(None, causes), None):
+        return claim._replace(verdict="unsupported", cause=cause)
+    return claim._replace(cause=f"an answer's first {MAX_CLAIMS} claims are judged, no more")
 
 
 def _with_passage(tied: Tie) -> tuple[str, str]:

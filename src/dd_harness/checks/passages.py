@@ -39,9 +39,9 @@ _COMMON = frozenset(
     this those to too up us very was we well were what when where which while who whom will with
     would you your""".split()  # noqa: SIM905
 )
-_WORD = re.compile(r"\d+(?:\.\d+)?|[^\W\d_]+")
+_WORD = re.compile(r"[^\W\d_]++|\d++(?:\.\d+)?")
 _ENDING = re.compile(r"(?<=...)(?:ies|ied|ing|ed|es|ly|[sey])$")
-_TOKEN = re.compile(r"\w++(?:[-.#/:]\w++)*\+?")
+_TOKEN = re.compile(r"\w++(?:[-.#/:]\w++)*+\+?")
 _HUMP = re.compile(r"(?<=[a-z]{2})(?=[A-Z][a-z]{2}|[A-Z]{2}|\d)|(?<=[A-Z])(?=[A-Z][a-z]{2})|[_\s]+")
 _NAME_KEY = re.compile(r"(?:\w+ )?(?:name|title)|label|acronym")
 _ID_KEY = re.compile(r"(?:[\w.]+ )?(?:id|identifier)|doi|orcid|ror|isbn|key|code")
