@@ -26,7 +26,7 @@ from urllib.request import getproxies_environment, proxy_bypass
 import aiohttp
 from yarl import URL
 
-from dd_harness.base.room import BURST, Take
+from dd_harness.base.room import BURST, ON_THE_LOOP_BYTES, Take
 from dd_harness.base.urls import as_sent, is_loopback
 
 NETWORK_ERRORS = (aiohttp.ClientError, OSError)
@@ -246,7 +246,7 @@ async def sse_data(
     """The data of each server-sent event. The cap is on the whole stream."""
     partial: list[bytes] = []
     data: list[bytes] = []
-    after_cr, size, count = False, 0, 0
+    after_cr, size, burst = False, 0, 0
     async for chunk in _uncompressed(response):
         if (size := size + len(chunk)) > cap:
             raise TooLarge(cap)
@@ -263,7 +263,9 @@ async def sse_data(
                 event, data = b"\n".join(data), []
                 if event:
                     yield event
-                if (count := count + 1) % BURST == 0:  # what is buffered comes with no wait
+                burst += max(len(event), ON_THE_LOOP_BYTES // BURST)
+                if burst >= ON_THE_LOOP_BYTES:  # what is buffered comes with no wait
+                    burst = 0
                     await asyncio.sleep(0)
         partial.append(rest[:-1])
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import orjson
 
-from dd_harness.base.room import in_thread, weigh
+from dd_harness.base.room import in_thread
 from dd_harness.base.scrub import replaced
 from dd_harness.checks import claims
 from dd_harness.checks.citations import listing_of
@@ -142,7 +142,7 @@ async def screen_reply(decision: Decision, policy: Policy, where: str) -> None:
         _screen_reply(decision, policy, where)
         _screen_verdicts(decision, policy)
 
-    await in_thread(weigh(decision.reply and vars(decision.reply.output)), work)
+    await in_thread(decision.reply.output.weight() if decision.reply else 0, work)
 
 
 def _screen_reply(decision: Decision, policy: Policy, where: str) -> None:
@@ -282,7 +282,7 @@ def _rehash(decision: Decision, policy: Policy) -> None:
 
 
 async def screen_output(policy: Policy, output: Output) -> Output:
-    return await in_thread(weigh(vars(output)), _Pass(policy).output, output) if policy else output
+    return await in_thread(output.weight(), _Pass(policy).output, output) if policy else output
 
 
 def screen_failure(policy: Policy, failure: Failure) -> Failure:

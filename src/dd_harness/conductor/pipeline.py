@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Protocol
 
-from dd_harness.base.room import aside, weigh
+from dd_harness.base.room import aside
 from dd_harness.checks import citations, claims, fields, verdicts
 from dd_harness.checks.answers import (
     account_is_sound,
@@ -72,7 +72,7 @@ async def decide(case: Case, effects: Effects, redactions: Redactions) -> Decisi
         return decision
     if decision.reply:
         with effects.timing("check"):  # 3. does the answer rest on its evidence?
-            await aside(weigh(vars(decision.reply.output)), _apply_rules, decision, decision.reply)
+            await aside(decision.reply.output.weight(), _apply_rules, decision, decision.reply)
         for gate in GATES:  # 4. may it be released?
             if gate.applies(decision.case):
                 await gate.run(decision, effects)

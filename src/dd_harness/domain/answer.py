@@ -11,10 +11,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby, pairwise
+from operator import is_
 from typing import Any
 
 import orjson
 
+from dd_harness.base.room import ON_THE_LOOP_BYTES, weigh
 from dd_harness.domain.events import Chunk, Event, Result, Status
 from dd_harness.domain.evidence import Evidence
 from dd_harness.domain.failure import Failure
@@ -53,7 +55,15 @@ class Output:
     def holds(self, artifact: Json) -> bool:
         """Whether it has this very artifact, found without a search."""
         place = self._places.get(artifact["artifactId"])
-        return place is not None and is_same(self.artifacts[place], artifact)
+        if place is None or (held := self.artifacts[place]) != artifact:
+            return False
+        shared = {"parts": ()} if all(map(is_, held["parts"], artifact["parts"])) else {}
+        return is_same(held | shared, artifact | shared)
+
+    def weight(self, *beside: object) -> int:
+        """For `aside`. Long texts and files show that it is large, with no copy made of them."""
+        least = sum([len(part.get("text") or part.get("raw", "")) for part in self.parts])
+        return least if least > ON_THE_LOOP_BYTES else weigh(vars(self), *beside)
 
     def stored(self) -> Json:
         return {name: value for name, value in vars(self.copy()).items() if value}

@@ -14,7 +14,7 @@ import orjson
 
 from dd_harness.base import cached
 from dd_harness.base.errors import HarnessError
-from dd_harness.base.room import aside, size_of, weigh
+from dd_harness.base.room import ON_THE_LOOP_BYTES, aside, size_of, weigh
 from dd_harness.domain.answer import is_aside, is_same
 from dd_harness.ledger.entries import AnyEntry, Entry
 from dd_harness.ledger.kinds import ERASURE, Earlier
@@ -54,7 +54,8 @@ async def lean(body: Json, earlier: Earlier, before: Sequence[Entry]) -> Json:
     body = _this_turn(body, earlier) if earlier else body
     if (size := _said(body)) < 2 * LARGE:
         return body
-    size = size if size < _SEARCHED else weigh(body)  # a search takes in the envelope
+    if _SEARCHED <= size <= ON_THE_LOOP_BYTES:  # a search takes in the envelope
+        size = weigh(body)
     return await aside(size, _once, body, earlier, before)
 
 

@@ -145,7 +145,9 @@ class View:
 
     def weight(self) -> int:
         """For `aside`, where all of the run is worked on."""
-        return weigh(self.request, self.document, self.output and vars(self.output), self.earlier)
+        return (self.output.weight if self.output else weigh)(
+            self.request, self.document, self.earlier
+        )
 
     def as_caller(self) -> "View":
         """The same run, with nothing that only an overseer sees."""

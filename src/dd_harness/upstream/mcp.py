@@ -62,7 +62,7 @@ _NOT_BEGUN = frozenset({types.METHOD_NOT_FOUND, types.INVALID_PARAMS, types.HEAD
 _ASKS_BACK = frozenset({types.MISSING_REQUIRED_CLIENT_CAPABILITY, types.URL_ELICITATION_REQUIRED})
 _NEEDS_INPUT = "the tool asks for sampling, elicitation or roots, which the harness does not pass"
 _AS_SENT = TypeAdapter[Any](Json)
-_IN_HAND: ContextVar[tuple[Take | None, Parcels] | None] = ContextVar("call", default=None)
+_IN_HAND = ContextVar[tuple[Take | None, Parcels | None]]("call", default=(None, None))
 """Those of the call in hand. The SDK sends each request in its sender's context."""
 _LARGE_EVENT = re.compile(rb"(?m)^data: ?([^\r\n]{%d,})" % ON_THE_LOOP_BYTES)
 
@@ -376,9 +376,9 @@ class _Transport(httpx2.AsyncBaseTransport):
             if name.startswith("mcp-") or name in ("accept", "content-type", "last-event-id")
         }
         if has_tokens(sent := request.content):
-            _, parcels = _IN_HAND.get() or (None, Parcels())
+            _, parcels = _IN_HAND.get()
             try:
-                sent = await heavy(parcels.unpacked, sent)
+                sent = await heavy((parcels or Parcels()).unpacked, sent)
             except KeyError:
                 raise _Broken("its call was given up") from None
         try:
@@ -431,7 +431,7 @@ class _Body(httpx2.AsyncByteStream):
         """Whole lines of a stream, or else the whole body, so that a large result is packed."""
         is_stream = self._reply.headers.get("content-type", "").lower().startswith("text/event")
         lighter, held = _lighter_events if is_stream else _lighter, bytearray()
-        take, parcels = _IN_HAND.get() or (None, None)
+        take, parcels = _IN_HAND.get()
         try:
             async for chunk in self._reply.chunks:
                 self._left -= len(chunk)

@@ -408,7 +408,8 @@ async def _next(updates: asyncio.Queue[Update | None], patience_s: float | None)
 
 async def _signed(run: View) -> View:
     """With its receipt made, which takes the hash of all that it released."""
-    await aside(weigh(run.document, run.output and run.output.artifacts), lambda: run.receipt)
+    size = run.output.weight(run.document) if run.output else weigh(run.document)
+    await aside(size, lambda: run.receipt)
     return run
 
 
