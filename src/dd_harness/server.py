@@ -103,7 +103,7 @@ async def serve(
 ) -> None:
     for required in ("profile", "agents", "sources", "runs"):
         settings.path(required)
-    _use_one_heap()
+    _keep_the_heap_small()
     is_open = not settings.oidc_issuer
     async with AsyncExitStack() as stack:
         identity = identity or build_identity(settings)
@@ -193,11 +193,19 @@ class _Nobody:
         """Nothing is open."""
 
 
-def _use_one_heap() -> None:
-    """Else glibc gives each thread its own, and what one frees of a large body no other can use."""
-    if platform.libc_ver()[0] == "glibc" and "MALLOC_ARENA_MAX" not in os.environ:
-        m_arena_max = -8
-        ctypes.CDLL(None).mallopt(m_arena_max, 1)
+_MALLOC = {
+    "MALLOC_ARENA_MAX": (-8, 1),
+    "MALLOC_MMAP_THRESHOLD_": (-3, 2**24),
+    "MALLOC_TRIM_THRESHOLD_": (-1, 2**24),
+}
+"""glibc's variables, each with its number for `mallopt` and the value that holds if it is unset."""
+
+
+def _keep_the_heap_small() -> None:
+    """Else glibc gives each thread a heap, and keeps more of what is freed as bodies get larger."""
+    if platform.libc_ver()[0] == "glibc":
+        for variable in _MALLOC.keys() - os.environ.keys():
+            ctypes.CDLL(None).mallopt(*_MALLOC[variable])
 
 
 def _obey_signals(

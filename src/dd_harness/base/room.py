@@ -1,6 +1,7 @@
 """Keeps large calls out of the way of the others: in memory, and on the event loop."""
 
 import asyncio
+import functools
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import takewhile
@@ -25,7 +26,8 @@ BURST = 64
 Take = Callable[[int], Awaitable[None]]
 """Waits until there is room for so many more bytes."""
 
-_HEAVY = ThreadPoolExecutor(2, "large")
+_THREADS = 2
+_HEAVY = ThreadPoolExecutor(_THREADS, "large")
 """Not the loop's own threads, which small calls need."""
 
 
@@ -38,7 +40,15 @@ async def aside(size: int, work: Callable[..., T], *arguments: Any) -> T:
 
 async def heavy(work: Callable[..., T], *arguments: Any) -> T:
     """`aside`, for work that is known to be large."""
-    return await asyncio.get_running_loop().run_in_executor(_HEAVY, work, *arguments)
+    loop = asyncio.get_running_loop()
+    async with _free_threads(loop):
+        return await loop.run_in_executor(_HEAVY, work, *arguments)
+
+
+@functools.lru_cache(4)
+def _free_threads(_: asyncio.AbstractEventLoop) -> asyncio.Semaphore:
+    """The loop hands out each piece of work. Threads with a queue would keep it from the GIL."""
+    return asyncio.Semaphore(_THREADS)
 
 
 async def in_thread(size: int, work: Callable[..., T], *arguments: Any) -> T:
