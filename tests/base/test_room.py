@@ -3,15 +3,18 @@
 import asyncio
 import json
 import random
+import time
 
 import orjson
 import pytest
 import rfc8785
 
+from dd_harness.base import http
 from dd_harness.base.cached import Latest
-from dd_harness.base.room import SMALL_BYTES, Room, Share
+from dd_harness.base.room import SMALL_BYTES, Room, Share, heavy
 from dd_harness.checks.detectors import STRETCH
 from dd_harness.checks.privacy import screen
+from dd_harness.domain.answer import Output
 from dd_harness.domain.profile import Privacy
 from dd_sdk.documents import MAX_WIRE_DEPTH, DocumentError, parse
 from dd_sdk.hashing import canonical
@@ -60,6 +63,43 @@ def test_brackets_in_strings_are_no_nesting(write, text):
     assert parse(write(value)) == value
     with pytest.raises(DocumentError, match="deeper"):
         parse(write([[], value]))
+
+
+async def test_large_work_does_not_go_on_while_the_loop_is_busy():
+    done = []
+    pieces = asyncio.gather(*(heavy(done.append, n) for n in range(10)))
+    await asyncio.sleep(0)
+    time.sleep(0.05)
+    assert len(done) <= 2
+    await pieces
+    assert sorted(done) == list(range(10))
+
+
+@pytest.mark.parametrize(("size", "most"), [(10, 64), (10_000, 14), (200_000, 1)])
+async def test_others_are_served_between_the_events_of_a_buffered_stream(size, most):
+    async def chunks():
+        yield b"data: %b\n\n" % (b"x" * size) * 70
+
+    heard = 0
+
+    async def listen():
+        nonlocal heard
+        async for _ in http.sse_data(http.Response(200, {}, chunks(), tuple), 2**24):
+            heard += 1
+
+    listening = asyncio.create_task(listen())
+    await asyncio.sleep(0)
+    assert heard == most
+    await listening
+    assert heard == 70
+
+
+def test_an_artifact_is_held_only_if_it_is_the_same_as_json():
+    artifact = {"artifactId": "a", "parts": [{"data": {"n": 1}}], "metadata": {"n": 1}}
+    output = Output(artifacts=[artifact])
+    changes = [{}, {"parts": [{"data": {"n": 1.0}}]}, {"parts": [{"data": {"n": True}}]}]
+    changes += [{"metadata": {"n": True}}, {"parts": artifact["parts"] * 2}]
+    assert [output.holds(artifact | one) for one in changes] == [True, True, False, False, False]
 
 
 def test_floats_of_every_size_have_their_canonical_form():

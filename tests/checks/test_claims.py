@@ -308,6 +308,11 @@ def test_padding_an_answer_does_not_hide_an_invented_term():
     assert checked(f"{padding} It costs 77 euros.", POLICY)[-1].verdict == "unsupported"
 
 
+def test_code_is_still_code_where_the_last_claim_begins():
+    lines = "The data is kept for good.\n" * claims.MAX_CLAIMS
+    assert checked(f"```\n{lines}size = 77\n```", POLICY)[-1].verdict == "unchecked"
+
+
 PIECES = st.sampled_from(
     [
         *"|-#*`.,:()[]\n\r \0٣²½é😀",

@@ -138,6 +138,16 @@ async def test_a_failed_sync_is_refused_and_leaves_no_entry(store, tmp_path, mon
     assert [line["header"]["run"] for line in stored(tmp_path)[2:]] == ["before", "after"]
 
 
+async def test_an_entry_counts_as_soon_as_its_writer_is_answered(store):
+    for n in range(3):
+        entry = await store.append(draft(f"r{n}", keys=[f"k{n}"], counts={"c": 1}))
+        with pytest.raises(Conflict):
+            await store.append(draft("second", keys=[f"k{n}"]))
+        await store.append(draft(f"r{n}", counts={"c": 1}), expect=1)
+        assert await store.counter("c") == 2 * (n + 1)
+        assert await store.holder(f"k{n}") == entry
+
+
 async def test_what_was_answered_can_be_read_while_the_index_has_no_room(store, monkeypatch):
     add = Index.add
 
@@ -234,6 +244,7 @@ async def test_a_rotation_that_a_crash_cut_short_is_settled_by_the_ledger(tmp_pa
 )
 async def test_what_is_asked_every_second_does_not_read_every_run(store, query):
     await asyncio.gather(*(store.append(draft(f"r{n}")) for n in range(1000)))
+    assert await store.count(Query()) == 1000
     steps = []
     store._index._db.set_progress_handler(lambda: steps.append(1), 1)
     assert await store.runs(query, limit=64) == []

@@ -41,7 +41,7 @@ _COMMON = frozenset(
 )
 _WORD = re.compile(r"[^\W\d_]++|\d++(?:\.\d+)?")
 _ENDING = re.compile(r"(?<=...)(?:ies|ied|ing|ed|es|ly|[sey])$")
-_TOKEN = re.compile(r"\w++(?:[-.#/:]\w++)*+\+?")
+_TOKEN = re.compile(r"\w++(?:[-.#/:]\w++)*\+?")
 _HUMP = re.compile(r"(?<=[a-z]{2})(?=[A-Z][a-z]{2}|[A-Z]{2}|\d)|(?<=[A-Z])(?=[A-Z][a-z]{2})|[_\s]+")
 _NAME_KEY = re.compile(r"(?:\w+ )?(?:name|title)|label|acronym")
 _ID_KEY = re.compile(r"(?:[\w.]+ )?(?:id|identifier)|doi|orcid|ror|isbn|key|code")

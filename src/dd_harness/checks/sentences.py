@@ -53,7 +53,7 @@ _ATTRIBUTION = (
     r"(?: provided| given| available| \d+(?:(?:,| and|, and) \d+){0,4})?,\s*"
     r"|(?:passage|source|document) \d+ (?:\w+ )?(?:states|says|mentions|notes|explains) that "
 )
-_PREAMBLE = re.compile(f"(?:{_COURTESY})?+(?:{_ATTRIBUTION})?", re.I)
+_PREAMBLE = re.compile(f"(?:{_COURTESY})?(?:{_ATTRIBUTION})?", re.I)
 _REFERENCE = re.compile(
     r" ?(?:\[\^?\d{1,3}(?:, ?\d{1,3}){0,9}\](?!\()"
     r"|\((?:\w+:? ){0,3}(?:passage|source|document)s? \d[^()]{0,40}\))",

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
@@ -10,7 +9,7 @@ from typing import Any
 from urllib.parse import unquote
 
 import orjson
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -117,18 +116,25 @@ class Site:
         if kind and SMALL_BYTES < size <= cap:
             await self._make_room(request, kind, size)
             kind = None
-        more, size = size <= cap, size if size > cap else 0
-        due = time.monotonic() + BODY_TIMEOUT_S
-        while more and size <= cap:
-            message = await request.receive()  # the listener ends a connection that falls silent
-            if message["type"] == "http.disconnect" or time.monotonic() > due:
-                detail = f"the body did not arrive within {BODY_TIMEOUT_S:g} s"
-                raise Refused("request-timeout", detail)
-            chunks.append(message.get("body", b""))
-            size, more = size + len(chunks[-1]), message.get("more_body", False)
-            if kind and SMALL_BYTES < size <= cap:  # it does not say how much will come
-                await self._make_room(request, kind, cap)
-                kind, due = None, time.monotonic() + BODY_TIMEOUT_S
+        try:
+            if size <= cap:
+                size = 0
+                async with asyncio.timeout(BODY_TIMEOUT_S) as arriving:
+                    more = True
+                    while more and size <= cap:
+                        message = await request.receive()
+                        if message["type"] == "http.disconnect":
+                            raise ClientDisconnect
+                        chunks.append(message.get("body", b""))
+                        size, more = size + len(chunks[-1]), message.get("more_body", False)
+                        if kind and SMALL_BYTES < size <= cap:  # it does not say how much will come
+                            arriving.reschedule(None)
+                            await self._make_room(request, kind, cap)
+                            arriving.reschedule(asyncio.get_running_loop().time() + BODY_TIMEOUT_S)
+                            kind = None
+        except (TimeoutError, ClientDisconnect):
+            detail = f"the body did not arrive within {BODY_TIMEOUT_S:g} s"
+            raise Refused("request-timeout", detail) from None
         if size > cap:
             raise Refused("too-large", f"the body is over the cap of {cap} bytes (max_body_bytes)")
         return b"".join(chunks)
