@@ -84,12 +84,15 @@ ROWS = {
     "tool-text": Row("A tool's result of 2 MB of text", 2_000_000, granted("tool-text")),
     "tool-table": Row("A tool's result of a 2 MB table", 2_000_000, granted("tool-table")),
     "table-to-tool": Row("A 3 MB table to a tool", 3_000_000, granted("table-to-tool")),
+    "stdio-table": Row("A 2 MB table from a command", 2_000_000, granted("tool-table@local")),
+    "table-to-stdio": Row("A 3 MB table to it", 3_000_000, granted("table-to-tool@local")),
     "model": Row("3 MB to a model, and 0.5 MB back", 3_000_000, granted("model")),
     "uploads": Row("Forty 3 MB uploads at once", 40, work.uploads),
     "mcp-uploads": Row("The same at `/mcp`", 40, work.uploads_at_mcp),
     "models": Row("Forty 3 MB model requests at once", 40, work.at_once("model 3000000")),
     "embeddings": Row("Forty 3 MB embeddings at once", 40, work.at_once("embeddings 3000000")),
     "tools": Row("Forty 3 MB tool results at once", 40, work.at_once("tool-text 3000000")),
+    "stdio-tools": Row("The same from a command", 40, work.at_once("tool-text@local 3000000")),
     "tools-in-turn": Row("Forty 3 MB tool results in one run", 40, granted("tool-texts")),
     "streams": Row("Ten 10 MB streams at once", 10, work.streams),
     "calls": Row("200 small calls", 200, work.small_calls),
@@ -155,7 +158,10 @@ def metered(agent_url, profile, counting=False):
 
     `counting`: count the lines of Python that it runs, in place of timing its stalls.
     """
-    reach = {"tools": {"library.text": "read", "library.table": "read"}, "models": ["m"]}
+    servers = [{"name": "library", "url": f"{agent_url}/mcp"}]
+    servers.append({"name": "local", "command": [sys.executable, work.__file__]})
+    tools = (f"{server['name']}.{tool}" for server in servers for tool in ("text", "table"))
+    reach = {"tools": dict.fromkeys(tools, "read"), "models": ["m"]}
     permitted = {"plain": "advise", "granted": {"action_class": "advise", **reach}}
     agents = [{"name": n, "url": agent_url, "grant": n == "granted"} for n in permitted]
     agents.append({"name": "contract", "url": f"{agent_url}/contract"})
@@ -165,7 +171,7 @@ def metered(agent_url, profile, counting=False):
         "profile": {"profile_id": "b", "version": 1, "agents": permitted, **profile},
         "agents": {"agents": agents},
         "sources": {"sources": []},
-        "tools": {"servers": [{"name": "library", "url": f"{agent_url}/mcp"}]},
+        "tools": {"servers": servers},
         "models": {"targets": [target | {"url": f"{agent_url}/v1"}]},
     }
     files["harness"] = {n: f"{n}.yaml" for n in files} | {"runs": "runs", "principal_id": "b"}
@@ -176,7 +182,8 @@ def metered(agent_url, profile, counting=False):
             )
         command = [sys.executable, __file__, "serve", folder]
         with running(lambda port: [*command, port, str(counting)]) as server:
-            asyncio.run(measure(server, Path(folder), Row("", 10, granted("tool-text")), 10))
+            for first in ("tool-text", "tool-text@local"):
+                asyncio.run(measure(server, Path(folder), Row("", 10, granted(first)), 10))
             yield lambda row, size: asyncio.run(measure(server, Path(folder), row, size))
 
 

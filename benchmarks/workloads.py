@@ -1,7 +1,7 @@
 """Each sort of large input, at any size, for scale.py. `python workloads.py PORT` is their agent.
 
 A caller tells the agent what to do in the first two words of its message, such as `chunks 20000`.
-The same server is the agent's MCP server and its model.
+The same server is the agent's MCP server and its model. With no port it is an MCP server on stdio.
 """
 
 import asyncio
@@ -212,10 +212,10 @@ async def granted(message, path, body):
     assert reply.ok and b'"error"' not in said and b'"isError":true' not in said, said[:500]
 
 
-async def use_tool(message, name, size, **more):
+async def use_tool(message, name, size, server="library", **more):
     params = {"name": name, "arguments": {"size": size, **more}}
     call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
-    await granted(message, "/mcp/library", call)
+    await granted(message, f"/mcp/{server}", call)
 
 
 def result(message):
@@ -240,6 +240,8 @@ async def events(message):
         return result(message)
     order, size, *_ = message["parts"][0]["text"].split(maxsplit=2)
     size, said = int(size), [artifact("a", {"text": SENTENCE.format(1)})]
+    order, _, server = order.partition("@")
+    server = server or "library"
     match order:
         case "text":
             said = [artifact("a", {"text": prose(size)})]
@@ -264,12 +266,12 @@ async def events(message):
             pieces = (text[at : at + 10_000] for at in range(0, size, 10_000))
             said = [artifact("a", {"text": piece}, append=True) for piece in pieces]
         case "tool-text" | "tool-table":
-            await use_tool(message, order.removeprefix("tool-"), size)
+            await use_tool(message, order.removeprefix("tool-"), size, server)
         case "tool-texts":
             for _ in range(size):
                 await use_tool(message, "text", 3_000_000)
         case "table-to-tool":
-            await use_tool(message, "text", 10, **table(size))
+            await use_tool(message, "text", 10, server, **table(size))
         case "embeddings":
             await granted(message, "/v1/embeddings", {"model": "m", "input": str(size)})
         case "model":
@@ -301,6 +303,17 @@ async def tools(request):
     call = orjson.loads(await request.body())
     if "id" not in call:
         return Response(status_code=202)
+    return json(reply_to(call))
+
+
+def tools_over_stdio():
+    for call in map(orjson.loads, sys.stdin.buffer):
+        if "id" in call:
+            sys.stdout.buffer.write(orjson.dumps(reply_to(call)) + b"\n")
+            sys.stdout.buffer.flush()
+
+
+def reply_to(call):
     match call["method"], call.get("params"):
         case "initialize", _:
             about = {"serverInfo": {"name": "library", "version": "1"}}
@@ -314,8 +327,8 @@ async def tools(request):
             said = {"content": [], "structuredContent": table(size)}
         case _:
             error = {"code": -32601, "message": "no such method"}
-            return json({"jsonrpc": "2.0", "id": call["id"], "error": error})
-    return json({"jsonrpc": "2.0", "id": call["id"], "result": said})
+            return {"jsonrpc": "2.0", "id": call["id"], "error": error}
+    return {"jsonrpc": "2.0", "id": call["id"], "result": said}
 
 
 async def model(request):
@@ -331,7 +344,9 @@ async def embeddings(request):
     return json({"object": "list", "model": "m", "data": [{"index": 0, "embedding": vector}]})
 
 
-if __name__ == "__main__":
+if __name__ == "__main__" and not sys.argv[1:]:
+    tools_over_stdio()
+elif __name__ == "__main__":
     posts = {"/a2a": agent, "/mcp": tools, "/v1/chat/completions": model}
     posts["/v1/embeddings"] = embeddings
     routes = [Route(path, answer, methods=["POST"]) for path, answer in posts.items()]

@@ -10,22 +10,13 @@ import os
 import re
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager, suppress
-from contextvars import ContextVar
 from importlib.metadata import version
 from typing import Any, cast
 
 import anyio
 import httpx2
 import orjson
-from mcp import (
-    Client,
-    ConnectionClosedError,
-    MCPError,
-    SessionNotFoundError,
-    StdioServerParameters,
-    stdio_client,
-    types,
-)
+from mcp import Client, ConnectionClosedError, MCPError, SessionNotFoundError, types
 from mcp.client.streamable_http import streamable_http_client
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import TypeAdapter, ValidationError
@@ -33,13 +24,14 @@ from pydantic import TypeAdapter, ValidationError
 from dd_harness.base import http
 from dd_harness.base.config import Mistake
 from dd_harness.base.retry import REFUSED
-from dd_harness.base.room import ON_THE_LOOP_BYTES, Take, aside, heavy, is_large, weigh
+from dd_harness.base.room import ON_THE_LOOP_BYTES, aside, heavy, is_large, weigh
 from dd_harness.base.scrub import scrub
 from dd_harness.domain import a2a
 from dd_harness.domain.events import AgentFailed, Call
+from dd_harness.upstream import stdio
 from dd_harness.upstream.agents_file import AgentEntry
 from dd_harness.upstream.discovery import Link
-from dd_harness.upstream.packing import Parcels, has_tokens
+from dd_harness.upstream.packing import IN_HAND, Parcels, has_tokens
 from dd_harness.upstream.tools import artifact_of
 from dd_harness.upstream.tools_file import ServerEntry
 from dd_sdk.documents import DocumentError, Json, parse
@@ -51,19 +43,11 @@ CLOSE_S = 1.0
 END_OF_STREAM_S = 0.05
 MAX_CAUSE_LENGTH = 2000
 
-_WATCHED = (
-    '(while kill -0 "$PPID" && kill -0 "$$"; do sleep 1; done; kill -s KILL -- "-$$")'
-    ' </dev/null >/dev/null 2>&1 & exec "$@"'
-)
-"""Runs a command, and ends its process group once it or the harness is gone, however that came."""
-
 _NOT_BEGUN = frozenset({types.METHOD_NOT_FOUND, types.INVALID_PARAMS, types.HEADER_MISMATCH})
 """The errors with which a server turns a call away before its tool runs."""
 _ASKS_BACK = frozenset({types.MISSING_REQUIRED_CLIENT_CAPABILITY, types.URL_ELICITATION_REQUIRED})
 _NEEDS_INPUT = "the tool asks for sampling, elicitation or roots, which the harness does not pass"
 _AS_SENT = TypeAdapter[Any](Json)
-_IN_HAND = ContextVar[tuple[Take | None, Parcels | None]]("call", default=(None, None))
-"""Those of the call in hand. The SDK sends each request in its sender's context."""
 _LARGE_EVENT = re.compile(rb"(?m)^data: ?([^\r\n]{%d,})" % ON_THE_LOOP_BYTES)
 
 # The SDK logs what it cannot parse, secrets and all. Each such failure is recorded from here.
@@ -84,6 +68,7 @@ class Connection:
         self._scope = anyio.CancelScope()  # unlike a task's cancellation, it lets the SDK clean up
         self._secrets: Callable[[], tuple[str, ...]] = tuple
         self._stderr = b""
+        self._pipes: stdio.Pipes | None = None
 
     @property
     def awaited(self) -> bool:
@@ -140,11 +125,11 @@ class Connection:
         meta = cast(types.RequestParamsMeta, {"traceparent": call.traceparent})
         given, parcels = call.message["parts"][0]["data"], Parcels()
         self._calls.append(call)
-        in_hand = _IN_HAND.set((call.take, parcels))
+        in_hand = IN_HAND.set((call.take, parcels))
         call.stopped.add_done_callback(self._given_up)
         try:
             with self._failing(acting=True):
-                if self._entry.url and is_large(given):
+                if is_large(given):
                     given = await heavy(parcels.packed, given)
                 params = types.CallToolRequestParams(name=tool, arguments=given, _meta=meta)
                 request = types.CallToolRequest(params=params)
@@ -153,7 +138,7 @@ class Connection:
                     return await heavy(self._result, sent, parcels)
                 return await aside(weigh(sent), self._result, sent, parcels)
         finally:
-            _IN_HAND.reset(in_hand)
+            IN_HAND.reset(in_hand)
             parcels.clear()  # copies of the context outlive the call
             call.secrets.update(self._secrets())
             call.stopped.remove_done_callback(self._given_up)
@@ -239,16 +224,10 @@ class Connection:
 
     @asynccontextmanager
     async def _over_stdio(self) -> AsyncIterator[Any]:
-        """The SDK adds only HOME, LOGNAME, PATH, SHELL, TERM and USER to the entry's `env`."""
         entry, loop = self._entry, asyncio.get_running_loop()
-        assert entry.command
         secrets = {k: v.read() for k, v in entry.env.items() if not isinstance(v, str)}
         plain = {k: v for k, v in entry.env.items() if isinstance(v, str)}
         self._secrets = lambda: tuple(secrets.values())
-        arguments = ["-c", _WATCHED, entry.name, *entry.command]
-        server = StdioServerParameters(
-            command="/bin/sh", args=arguments, env=plain | secrets, cwd=entry.cwd
-        )
         reading, writing = os.pipe()
         os.set_blocking(reading, False)
 
@@ -256,11 +235,12 @@ class Connection:
             with suppress(BlockingIOError):
                 self._stderr = (self._stderr + os.read(reading, 2**16))[-(2**16) :]
 
-        with os.fdopen(reading, "rb"), os.fdopen(writing, "w") as errors:
+        with os.fdopen(reading, "rb"), os.fdopen(writing, "wb"):
             loop.add_reader(reading, keep_the_end)
             try:
-                async with stdio_client(server, errors) as (read, write):
-                    yield _Noticed(read, self._doubt), write
+                async with stdio.running(entry, plain | secrets, writing, self._doubt) as pipes:
+                    self._pipes = pipes
+                    yield pipes, pipes
             finally:
                 loop.remove_reader(reading)
                 keep_the_end()
@@ -275,6 +255,7 @@ class Connection:
         except Exception as error:
             self._doubt()
             slug, detail, sent, said = self._explained(error)
+            said = said.encode(errors="replace").decode()  # JSON can carry a lone surrogate
             found = {"error": scrub(said, self._secrets())[:MAX_CAUSE_LENGTH]}
             raise AgentFailed(slug, detail, acted=acting and sent, found=found) from None
 
@@ -290,6 +271,8 @@ class Connection:
                 limit = f"{self._entry.list_timeout_s:g} s (list_timeout_s)"
                 detail = f"{server} did not answer within {limit}"
                 return "agent-timeout", detail, True, self._with_stderr(detail)
+            case ConnectionClosedError() if self._pipes and self._pipes.failure:
+                return self._explained(self._pipes.failure)
             case ConnectionClosedError():
                 said = "its program ended" if self._entry.command else error.message
                 return down, f"the connection to {server} broke", True, self._with_stderr(said)
@@ -328,27 +311,6 @@ def _fault_in(error: Exception) -> str:
     return error.cause if isinstance(error, DocumentError) else str(error)
 
 
-class _Noticed:
-    """A read stream of the SDK's that tells when it has ended, as it does with its program."""
-
-    def __init__(self, stream: Any, ended: Callable[[], None]) -> None:
-        self._stream = stream
-        self._ended = ended
-
-    def __aiter__(self) -> "_Noticed":
-        return self
-
-    async def __anext__(self) -> Any:
-        return await anext(self._stream)
-
-    async def __aenter__(self) -> "_Noticed":
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        self._ended()
-        await self._stream.aclose()
-
-
 class _Broken(httpx2.TransportError):
     """Carries its cause through the SDK, which fails one request for it and stays open."""
 
@@ -376,7 +338,7 @@ class _Transport(httpx2.AsyncBaseTransport):
             if name.startswith("mcp-") or name in ("accept", "content-type", "last-event-id")
         }
         if has_tokens(sent := request.content):
-            _, parcels = _IN_HAND.get()
+            _, parcels = IN_HAND.get()
             try:
                 sent = await heavy((parcels or Parcels()).unpacked, sent)
             except KeyError:
@@ -431,7 +393,7 @@ class _Body(httpx2.AsyncByteStream):
         """Whole lines of a stream, or else the whole body, so that a large result is packed."""
         is_stream = self._reply.headers.get("content-type", "").lower().startswith("text/event")
         lighter, held = _lighter_events if is_stream else _lighter, bytearray()
-        take, parcels = _IN_HAND.get()
+        take, parcels = IN_HAND.get()
         try:
             async for chunk in self._reply.chunks:
                 self._left -= len(chunk)

@@ -8,10 +8,12 @@ look inside a tool's arguments, its structured result or a long text.
 import itertools
 import re
 import secrets
+from contextvars import ContextVar
 from typing import Any
 
 import orjson
 
+from dd_harness.base.room import Take
 from dd_sdk.documents import Json
 
 _MARK = secrets.token_hex(16)
@@ -63,3 +65,7 @@ class Parcels(dict[int, Any]):
     def _keep(self, value: Any) -> int:
         self[number := next(_NUMBERS)] = value
         return number
+
+
+IN_HAND = ContextVar[tuple[Take | None, Parcels | None]]("call", default=(None, None))
+"""Those of the call in hand. The SDK sends each request in its sender's context."""

@@ -1,0 +1,136 @@
+"""An MCP server's program, and its pipes as the streams that the SDK's client takes.
+
+The SDK's own transport holds a line of any length, and parses it on the event loop.
+"""
+
+import asyncio
+import json
+import os
+import signal
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
+from weakref import WeakValueDictionary
+
+import anyio
+from mcp import types
+from mcp.client.stdio import get_default_environment
+from mcp.shared.message import SessionMessage
+
+from dd_harness.base import http
+from dd_harness.base.room import ON_THE_LOOP_BYTES, aside, heavy
+from dd_harness.upstream.packing import IN_HAND, Parcels, has_tokens
+from dd_harness.upstream.tools_file import ServerEntry
+
+EXIT_S = 2.0
+"""How long a program has to end once its input has, and again after SIGTERM."""
+MAX_EXCESS_BYTES = 2**24
+"""A reply that is over its cap by less fails only its call. A longer line ends the program."""
+
+_WATCHED = (
+    '(while kill -0 "$PPID" && kill -0 "$$"; do sleep 1; done; kill -s KILL -- "-$$")'
+    ' </dev/null >/dev/null 2>&1 & exec "$@"'
+)
+"""Runs a command, and ends its process group once it or the harness is gone, however that came."""
+
+
+@asynccontextmanager
+async def running(
+    entry: ServerEntry, env: Mapping[str, str], errors: int, ended: Callable[[], None]
+) -> AsyncIterator["Pipes"]:
+    """Only HOME, LOGNAME, PATH, SHELL, TERM and USER are added to `env`."""
+    assert entry.command
+    process = await asyncio.create_subprocess_exec(
+        *("/bin/sh", "-c", _WATCHED, entry.name, *entry.command),
+        stdin=asyncio.subprocess.PIPE,
+        stdout=asyncio.subprocess.PIPE,
+        stderr=errors,
+        env={**get_default_environment(), **env},
+        cwd=entry.cwd,
+        start_new_session=True,
+    )
+    pipes = Pipes(process, entry.max_reply_bytes, ended)
+    try:
+        yield pipes
+    finally:
+        await pipes.end_program()
+
+
+class Pipes:
+    """The read stream and the write stream in one. `ended` is called when they close."""
+
+    def __init__(
+        self, process: asyncio.subprocess.Process, cap: int, ended: Callable[[], None]
+    ) -> None:
+        assert process.stdin and process.stdout
+        self._process, self._input, self._output = process, process.stdin, process.stdout
+        self._cap = cap
+        self._ended = ended
+        self._parcels = WeakValueDictionary[str, Parcels]()
+        """Of each call, by the id of its request."""
+        self.failure: Exception | None = None
+        """Why no more was read from a program that had not ended."""
+
+    async def send(self, item: SessionMessage) -> None:
+        message, (_, parcels) = item.message, IN_HAND.get()
+        line = message.model_dump_json(by_alias=True, exclude_unset=True).encode()
+        if parcels is not None and isinstance(message, types.JSONRPCRequest):
+            self._parcels[str(message.id)] = parcels
+            if has_tokens(line):
+                line = await heavy(parcels.unpacked, line)
+        try:
+            await self._input.drain()  # nothing piles up for a program that does not read
+            if self._input.is_closing():
+                raise BrokenPipeError
+            self._input.write(line + b"\n")
+            await self._input.drain()
+        except OSError:
+            raise anyio.BrokenResourceError from None
+
+    def __aiter__(self) -> "Pipes":
+        return self
+
+    async def __anext__(self) -> SessionMessage | Exception:
+        line = bytearray()
+        while len(line) <= self._cap + MAX_EXCESS_BYTES:
+            try:
+                line += await self._output.readuntil()
+                return await aside(len(line), self._message, line)
+            except asyncio.LimitOverrunError as unfinished:
+                line += await self._output.read(unfinished.consumed)
+            except (asyncio.IncompleteReadError, OSError):
+                raise StopAsyncIteration from None
+        self.failure = http.TooLarge(self._cap)
+        raise StopAsyncIteration
+
+    async def __aenter__(self) -> "Pipes":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._ended()
+
+    async def end_program(self) -> None:
+        """In the order that MCP gives: the end of its input, SIGTERM, SIGKILL."""
+        self._input.close()
+        for signum in (signal.SIGTERM, signal.SIGKILL):
+            with anyio.move_on_after(EXIT_S, shield=True):
+                while await self._output.read(2**16):  # or it might wait to write
+                    pass
+                await self._process.wait()
+                return
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signum)
+        with anyio.move_on_after(EXIT_S, shield=True):
+            await self._process.wait()
+
+    def _message(self, line: bytearray) -> SessionMessage | Exception:
+        """The SDK passes over an error, such as that for a line of a program's log."""
+        try:
+            said = json.loads(line.decode(errors="replace"))
+            match said:
+                case {"id": name, "result": dict(result)} if len(line) > ON_THE_LOOP_BYTES:
+                    if (parcels := self._parcels.get(str(name))) is not None:
+                        said["result"] = parcels.packed_result(result)
+            adapter = types.jsonrpc_message_adapter
+            return SessionMessage(adapter.validate_python(said, by_name=False))
+        except (ValueError, RecursionError) as error:
+            return error
