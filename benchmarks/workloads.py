@@ -274,6 +274,10 @@ async def events(message):
             await use_tool(message, "text", 10, server, **table(size))
         case "embeddings":
             await granted(message, "/v1/embeddings", {"model": "m", "input": str(size)})
+        case "tokens":
+            asked = [{"role": "user", "content": str(size)}]
+            body = {"model": "m", "messages": asked, "stream": True}
+            await granted(message, "/v1/chat/completions", body)
         case "model":
             asked = [{"role": "user", "content": prose(2000)}] * (size // 2000)
             await granted(message, "/v1/chat/completions", {"model": "m", "messages": asked})
@@ -331,7 +335,17 @@ def reply_to(call):
     return {"jsonrpc": "2.0", "id": call["id"], "result": said}
 
 
+def tokens(count):
+    head = {"id": "1", "object": "chat.completion.chunk", "created": 1, "model": "m"}
+    choices = [*({"delta": {"content": word}} for word in words(count)), {"finish_reason": "stop"}]
+    frames = (orjson.dumps(head | {"choices": [{"index": 0, **one}]}) for one in choices)
+    whole = b"".join(b"data: %b\n\n" % frame for frame in (*frames, b"[DONE]"))
+    return StreamingResponse(iter([whole]), media_type="text/event-stream")
+
+
 async def model(request):
+    if (asked := orjson.loads(await request.body())).get("stream"):
+        return tokens(int(asked["messages"][0]["content"]))
     choice = {"index": 0, "message": {"role": "assistant", "content": prose(500_000)}}
     await asyncio.sleep(len(await request.body()) / 6e6)  # so that large calls overlap
     head = {"id": "1", "object": "chat.completion", "created": 1, "model": "m"}

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the meter reads
 SIZES = {
     **dict.fromkeys(("artifacts", "grounded", "appends", "statuses", "messages"), 200),
     **dict.fromkeys(("contract-out", "table-to-tool", "stdio-table", "table-to-stdio"), 30_000),
+    "tokens": 200,
     **dict.fromkeys(("contract-in", "contract-prose", "mcp-in"), 2_000),
     **dict.fromkeys(("table-in", "table-out", "tool-text", "tool-table", "model"), 30_000),
     "turns": 5,
