@@ -148,6 +148,24 @@ async def test_an_entry_counts_as_soon_as_its_writer_is_answered(store):
         assert await store.holder(f"k{n}") == entry
 
 
+@pytest.mark.parametrize("failures", [1, 2])
+async def test_no_failure_to_index_an_entry_lets_the_next_take_its_place(
+    store, tmp_path, monkeypatch, failures
+):
+    add, errors = Index.add, [MemoryError] * failures
+
+    def failing(index, placed, *, save=True):
+        if errors:
+            raise errors.pop()
+        add(index, placed, save=save)
+
+    monkeypatch.setattr(Index, "add", failing)
+    for run in "ab":
+        await store.append(draft(run))
+    assert [line["header"]["run"] for line in stored(tmp_path)[2:]] == ["a", "b"]
+    assert [row.id for row in await store.runs(Query())] == ["b", "a"]
+
+
 async def test_what_was_answered_can_be_read_while_the_index_has_no_room(store, monkeypatch):
     add = Index.add
 

@@ -1,13 +1,18 @@
 """A tool server on stdio that writes whatever it is told to, as real programs sometimes do."""
 
+import asyncio
+import subprocess
 import sys
 
 import pytest
+from support.processes import eventually
 
-from upstream.test_tool_servers import connected, failure_of, is_running, use
+from dd_harness.upstream import stdio
+from dd_harness.upstream.tools_file import ServerEntry
+from upstream.test_tool_servers import connected, failure_of, is_running, until, use
 
 PROGRAM = r"""
-import json, os, signal, sys, time
+import json, os, signal, subprocess, sys, time
 for call in map(json.loads, sys.stdin.buffer):
     reply, said = {"jsonrpc": "2.0", "id": call.get("id")}, {}
     if call["method"] == "initialize":
@@ -20,6 +25,15 @@ for call in map(json.loads, sys.stdin.buffer):
         reply["result"] = {"content": [], "structuredContent": said | {"pid": os.getpid()}}
     else:
         reply["error"] = {"code": -32601, "message": "no"}
+    if said.get("child"):
+        deaf = ["sh", "-c", "trap '' TERM; echo; exec sleep 60"]
+        child = subprocess.Popen(deaf, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
+        child.stdout.readline()
+        reply["result"]["structuredContent"]["pid"] = child.pid
+    if said.get("deaf"):
+        os.close(0)
+        open(said["deaf"], "w").close()
+        time.sleep(60)
     while said.get("endless"):
         os.write(1, b"x" * 2**16)
     line = said.get("line", "REPLY\n").replace("ID", str(reply["id"]))
@@ -28,6 +42,7 @@ for call in map(json.loads, sys.stdin.buffer):
         sys.stdout.buffer.flush()
     if said.get("stubborn"):
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if said.get("stubborn") or said.get("child"):
         time.sleep(60)
 """
 COMMAND = [sys.executable, "-c", PROGRAM]
@@ -52,9 +67,13 @@ async def test_what_is_no_message_is_passed_over_and_a_bad_one_fails_only_its_ca
         first = await pid_of(servers)
         for line in ("Listening\n\n[1]\nREPLY\n", "REPLY\r\n", "[" * 50_000 + "\nREPLY\n"):
             assert await pid_of(servers, line=line) == first
+        ping = r'{"jsonrpc":"2.0","id":"\ud83d","method":"ping"}'
+        assert await pid_of(servers, line=f"{ping}\nREPLY\n") == first
         said = await use(servers, "say", line=TEXT % "caf\xe9")
         assert said["content"][0]["text"] == "caf\ufffd"
-        for line in (TEXT % r"cut \ud83d", TEXT % ("a" * 140_000 + r"\ud83d"), ERROR % r"\ud83d"):
+        cut = [TEXT % r"cut \ud83d", TEXT % ("a" * 140_000 + r"\ud83d"), ERROR % r"\ud83d"]
+        deep = TEXT.replace("]}}", f'],"structuredContent":{{"a":{"[" * 300}{"]" * 300}}}}}}}')
+        for line in (*cut, deep):
             failure = await failure_of(use(servers, "say", line=line))
             assert (failure.slug, failure.acted) == ("agent-error", True)
             assert failure.found["error"].encode()
@@ -64,7 +83,7 @@ async def test_what_is_no_message_is_passed_over_and_a_bad_one_fails_only_its_ca
 
 
 async def test_a_line_without_an_end_is_not_held(tmp_path, monkeypatch):
-    monkeypatch.setattr("dd_harness.upstream.stdio.EXIT_S", 0.1)
+    monkeypatch.setattr(stdio, "EXIT_S", 0.1)
     async with connected(tmp_path, command=COMMAND, max_reply_bytes=1024) as servers:
         first = await pid_of(servers)
         failure = await failure_of(use(servers, "say", endless=True))
@@ -73,9 +92,39 @@ async def test_a_line_without_an_end_is_not_held(tmp_path, monkeypatch):
     assert not is_running(first)
 
 
-@pytest.mark.parametrize("stubborn", [False, True])
-async def test_its_program_has_ended_once_a_connection_is_closed(tmp_path, monkeypatch, stubborn):
-    monkeypatch.setattr("dd_harness.upstream.stdio.EXIT_S", 0.2)
+async def test_others_are_served_between_a_program_s_lines(tmp_path):
+    entry = ServerEntry(name="s", command=["printf", r"one\ntwo\n"], cwd=tmp_path)
+    async with stdio.running(entry, {}, subprocess.DEVNULL, tuple) as pipes:
+        await anext(pipes)
+        others = asyncio.create_task(asyncio.Event().wait())
+        others.cancel()
+        assert isinstance(await anext(pipes), ValueError)
+        assert others.done()
+
+
+async def test_a_message_that_the_sdk_rejects_is_not_logged(tmp_path, caplog):
+    wrong = '{"jsonrpc":"2.0","method":"notifications/message","params":{"level":"s3cr3t"}}'
     async with connected(tmp_path, command=COMMAND) as servers:
-        pid = await pid_of(servers, stubborn=stubborn)
-    assert not is_running(pid)
+        await pid_of(servers, line=f"{wrong}\nREPLY\n")
+        await pid_of(servers)
+    assert "s3cr3t" not in caplog.text
+
+
+async def test_all_calls_fail_once_a_program_takes_no_input(tmp_path, monkeypatch):
+    async def is_deaf():
+        return (tmp_path / "deaf").exists()
+
+    monkeypatch.setattr(stdio, "EXIT_S", 0.1)
+    async with connected(tmp_path, command=COMMAND) as servers, asyncio.timeout(30):
+        first = asyncio.create_task(use(servers, "say", deaf=str(tmp_path / "deaf")))
+        await until(is_deaf)
+        for call in (use(servers, "say"), first):
+            assert (await failure_of(call)).slug == "agent-unavailable"
+
+
+@pytest.mark.parametrize("how", [{}, {"stubborn": True}, {"child": True}])
+async def test_nothing_of_a_program_outlasts_its_connection(tmp_path, monkeypatch, how):
+    monkeypatch.setattr(stdio, "EXIT_S", 0.2)
+    async with connected(tmp_path, command=COMMAND) as servers:
+        pid = await pid_of(servers, **how)
+    eventually(lambda: not is_running(pid))

@@ -726,11 +726,11 @@ class JsonlStore(LockedLedger):
             return
         try:
             self._index.add(written, save=save)
-        except sqlite3.Error as error:  # the entries are durable, so they stand
+        except Exception as error:  # the entries are durable, so the next must not take their place
             self._note_failure(error)
             try:
                 self._catch_up(save=False)
-            except (OSError, sqlite3.Error, Damaged):
+            except Exception:
                 self._damage = error
 
     async def _save_soon(self) -> None:

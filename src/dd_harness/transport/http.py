@@ -251,7 +251,7 @@ async def _frames(
     named: bool,
 ) -> AsyncIterator[bytes]:
     """Events that are ready together leave in one write. None waits for another."""
-    ready = asyncio.Queue[bytes](3 * BURST)  # it takes turns to empty, and must keep up
+    ready = asyncio.Queue[bytes](3 * BURST)  # emptying it takes several turns of the loop
 
     async def fill() -> None:
         try:

@@ -51,7 +51,8 @@ _AS_SENT = TypeAdapter[Any](Json)
 _LARGE_EVENT = re.compile(rb"(?m)^data: ?([^\r\n]{%d,})" % ON_THE_LOOP_BYTES)
 
 # The SDK logs what it cannot parse, secrets and all. Each such failure is recorded from here.
-logging.getLogger("mcp.client").setLevel(logging.CRITICAL)
+for _logger in ("mcp.client", "client"):  # the second is its session's
+    logging.getLogger(_logger).setLevel(logging.CRITICAL)
 
 
 class Connection:
@@ -293,6 +294,8 @@ class Connection:
                 return bad, f"the reply of {server} is not valid MCP", True, _fault_in(error)
             case http.NoCredentials() | Mistake():
                 return down, f"the harness has no credentials for {server}", False, str(error)
+        if self._entry.command and self._client.done():
+            return bad, f"the reply of {server} is not valid MCP", True, str(error)
         if self._entry.command:
             return down, f"{server} cannot be started", True, self._with_stderr(str(error))
         sent = not http.never_sent(error)

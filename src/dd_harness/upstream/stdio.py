@@ -12,6 +12,9 @@ from contextlib import asynccontextmanager, suppress
 from weakref import WeakValueDictionary
 
 import anyio
+import orjson
+from anyio.abc import ByteReceiveStream, Process
+from anyio.streams.buffered import BufferedByteReceiveStream
 from mcp import types
 from mcp.client.stdio import get_default_environment
 from mcp.shared.message import SessionMessage
@@ -39,30 +42,48 @@ async def running(
 ) -> AsyncIterator["Pipes"]:
     """Only HOME, LOGNAME, PATH, SHELL, TERM and USER are added to `env`."""
     assert entry.command
-    process = await asyncio.create_subprocess_exec(
-        *("/bin/sh", "-c", _WATCHED, entry.name, *entry.command),
-        stdin=asyncio.subprocess.PIPE,
-        stdout=asyncio.subprocess.PIPE,
+    process = await anyio.open_process(
+        ["/bin/sh", "-c", _WATCHED, entry.name, *entry.command],
         stderr=errors,
         env={**get_default_environment(), **env},
         cwd=entry.cwd,
         start_new_session=True,
     )
-    pipes = Pipes(process, entry.max_reply_bytes, ended)
     try:
-        yield pipes
+        yield Pipes(process, entry.max_reply_bytes, ended)
     finally:
-        await pipes.end_program()
+        with anyio.CancelScope(shield=True):
+            await _end(process)
+
+
+async def _end(process: Process) -> None:
+    """In the order that MCP gives: the end of its input, SIGTERM, SIGKILL."""
+    assert process.stdin and process.stdout
+    draining = asyncio.create_task(_drain(process.stdout))  # or it might wait to write
+    await process.stdin.aclose()
+    for signum in (signal.SIGTERM, signal.SIGKILL):  # its children get them even if it has ended
+        with anyio.move_on_after(EXIT_S):
+            await process.wait()
+            if signum == signal.SIGKILL:  # behind a wrapper such as npx, it is a child that works
+                await asyncio.wait([draining])
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signum)
+    draining.cancel()
+    await process.aclose()
+
+
+async def _drain(output: ByteReceiveStream) -> None:
+    with suppress(anyio.ClosedResourceError, OSError):
+        async for _ in output:
+            pass
 
 
 class Pipes:
     """The read stream and the write stream in one. `ended` is called when they close."""
 
-    def __init__(
-        self, process: asyncio.subprocess.Process, cap: int, ended: Callable[[], None]
-    ) -> None:
+    def __init__(self, process: Process, cap: int, ended: Callable[[], None]) -> None:
         assert process.stdin and process.stdout
-        self._process, self._input, self._output = process, process.stdin, process.stdout
+        self._input, self._output = process.stdin, BufferedByteReceiveStream(process.stdout)
         self._cap = cap
         self._ended = ended
         self._parcels = WeakValueDictionary[str, Parcels]()
@@ -78,29 +99,24 @@ class Pipes:
             if has_tokens(line):
                 line = await heavy(parcels.unpacked, line)
         try:
-            await self._input.drain()  # nothing piles up for a program that does not read
-            if self._input.is_closing():
-                raise BrokenPipeError
-            self._input.write(line + b"\n")
-            await self._input.drain()
-        except OSError:
+            await self._input.send(line + b"\n")
+        except (anyio.BrokenResourceError, OSError):
+            await self._output.aclose()  # which fails the calls that wait
             raise anyio.BrokenResourceError from None
 
     def __aiter__(self) -> "Pipes":
         return self
 
     async def __anext__(self) -> SessionMessage | Exception:
-        line = bytearray()
-        while len(line) <= self._cap + MAX_EXCESS_BYTES:
-            try:
-                line += await self._output.readuntil()
-                return await aside(len(line), self._message, line)
-            except asyncio.LimitOverrunError as unfinished:
-                line += await self._output.read(unfinished.consumed)
-            except (asyncio.IncompleteReadError, OSError):
-                raise StopAsyncIteration from None
-        self.failure = http.TooLarge(self._cap)
-        raise StopAsyncIteration
+        await asyncio.sleep(0)  # what is buffered comes with no wait
+        try:
+            line = await self._output.receive_until(b"\n", self._cap + MAX_EXCESS_BYTES)
+        except anyio.DelimiterNotFound:
+            self.failure = http.TooLarge(self._cap)
+            raise StopAsyncIteration from None
+        except (anyio.IncompleteRead, OSError):
+            raise StopAsyncIteration from None
+        return await aside(len(line), self._message, line)
 
     async def __aenter__(self) -> "Pipes":
         return self
@@ -108,29 +124,17 @@ class Pipes:
     async def __aexit__(self, *_: object) -> None:
         self._ended()
 
-    async def end_program(self) -> None:
-        """In the order that MCP gives: the end of its input, SIGTERM, SIGKILL."""
-        self._input.close()
-        for signum in (signal.SIGTERM, signal.SIGKILL):
-            with anyio.move_on_after(EXIT_S, shield=True):
-                while await self._output.read(2**16):  # or it might wait to write
-                    pass
-                await self._process.wait()
-                return
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signum)
-        with anyio.move_on_after(EXIT_S, shield=True):
-            await self._process.wait()
-
-    def _message(self, line: bytearray) -> SessionMessage | Exception:
+    def _message(self, line: bytes) -> SessionMessage | Exception:
         """The SDK passes over an error, such as that for a line of a program's log."""
         try:
             said = json.loads(line.decode(errors="replace"))
             match said:
+                case {"method": _}:
+                    orjson.dumps(said)  # an answer would quote it, and must be writable
                 case {"id": name, "result": dict(result)} if len(line) > ON_THE_LOOP_BYTES:
                     if (parcels := self._parcels.get(str(name))) is not None:
                         said["result"] = parcels.packed_result(result)
             adapter = types.jsonrpc_message_adapter
             return SessionMessage(adapter.validate_python(said, by_name=False))
-        except (ValueError, RecursionError) as error:
+        except (ValueError, RecursionError, orjson.JSONEncodeError) as error:
             return error

@@ -67,7 +67,7 @@ class ServerEntry(Section):
     max_concurrency: int = Field(128, ge=1, le=100_000)
     """Calls of any one tool at a time."""
     max_reply_bytes: int = Field(16 * 2**20, ge=1024, le=2**28)
-    """The size of one reply. A command's is measured once it has been read."""
+    """The size of one reply. A command that passes it by over 16 MiB is restarted."""
 
     @cached_property
     def options(self) -> AgentOptions:
