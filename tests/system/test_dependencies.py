@@ -26,6 +26,7 @@ ON_THE_LOWEST = [
     "tests/sources/test_documents.py",
     "tests/sources/test_source_encodings.py",
     "tests/sources/test_source_fidelity.py",
+    "tests/upstream/test_tool_commands.py",
 ]
 """Beside the demo: quick tests that lean on libraries."""
 IMPORT_ALL = """
