@@ -91,7 +91,7 @@ ROWS = {
     "uploads": Row("Forty 3 MB uploads at once", 40, work.uploads),
     "mcp-uploads": Row("The same at `/mcp`", 40, work.uploads_at_mcp),
     "models": Row("Forty 3 MB model requests at once", 40, work.at_once("model 3000000")),
-    "model-streams": Row("Ten such bursts of tokens at once", 10, work.at_once("tokens 20000")),
+    "model-streams": Row("Ten bursts of 20,000 tokens at once", 10, work.at_once("tokens 20000")),
     "embeddings": Row("Forty 3 MB embeddings at once", 40, work.at_once("embeddings 3000000")),
     "tools": Row("Forty 3 MB tool results at once", 40, work.at_once("tool-text 3000000")),
     "stdio-tools": Row("The same from a command", 40, work.at_once("tool-text@local 3000000")),

@@ -284,12 +284,16 @@ async def events(message):
     return [status("WORKING"), *said, status("COMPLETED")]
 
 
+def in_one_burst(frames):
+    whole = b"".join(b"data: %b\n\n" % frame for frame in frames)
+    return StreamingResponse(iter([whole]), media_type="text/event-stream")
+
+
 async def agent(request):
     call = orjson.loads(await request.body())
     results = await events(call["params"]["message"])
     frames = (orjson.dumps({"jsonrpc": "2.0", "id": call["id"], "result": r}) for r in results)
-    whole = b"".join(b"data: %b\n\n" % frame for frame in frames)
-    return StreamingResponse(iter([whole]), media_type="text/event-stream")
+    return in_one_burst(frames)
 
 
 async def describe(request):
@@ -339,8 +343,7 @@ def tokens(count):
     head = {"id": "1", "object": "chat.completion.chunk", "created": 1, "model": "m"}
     choices = [*({"delta": {"content": word}} for word in words(count)), {"finish_reason": "stop"}]
     frames = (orjson.dumps(head | {"choices": [{"index": 0, **one}]}) for one in choices)
-    whole = b"".join(b"data: %b\n\n" % frame for frame in (*frames, b"[DONE]"))
-    return StreamingResponse(iter([whole]), media_type="text/event-stream")
+    return in_one_burst([*frames, b"[DONE]"])
 
 
 async def model(request):

@@ -204,7 +204,7 @@ class _Run:
         """After `room` claims, the rest of the text is one more."""
         topic: Record | None = None  # what a pronoun stands for
         cited = None
-        # Each step is taken for all sentences before the next, which is quicker.
+        # Splitting and the search for terms are quicker each in a pass of its own.
         sentences = list(split(text.text))
         causes = list(map(self._absent, sentences))
         for at, (sentence, cause) in enumerate(zip(sentences, causes, strict=True)):

@@ -18,7 +18,15 @@ from dd_harness.checks.citations import listing_of
 from dd_harness.checks.decision import Decision, Redactions
 from dd_harness.checks.privacy import Screened, screen, screen_parts
 from dd_harness.checks.verdicts import prose
-from dd_harness.domain.answer import Output, answer_text, beside_text, bytes_of, rewritten, text_of
+from dd_harness.domain.answer import (
+    Output,
+    answer_text,
+    beside_text,
+    bytes_of,
+    rewritten,
+    text_of,
+    weight_of,
+)
 from dd_harness.domain.card import pointer
 from dd_harness.domain.evidence import Evidence
 from dd_harness.domain.failure import Failure
@@ -142,7 +150,7 @@ async def screen_reply(decision: Decision, policy: Policy, where: str) -> None:
         _screen_reply(decision, policy, where)
         _screen_verdicts(decision, policy)
 
-    await in_thread(decision.reply.output.weight() if decision.reply else 0, work)
+    await in_thread(weight_of(decision.reply.output if decision.reply else None), work)
 
 
 def _screen_reply(decision: Decision, policy: Policy, where: str) -> None:
@@ -282,7 +290,7 @@ def _rehash(decision: Decision, policy: Policy) -> None:
 
 
 async def screen_output(policy: Policy, output: Output) -> Output:
-    return await in_thread(output.weight(), _Pass(policy).output, output) if policy else output
+    return await in_thread(weight_of(output), _Pass(policy).output, output) if policy else output
 
 
 def screen_failure(policy: Policy, failure: Failure) -> Failure:

@@ -24,7 +24,7 @@ from dd_harness.checks.case import Case
 from dd_harness.checks.decision import Answer, Check, Decision, Redactions, Rule, Verdicts, check
 from dd_harness.checks.policy import Admission, admit_request, admit_result, tool_calls_of
 from dd_harness.checks.redaction import screen_failure, screen_reply
-from dd_harness.domain.answer import Reply
+from dd_harness.domain.answer import Reply, weight_of
 from dd_harness.domain.failure import Failure
 from dd_harness.domain.finding import Finding
 from dd_harness.domain.profile import GuardStage
@@ -72,7 +72,7 @@ async def decide(case: Case, effects: Effects, redactions: Redactions) -> Decisi
         return decision
     if decision.reply:
         with effects.timing("check"):  # 3. does the answer rest on its evidence?
-            await aside(decision.reply.output.weight(), _apply_rules, decision, decision.reply)
+            await aside(weight_of(decision.reply.output), _apply_rules, decision, decision.reply)
         for gate in GATES:  # 4. may it be released?
             if gate.applies(decision.case):
                 await gate.run(decision, effects)

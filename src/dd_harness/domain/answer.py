@@ -60,11 +60,6 @@ class Output:
         shared = {"parts": ()} if all(map(is_, held["parts"], artifact["parts"])) else {}
         return is_same(held | shared, artifact | shared)
 
-    def weight(self, *beside: object) -> int:
-        """For `aside`. Long texts and files show that it is large, with no copy made of them."""
-        least = sum([len(part.get("text") or part.get("raw", "")) for part in self.parts])
-        return least if least > ON_THE_LOOP_BYTES else weigh(vars(self), *beside)
-
     def stored(self) -> Json:
         return {name: value for name, value in vars(self.copy()).items() if value}
 
@@ -120,6 +115,14 @@ class Output:
                 old.setdefault("metadata", {}).update(new["metadata"])
         else:
             self.artifacts[place] = new
+
+
+def weight_of(output: Output | None, *beside: object) -> int:
+    """For `aside`. Long texts and files show that it is large, with no copy made of them."""
+    if output is None:
+        return weigh(*beside)
+    least = sum([len(part.get("text") or part.get("raw", "")) for part in output.parts])
+    return least if least > ON_THE_LOOP_BYTES else weigh(vars(output), *beside)
 
 
 @dataclass

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dd_harness.base.cached import cached_property
-from dd_harness.base.room import weigh
+from dd_harness.domain.answer import weight_of
 from dd_harness.domain.principal import Principal
 from dd_harness.ledger import receipts, tallies
 from dd_harness.ledger.keys import Keys
@@ -145,9 +145,7 @@ class View:
 
     def weight(self) -> int:
         """For `aside`, where all of the run is worked on."""
-        return (self.output.weight if self.output else weigh)(
-            self.request, self.document, self.earlier
-        )
+        return weight_of(self.output, self.request, self.document, self.earlier)
 
     def as_caller(self) -> "View":
         """The same run, with nothing that only an overseer sees."""

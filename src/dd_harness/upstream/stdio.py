@@ -61,15 +61,21 @@ async def _end(process: Process) -> None:
     assert process.stdin and process.stdout
     draining = asyncio.create_task(_drain(process.stdout))  # or it might wait to write
     await process.stdin.aclose()
-    for signum in (signal.SIGTERM, signal.SIGKILL):  # its children get them even if it has ended
-        with anyio.move_on_after(EXIT_S):
-            await process.wait()
-            if signum == signal.SIGKILL:  # behind a wrapper such as npx, it is a child that works
-                await asyncio.wait([draining])
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signum)
+    with anyio.move_on_after(EXIT_S):
+        await process.wait()
+    _signal_group(process, signal.SIGTERM)
+    with anyio.move_on_after(EXIT_S):
+        await process.wait()
+        await asyncio.wait([draining])  # behind a wrapper such as npx, it is a child that works
+    _signal_group(process, signal.SIGKILL)
     draining.cancel()
     await process.aclose()
+
+
+def _signal_group(process: Process, signum: int) -> None:
+    """Its children get it even if it has ended."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signum)
 
 
 async def _drain(output: ByteReceiveStream) -> None:

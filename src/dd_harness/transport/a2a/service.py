@@ -19,7 +19,7 @@ from dd_harness.conductor.snapshot import Snapshot
 from dd_harness.conductor.tasks import own_task
 from dd_harness.domain import a2a
 from dd_harness.domain.a2a import DIALECTS, OPERATIONS
-from dd_harness.domain.answer import text_of
+from dd_harness.domain.answer import text_of, weight_of
 from dd_harness.domain.card import Card
 from dd_harness.domain.events import TERMINAL, AgentFailed
 from dd_harness.domain.request import Request
@@ -408,8 +408,7 @@ async def _next(updates: asyncio.Queue[Update | None], patience_s: float | None)
 
 async def _signed(run: View) -> View:
     """With its receipt made, which takes the hash of all that it released."""
-    size = run.output.weight(run.document) if run.output else weigh(run.document)
-    await aside(size, lambda: run.receipt)
+    await aside(weight_of(run.output, run.document), lambda: run.receipt)
     return run
 
 
