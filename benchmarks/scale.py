@@ -92,6 +92,9 @@ ROWS = {
     "mcp-uploads": Row("The same at `/mcp`", 40, work.uploads_at_mcp),
     "models": Row("Forty 3 MB model requests at once", 40, work.at_once("model 3000000")),
     "model-streams": Row("Ten bursts of 20,000 tokens at once", 10, work.at_once("tokens 20000")),
+    "late-streams": Row(
+        "The same with log probabilities, read 5 s late", 10, work.at_once("late-tokens 20000")
+    ),
     "embeddings": Row("Forty 3 MB embeddings at once", 40, work.at_once("embeddings 3000000")),
     "tools": Row("Forty 3 MB tool results at once", 40, work.at_once("tool-text 3000000")),
     "stdio-tools": Row("The same from a command", 40, work.at_once("tool-text@local 3000000")),

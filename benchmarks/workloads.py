@@ -202,12 +202,13 @@ def words(count):
     return [f"{word} " for word in prose(count * 8).split()[:count]]
 
 
-async def granted(message, path, body):
+async def granted(message, path, body, late_s=0):
     given = message["metadata"]
     headers = {"Authorization": f"Bearer {given['dd.grant_token']}", **HEADERS}
     async with aiohttp.ClientSession(headers=headers) as session:
         sent = aiohttp.BytesPayload(orjson.dumps(body))
         async with session.post(given["dd.grant_url"] + path, data=sent) as reply:
+            await asyncio.sleep(late_s)
             said = await reply.read()
     assert reply.ok and b'"error"' not in said and b'"isError":true' not in said, said[:500]
 
@@ -274,10 +275,10 @@ async def events(message):
             await use_tool(message, "text", 10, server, **table(size))
         case "embeddings":
             await granted(message, "/v1/embeddings", {"model": "m", "input": str(size)})
-        case "tokens":
+        case "tokens" | "late-tokens":
             asked = [{"role": "user", "content": str(size)}]
-            body = {"model": "m", "messages": asked, "stream": True}
-            await granted(message, "/v1/chat/completions", body)
+            body, late = {"model": "m", "messages": asked, "stream": True}, order != "tokens"
+            await granted(message, "/v1/chat/completions", body | {"logprobs": late}, 5 * late)
         case "model":
             asked = [{"role": "user", "content": prose(2000)}] * (size // 2000)
             await granted(message, "/v1/chat/completions", {"model": "m", "messages": asked})
@@ -339,16 +340,22 @@ def reply_to(call):
     return {"jsonrpc": "2.0", "id": call["id"], "result": said}
 
 
-def tokens(count):
+def token(word, logprobs):
+    odds = {"token": word, "logprob": -0.25, "bytes": list(word.encode())}
+    more = {"logprobs": {"content": [odds | {"top_logprobs": [odds] * 5}]}} if logprobs else {}
+    return {"delta": {"content": word}, **more}
+
+
+def tokens(count, logprobs):
     head = {"id": "1", "object": "chat.completion.chunk", "created": 1, "model": "m"}
-    choices = [*({"delta": {"content": word}} for word in words(count)), {"finish_reason": "stop"}]
+    choices = [*(token(word, logprobs) for word in words(count)), {"finish_reason": "stop"}]
     frames = (orjson.dumps(head | {"choices": [{"index": 0, **one}]}) for one in choices)
     return in_one_burst([*frames, b"[DONE]"])
 
 
 async def model(request):
     if (asked := orjson.loads(await request.body())).get("stream"):
-        return tokens(int(asked["messages"][0]["content"]))
+        return tokens(int(asked["messages"][0]["content"]), asked["logprobs"])
     choice = {"index": 0, "message": {"role": "assistant", "content": prose(500_000)}}
     await asyncio.sleep(len(await request.body()) / 6e6)  # so that large calls overlap
     head = {"id": "1", "object": "chat.completion", "created": 1, "model": "m"}

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter, defaultdict
-from collections.abc import AsyncGenerator, Collection
+from collections.abc import AsyncGenerator, Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 from dd_harness.base.cached import ON_ERASURE, Latest
 from dd_harness.base.clock import now, stamp
 from dd_harness.base.errors import Refused
-from dd_harness.base.room import Take, aside, in_thread, weigh
+from dd_harness.base.room import SMALL_BYTES, Take, aside, in_thread, weigh
 from dd_harness.base.scrub import scrub
 from dd_harness.checks import budgets
 from dd_harness.checks.privacy import screen_chat
@@ -110,16 +110,27 @@ async def complete(
     return reply.document
 
 
-async def stream(grant: Grant, body: Json, route: Route) -> AsyncGenerator[Json, None]:
-    """The reply's chunks or events. Closing the generator interrupts the call.
+async def stream(
+    grant: Grant, body: Json, route: Route, write: Callable[[Json], bytes]
+) -> AsyncGenerator[bytes, None]:
+    """The reply's chunks or events, as written. Closing the generator interrupts the call.
 
-    The model's reply is read as fast as it comes, so a slow agent holds no connection to it.
-    The reply's cap bounds the queue.
+    The model's reply is read up to `SMALL_BYTES` ahead of the agent. So a slow agent holds no
+    connection to the model for an ordinary reply, and little memory for a long one.
     """
-    chunks: asyncio.Queue[Json | BaseException | None] = asyncio.Queue()
-    work = asyncio.create_task(
-        grant.serve(_call(grant, route, {**body, "stream": True}, chunks.put_nowait))
-    )
+    chunks, ahead = asyncio.Queue[bytes | BaseException | None](), 0
+
+    def emit(chunk: Json) -> None:
+        nonlocal ahead
+        chunks.put_nowait(written := write(chunk))
+        ahead += len(written)
+
+    async def keep_pace(_: int) -> None:
+        if ahead > SMALL_BYTES:
+            await chunks.join()
+
+    call = _call(grant, route, {**body, "stream": True}, emit, take=keep_pace)
+    work = asyncio.create_task(grant.serve(call))
     work.add_done_callback(
         lambda _: chunks.put_nowait(None if work.cancelled() else work.exception())
     )
@@ -127,6 +138,8 @@ async def stream(grant: Grant, body: Json, route: Route) -> AsyncGenerator[Json,
         while (chunk := await chunks.get()) is not None:
             if isinstance(chunk, BaseException):
                 raise chunk
+            ahead -= len(chunk)
+            chunks.task_done()
             yield chunk
     finally:
         work.cancel()

@@ -6,7 +6,6 @@ from contextlib import aclosing
 from functools import partial
 from typing import Any, TypeVar
 
-import orjson
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
@@ -57,11 +56,9 @@ def model_routes(site: http.Site) -> list[BaseRoute]:
             whole = model_calls.complete(grant, body, route=route, take=take)
             return http.json_response(await _while_there(request, whole))
         # Until the first chunk, a failure can still have its own HTTP status.
-        chunks = model_calls.stream(grant, body, route)
+        chunks = model_calls.stream(grant, body, route, http.frame if route == "chat" else _named)
         events = _events(await _while_there(request, anext(chunks)), chunks, route)
-        if route == "chat":
-            return await http.event_stream(events, _error)
-        return await http.event_stream(events, _error_event, named=True)
+        return await http.event_stream(events, _error if route == "chat" else _error_event)
 
     async def models(request: Request) -> Response:
         agent = site.harness.grants.holder(http.bearer(request))
@@ -80,15 +77,19 @@ def model_routes(site: http.Site) -> list[BaseRoute]:
     ]
 
 
+def _named(event: Json) -> bytes:
+    return http.frame(event, event["type"])
+
+
 async def _events(
-    first: Json, chunks: AsyncGenerator[Json, None], route: chat.Route
-) -> AsyncGenerator[Any, None]:
+    first: bytes, chunks: AsyncGenerator[bytes, None], route: chat.Route
+) -> AsyncGenerator[bytes, None]:
     async with aclosing(chunks):
         yield first
         async for chunk in chunks:
             yield chunk
     if route == "chat":
-        yield orjson.Fragment(b"[DONE]")
+        yield b"data: [DONE]\n\n"
 
 
 async def _while_there(request: Request, work: Awaitable[T]) -> T:

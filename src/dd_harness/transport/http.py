@@ -220,19 +220,25 @@ def answering(endpoint: Endpoint) -> Endpoint:
     return answer
 
 
+def frame(event: Any, name: str | None = None) -> bytes:
+    """One server-sent event."""
+    named = b"" if name is None else b"event: %b\n" % orjson.dumps(name)[1:-1]
+    return b"%bdata: %b\n\n" % (named, orjson.dumps(event))
+
+
 async def event_stream(
-    events: AsyncGenerator[Any, None], on_error: Callable[[Refused], Any], named: bool = False
+    events: AsyncGenerator[Any, None], on_error: Callable[[Refused], Any]
 ) -> Response:
     """Server-sent events. A refusal that comes at once is raised, to be an ordinary response.
 
-    `named`: each event's `type` is its name in the stream too.
+    Each event is JSON, or a `frame`.
     """
     first = asyncio.ensure_future(anext(events, None))
     await asyncio.wait([first], timeout=FIRST_EVENT_S)
     if first.done():
         first.result()
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    return _EventStream(_frames(first, events, on_error, named), headers=headers)
+    return _EventStream(_frames(first, events, on_error), headers=headers)
 
 
 class _EventStream(StreamingResponse):
@@ -248,7 +254,6 @@ async def _frames(
     first: asyncio.Future[Any],
     events: AsyncGenerator[Any, None],
     on_error: Callable[[Refused], Any],
-    named: bool,
 ) -> AsyncIterator[bytes]:
     """Events that are ready together leave in one write. None waits for another."""
     ready = asyncio.Queue[bytes](3 * BURST)  # emptying it takes several turns of the loop
@@ -258,13 +263,10 @@ async def _frames(
             async with aclosing(events):
                 event = await first
                 while event is not None:
-                    name = b"event: %b\n" % orjson.dumps(event["type"])[1:-1] if named else b""
-                    await ready.put(b"%bdata: %b\n\n" % (name, orjson.dumps(event)))
+                    await ready.put(event if isinstance(event, bytes) else frame(event))
                     event = await anext(events, None)
         except Exception as error:
-            await ready.put(
-                b"event: error\ndata: %b\n\n" % orjson.dumps(on_error(as_refusal(error)))
-            )
+            await ready.put(frame(on_error(as_refusal(error)), "error"))
         await ready.put(_END)
 
     filling, frames = asyncio.create_task(fill()), list[bytes]()

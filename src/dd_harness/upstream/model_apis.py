@@ -155,7 +155,7 @@ class Endpoint:
             whole = await http.read(got, reply.cap, reply.take)
             return reply.whole(translate(await aside(len(whole), _unless_error, whole, reply)))
         translate = anthropic.Stream(kept) if self._is_anthropic else dict
-        async with aclosing(http.sse_data(got, reply.cap * FRAMING)) as events:
+        async with aclosing(http.sse_data(got, reply.cap * FRAMING, reply.take)) as events:
             async for data in events:
                 if done := data.strip() == b"[DONE]":
                     break
@@ -264,6 +264,8 @@ class Function:
                         reply.piece({"choices": [{"delta": {"content": item}}]})
                     else:
                         texts.append(item)
+                if reply.take:
+                    await reply.take(len(item))
         if not reply.begun:
             reply.whole({"choices": [{"message": {"content": "".join(texts)}}]})
         return None

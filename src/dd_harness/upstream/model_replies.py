@@ -35,7 +35,7 @@ class ModelReply:
         self.request = request
         self.cap = cap
         self.take: Take | None = None
-        """For a reply that comes whole. A stream is passed on as it comes."""
+        """Waits until more of the reply may be read."""
         self.document: Json = {}
         self.head: Json = {"id": f"chatcmpl-{uuid7()}", "created": int(time.time()), "model": model}
         self.begun = False
