@@ -26,7 +26,7 @@ from urllib.request import getproxies_environment, proxy_bypass
 import aiohttp
 from yarl import URL
 
-from dd_harness.base.room import BURST, ON_THE_LOOP_BYTES, Take
+from dd_harness.base.room import BURST, ON_THE_LOOP_BYTES, Share
 from dd_harness.base.urls import as_sent, is_loopback
 
 NETWORK_ERRORS = (aiohttp.ClientError, OSError)
@@ -229,19 +229,22 @@ def describe(error: BaseException) -> str:
     return str(error)
 
 
-async def read(response: Response, cap: int, take: Take | None = None) -> bytes:
+async def read(response: Response, cap: int, share: Share | None = None) -> bytes:
     body = bytearray()
     async for chunk in _uncompressed(response):
         if len(body) + len(chunk) > cap:
             raise TooLarge(cap)
-        if take:
-            await take(len(chunk))
+        if share:
+            await share.take(len(chunk))
         body += chunk
-    return bytes(body)
+    whole, body = bytes(body), bytearray()
+    if share:
+        await share.take_values(whole)
+    return whole
 
 
 async def sse_data(
-    response: Response, cap: int, take: Take | None = None
+    response: Response, cap: int, share: Share | None = None
 ) -> AsyncGenerator[bytes, None]:
     """The data of each server-sent event. The cap is on the whole stream."""
     partial: list[bytes] = []
@@ -250,8 +253,8 @@ async def sse_data(
     async for chunk in _uncompressed(response):
         if (size := size + len(chunk)) > cap:
             raise TooLarge(cap)
-        if take:
-            await take(len(chunk))
+        if share:
+            await share.take(len(chunk))
         # The space keeps a last, empty piece after a line's end, which `splitlines` would drop.
         *lines, rest = ((chunk.removeprefix(b"\n") if after_cr else chunk) + b" ").splitlines()
         after_cr = chunk.endswith(b"\r")
@@ -261,6 +264,8 @@ async def sse_data(
                 data.append(line[5:].removeprefix(b" "))
             elif not line and data:
                 event, data = b"\n".join(data), []
+                if share and len(event) > ON_THE_LOOP_BYTES:
+                    await share.take_values(event)
                 if event:
                     yield event
                 burst += max(len(event), ON_THE_LOOP_BYTES // BURST)

@@ -2,13 +2,17 @@
 
 import asyncio
 import functools
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from itertools import takewhile
 from typing import Any, TypeVar
 
 import orjson
 from pydantic import BaseModel
+
+from dd_harness.base.errors import Refused
+from dd_sdk.documents import count_values
 
 T = TypeVar("T")
 
@@ -20,11 +24,13 @@ MAX_PAGE_BYTES = 4 * 2**20
 """A page ends before the item that would take it past this, unless that is its first."""
 STALLED_S = 5
 """How long bodies wait, with no room freed, before they count as being in each other's way."""
+UNSENT_S = 30
+"""How long a caller that reads a large answer slowly may keep other large answers waiting."""
 BURST = 64
 """How many events are handled before other calls get their turn."""
 
-Take = Callable[[int], Awaitable[None]]
-"""Waits until there is room for so many more bytes."""
+VALUE_BYTES = 32
+"""What a value of parsed JSON counts for. A table takes three times the memory of as much text."""
 
 _THREADS = 2
 _HEAVY = ThreadPoolExecutor(_THREADS, "large")
@@ -107,27 +113,50 @@ class Room:
         self.let_through: Share | None = None
         self.freed = asyncio.Event()
 
+    @functools.cached_property
+    def for_values(self) -> "Room":
+        """Another room, or bodies that are read and wait to be parsed would fill this one."""
+        return Room(self.limit)
+
 
 class Share:
     """What one body holds of a room, until it is closed."""
 
-    def __init__(self, room: Room) -> None:
-        self._room = room
+    def __init__(self, room: Room, patience_s: float | None = None) -> None:
+        """A wait that outlasts the patience raises `Refused`."""
+        self._room, self._patience_s = room, patience_s
         self._size = self._held = 0
-        self._closed = False
-        self.waiting = False
+        self._closed = self._waiting = False
+        self._values: Share | None = None
+
+    @property
+    def waiting(self) -> bool:
+        return self._waiting or bool(self._values and self._values.waiting)
+
+    async def take_values(self, *written: bytes) -> None:
+        """Waits until there is room to parse JSON whose bytes have been taken."""
+        if sum(map(len, written)) > ON_THE_LOOP_BYTES:
+            count = await heavy(sum, map(count_values, written))
+            if not self._closed:
+                self._values = self._values or Share(self._room.for_values, self._patience_s)
+                await self._values.take(count * VALUE_BYTES)
 
     async def take(self, size: int) -> None:
+        """Waits until there is room for so many more bytes."""
         room = self._room
         self._size += size
         if self._size <= SMALL_BYTES:
             return
         try:
-            while not self._closed and not self._fits():
-                self.waiting = True
-                await self._wait()
+            async with asyncio.timeout(self._patience_s):
+                while not self._closed and not self._fits():
+                    self._waiting = True
+                    await self._wait()
+        except TimeoutError:
+            cause = f"other large requests left no room in {self._patience_s} s"
+            raise Refused("overloaded", f"{cause} (max_bytes_in_flight)") from None
         finally:
-            self.waiting = False
+            self._waiting = False
         if not self._closed:
             room.shares[self] = None
             room.held += self._size - self._held
@@ -135,13 +164,22 @@ class Share:
 
     def close(self) -> None:
         room, self._closed = self._room, True
-        if self._held or self.waiting:
-            room.held -= self._held
+        if self._values:
+            self._values.close()
+        if self._held or self._waiting:
+            room.held, self._held = room.held - self._held, 0
             room.shares.pop(self, None)
             if room.let_through is self:
                 room.let_through = None
             room.freed.set()
             room.freed.clear()
+
+    def close_after(self, sent: asyncio.Future[None] | None) -> None:
+        """What is yet to be sent keeps its room, for up to `UNSENT_S`."""
+        if sent is None or not (self._held or self._values):
+            return self.close()
+        sent.get_loop().call_later(UNSENT_S, self.close)
+        return sent.add_done_callback(lambda _: self.close())
 
     async def _wait(self) -> None:
         room = self._room
@@ -149,7 +187,7 @@ class Share:
             async with asyncio.timeout(STALLED_S):
                 await room.freed.wait()
         except TimeoutError:
-            waiting = (share for share in room.shares if share.waiting)
+            waiting = (share for share in room.shares if share._waiting)
             if not room.let_through and self is max(waiting, key=lambda s: s._held, default=None):
                 room.let_through = self
 
@@ -157,3 +195,7 @@ class Share:
         room = self._room
         may_pass = self in (next(iter(room.shares), self), room.let_through)
         return may_pass or room.held + self._size - self._held <= room.limit
+
+
+READING = ContextVar[Callable[[], Share] | None]("reading", default=None)
+"""Gives the share that the next stored run takes, where a request does nothing but read."""

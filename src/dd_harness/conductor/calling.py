@@ -356,7 +356,7 @@ class Caller:
             grant=LocalGrant(grant) if grant else None,
             tracestate=f"{HANDLE}{grant.handle}" if grant and grant.handle else None,
             secrets=set(grant.secrets) if grant else set(),
-            take=run.slot.share.take,
+            share=run.slot.share,
         )
 
     async def _abandon(

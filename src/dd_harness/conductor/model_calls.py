@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter, defaultdict
-from collections.abc import AsyncGenerator, Callable, Collection
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 from dd_harness.base.cached import ON_ERASURE, Latest
 from dd_harness.base.clock import now, stamp
 from dd_harness.base.errors import Refused
-from dd_harness.base.room import SMALL_BYTES, Take, aside, in_thread, weigh
+from dd_harness.base.room import SMALL_BYTES, Share, aside, in_thread, weigh
 from dd_harness.base.scrub import scrub
 from dd_harness.checks import budgets
 from dd_harness.checks.privacy import screen_chat
@@ -103,10 +103,10 @@ async def complete(
     body: Json,
     spans: list[Json] | None = None,
     route: Route = "chat",
-    take: Take | None = None,
+    share: Share | None = None,
 ) -> Json:
     """The whole reply, whatever `body` says of streaming. `spans` gets this call's span."""
-    reply = await grant.serve(_call(grant, route, {**body, "stream": None}, None, spans, take))
+    reply = await grant.serve(_call(grant, route, {**body, "stream": None}, None, spans, share))
     return reply.document
 
 
@@ -125,11 +125,11 @@ async def stream(
         chunks.put_nowait(written := write(chunk))
         ahead += len(written)
 
-    async def keep_pace(_: int) -> None:
+    async def keep_pace() -> None:
         if ahead > SMALL_BYTES:
             await chunks.join()
 
-    call = _call(grant, route, {**body, "stream": True}, emit, take=keep_pace)
+    call = _call(grant, route, {**body, "stream": True}, emit, keep_pace=keep_pace)
     work = asyncio.create_task(grant.serve(call))
     work.add_done_callback(
         lambda _: chunks.put_nowait(None if work.cancelled() else work.exception())
@@ -151,7 +151,8 @@ async def _call(
     body: Json,
     emit: Emit | None,
     spans: list[Json] | None = None,
-    take: Take | None = None,
+    share: Share | None = None,
+    keep_pace: Callable[[], Awaitable[None]] | None = None,
 ) -> ModelReply:
     grant.use("model_calls")
     start = stamp()
@@ -170,7 +171,7 @@ async def _call(
         grant.witness("chat_refused", start, {"error.type": refused.slug})
         raise
     reply = target.reply(call.request, emit)
-    reply.take = take
+    reply.share, reply.keep_pace = share, keep_pace
     error: str | None = "internal-error"
     try:
         await target.ask(call.request, reply, grant.run.deadline)

@@ -157,7 +157,7 @@ class Opener:
         callable_now = (terms is not None or is_guard) and not standing.circuit_open_until
         slots = self._trial_slots if caller.evaluation else self._slots
         depth = len(parent.case.lineage) + 1 if parent else 0
-        with slots.slot(None if parent else owner, depth) as slot:
+        with slots.slot(None if parent else owner, depth, request.sent) as slot:
             if callable_now:
                 await slots.fill(slot, agent.name, agent.options.max_concurrency)
             invocation_id, at = resume.id if resume else uuid7(), now()

@@ -88,7 +88,9 @@ class Slots:
         return sum(len(gate.queue) for gate in (self._server, *self._agents.values()))
 
     @contextmanager
-    def slot(self, owner: str | None, depth: int) -> Iterator[Slot]:
+    def slot(
+        self, owner: str | None, depth: int, sent: asyncio.Future[None] | None
+    ) -> Iterator[Slot]:
         """An empty slot, counted against its owner. A child run has none: its parent is counted."""
         if owner is not None:
             if self._owners[owner] >= (limit := self._limits.max_per_principal):
@@ -99,7 +101,7 @@ class Slots:
         try:
             yield slot
         finally:
-            slot.share.close()
+            slot.share.close_after(sent)
             slot._give_back()
             if owner is not None:
                 self._owners[owner] -= 1

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
-from dd_harness.base.room import Take
+from dd_harness.base.room import Share
 from dd_harness.domain.card import Card
 from dd_harness.domain.failure import Failure
 from dd_sdk.documents import Json
@@ -85,8 +85,8 @@ class Call:
     """The harness's own entry, which holds the run's handle."""
     secrets: set[str] = field(default_factory=set)
     """What the agent is given and must not repeat. Whoever sends it one adds it here."""
-    take: Take | None = None
-    """To be awaited for each piece of the reply as it is read."""
+    share: Share | None = None
+    """The room that the reply takes as it is read."""
 
 
 class AgentFailed(Exception):

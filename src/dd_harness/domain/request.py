@@ -1,5 +1,6 @@
 """What a caller asks of the conductor."""
 
+import asyncio
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
@@ -16,7 +17,7 @@ or the assessor), a workflow, or an evaluation."""
 
 MAX_KEY_LENGTH = 256
 _OF_THE_TRACE = ("traceparent", "tracestate")
-_UNSTORED = ("headers", "withdrawn", "size")
+_UNSTORED = ("headers", "withdrawn", "sent", "size")
 _OF_EVERY_MESSAGE = ("messageId", "role", "parts", "metadata")
 
 
@@ -41,6 +42,8 @@ class Request:
     """Set by the harness alone: the agent went on after `auth-required`, and is sent nothing."""
     withdrawn: Callable[[], bool] | None = field(default=None, kw_only=True, repr=False)
     """Is asked once the call has left the queue. If it says so, no run is made."""
+    sent: asyncio.Future[None] | None = field(default=None, kw_only=True, repr=False)
+    """Is done once the caller has been sent all of a stream, or has left."""
     traceparent: str | None = field(default=None, kw_only=True)
     headers: Mapping[str, str] = field(default_factory=dict, kw_only=True, repr=False)
     """Those that the agent is sent are stored only sealed, while the run waits."""

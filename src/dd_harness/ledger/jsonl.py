@@ -18,7 +18,7 @@ from dd_harness.base.clock import stamp, uuid7
 from dd_harness.base.errors import ConfigError, HarnessError, Refused
 from dd_harness.base.files import PRIVATE, private_directory, replacing
 from dd_harness.base.jobs import Background, Grouped, Worker, afterwards
-from dd_harness.base.room import aside
+from dd_harness.base.room import Share, aside
 from dd_harness.ledger import once, receipts, segments
 from dd_harness.ledger.entries import (
     AnyEntry,
@@ -107,11 +107,16 @@ class JsonlReader:
     async def entries(self, run: str, *, alone: bool = False) -> list[Entry]:
         return await once.whole(self._stored, run, alone)
 
-    async def _stored(self, run: str) -> list[AnyEntry]:
+    async def _stored(self, run: str, share: Share | None) -> list[AnyEntry]:
         """The lines are read together and on the loop, so that no erasure comes between."""
-        lines = [(at, self._line(at)) for at in await self._ask(lambda index: index.of_run(run))]
-        size = sum(len(line) for _, line in lines)
-        return await aside(size, lambda: [self._read(at, line) for at, line in lines])
+        locations = await self._ask(lambda index: index.of_run(run))
+        size = sum(at.length for at in locations)
+        if share:
+            await share.take(size)
+        lines = list(map(self._line, locations))
+        if share:
+            await share.take_values(*lines)
+        return await aside(size, list, map(self._read, locations, lines))
 
     async def scan(
         self, kind: str, *, after: int = 0, limit: int = 1000

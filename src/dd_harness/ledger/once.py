@@ -14,7 +14,7 @@ import orjson
 
 from dd_harness.base import cached
 from dd_harness.base.errors import HarnessError
-from dd_harness.base.room import ON_THE_LOOP_BYTES, aside, size_of, weigh
+from dd_harness.base.room import ON_THE_LOOP_BYTES, READING, Share, aside, size_of, weigh
 from dd_harness.domain.answer import is_aside, is_same
 from dd_harness.ledger.entries import AnyEntry, Entry
 from dd_harness.ledger.kinds import ERASURE, Earlier
@@ -80,23 +80,24 @@ def _once(body: Json, earlier: Earlier, before: Sequence[Entry]) -> Json:
 
 
 async def whole(
-    read: Callable[[str], Awaitable[list[AnyEntry]]], run: str, alone: bool
+    read: Callable[[str, Share | None], Awaitable[list[AnyEntry]]], run: str, alone: bool
 ) -> list[Entry]:
     """A run's entries as they were before `lean`. `read` gives any run's as they are stored."""
-    erasures = _REMEMBERED.erasures
-    entries = await _restored(await read(run))
+    erasures, next_share = _REMEMBERED.erasures, READING.get()
+    share = next_share() if next_share else None
+    entries = await _restored(await read(run, share))
     if alone or not entries or "previous" not in entries[0].facts:
         return list(entries)
     turns, task = [Record(entries)], entries[0].facts["task"]
     known = _REMEMBERED.get(task)
     # An erasure, by whatever process, always takes the first turn, whose id the task has.
-    if known and not any(entry.body for entry in (await read(task))[:1]):
+    if known and not any(entry.body for entry in (await read(task, share))[:1]):
         known = None
     while (turn := turns[-1]).earlier and "history" not in turn.earlier:
         if known and known.before == turn.entries[0].hash:
             start, size = known.earlier, known.size
             break
-        turns.append(Record(await _restored(await read(str(turn.previous)))))
+        turns.append(Record(await _restored(await read(str(turn.previous), share))))
     else:
         start, size = turn.earlier, size_of(turn.earlier)
     history, artifacts = list(start.get("history", ())), _by_id(start.get("artifacts", ()))

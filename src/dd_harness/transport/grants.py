@@ -52,8 +52,8 @@ def model_routes(site: http.Site) -> list[BaseRoute]:
         if not isinstance(body := await site.body(request, "model requests"), dict):
             raise Refused("invalid-request", "the body is not a JSON object")
         if not body.get("stream"):
-            take = site.share(request, "model replies").take
-            whole = model_calls.complete(grant, body, route=route, take=take)
+            share = site.share(request, "model replies", None)  # the call has its deadline
+            whole = model_calls.complete(grant, body, route=route, share=share)
             return http.json_response(await _while_there(request, whole))
         # Until the first chunk, a failure can still have its own HTTP status.
         chunks = model_calls.stream(grant, body, route, http.frame if route == "chat" else _named)

@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextlib import ExitStack, aclosing, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import unquote
@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from dd_harness.base import trace
 from dd_harness.base.errors import Refused
 from dd_harness.base.problems import PROBLEMS
-from dd_harness.base.room import BURST, SMALL_BYTES, Room, Share, aside
+from dd_harness.base.room import BURST, ON_THE_LOOP_BYTES, READING, SMALL_BYTES, Room, Share, aside
 from dd_harness.conductor.grants import Grant
 from dd_harness.conductor.harness import Harness
 from dd_harness.domain.principal import Identity, Principal
@@ -85,12 +85,32 @@ class Site:
         trace.join(grant.run.trace.trace_id)
         return grant
 
-    def share(self, request: Request, kind: str) -> Share:
+    def share(self, request: Request, kind: str, patience_s: float | None) -> Share:
         """A share of the room for that kind of body, until `FreeingRoom` has seen the response."""
+        share = Share(self._room(kind), patience_s)
+        request.scope.setdefault("dd.shares", []).append(share)
+        return share
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Around work that only reads. Each stored run takes room, in place of the one before."""
+        room = self._room("stored runs")
+        with ExitStack() as held:
+
+            def next_share() -> Share:
+                held.close()
+                return held.enter_context(closing(Share(room, ROOM_WAIT_S)))
+
+            before = READING.set(next_share)
+            try:
+                yield
+            finally:
+                READING.reset(before)
+
+    def _room(self, kind: str) -> Room:
         if kind not in self._rooms:
             self._rooms[kind] = Room(self.settings.max_bytes_in_flight)
-        request.scope.setdefault("dd.shares", []).append(share := Share(self._rooms[kind]))
-        return share
+        return self._rooms[kind]
 
     async def body(self, request: Request, kind: str = CALLERS) -> Any:
         """The request's JSON. A browser sends this content type only with the server's consent."""
@@ -99,6 +119,8 @@ class Site:
             detail = f"the content type is {given[:80]!r}; send application/json"
             raise Refused("content-type-not-supported", detail)
         raw = await self.raw_body(request, kind)
+        if len(raw) > ON_THE_LOOP_BYTES:
+            await self.share(request, kind, ROOM_WAIT_S).take_values(raw)
         try:
             return await aside(len(raw), parse, raw)
         except DocumentError as error:
@@ -114,7 +136,7 @@ class Site:
         declared = request.headers.get("content-length", "")
         size, chunks = int(declared) if declared.isdecimal() else 0, []
         if kind and SMALL_BYTES < size <= cap:
-            await self._make_room(request, kind, size)
+            await self.share(request, kind, ROOM_WAIT_S).take(size)
             kind = None
         try:
             if size <= cap:
@@ -129,7 +151,7 @@ class Site:
                         size, more = size + len(chunks[-1]), message.get("more_body", False)
                         if kind and SMALL_BYTES < size <= cap:  # it does not say how much will come
                             arriving.reschedule(None)
-                            await self._make_room(request, kind, cap)
+                            await self.share(request, kind, ROOM_WAIT_S).take(cap)
                             arriving.reschedule(asyncio.get_running_loop().time() + BODY_TIMEOUT_S)
                             kind = None
         except (TimeoutError, ClientDisconnect):
@@ -138,14 +160,6 @@ class Site:
         if size > cap:
             raise Refused("too-large", f"the body is over the cap of {cap} bytes (max_body_bytes)")
         return b"".join(chunks)
-
-    async def _make_room(self, request: Request, kind: str, size: int) -> None:
-        try:
-            async with asyncio.timeout(ROOM_WAIT_S):
-                await self.share(request, kind).take(size)
-        except TimeoutError:
-            detail = f"other large requests left no room in {ROOM_WAIT_S} s (max_bytes_in_flight)"
-            raise Refused("overloaded", detail) from None
 
 
 class FreeingRoom:

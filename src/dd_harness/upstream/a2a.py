@@ -15,7 +15,7 @@ import orjson
 
 from dd_harness.base import http
 from dd_harness.base.retry import LOST, REFUSED, retry_after
-from dd_harness.base.room import Take, aside
+from dd_harness.base.room import Share, aside
 from dd_harness.base.trace import without_handle
 from dd_harness.domain import a2a
 from dd_harness.domain.a2a import ErrorReply, Malformed
@@ -154,7 +154,7 @@ class Client:
         self._cap = cap
         self._headers = {name: _header_value(value) for name, value in headers.items()}
         self._again = again
-        self._take: Take | None = None
+        self._share: Share | None = None
         self._size = 0
         """Of the last result."""
 
@@ -164,7 +164,7 @@ class Client:
             params["configuration"]["acceptedOutputModes"] = modes
         if metadata := call.options.get("metadata"):
             params["metadata"] = metadata
-        self._headers["traceparent"], self._take = call.traceparent, call.take
+        self._headers["traceparent"], self._share = call.traceparent, call.share
         if call.tracestate:  # ours replaces whatever of that name the caller sent
             theirs = without_handle(self._headers.get("tracestate", ""))
             self._headers["tracestate"] = ",".join([call.tracestate, *theirs])
@@ -282,7 +282,7 @@ class Client:
         if not reply.is_success:
             raise await self._refusal(operation, reply)
         if _is_stream(reply):
-            async with aclosing(http.sse_data(reply, self._cap, self._take)) as stream:
+            async with aclosing(http.sse_data(reply, self._cap, self._share)) as stream:
                 async for data in stream:
                     self._size = len(data)
                     yield await aside(self._size, self._result, operation, data)
@@ -291,7 +291,7 @@ class Client:
 
     async def _whole(self, operation: str, reply: http.Response) -> Any:
         # A polled task comes again and again, and takes the place of the one before.
-        raw = await http.read(reply, self._cap, None if operation == "GetTask" else self._take)
+        raw = await http.read(reply, self._cap, None if operation == "GetTask" else self._share)
         self._size = len(raw)
         return await aside(self._size, self._result, operation, raw)
 

@@ -126,7 +126,7 @@ class Connection:
         meta = cast(types.RequestParamsMeta, {"traceparent": call.traceparent})
         given, parcels = call.message["parts"][0]["data"], Parcels()
         self._calls.append(call)
-        in_hand = IN_HAND.set((call.take, parcels))
+        in_hand = IN_HAND.set((call.share, parcels))
         call.stopped.add_done_callback(self._given_up)
         try:
             with self._failing(acting=True):
@@ -396,21 +396,27 @@ class _Body(httpx2.AsyncByteStream):
         """Whole lines of a stream, or else the whole body, so that a large result is packed."""
         is_stream = self._reply.headers.get("content-type", "").lower().startswith("text/event")
         lighter, held = _lighter_events if is_stream else _lighter, bytearray()
-        take, parcels = IN_HAND.get()
+        share, parcels = IN_HAND.get()
+
+        async def light(written: bytes) -> bytes:
+            if share:
+                await share.take_values(written)
+            return await aside(len(written), lighter, written, parcels)
+
         try:
             async for chunk in self._reply.chunks:
                 self._left -= len(chunk)
                 if self._left < 0:
                     raise http.TooLarge(self._cap)
-                if take:
-                    await take(len(chunk))
+                if share:
+                    await share.take(len(chunk))
                 if is_stream and (end := max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1):
                     lines, held = bytes(held + chunk[:end]), bytearray(chunk[end:])
-                    yield await aside(len(lines), lighter, lines, parcels)
+                    yield await light(lines)
                 else:
                     held += chunk
             rest, held = bytes(held), bytearray()
-            yield await aside(len(rest), lighter, rest, parcels)
+            yield await light(rest)
         except (http.TooLarge, *http.NETWORK_ERRORS) as error:
             raise _Broken("its reply was cut off") from error
 

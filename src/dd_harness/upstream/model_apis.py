@@ -152,14 +152,16 @@ class Endpoint:
         translate: Callable[[Json], Json]
         if not got.headers.get("content-type", "").lower().startswith("text/event-stream"):
             translate = partial(anthropic.completion, kept) if self._is_anthropic else dict
-            whole = await http.read(got, reply.cap, reply.take)
+            whole = await http.read(got, reply.cap, reply.share)
             return reply.whole(translate(await aside(len(whole), _unless_error, whole, reply)))
         translate = anthropic.Stream(kept) if self._is_anthropic else dict
-        async with aclosing(http.sse_data(got, reply.cap * FRAMING, reply.take)) as events:
+        async with aclosing(http.sse_data(got, reply.cap * FRAMING)) as events:
             async for data in events:
                 if done := data.strip() == b"[DONE]":
                     break
                 reply.piece(translate(_unless_error(data, reply)))
+                if reply.keep_pace:
+                    await reply.keep_pace()
         is_chat = not (isinstance(reply, responses.ResponsesReply) and reply.native)
         if not (reply.finish_reason or (done and reply.begun and is_chat)):
             raise Refused("model-error", "its stream ended before its answer did")
@@ -264,8 +266,8 @@ class Function:
                         reply.piece({"choices": [{"delta": {"content": item}}]})
                     else:
                         texts.append(item)
-                if reply.take:
-                    await reply.take(len(item))
+                if reply.keep_pace:
+                    await reply.keep_pace()
         if not reply.begun:
             reply.whole({"choices": [{"message": {"content": "".join(texts)}}]})
         return None

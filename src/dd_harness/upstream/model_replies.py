@@ -3,7 +3,7 @@
 import hashlib
 import re
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -12,7 +12,7 @@ import orjson
 from dd_harness.base import http
 from dd_harness.base.clock import uuid7
 from dd_harness.base.errors import Refused
-from dd_harness.base.room import Take
+from dd_harness.base.room import Share
 from dd_harness.base.scrub import could_begin, scrub
 from dd_harness.domain.usage import Tokens, count
 from dd_harness.upstream.chat import ModelRequest, text_of
@@ -34,8 +34,10 @@ class ModelReply:
     def __init__(self, request: ModelRequest, model: str, cap: int, emit: Emit | None) -> None:
         self.request = request
         self.cap = cap
-        self.take: Take | None = None
-        """Waits until more of the reply may be read."""
+        self.share: Share | None = None
+        """For a reply that comes whole."""
+        self.keep_pace: Callable[[], Awaitable[None]] | None = None
+        """For a stream: waits while its reader is far behind."""
         self.document: Json = {}
         self.head: Json = {"id": f"chatcmpl-{uuid7()}", "created": int(time.time()), "model": model}
         self.begun = False

@@ -13,7 +13,7 @@ from typing import Any
 
 import orjson
 
-from dd_harness.base.room import Take
+from dd_harness.base.room import Share
 from dd_sdk.documents import Json
 
 _MARK = secrets.token_hex(16)
@@ -67,5 +67,5 @@ class Parcels(dict[int, Any]):
         return number
 
 
-IN_HAND = ContextVar[tuple[Take | None, Parcels | None]]("call", default=(None, None))
+IN_HAND = ContextVar[tuple[Share | None, Parcels | None]]("call", default=(None, None))
 """Those of the call in hand. The SDK sends each request in its sender's context."""

@@ -18,7 +18,7 @@ from psycopg.rows import TupleRow
 
 from dd_harness.base.errors import ConfigError, HarnessError
 from dd_harness.base.jobs import Background, Grouped
-from dd_harness.base.room import aside
+from dd_harness.base.room import SMALL_BYTES, Share, aside
 from dd_harness.ledger import once
 from dd_harness.ledger.entries import AnyEntry, Damaged, Draft, Entry, Head, Mac, unseal
 from dd_harness.ledger.feature_kinds import PUBLICATION
@@ -203,6 +203,9 @@ _LOOK_UP = """SELECT
         WHERE asked->>0 = 'holder' AND key = asked->>1)
     FROM jsonb_array_elements(%s::jsonb) WITH ORDINALITY AS listed (asked, number)
     ORDER BY number"""
+_LINES = """SELECT position, octet_length(line), CASE WHEN octet_length(line) <= %s THEN line END
+    FROM dd_entries WHERE run = %s"""
+_ANY_SIZE = 2**31 - 1
 _SUMS = ", ".join(
     [f"coalesce({name}, '')" for name in SORTS]
     + [f"coalesce(sum({name}), 0)::bigint" for name in AMOUNTS]
@@ -272,9 +275,15 @@ class PostgresReader:
     async def entries(self, run: str, *, alone: bool = False) -> list[Entry]:
         return await once.whole(self._stored, run, alone)
 
-    async def _stored(self, run: str) -> list[AnyEntry]:
-        select = "SELECT position, line FROM dd_entries WHERE run = %s"
-        lines = [line for _, line in sorted(await self._fetch(select, [escaped(run)]))]
+    async def _stored(self, run: str, share: Share | None) -> list[AnyEntry]:
+        found = await self._fetch(_LINES, [SMALL_BYTES if share else _ANY_SIZE, escaped(run)])
+        if share:
+            await share.take(sum(size for _, size, _ in found))
+        if any(line is None for _, _, line in found):
+            found = await self._fetch(_LINES, [_ANY_SIZE, escaped(run)])
+        lines = [line for _, _, line in sorted(found)]
+        if share:
+            await share.take_values(*lines)
         return await aside(sum(map(len, lines)), list, map(entry_of, lines))
 
     async def scan(

@@ -1,7 +1,8 @@
 """The A2A routes of the harness and of each agent, over JSON-RPC and HTTP+JSON, in 1.0 and 0.3."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,6 +28,7 @@ _METHODS = {
     if (method := dialect.method(operation))
 }
 _METHODS["ListTaskPushNotificationConfig"] = "1", "ListTaskPushNotificationConfigs"  # .NET's SDK
+_READS = ("GetTask", "ListTasks")
 _SAID_IN_HTTP = frozenset({403, 408, 413, 429, 503})
 
 
@@ -50,7 +52,7 @@ class Binding(ABC):
             return await self.site.body(request, f"delegations at depth {depth}")
         return await self.site.body(request)
 
-    def carry_out(
+    async def carry_out(
         self,
         request: Request,
         operation: str,
@@ -59,7 +61,7 @@ class Binding(ABC):
         *,
         wrap: Callable[[Any], Any],
         on_error: Callable[[Refused], Any],
-    ) -> Awaitable[Response]:
+    ) -> Response:
         """A refusal that comes once a stream has opened is counted like any other."""
         match params:
             case {"message": {"parts": [{"data": {"agent_id": str(name)}}]}}:
@@ -68,7 +70,8 @@ class Binding(ABC):
         def told(refused: Refused) -> Any:
             return on_error(self.site.counted(request, refused))
 
-        return self.service.answer(operation, params, visit, wrap=wrap, on_error=told)
+        with self.site.reading() if operation in _READS else nullcontext():
+            return await self.service.answer(operation, params, visit, wrap=wrap, on_error=told)
 
 
 class JsonRpc(Binding):

@@ -315,9 +315,8 @@ class Service:
                 sending.push.watch(update)
             updates.put_nowait(update)
 
-        request = replace(
-            sending.request, early=visit.direct, background=sending.at_once and bool(patience_s)
-        )
+        background, sent = sending.at_once and bool(patience_s), asyncio.Future[None]()
+        request = replace(sending.request, early=visit.direct, background=background, sent=sent)
         # Its task is named as soon as the run begins, and hanging up before that withdraws it.
         if attended := request.message.get("metadata", {}).get("dd.attended") is True:
             request = replace(request, withdrawn=lambda: work.cancelled())
@@ -347,6 +346,7 @@ class Service:
                 yield event
         finally:
             work.cancel()  # only the waiting stops; the run goes on
+            sent.set_result(None)
 
     async def _invoke(self, request: Request, visit: Visit, watch: Watcher | None) -> View:
         if visit.grant:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from importlib.metadata import version
 from itertools import groupby
 from typing import Any, Literal, TypeVar, get_type_hints
@@ -78,7 +79,8 @@ class Operation(Route):
             given["query"] = validated(self.query, _parameters(request))
         if self.body:
             given["body"] = validated(self.body, await self._site.body(request))
-        answer = await self._handler(**{name: given[name] for name in self._wanted})
+        with self._site.reading() if self.method == "GET" else nullcontext():
+            answer = await self._handler(**{name: given[name] for name in self._wanted})
         if isinstance(answer, BaseModel):
             answer = answer.model_dump(mode="json")
         response = answer if isinstance(answer, Response) else http.json_response(answer)
@@ -89,7 +91,7 @@ class Operation(Route):
     def _own_refusals(self) -> Iterator[str]:
         if self.who != "public":
             yield from ("unauthenticated", "issuer-unavailable")
-            yield from ("ledger-unavailable", "release-unavailable")
+            yield from ("ledger-unavailable", "release-unavailable", "overloaded")
         if isinstance(self.who, frozenset):
             yield "forbidden"
         if self.param_convertors:
