@@ -29,7 +29,7 @@ UNSENT_S = 30
 BURST = 64
 """How many events are handled before other calls get their turn."""
 
-VALUE_BYTES = 32
+VALUE_BYTES = 48
 """What a value of parsed JSON counts for. A table takes three times the memory of as much text."""
 
 _THREADS = 2

@@ -117,16 +117,21 @@ class Grant:
             scrub(request.input, self.secrets),
             self.recorder.scoped_key(run, key) if key else None,
             message={"messageId": request.message["messageId"]} if request.message else {},
+            sent=request.sent,
         )
         with run.slot.lent():
             answered = await self._invoke(child, run.case.principal, watch=watch, parent=run)
         self._used_at = asyncio.get_running_loop().time()
         return answered.for_agent()
 
-    async def tool(self, name: str, arguments: Json) -> Output | str:
+    async def tool(
+        self, name: str, arguments: Json, sent: asyncio.Future[None] | None = None
+    ) -> Output | str:
         """Call a tool, in a child run. Gives its result, or says why there is none."""
         run, start = self.run, stamp()
-        request = Request(name, scrub(arguments, self.secrets), tool_of=run.case.agent_id)
+        request = Request(
+            name, scrub(arguments, self.secrets), tool_of=run.case.agent_id, sent=sent
+        )
         try:
             self.use("tool_calls")
             if not await self._is_a_tool(name):

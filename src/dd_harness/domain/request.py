@@ -43,7 +43,7 @@ class Request:
     withdrawn: Callable[[], bool] | None = field(default=None, kw_only=True, repr=False)
     """Is asked once the call has left the queue. If it says so, no run is made."""
     sent: asyncio.Future[None] | None = field(default=None, kw_only=True, repr=False)
-    """Is done once the caller has been sent all of a stream, or has left."""
+    """Is done once the caller has been answered in full. Until then, the answer keeps its room."""
     traceparent: str | None = field(default=None, kw_only=True)
     headers: Mapping[str, str] = field(default_factory=dict, kw_only=True, repr=False)
     """Those that the agent is sent are stored only sealed, while the run waits."""

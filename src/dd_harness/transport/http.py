@@ -86,9 +86,9 @@ class Site:
         return grant
 
     def share(self, request: Request, kind: str, patience_s: float | None) -> Share:
-        """A share of the room for that kind of body, until `FreeingRoom` has seen the response."""
+        """A share of the room for that kind of body, until the response has been sent."""
         share = Share(self._room(kind), patience_s)
-        request.scope.setdefault("dd.shares", []).append(share)
+        sent(request).add_done_callback(lambda _: share.close())
         return share
 
     @contextmanager
@@ -169,11 +169,17 @@ class FreeingRoom:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        done = scope["dd.sent"] = asyncio.Future()
         try:
             await self._app(scope, receive, send)
         finally:
-            for share in scope.pop("dd.shares", ()):
-                share.close()
+            done.set_result(None)
+
+
+def sent(request: Request) -> asyncio.Future[None]:
+    """Is done once the request has been answered in full, or its caller has left."""
+    done: asyncio.Future[None] = request.scope["dd.sent"]
+    return done
 
 
 def replaying(body: bytes, receive: Receive) -> Receive:

@@ -1,5 +1,6 @@
 """What both bindings make of a request before its operation, and of an error after it."""
 
+import asyncio
 import re
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ class Visit:
     agent: str | None
     """The agent that `/agents/{name}/` presents as itself; `None` at `/a2a`."""
     headers: Mapping[str, str]
+    sent: asyncio.Future[None]
     dialect: tuple[str, str] = ("JSONRPC", "1")
     """A key of `DIALECTS`."""
     grant: Grant | None = None

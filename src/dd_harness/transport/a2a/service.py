@@ -76,6 +76,7 @@ async def read_message(snapshot: Snapshot, params: Json, visit: Visit) -> tuple[
         options={name: value for name, value in options.items() if value},
         traceparent=visit.headers.get("traceparent"),
         headers=visit.headers,
+        sent=visit.sent,
     )
     return request, configuration
 
@@ -315,8 +316,9 @@ class Service:
                 sending.push.watch(update)
             updates.put_nowait(update)
 
-        background, sent = sending.at_once and bool(patience_s), asyncio.Future[None]()
-        request = replace(sending.request, early=visit.direct, background=background, sent=sent)
+        request = replace(
+            sending.request, early=visit.direct, background=sending.at_once and bool(patience_s)
+        )
         # Its task is named as soon as the run begins, and hanging up before that withdraws it.
         if attended := request.message.get("metadata", {}).get("dd.attended") is True:
             request = replace(request, withdrawn=lambda: work.cancelled())
@@ -346,7 +348,6 @@ class Service:
                 yield event
         finally:
             work.cancel()  # only the waiting stops; the run goes on
-            sent.set_result(None)
 
     async def _invoke(self, request: Request, visit: Visit, watch: Watcher | None) -> View:
         if visit.grant:
