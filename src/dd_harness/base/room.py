@@ -2,11 +2,12 @@
 
 import asyncio
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import takewhile
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import orjson
 from pydantic import BaseModel
@@ -22,6 +23,8 @@ ON_THE_LOOP_BYTES = 2**17
 """Work on so many bytes takes a few milliseconds at most."""
 MAX_PAGE_BYTES = 4 * 2**20
 """A page ends before the item that would take it past this, unless that is its first."""
+ROOM_WAIT_S = 120
+"""How long a request waits for room before it is refused."""
 STALLED_S = 5
 """How long bodies wait, with no room freed, before they count as being in each other's way."""
 UNSENT_S = 30
@@ -97,26 +100,22 @@ class Page:
 
 
 class Room:
-    """Bounds the bytes that large bodies hold together.
+    """Bounds the bytes that large bodies hold together, and beside those their parsed values.
 
-    The oldest may pass the limit, so that it ends and the others can go on. It may be a stream
-    that lasts an hour, so after `STALLED_S` the largest of those that wait may pass too.
+    The two are counted apart, or bodies that wait to be parsed would fill the room. The oldest
+    body may pass the limits, so that it ends and the others can go on. It may be a stream that
+    lasts an hour, so after `STALLED_S` the largest of those that wait may pass too.
 
     What a holder waits for must use another room, or the two could wait for each other.
     """
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
-        self.held = 0
+        self.held = {"bytes": 0, "values": 0}
         self.shares: dict[Share, None] = {}
         """Those that hold any, oldest first."""
         self.let_through: Share | None = None
         self.freed = asyncio.Event()
-
-    @functools.cached_property
-    def for_values(self) -> "Room":
-        """Another room, or bodies that are read and wait to be parsed would fill this one."""
-        return Room(self.limit)
 
 
 class Share:
@@ -125,49 +124,33 @@ class Share:
     def __init__(self, room: Room, patience_s: float | None = None) -> None:
         """A wait that outlasts the patience raises `Refused`."""
         self._room, self._patience_s = room, patience_s
-        self._size = self._held = 0
-        self._closed = self._waiting = False
-        self._values: Share | None = None
+        self._size = {"bytes": 0, "values": 0}
+        self._held: dict[str, int] = {}
+        self._closed = self.waiting = False
 
-    @property
-    def waiting(self) -> bool:
-        return self._waiting or bool(self._values and self._values.waiting)
+    async def take(self, size: int, of: Literal["bytes", "values"] = "bytes") -> None:
+        """Waits until there is room for so many more."""
+        self._size[of] += size if of == "bytes" else size * VALUE_BYTES
+        if self._size[of] <= SMALL_BYTES:
+            return
+        if not self._fits(of):
+            await self._wait(of)
+        if not self._closed:
+            self._room.shares[self] = None
+            self._room.held[of] += self._size[of] - self._held.get(of, 0)
+            self._held[of] = self._size[of]
 
     async def take_values(self, *written: bytes) -> None:
-        """Waits until there is room to parse JSON whose bytes have been taken."""
+        """Waits until there is room to parse this JSON."""
         if sum(map(len, written)) > ON_THE_LOOP_BYTES:
-            count = await heavy(sum, map(count_values, written))
-            if not self._closed:
-                self._values = self._values or Share(self._room.for_values, self._patience_s)
-                await self._values.take(count * VALUE_BYTES)
-
-    async def take(self, size: int) -> None:
-        """Waits until there is room for so many more bytes."""
-        room = self._room
-        self._size += size
-        if self._size <= SMALL_BYTES:
-            return
-        try:
-            async with asyncio.timeout(self._patience_s):
-                while not self._closed and not self._fits():
-                    self._waiting = True
-                    await self._wait()
-        except TimeoutError:
-            cause = f"other large requests left no room in {self._patience_s} s"
-            raise Refused("overloaded", f"{cause} (max_bytes_in_flight)") from None
-        finally:
-            self._waiting = False
-        if not self._closed:
-            room.shares[self] = None
-            room.held += self._size - self._held
-            self._held = self._size
+            await self.take(await heavy(sum, map(count_values, written)), "values")
 
     def close(self) -> None:
         room, self._closed = self._room, True
-        if self._values:
-            self._values.close()
-        if self._held or self._waiting:
-            room.held, self._held = room.held - self._held, 0
+        if self._held or self.waiting:
+            while self._held:
+                of, size = self._held.popitem()
+                room.held[of] -= size
             room.shares.pop(self, None)
             if room.let_through is self:
                 room.let_through = None
@@ -176,26 +159,49 @@ class Share:
 
     def close_after(self, sent: asyncio.Future[None] | None) -> None:
         """What is yet to be sent keeps its room, for up to `UNSENT_S`."""
-        if sent is None or not (self._held or self._values):
+        if sent is None or not self._held or self.waiting:
             return self.close()
         sent.get_loop().call_later(UNSENT_S, self.close)
         return sent.add_done_callback(lambda _: self.close())
 
-    async def _wait(self) -> None:
+    async def _wait(self, of: str) -> None:
+        self.waiting = True
+        try:
+            async with asyncio.timeout(self._patience_s):
+                while not self._fits(of):
+                    await self._until_freed()
+        except TimeoutError:
+            cause = f"other large requests left no room in {self._patience_s} s"
+            raise Refused("overloaded", f"{cause} (max_bytes_in_flight)") from None
+        finally:
+            self.waiting = False
+
+    async def _until_freed(self) -> None:
         room = self._room
         try:
             async with asyncio.timeout(STALLED_S):
                 await room.freed.wait()
         except TimeoutError:
-            waiting = (share for share in room.shares if share._waiting)
-            if not room.let_through and self is max(waiting, key=lambda s: s._held, default=None):
+            waiting = (share for share in room.shares if share.waiting)
+            largest = max(waiting, key=lambda share: sum(share._held.values()), default=None)
+            if not room.let_through and self is largest:
                 room.let_through = self
 
-    def _fits(self) -> bool:
+    def _fits(self, of: str) -> bool:
         room = self._room
-        may_pass = self in (next(iter(room.shares), self), room.let_through)
-        return may_pass or room.held + self._size - self._held <= room.limit
+        others = room.held[of] - self._held.get(of, 0)
+        may_pass = self._closed or self in (next(iter(room.shares), self), room.let_through)
+        return may_pass or not others or others + self._size[of] <= room.limit
 
 
 READING = ContextVar[Callable[[], Share] | None]("reading", default=None)
-"""Gives the share that the next stored run takes, where a request does nothing but read."""
+
+
+@contextmanager
+def reading(share: Callable[[], Share]) -> Iterator[None]:
+    """Each stored run that is read in the block takes room, in the share that `share` gives."""
+    before = READING.set(share)
+    try:
+        yield
+    finally:
+        READING.reset(before)

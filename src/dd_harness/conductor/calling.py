@@ -43,6 +43,9 @@ from dd_harness.upstream.redaction import Pieces, scrubbed
 from dd_sdk.documents import Json
 from dd_sdk.hashing import content_hash
 
+VALUES_OF_AN_EVENT = 8
+"""The room that one of a stream's artifacts or messages takes."""
+
 log = logging.getLogger(__name__)
 
 
@@ -58,6 +61,7 @@ class Exchange:
         self._early = early
         """What the agent says reaches the caller as it comes."""
         self.heard = self._announced = False
+        self._apart = 0
         self.heard_at = asyncio.get_running_loop().time()
         """When the agent last showed progress, on the event loop's clock."""
         self._polled: tuple[Result, str | None] | None = None
@@ -99,6 +103,10 @@ class Exchange:
 
     async def _take(self, event: Event) -> None:
         self.heard = True
+        if _is_kept_apart(event):
+            self._apart += 1
+            if self._apart % BURST == 0:
+                await self._run.slot.share.take(BURST * VALUES_OF_AN_EVENT, "values")
         polled = (event, event.status.timestamp) if isinstance(event, Result) else None
         if polled is None or polled != self._polled:
             self._polled, self.heard_at = polled, asyncio.get_running_loop().time()
@@ -391,6 +399,13 @@ class Caller:
                 later = (await self._recorder.store.entries(run.id))[len(run.entries) :]
                 return bool(INTENT.among(later))
         return False
+
+
+def _is_kept_apart(event: Event) -> bool:
+    """An artifact or a message takes far more memory than the few bytes that it may come in."""
+    if isinstance(event, Chunk):
+        return not event.append
+    return (event.status if isinstance(event, Result) else event).message is not None
 
 
 def _citing_as_stored(output: Output, children: Iterable[Json]) -> Output:

@@ -3,12 +3,12 @@
 import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 
 from dd_harness.base.clock import now, uuid7
 from dd_harness.base.errors import Refused
-from dd_harness.base.room import ON_THE_LOOP_BYTES, heavy
+from dd_harness.base.room import ON_THE_LOOP_BYTES, Share, heavy, reading
 from dd_harness.base.trace import Trace
 from dd_harness.checks.case import Case, Standing
 from dd_harness.checks.privacy import screen
@@ -157,7 +157,7 @@ class Opener:
         callable_now = (terms is not None or is_guard) and not standing.circuit_open_until
         slots = self._trial_slots if caller.evaluation else self._slots
         depth = len(parent.case.lineage) + 1 if parent else 0
-        with slots.slot(None if parent else owner, depth, request.sent) as slot:
+        with slots.slot(None if parent else owner, depth, request) as slot:
             if callable_now:
                 await slots.fill(slot, agent.name, agent.options.max_concurrency)
             invocation_id, at = resume.id if resume else uuid7(), now()
@@ -174,7 +174,7 @@ class Opener:
             where = (
                 place_of(resume)
                 if resume
-                else await self._place(request, owner, invocation_id, claim)
+                else await self._place(request, owner, invocation_id, claim, slot.earlier)
             )
             earlier = where.earlier.get("artifacts", ())
             external = agent.options.boundary == "external"
@@ -268,8 +268,11 @@ class Opener:
                 exceptions[rule] = name
         return Standing(until, (), exceptions, tool_calls=before.tool_calls)
 
-    async def _place(self, request: Request, owner: str, run: str, claim: Claim) -> Place:
-        where = await place(self._store, self._live, request, owner, run)
+    async def _place(
+        self, request: Request, owner: str, run: str, claim: Claim, share: Share | None
+    ) -> Place:
+        with reading(lambda: share) if share else nullcontext():
+            where = await place(self._store, self._live, request, owner, run)
         where.keys, where.tags = claim.keys + where.keys, claim.tags
         return where
 

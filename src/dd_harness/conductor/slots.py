@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from dd_harness.base.errors import Refused
-from dd_harness.base.room import Room, Share
+from dd_harness.base.room import ROOM_WAIT_S, Room, Share
 from dd_harness.domain.limits import Limits
+from dd_harness.domain.request import Request
 
 
 class _Gate:
@@ -50,6 +51,8 @@ class Slot:
 
     def __init__(self, share: Share) -> None:
         self.share = share
+        self.earlier: Share | None = None
+        """The room that the earlier turns of its task take."""
         self._gates: list[_Gate] = []
         self._lent = 0
 
@@ -82,15 +85,14 @@ class Slots:
         self._owners: Counter[str] = Counter()
         self._replies = defaultdict[int, Room](lambda: Room(limits.max_bytes_in_flight))
         """By depth, since a parent may hold room while it waits for its child."""
+        self._earlier = defaultdict[int, Room](lambda: Room(limits.max_bytes_in_flight))
 
     @property
     def queued(self) -> int:
         return sum(len(gate.queue) for gate in (self._server, *self._agents.values()))
 
     @contextmanager
-    def slot(
-        self, owner: str | None, depth: int, sent: asyncio.Future[None] | None
-    ) -> Iterator[Slot]:
+    def slot(self, owner: str | None, depth: int, request: Request) -> Iterator[Slot]:
         """An empty slot, counted against its owner. A child run has none: its parent is counted."""
         if owner is not None:
             if self._owners[owner] >= (limit := self._limits.max_per_principal):
@@ -98,10 +100,14 @@ class Slots:
                 raise Refused("too-many-requests", detail)
             self._owners[owner] += 1
         slot = Slot(Share(self._replies[depth]))
+        if request.task_id:
+            slot.earlier = Share(self._earlier[depth], ROOM_WAIT_S)
         try:
             yield slot
         finally:
-            slot.share.close_after(sent)
+            slot.share.close_after(request.sent)
+            if slot.earlier:
+                slot.earlier.close_after(request.sent)
             slot._give_back()
             if owner is not None:
                 self._owners[owner] -= 1

@@ -16,7 +16,15 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from dd_harness.base import trace
 from dd_harness.base.errors import Refused
 from dd_harness.base.problems import PROBLEMS
-from dd_harness.base.room import BURST, ON_THE_LOOP_BYTES, READING, SMALL_BYTES, Room, Share, aside
+from dd_harness.base.room import (
+    BURST,
+    ROOM_WAIT_S,
+    SMALL_BYTES,
+    Room,
+    Share,
+    aside,
+    reading,
+)
 from dd_harness.conductor.grants import Grant
 from dd_harness.conductor.harness import Harness
 from dd_harness.domain.principal import Identity, Principal
@@ -29,7 +37,6 @@ MODELS_PATH = f"{GRANT_PATH}/v1"
 MAX_MODEL_BODY_BYTES = 2**25
 """A model request carries a conversation and its images. A `max_body_bytes` that is set holds."""
 BODY_TIMEOUT_S = 30.0
-ROOM_WAIT_S = 120
 CALLERS = "callers' requests"
 """A kind of body. Each kind has its own room."""
 KEEP_ALIVE_S = 15.0
@@ -87,8 +94,7 @@ class Site:
 
     def share(self, request: Request, kind: str, patience_s: float | None) -> Share:
         """A share of the room for that kind of body, until the response has been sent."""
-        share = Share(self._room(kind), patience_s)
-        sent(request).add_done_callback(lambda _: share.close())
+        request.scope["dd.shares"].append(share := Share(self._room(kind), patience_s))
         return share
 
     @contextmanager
@@ -101,11 +107,8 @@ class Site:
                 held.close()
                 return held.enter_context(closing(Share(room, ROOM_WAIT_S)))
 
-            before = READING.set(next_share)
-            try:
+            with reading(next_share):
                 yield
-            finally:
-                READING.reset(before)
 
     def _room(self, kind: str) -> Room:
         if kind not in self._rooms:
@@ -118,26 +121,25 @@ class Site:
         if given not in ("application/json", "application/a2a+json"):
             detail = f"the content type is {given[:80]!r}; send application/json"
             raise Refused("content-type-not-supported", detail)
-        raw = await self.raw_body(request, kind)
-        if len(raw) > ON_THE_LOOP_BYTES:
-            await self.share(request, kind, ROOM_WAIT_S).take_values(raw)
+        share = self.share(request, kind, ROOM_WAIT_S)
+        await share.take_values(raw := await self.raw_body(request, share))
         try:
             return await aside(len(raw), parse, raw)
         except DocumentError as error:
             slug = "not-json" if isinstance(error, NotJson) else "invalid-params"
             raise Refused(slug, str(error)) from None
 
-    async def raw_body(self, request: Request, kind: str | None = None) -> bytes:
-        """With a `kind`, a large body is left unread until there is room among those."""
+    async def raw_body(self, request: Request, share: Share | None = None) -> bytes:
+        """With a share, a large body is left unread until there is room for it."""
         cap = self.settings.max_body_bytes
         is_unset = "max_body_bytes" not in self.settings.model_fields_set
         if is_unset and request.scope["path"].startswith(f"{MODELS_PATH}/"):
             cap = MAX_MODEL_BODY_BYTES
         declared = request.headers.get("content-length", "")
         size, chunks = int(declared) if declared.isdecimal() else 0, []
-        if kind and SMALL_BYTES < size <= cap:
-            await self.share(request, kind, ROOM_WAIT_S).take(size)
-            kind = None
+        if share and SMALL_BYTES < size <= cap:
+            await share.take(size)
+            share = None
         try:
             if size <= cap:
                 size = 0
@@ -149,11 +151,11 @@ class Site:
                             raise ClientDisconnect
                         chunks.append(message.get("body", b""))
                         size, more = size + len(chunks[-1]), message.get("more_body", False)
-                        if kind and SMALL_BYTES < size <= cap:  # it does not say how much will come
+                        if share and SMALL_BYTES < size <= cap:  # it did not say its size
                             arriving.reschedule(None)
-                            await self.share(request, kind, ROOM_WAIT_S).take(cap)
+                            await share.take(cap)
                             arriving.reschedule(asyncio.get_running_loop().time() + BODY_TIMEOUT_S)
-                            kind = None
+                            share = None
         except (TimeoutError, ClientDisconnect):
             detail = f"the body did not arrive within {BODY_TIMEOUT_S:g} s"
             raise Refused("request-timeout", detail) from None
@@ -169,11 +171,14 @@ class FreeingRoom:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        done = scope["dd.sent"] = asyncio.Future()
+        done: asyncio.Future[None] = asyncio.Future()
+        scope["dd.sent"], scope["dd.shares"] = done, []
         try:
             await self._app(scope, receive, send)
         finally:
             done.set_result(None)
+            for share in scope["dd.shares"]:
+                share.close()
 
 
 def sent(request: Request) -> asyncio.Future[None]:
