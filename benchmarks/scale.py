@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import aiohttp
@@ -89,10 +90,17 @@ ROWS = {
     "model": Row("3 MB to a model, and 0.5 MB back", 3_000_000, granted("model")),
     "tokens": Row("20,000 tokens from a model, in one burst", 20_000, granted("tokens")),
     "uploads": Row("Forty 3 MB uploads at once", 40, work.uploads),
-    "mcp-uploads": Row("The same at `/mcp`", 40, work.uploads_at_mcp),
+    "tables-in": Row("The same as JSON tables", 40, work.table_uploads),
+    "tables-out": Row("Forty 2 MB tables out at once", 40, work.at_once("table 2000000", "plain")),
+    "tool-tables": Row("The same from a tool", 40, work.at_once("tool-table 2000000")),
+    "reads": Row("Reading forty 3 MB tables at once", 40, work.reads, prepare=work.paused_tasks),
+    "next-turns": Row(
+        "A next turn of each at once", 40, work.next_turns, prepare=work.paused_tasks
+    ),
+    "mcp-uploads": Row("Forty 3 MB texts at `/mcp`", 40, work.uploads_at_mcp),
     "models": Row("Forty 3 MB model requests at once", 40, work.at_once("model 3000000")),
     "model-streams": Row("Ten bursts of 20,000 tokens at once", 10, work.at_once("tokens 20000")),
-    "late-streams": Row(
+    "late-tokens": Row(
         "The same with log probabilities, read 5 s late", 10, work.at_once("late-tokens 20000")
     ),
     "embeddings": Row("Forty 3 MB embeddings at once", 40, work.at_once("embeddings 3000000")),
@@ -100,6 +108,12 @@ ROWS = {
     "stdio-tools": Row("The same from a command", 40, work.at_once("tool-text@local 3000000")),
     "tools-in-turn": Row("Forty 3 MB tool results in one run", 40, granted("tool-texts")),
     "streams": Row("Ten 10 MB streams at once", 10, work.streams),
+    "late-streams": Row("The same, read 5 s late", 10, partial(work.streams, late_s=5)),
+    "many-artifacts": Row(
+        "Twenty streams of 20,000 artifacts at once",
+        20,
+        work.at_once("artifacts 20000", "plain", stream=True),
+    ),
     "calls": Row("200 small calls", 200, work.small_calls),
     "rules": Row("The same, with 500 rules for another agent", 200, work.small_calls, RULES),
 }
@@ -158,8 +172,8 @@ def agent():
 
 
 @contextmanager
-def metered(agent_url, profile, counting=False):
-    """A server in the default configuration. Gives a function that measures a row on it.
+def metered(agent_url, profile, counting=False, **settings):
+    """A server with default settings, but for those given. Gives a function that measures a row.
 
     `counting`: count the lines of Python that it runs, in place of timing its stalls.
     """
@@ -180,6 +194,7 @@ def metered(agent_url, profile, counting=False):
         "models": {"targets": [target | {"url": f"{agent_url}/v1"}]},
     }
     files["harness"] = {n: f"{n}.yaml" for n in files} | {"runs": "runs", "principal_id": "b"}
+    files["harness"] |= settings
     with tempfile.TemporaryDirectory() as folder:
         for name, document in files.items():
             Path(folder, f"{name}.yaml").write_text(
@@ -203,9 +218,10 @@ async def measure(server, folder, row, size):
         return used | {"stored": sum(one.stat().st_size for one in folder.rglob("*.jsonl"))}
 
     async with aiohttp.ClientSession() as session:
+        caller = work.Caller(session, server.url)
         if row.prepare:
-            await row.prepare(work.Caller(session, server.url), size)
-        before, caller = await reading(), work.Caller(session, server.url)
+            await row.prepare(caller, size)
+        before, caller.received = await reading(), 0
         await row.send(caller, size)
         after = await reading()
     return after | {"stored": after["stored"] - before["stored"], "received": caller.received}

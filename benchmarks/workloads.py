@@ -51,10 +51,12 @@ def file(size):
 class Caller:
     def __init__(self, session, url):
         self.session, self.url, self.received = session, url, 0
+        self.tasks, self.late_s = [], 0
 
     async def fetch(self, path, sent=None):
         method, data = ("POST", aiohttp.BytesPayload(orjson.dumps(sent))) if sent else ("GET", None)
         async with self.session.request(method, self.url + path, data=data, headers=HEADERS) as got:
+            await asyncio.sleep(self.late_s)
             body = await got.read()
         assert got.ok, body[:500]
         self.received += len(body)
@@ -151,20 +153,42 @@ async def uploads(caller, count):
     await asyncio.gather(*(caller.say("wait 1", part) for _ in range(count)))
 
 
+async def table_uploads(caller, count, size=3_000_000):
+    part = {"data": table(size)}
+    await asyncio.gather(*(caller.say("text 10", part) for _ in range(count)))
+
+
+async def paused_tasks(caller, count, size=3_000_000):
+    part = {"data": table(size)}
+    asking = (caller.say("ask 3", part, ends="INPUT_REQUIRED") for _ in range(count))
+    caller.tasks += await asyncio.gather(*asking)
+
+
+async def next_turns(caller, _):
+    await asyncio.gather(*(caller.say("text 10", task=task) for task in caller.tasks))
+
+
+async def reads(caller, _):
+    """Half over A2A, and half as runs."""
+    over_a2a = (caller.rpc("GetTask", {"id": task}) for task in caller.tasks[::2])
+    await asyncio.gather(*over_a2a, *(caller.fetch(f"/runs/{id}") for id in caller.tasks[1::2]))
+
+
 async def uploads_at_mcp(caller, count):
     given = {"message_text": f"wait 1 {prose(3_000_000)}"}
     await asyncio.gather(*(caller.use("plain", given) for _ in range(count)))
 
 
-def at_once(order):
+def at_once(order, agent="granted", **how):
     def send(caller, count):
-        return asyncio.gather(*(caller.say(order, agent="granted") for _ in range(count)))
+        return asyncio.gather(*(caller.say(order, agent=agent, **how) for _ in range(count)))
 
     return send
 
 
-async def streams(caller, count):
-    await asyncio.gather(*(caller.say("flood 10000000", stream=True) for _ in range(count)))
+async def streams(caller, count, late_s=0):
+    caller.late_s = late_s
+    await at_once("flood 10000000", "plain", stream=True)(caller, count)
 
 
 async def stored_files(caller, count):

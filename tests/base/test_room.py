@@ -11,12 +11,14 @@ import rfc8785
 
 from dd_harness.base import http
 from dd_harness.base.cached import Latest
-from dd_harness.base.room import SMALL_BYTES, Room, Share, heavy
+from dd_harness.base.errors import Refused
+from dd_harness.base.room import SMALL_BYTES, VALUE_BYTES, Room, Share, heavy
 from dd_harness.checks.detectors import STRETCH
 from dd_harness.checks.privacy import screen
-from dd_harness.domain.answer import Output
+from dd_harness.domain.answer import Output, text_of
+from dd_harness.domain.events import Chunk
 from dd_harness.domain.profile import Privacy
-from dd_sdk.documents import MAX_WIRE_DEPTH, DocumentError, parse
+from dd_sdk.documents import MAX_WIRE_DEPTH, DocumentError, count_values, parse
 from dd_sdk.hashing import canonical
 
 LARGE = 2 * SMALL_BYTES
@@ -38,7 +40,7 @@ async def test_a_large_body_waits_for_room_and_a_small_one_does_not():
     assert (await taking(Share(room), SMALL_BYTES)).done()
     first.close()
     await waiting
-    assert room.held == 2 * LARGE
+    assert room.held == {"bytes": 2 * LARGE, "values": 0}
 
 
 async def test_the_oldest_body_goes_on_when_all_have_filled_the_room():
@@ -51,7 +53,40 @@ async def test_the_oldest_body_goes_on_when_all_have_filled_the_room():
     second.close()  # its run has ended, and a late answer is still being read
     await waiting
     first.close()
-    assert (room.held, room.shares) == (0, {})
+    assert (room.held, room.shares) == ({"bytes": 0, "values": 0}, {})
+
+
+async def test_a_table_waits_for_other_tables_and_text_does_not():
+    room, cells = Room(2 * LARGE), [7] * (2 * LARGE // VALUE_BYTES)
+    first, second, third = Share(room), Share(room, patience_s=0.01), Share(room)
+    await first.take_values(orjson.dumps(cells))
+    with pytest.raises(Refused, match="max_bytes_in_flight"):
+        await second.take_values(orjson.dumps(cells))
+    await third.take(LARGE)
+    await third.take_values(orjson.dumps(str(cells)))
+    first.close()
+    await Share(room, patience_s=0).take_values(orjson.dumps(cells * 2))
+
+
+@pytest.mark.parametrize("write", [orjson.dumps, lambda one: json.dumps(one, indent=1).encode()])
+@pytest.mark.parametrize("text", ["", ",", '",', ',"",', "\\", '\\",', "é,"])
+def test_commas_in_strings_are_no_values(write, text):
+    assert count_values(write({text: [text, 1.5, {}], "next": [[None], text]})) == 5
+
+
+@pytest.mark.parametrize("is_sent", [True, False])
+async def test_an_unsent_answer_keeps_its_room_for_a_while(monkeypatch, is_sent):
+    monkeypatch.setattr("dd_harness.base.room.UNSENT_S", 60 if is_sent else 0.05)
+    room, sent = Room(LARGE), asyncio.Future()
+    await (answer := Share(room)).take(LARGE)
+    answer.close_after(sent)
+    waiting = await taking(Share(room, patience_s=10), LARGE)
+    assert not waiting.done()
+    if is_sent:
+        sent.set_result(None)
+    await waiting
+    answer.close()
+    assert room.held["bytes"] == LARGE
 
 
 @pytest.mark.parametrize("write", [orjson.dumps, json.dumps])
@@ -102,11 +137,27 @@ def test_an_artifact_is_held_only_if_it_is_the_same_as_json():
     assert [output.holds(artifact | one) for one in changes] == [True, True, False, False, False]
 
 
+def test_an_append_changes_no_chunk_and_no_earlier_copy():
+    def piece(text):
+        return {"artifactId": "a", "parts": [{"text": text}], "metadata": {text: 1}}
+
+    output, copies, pieces = Output(), [], [piece(text) for text in "abcde"]
+    for one, append in zip(pieces, [False, True, True, False, True], strict=True):
+        output.apply(Chunk(one, append))
+        copies.append(output.copy())
+    copies[1].apply(Chunk(piece("x"), append=True))
+    said = ["a", "abx", "abc", "d", "de"]
+    assert [text_of(one.parts, "") for one in copies] == said
+    assert ["".join(one.artifacts[0]["metadata"]) for one in copies] == said
+    assert pieces == [piece(text) for text in "abcde"]
+
+
 def test_floats_of_every_size_have_their_canonical_form():
     draw = random.Random(1)
     floats = [draw.uniform(-10, 10) * 10.0**power for power in range(-9, 24) for _ in range(50)]
     value = {"all": [*floats, *(float(round(one)) for one in floats), -0.0, 0.001, 1e15]}
-    for document in (value, value | {"😀": 1.0, "\uffff": 2.5}):
+    value["rows"] = [{"z": one, "a": [one]} for one in floats[:1001]]
+    for document in (value, value | {"more": [{"\uffff": 2.5, "😀": 1.0}] * 501}):
         assert canonical(document) == rfc8785.dumps(document)
 
 

@@ -18,10 +18,24 @@ async def test_replies_that_block_each_other_end_while_an_older_stream_lasts(mon
         with closing(Share(shared)) as share:
             for _ in range(10):
                 await share.take(MIB)
-                peaks.append(shared.held)
+                peaks.append(shared.held["bytes"])
                 await asyncio.sleep(0)
 
     async with asyncio.timeout(10):
         await asyncio.gather(*(reply() for _ in range(10)))
-    assert shared.held == 2 * MIB
+    assert shared.held["bytes"] == 2 * MIB
     assert max(peaks) <= 42 * MIB
+
+
+async def test_bodies_that_wait_for_bytes_and_for_values_do_not_wait_for_each_other():
+    shared = Room(4 * MIB)
+
+    async def stream(*order):
+        with closing(Share(shared)) as share:
+            for of in order:
+                await share.take(3 * MIB // (room.VALUE_BYTES if of == "values" else 1), of)
+                await asyncio.sleep(0)
+
+    async with asyncio.timeout(room.STALLED_S / 2):
+        await asyncio.gather(stream("bytes", "values"), stream("values", "bytes"))
+    assert not shared.shares

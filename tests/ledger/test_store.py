@@ -8,6 +8,7 @@ import pytest
 from support.ledgers import closing, draft, store_in, store_on, winners
 
 from dd_harness.base.errors import Refused
+from dd_harness.base.room import SMALL_BYTES, Room, Share, reading
 from dd_harness.ledger import jsonl, receipts
 from dd_harness.ledger.entries import Draft
 from dd_harness.ledger.store import Conflict, Query
@@ -25,6 +26,25 @@ def opening(request, tmp_path):
 async def store(opening):
     async with closing(opening()) as opened:
         yield opened
+
+
+@pytest.mark.parametrize(
+    ("said", "of"),
+    [("x" * SMALL_BYTES, "bytes"), ([100_000] * 30_000, "values")],
+    ids=["text", "table"],
+)
+async def test_a_large_run_is_read_once_there_is_room_for_it(store, said, of):
+    await store.append(draft("small"))
+    for text in ("first", said, "last"):
+        await store.append(draft("large", text))
+    room = Room(SMALL_BYTES)
+    await (holder := Share(room)).take(2 * SMALL_BYTES, of)
+    with reading(Share(room, patience_s=0)):
+        assert len(await store.entries("small")) == 1
+        with pytest.raises(Refused, match="max_bytes_in_flight"):
+            await store.entries("large")
+        holder.close()
+        assert [one.body["text"] for one in await store.entries("large")] == ["first", said, "last"]
 
 
 @pytest.mark.parametrize("spread", [0, 0.001], ids=["one batch", "many batches"])

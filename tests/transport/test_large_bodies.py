@@ -163,9 +163,9 @@ async def test_an_agent_s_large_calls_wait_for_each_other_and_not_for_its_run(
     monkeypatch.setattr(http, "ROOM_WAIT_S", 0.05)
     taken, take = Counter(), Share.take
 
-    async def counted(share, size):
-        taken[share] += size
-        await take(share, size)
+    async def counted(share, size, of="bytes"):
+        taken[share] += size if of == "bytes" else 0
+        await take(share, size, of)
 
     monkeypatch.setattr(Share, "take", counted)
     async with during_a_large_run(tmp_path) as client, asyncio.timeout(60):

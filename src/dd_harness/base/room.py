@@ -131,7 +131,7 @@ class Share:
     async def take(self, size: int, of: Literal["bytes", "values"] = "bytes") -> None:
         """Waits until there is room for so many more."""
         self._size[of] += size if of == "bytes" else size * VALUE_BYTES
-        if self._size[of] <= SMALL_BYTES:
+        if self._size[of] <= self._held.get(of, SMALL_BYTES):
             return
         if not self._fits(of):
             await self._wait(of)
@@ -142,8 +142,12 @@ class Share:
 
     async def take_values(self, *written: bytes) -> None:
         """Waits until there is room to parse this JSON."""
-        if sum(map(len, written)) > ON_THE_LOOP_BYTES:
+        if sum(map(len, written)) > ON_THE_LOOP_BYTES and not self._closed:
             await self.take(await heavy(sum, map(count_values, written)), "values")
+
+    def start_again(self) -> None:
+        """What comes next takes the place of all so far, and so has its room."""
+        self._size = dict.fromkeys(self._size, 0)
 
     def close(self) -> None:
         room, self._closed = self._room, True
@@ -194,12 +198,12 @@ class Share:
         return may_pass or not others or others + self._size[of] <= room.limit
 
 
-READING = ContextVar[Callable[[], Share] | None]("reading", default=None)
+READING = ContextVar[Share | None]("reading", default=None)
 
 
 @contextmanager
-def reading(share: Callable[[], Share]) -> Iterator[None]:
-    """Each stored run that is read in the block takes room, in the share that `share` gives."""
+def reading(share: Share) -> Iterator[None]:
+    """Each stored run that is read in the block takes room, in place of the one before."""
     before = READING.set(share)
     try:
         yield

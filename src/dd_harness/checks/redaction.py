@@ -310,11 +310,12 @@ def _evidence(item: Json, pinned: set[tuple[str, str | None]], screening: _Pass)
 def _with_evidence(output: Output, evidence: list[Json]) -> Output:
     """The stored reply keeps verified records whole, so that it can be checked again."""
     output = output.copy()
-    for artifact in output.artifacts:
+    for place, artifact in enumerate(output.artifacts):
         if artifact.get("name") == RESULT_ARTIFACT:
             [part] = artifact["parts"]
             result = {**part["data"]["result"], "evidence": evidence}
-            artifact["parts"] = [{**part, "data": {**part["data"], "result": result}}]
+            parts = [{**part, "data": {**part["data"], "result": result}}]
+            output.artifacts[place] = {**artifact, "parts": parts}
     return output
 
 

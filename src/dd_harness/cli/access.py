@@ -338,7 +338,7 @@ async def _in_process(
 
     from dd_harness.build import build_harness
     from dd_harness.server import serving_grants
-    from dd_harness.transport.http import Site
+    from dd_harness.transport.http import FreeingRoom, Site
     from dd_harness.transport.rest import feedback, releases, reviews
 
     if not path.startswith("/releases"):  # one can be proposed before any call
@@ -352,7 +352,7 @@ async def _in_process(
             route for module in (reviews, releases, feedback) for route in module.routes(site)
         ]
         client = httpx.AsyncClient(
-            transport=httpx.ASGITransport(Starlette(routes=routes)),
+            transport=httpx.ASGITransport(FreeingRoom(Starlette(routes=routes))),
             base_url="http://localhost",
             headers={b"Authorization": b"Bearer " + os.fsencode(os.getenv("DD_TOKEN", "").strip())},
         )

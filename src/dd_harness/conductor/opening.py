@@ -231,7 +231,7 @@ class Opener:
                 parent=parent,
                 parent_id=parent.id if parent else resume.parent if resume else None,
                 tool_calls=parent.tool_calls if parent else {},
-                shown=Output(artifacts=list(earlier)).copy() if earlier else Output(),
+                shown=Output(artifacts=list(earlier)),
                 watchers=[watch] if watch else [],
                 forwarded=None if headers is None else sorted(headers),
                 redactions=screened.redactions,
@@ -271,7 +271,7 @@ class Opener:
     async def _place(
         self, request: Request, owner: str, run: str, claim: Claim, share: Share | None
     ) -> Place:
-        with reading(lambda: share) if share else nullcontext():
+        with reading(share) if share else nullcontext():
             where = await place(self._store, self._live, request, owner, run)
         where.keys, where.tags = claim.keys + where.keys, claim.tags
         return where

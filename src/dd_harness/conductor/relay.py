@@ -115,7 +115,7 @@ def catching_up(told: Output, shown: Released) -> list[Status | Chunk]:
         return [shown]
     return [
         *(Status("working", m, anew=True) for m in untold(shown.history, told.messages)),
-        *(Chunk(artifact) for artifact in shown.artifacts if artifact not in told.artifacts),
+        *(Chunk(artifact) for artifact in shown.artifacts if not told.holds(artifact)),
         *(
             [Status(shown.state, shown.message, shown.metadata or None)]
             if (shown.state, shown.message) != (told.state, told.message)

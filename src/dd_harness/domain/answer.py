@@ -25,6 +25,7 @@ from dd_sdk.hashing import canonical
 
 MAX_TOOL_EVIDENCE = 2**18
 """The characters of one tool's result that count as evidence."""
+_LEAST_PIECE_BYTES = len('{"artifactId":"","parts":[{"text":""}]}')
 
 
 def is_same(one: object, other: object) -> bool:
@@ -36,7 +37,7 @@ def is_same(one: object, other: object) -> bool:
 
 @dataclass
 class Output:
-    __slots__ = ("__dict__", "_places")  # the index stays out of `vars`, and so out of the record
+    __slots__ = ("__dict__", "_grown", "_places")  # these stay out of `vars`, and of the record
 
     state: str = "submitted"
     message: Json | None = None
@@ -51,12 +52,16 @@ class Output:
 
     def __post_init__(self) -> None:
         self._places = _places(self.artifacts) if self.artifacts else {}
+        self._grown: set[int] = set()
+        """The places of the artifacts that it has appended to. All others are shared."""
 
     def holds(self, artifact: Json) -> bool:
         """Whether it has this very artifact, found without a search."""
         place = self._places.get(artifact["artifactId"])
         if place is None or (held := self.artifacts[place]) != artifact:
             return False
+        if held is artifact:
+            return True
         shared = {"parts": ()} if all(map(is_, held["parts"], artifact["parts"])) else {}
         return is_same(held | shared, artifact | shared)
 
@@ -65,7 +70,10 @@ class Output:
 
     def copy(self) -> "Output":
         """It shares nothing that `apply` changes in place."""
-        lists = self.history.copy(), list(map(_copied, self.artifacts)), self.metadata.copy()
+        artifacts = self.artifacts.copy()
+        for place in self._grown:
+            artifacts[place] = _copied(artifacts[place])
+        lists = self.history.copy(), artifacts, self.metadata.copy()
         return Output(self.state, self.message, *lists, self.bare, self.task_id, self.context_id)
 
     @property
@@ -104,24 +112,30 @@ class Output:
             self.metadata.update(change.metadata)
 
     def _add(self, chunk: Chunk) -> None:
-        new = _copied(chunk.artifact)
+        new = chunk.artifact
         place = self._places.setdefault(new["artifactId"], len(self.artifacts))
         if place == len(self.artifacts):
             self.artifacts.append(new)
         elif chunk.append:
+            if place not in self._grown:
+                self._grown.add(place)
+                self.artifacts[place] = _copied(self.artifacts[place])
             old = self.artifacts[place]
             old["parts"] += new["parts"]
             if "metadata" in new:
                 old.setdefault("metadata", {}).update(new["metadata"])
         else:
             self.artifacts[place] = new
+            self._grown.discard(place)
 
 
 def weight_of(output: Output | None, *beside: object) -> int:
-    """For `aside`. Long texts and files show that it is large, with no copy made of them."""
+    """For `aside`. Many pieces, long texts and files show that it is large, with no copy made."""
     if output is None:
         return weigh(*beside)
-    least = sum([len(part.get("text") or part.get("raw", "")) for part in output.parts])
+    least = _LEAST_PIECE_BYTES * (len(output.artifacts) + len(output.history))
+    if least <= ON_THE_LOOP_BYTES:
+        least = sum([len(part.get("text") or part.get("raw", "")) for part in output.parts])
     return least if least > ON_THE_LOOP_BYTES else weigh(vars(output), *beside)
 
 

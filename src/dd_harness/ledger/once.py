@@ -83,8 +83,9 @@ async def whole(
     read: Callable[[str, Share | None], Awaitable[list[AnyEntry]]], run: str, alone: bool
 ) -> list[Entry]:
     """A run's entries as they were before `lean`. `read` gives any run's as they are stored."""
-    erasures, next_share = _REMEMBERED.erasures, READING.get()
-    share = next_share() if next_share else None
+    erasures = _REMEMBERED.erasures
+    if share := READING.get():
+        share.start_again()
     entries = await _restored(await read(run, share))
     if alone or not entries or "previous" not in entries[0].facts:
         return list(entries)

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
-from contextlib import ExitStack, aclosing, closing, contextmanager
+from contextlib import aclosing, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import unquote
@@ -99,16 +99,9 @@ class Site:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Around work that only reads. Each stored run takes room, in place of the one before."""
-        room = self._room("stored runs")
-        with ExitStack() as held:
-
-            def next_share() -> Share:
-                held.close()
-                return held.enter_context(closing(Share(room, ROOM_WAIT_S)))
-
-            with reading(next_share):
-                yield
+        """Around work that only reads, and so waits for nothing else that needs room."""
+        with closing(Share(self._room("stored runs"), ROOM_WAIT_S)) as share, reading(share):
+            yield
 
     def _room(self, kind: str) -> Room:
         if kind not in self._rooms:

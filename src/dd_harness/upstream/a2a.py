@@ -290,8 +290,9 @@ class Client:
             yield await self._whole(operation, reply)
 
     async def _whole(self, operation: str, reply: http.Response) -> Any:
-        # A polled task comes again and again, and takes the place of the one before.
-        raw = await http.read(reply, self._cap, None if operation == "GetTask" else self._share)
+        if self._share and operation == "GetTask":  # a polled task comes again and again
+            self._share.start_again()
+        raw = await http.read(reply, self._cap, self._share)
         self._size = len(raw)
         return await aside(self._size, self._result, operation, raw)
 

@@ -1,0 +1,206 @@
+"""Whatever makes a call large, it waits while another such call is held, and small calls do not."""
+
+import asyncio
+import uuid
+from contextlib import aclosing, asynccontextmanager
+
+import httpx
+import orjson
+import pytest
+from support import wire_agent
+from support.accounts import say
+from support.parts import build_conductor, make_conductor
+from support.processes import Deployment
+from support.providers import chunks, provider_double
+from support.wire_agent import status, stream, task
+
+from dd_harness import Settings
+from dd_harness.base.room import SMALL_BYTES, VALUE_BYTES, Share
+from dd_harness.conductor import model_calls
+from dd_harness.server import build_app
+from dd_harness.testing import PERMISSIVE, TEST_PRINCIPAL, ScriptedAgent
+from dd_harness.transport import http
+from dd_harness.transport.identity import Asserted
+
+TEXT_BYTES = SMALL_BYTES + 1000
+TEXT = {"text": "x" * TEXT_BYTES}
+TABLE = {"data": {"cells": [100_000] * (SMALL_BYTES // VALUE_BYTES + 1000)}}
+"""Of far less than a MiB."""
+HELLO = {"text": "hello"}
+LATE = {"x-late": "1"}
+
+
+def artifact(part, name="a"):
+    return {"artifactUpdate": {"taskId": "t", "artifact": {"artifactId": name, "parts": [part]}}}
+
+
+def answering(*artifacts):
+    return stream(task(None, "WORKING"), *artifacts, status("COMPLETED"))
+
+
+def whole(part):
+    return {"task": task()["task"] | {"artifacts": [{"artifactId": "a", "parts": [part]}]}}
+
+
+class Served:
+    """A caller that is `LATE` is sent nothing until `go_on`."""
+
+    def __init__(self, app, agent):
+        self.app, self.agent = app, agent
+        self.stuck, self.go_on = asyncio.Event(), asyncio.Event()
+        self.client = httpx.AsyncClient(transport=httpx.ASGITransport(self), base_url="http://h")
+
+    async def __call__(self, scope, receive, send):
+        async def late(message):
+            if b"TASK_STATE_COMPLETED" in message.get("body", b""):
+                self.stuck.set()
+                await self.go_on.wait()
+            await send(message)
+
+        await self.app(scope, receive, late if (b"x-late", b"1") in scope["headers"] else send)
+
+    async def rpc(self, method, params, headers=()):
+        call = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+        headers = {"A2A-Version": "1.0", **dict(headers)}
+        return await self.client.post("/agents/agent/a2a", json=call, headers=headers)
+
+    def send(self, part, method="SendMessage", headers=(), **more):
+        message = {"messageId": uuid.uuid4().hex, "role": "ROLE_USER", "parts": [part], **more}
+        return asyncio.create_task(self.rpc(method, {"message": message}, headers))
+
+    async def paused_task(self, part):
+        self.agent.replies = [task(state="INPUT_REQUIRED")]
+        return (await self.send(part)).json()["result"]["task"]["id"]
+
+
+@pytest.fixture(scope="module")
+def agent():
+    with wire_agent.WireAgent().serving() as served:
+        yield served
+
+
+@pytest.fixture
+async def served(tmp_path, agent):
+    deployment = Deployment(tmp_path, {"agent": agent.reset().url}, max_bytes_in_flight=SMALL_BYTES)
+    settings = Settings.from_env(config=deployment.config)
+    async with build_conductor(settings) as conductor:
+        site = http.Site(conductor.parts, Asserted(TEST_PRINCIPAL), "http://h", settings)
+        made = Served(build_app(site), agent)
+        async with made.client:
+            yield made
+
+
+@asynccontextmanager
+async def one_waits_for_the_other(served, monkeypatch, first, second):
+    waits, wait = [], Share._wait
+    monkeypatch.setattr(Share, "_wait", lambda *given: waits.append(given[0]) or wait(*given))
+    calls = [first()]
+    await wire_agent.until(served.stuck.is_set)
+    calls.append(second())
+    await wire_agent.until(lambda: waits or calls[1].done())
+    try:
+        assert waits
+        yield waits[0]
+        assert not calls[1].done()
+    finally:
+        served.go_on.set()
+    for call in calls:
+        assert "TASK_STATE_COMPLETED" in (await call).text
+
+
+@pytest.mark.parametrize(
+    ("asked", "reply", "method"),
+    [
+        (TABLE, task(), "SendMessage"),
+        (HELLO, whole(TABLE), "SendMessage"),
+        (HELLO, whole(TEXT), "SendMessage"),
+        (HELLO, answering(artifact(TABLE)), "SendStreamingMessage"),
+        (HELLO, answering(artifact(TEXT)), "SendStreamingMessage"),
+        (HELLO, answering(*(artifact(HELLO, str(n)) for n in range(2800))), "SendMessage"),
+    ],
+    ids=["table in", "table out", "text out", "streamed table", "streamed text", "many artifacts"],
+)
+async def test_a_large_call_waits_until_another_has_been_sent(
+    served, monkeypatch, asked, reply, method
+):
+    served.agent.replies = [reply]
+    calls = lambda: served.send(asked, method, LATE), lambda: served.send(asked, method)
+    async with one_waits_for_the_other(served, monkeypatch, *calls):
+        served.agent.replies = [task()]
+        assert "TASK_STATE_COMPLETED" in (await served.send(HELLO)).text
+
+
+async def test_a_polled_answer_takes_its_room_once(served, monkeypatch):
+    so_far = whole(TEXT)["task"] | {"status": {"state": "TASK_STATE_WORKING"}}
+    served.agent.card = {"capabilities": {}}
+    served.agent.replies = [task(None, "WORKING"), so_far, whole(TEXT)["task"]] * 2
+    calls = lambda: served.send(HELLO, headers=LATE), lambda: served.send(HELLO)
+    async with one_waits_for_the_other(served, monkeypatch, *calls) as waiting:
+        assert TEXT_BYTES < waiting._room.held["bytes"] < 2 * TEXT_BYTES
+
+
+@pytest.mark.parametrize("part", [TEXT, TABLE], ids=["text", "table"])
+async def test_a_short_turn_of_a_large_task_is_a_large_call(served, monkeypatch, part):
+    one, other, small = [await served.paused_task(said) for said in (part, part, HELLO)]
+    served.agent.replies = [task()]
+    async with one_waits_for_the_other(
+        served,
+        monkeypatch,
+        lambda: served.send(HELLO, headers=LATE, taskId=one),
+        lambda: served.send(HELLO, taskId=other),
+    ):
+        assert "TASK_STATE_COMPLETED" in (await served.send(HELLO, taskId=small)).text
+
+
+@pytest.mark.parametrize("path", ["GetTask", "ListTasks", "/runs", "/runs/{}", "/runs/{}/crate"])
+async def test_reads_of_a_large_run_take_turns(served, monkeypatch, path):
+    run = await served.paused_task(TABLE)
+
+    async def at_once():
+        asked = {"id": run} if path == "GetTask" else {}
+        reads = [
+            served.client.get(path.format(run)) if "/" in path else served.rpc(path, asked)
+            for _ in range(4)
+        ]
+        return {reply.status_code for reply in await asyncio.gather(*reads)}
+
+    assert await at_once() == {200}
+    monkeypatch.setattr(http, "ROOM_WAIT_S", 0)
+    assert await at_once() == {200, 503}
+
+
+@pytest.mark.parametrize("target", ["served", "function"])
+async def test_a_model_s_stream_is_read_only_a_little_ahead_of_its_agent(tmp_path, target):
+    words, written, seen = [f"{n} " for n in range(300)], [], {}
+
+    def write(chunk):
+        written.append(chunk)
+        return orjson.dumps(chunk).ljust(SMALL_BYTES // 100)
+
+    async def work(call):
+        body = {"model": target, "messages": [{"role": "user", "content": "hi"}]}
+        async with aclosing(model_calls.stream(call.grant.whole, body, "chat", write)) as frames:
+            read = [await anext(frames)]
+            await wire_agent.until(lambda: len(written) > 100)
+            await asyncio.sleep(0.1)
+            seen["ahead"] = len(written)
+            read += [frame async for frame in frames]
+        seen["said"] = [orjson.loads(one)["choices"][0]["delta"].get("content") for one in read]
+        return "Done."
+
+    (tmp_path / "words.py").write_text(f"def words(request):\n    yield from {words}\n")
+    with provider_double() as provider:
+        provider.script(chunks(*words))
+        targets = [
+            {"name": "served", "transport": "openai", "url": f"{provider.url}/v1", "model": "m"},
+            {"name": "function", "transport": "python", "callable": "words.py:words"},
+        ]
+        models = tmp_path / "models.yaml"
+        models.write_bytes(orjson.dumps({"targets": [t | {"boundary": "local"} for t in targets]}))
+        terms = {"action_class": "advise", "models": ["served", "function"]}
+        agent, profile = ScriptedAgent("agent", work, grant=True), {"agents": {"agent": terms}}
+        made = make_conductor(tmp_path / "runs", agent, profile=PERMISSIVE | profile, models=models)
+        async with made as conductor:
+            await conductor.invoke(say("go"))
+    assert seen["ahead"] <= 102
+    assert seen["said"] == [*words, None]
