@@ -15,7 +15,7 @@ class Limits(Section):
     queue_timeout_s: float = Field(10, gt=0)
     """How long a call may wait in a queue before it gets 503."""
     max_bytes_in_flight: int = Field(32 * 2**20, ge=2**20)
-    """What the bodies of one kind that are over 1 MiB may hold together. Further ones wait
-    unread: a request for 120 s before a 503, and a reply until its deadline."""
+    """What the large bodies of one kind may hold together, and again their parsed values. Further
+    ones wait: a request for 120 s before a 503, and a reply until its deadline."""
     repeat_window_s: float = Field(3600, gt=0, le=10**9)
     """How long after a run has ended the same message is answered by that run."""
