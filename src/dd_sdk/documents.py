@@ -20,7 +20,7 @@ MAX_INTEGER = 2**53 - 1
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _AS_BRACKETS = bytes.maketrans(b"{}", b"[]")
 _NO_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
-_NO_COMMA = bytes(set(range(256)) - set(b',"'))
+_NO_VALUE = bytes(set(range(256)) - set(b'[{,"'))
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -121,21 +121,26 @@ def _nests_within(form: bytes, limit: int) -> bool:
     """Of well-formed JSON. Reading its brackets is far quicker than visiting its values."""
     if len(form) <= 2 * limit or form.count(b"{") + form.count(b"[") <= limit:
         return True
-    brackets = _outside_strings(form, _NO_STRUCTURE).translate(_AS_BRACKETS)
+    brackets = _outside_strings(_marks(form, _NO_STRUCTURE)).translate(_AS_BRACKETS)
     for _ in range(limit):
         brackets = brackets.replace(b"[]", b"")  # one level, the innermost
     return not brackets
 
 
-def count_values(written: bytes) -> int:
-    """Of JSON that has not been parsed: its scalars, with its empty arrays and objects."""
-    return len(_outside_strings(written, _NO_COMMA)) + 1
+def parsed_size(written: bytes) -> int:
+    """About how much memory the values of this JSON will take, beside their text."""
+    marks = _marks(written, _NO_VALUE)
+    outside = _outside_strings(marks)
+    commas = outside.count(b",")
+    return 16 * (commas + marks.count(b'"') // 2) + 32 * (len(outside) - commas)
 
 
-def _outside_strings(form: bytes, unwanted: bytes) -> bytes:
-    unescaped = form.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = unescaped.translate(None, unwanted).replace(b'""', b"")
-    return b"".join(marks.split(b'"')[::2])
+def _marks(form: bytes, unwanted: bytes) -> bytes:
+    return form.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, unwanted)
+
+
+def _outside_strings(marks: bytes) -> bytes:
+    return b"".join(marks.replace(b'""', b"").split(b'"')[::2])
 
 
 def _object(pairs: list[tuple[str, Any]]) -> Json:

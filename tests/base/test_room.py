@@ -12,13 +12,13 @@ import rfc8785
 from dd_harness.base import http
 from dd_harness.base.cached import Latest
 from dd_harness.base.errors import Refused
-from dd_harness.base.room import SMALL_BYTES, VALUE_BYTES, Room, Share, heavy
+from dd_harness.base.room import SMALL_BYTES, Room, Share, heavy
 from dd_harness.checks.detectors import STRETCH
 from dd_harness.checks.privacy import screen
 from dd_harness.domain.answer import Output, text_of
 from dd_harness.domain.events import Chunk
 from dd_harness.domain.profile import Privacy
-from dd_sdk.documents import MAX_WIRE_DEPTH, DocumentError, count_values, parse
+from dd_sdk.documents import MAX_WIRE_DEPTH, DocumentError, parse, parsed_size
 from dd_sdk.hashing import canonical
 
 LARGE = 2 * SMALL_BYTES
@@ -57,21 +57,29 @@ async def test_the_oldest_body_goes_on_when_all_have_filled_the_room():
 
 
 async def test_a_table_waits_for_other_tables_and_text_does_not():
-    room, cells = Room(2 * LARGE), [7] * (2 * LARGE // VALUE_BYTES)
-    first, second, third = Share(room), Share(room, patience_s=0.01), Share(room)
-    await first.take_values(orjson.dumps(cells))
+    room, cells = Room(4 * LARGE), [7] * SMALL_BYTES
+
+    async def parsing(value):
+        share, written = Share(room, patience_s=0), orjson.dumps(value)
+        await share.take(len(written))
+        await share.take_values(written)
+        return share
+
+    text, table = await parsing("x" * SMALL_BYTES), await parsing(cells)
+    text.close()
     with pytest.raises(Refused, match="max_bytes_in_flight"):
-        await second.take_values(orjson.dumps(cells))
-    await third.take(LARGE)
-    await third.take_values(orjson.dumps(str(cells)))
-    first.close()
-    await Share(room, patience_s=0).take_values(orjson.dumps(cells * 2))
+        await parsing(cells)
+    await parsing("7," * SMALL_BYTES)
+    await parsing(cells[: SMALL_BYTES // 2 - 1])  # its bytes are few
+    assert room.held["values"] == table._held["values"] > room.limit
 
 
 @pytest.mark.parametrize("write", [orjson.dumps, lambda one: json.dumps(one, indent=1).encode()])
 @pytest.mark.parametrize("text", ["", ",", '",', ',"",', "\\", '\\",', "é,"])
-def test_commas_in_strings_are_no_values(write, text):
-    assert count_values(write({text: [text, 1.5, {}], "next": [[None], text]})) == 5
+def test_what_strings_hold_is_no_structure(write, text):
+    value = {text: [text, 1.5, {}], "next": [[None], f"[{text}"]}
+    commas, strings, containers = 4, 4, 5
+    assert parsed_size(write(value)) == 16 * (commas + strings) + 32 * containers
 
 
 @pytest.mark.parametrize("is_sent", [True, False])

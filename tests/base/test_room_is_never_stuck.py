@@ -28,12 +28,13 @@ async def test_replies_that_block_each_other_end_while_an_older_stream_lasts(mon
 
 
 async def test_bodies_that_wait_for_bytes_and_for_values_do_not_wait_for_each_other():
-    shared = Room(4 * MIB)
+    shared = Room(6 * MIB)
 
     async def stream(*order):
         with closing(Share(shared)) as share:
+            await share.take(MIB + 1)
             for of in order:
-                await share.take(3 * MIB // (room.VALUE_BYTES if of == "values" else 1), of)
+                await share.take(3 * MIB, of)
                 await asyncio.sleep(0)
 
     async with asyncio.timeout(room.STALLED_S / 2):

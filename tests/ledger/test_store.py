@@ -30,21 +30,25 @@ async def store(opening):
 
 @pytest.mark.parametrize(
     ("said", "of"),
-    [("x" * SMALL_BYTES, "bytes"), ([100_000] * 30_000, "values")],
+    [("x" * SMALL_BYTES, "bytes"), ([100_000] * 160_000, "values")],
     ids=["text", "table"],
 )
 async def test_a_large_run_is_read_once_there_is_room_for_it(store, said, of):
     await store.append(draft("small"))
     for text in ("first", said, "last"):
         await store.append(draft("large", text))
-    room = Room(SMALL_BYTES)
-    await (holder := Share(room)).take(2 * SMALL_BYTES, of)
+    room = Room(4 * SMALL_BYTES)
+    await (holder := Share(room)).take(SMALL_BYTES + 1)
+    await holder.take(4 * SMALL_BYTES, of)
     with reading(Share(room, patience_s=0)):
         assert len(await store.entries("small")) == 1
         with pytest.raises(Refused, match="max_bytes_in_flight"):
             await store.entries("large")
         holder.close()
         assert [one.body["text"] for one in await store.entries("large")] == ["first", said, "last"]
+        held = dict(room.held)
+        await store.entries("large")
+        assert room.held == held
 
 
 @pytest.mark.parametrize("spread", [0, 0.001], ids=["one batch", "many batches"])

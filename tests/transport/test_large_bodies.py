@@ -188,6 +188,22 @@ async def test_an_agent_s_large_calls_wait_for_each_other_and_not_for_its_run(
     assert sum(size > SMALL_BYTES for size in taken.values()) == 7
 
 
+async def test_a_tool_s_table_keeps_room_for_its_values_until_the_agent_has_it(
+    tmp_path, monkeypatch
+):
+    unsent, close_after = [], Share.close_after
+
+    def noted(share, sent):
+        if sent and not sent.done():
+            unsent.append(share._held.get("values", 0))
+        close_after(share, sent)
+
+    async with during_a_large_run(tmp_path) as client:
+        monkeypatch.setattr(Share, "close_after", noted)
+        await client.post("/grant/mcp/library", json=echoing({"cells": ["Leipzig"] * 105_000}))
+        assert unsent[0] > 3 * SMALL_BYTES  # the tool's reply, as its run ends
+
+
 @pytest.mark.parametrize("as_json", [False, True])
 async def test_a_large_table_goes_to_a_tool_and_comes_back_as_it_was(tmp_path, as_json):
     async with during_a_large_run(tmp_path, json_response=as_json) as client:

@@ -1,6 +1,7 @@
 """Whatever makes a call large, it waits while another such call is held, and small calls do not."""
 
 import asyncio
+import gc
 import uuid
 from contextlib import aclosing, asynccontextmanager
 
@@ -15,18 +16,22 @@ from support.providers import chunks, provider_double
 from support.wire_agent import status, stream, task
 
 from dd_harness import Settings
-from dd_harness.base.room import SMALL_BYTES, VALUE_BYTES, Share
+from dd_harness.base.room import SMALL_BYTES, Share
 from dd_harness.conductor import model_calls
 from dd_harness.server import build_app
 from dd_harness.testing import PERMISSIVE, TEST_PRINCIPAL, ScriptedAgent
 from dd_harness.transport import http
 from dd_harness.transport.identity import Asserted
 
-TEXT_BYTES = SMALL_BYTES + 1000
+TEXT_BYTES = 2 * SMALL_BYTES
 TEXT = {"text": "x" * TEXT_BYTES}
-TABLE = {"data": {"cells": [100_000] * (SMALL_BYTES // VALUE_BYTES + 1000)}}
-"""Of far less than a MiB."""
+TABLE = {"data": {"cells": ["Leipzig"] * 105_000}}
+"""Two of these fit the room by their bytes, and not by their values."""
+ROWS = {"data": {"cells": TABLE["data"]["cells"][:10_000]}}
+SMALL_TABLE = {"data": {"cells": [1] * 100_000}}
+ROOM = 3 * SMALL_BYTES
 HELLO = {"text": "hello"}
+LINE = {"text": "word " * 26}
 LATE = {"x-late": "1"}
 
 
@@ -46,18 +51,24 @@ class Served:
     """A caller that is `LATE` is sent nothing until `go_on`."""
 
     def __init__(self, app, agent):
-        self.app, self.agent = app, agent
+        self.app, self.agent, self.hear = app, agent, id
         self.stuck, self.go_on = asyncio.Event(), asyncio.Event()
         self.client = httpx.AsyncClient(transport=httpx.ASGITransport(self), base_url="http://h")
 
     async def __call__(self, scope, receive, send):
         async def late(message):
+            """As uvicorn does, it takes any one piece, and waits before the next."""
+            if self.stuck.is_set():
+                await self.go_on.wait()
             if b"TASK_STATE_COMPLETED" in message.get("body", b""):
                 self.stuck.set()
-                await self.go_on.wait()
             await send(message)
 
-        await self.app(scope, receive, late if (b"x-late", b"1") in scope["headers"] else send)
+        async def heard(message):
+            self.hear(message)
+            await send(message)
+
+        await self.app(scope, receive, late if (b"x-late", b"1") in scope["headers"] else heard)
 
     async def rpc(self, method, params, headers=()):
         call = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
@@ -80,8 +91,9 @@ def agent():
 
 
 @pytest.fixture
-async def served(tmp_path, agent):
-    deployment = Deployment(tmp_path, {"agent": agent.reset().url}, max_bytes_in_flight=SMALL_BYTES)
+async def served(tmp_path, agent, request):
+    entry = {"url": agent.reset().url, **getattr(request, "param", {})}
+    deployment = Deployment(tmp_path, {"agent": entry}, max_bytes_in_flight=ROOM)
     settings = Settings.from_env(config=deployment.config)
     async with build_conductor(settings) as conductor:
         site = http.Site(conductor.parts, Asserted(TEST_PRINCIPAL), "http://h", settings)
@@ -116,9 +128,10 @@ async def one_waits_for_the_other(served, monkeypatch, first, second):
         (HELLO, whole(TEXT), "SendMessage"),
         (HELLO, answering(artifact(TABLE)), "SendStreamingMessage"),
         (HELLO, answering(artifact(TEXT)), "SendStreamingMessage"),
-        (HELLO, answering(*(artifact(HELLO, str(n)) for n in range(2800))), "SendMessage"),
+        (HELLO, answering(*(artifact(ROWS, str(n)) for n in range(12))), "SendMessage"),
+        (HELLO, answering(*(artifact(LINE, str(n)) for n in range(4500))), "SendMessage"),
     ],
-    ids=["table in", "table out", "text out", "streamed table", "streamed text", "many artifacts"],
+    ids=["table in", "table", "text", "streamed table", "streamed text", "rows", "many artifacts"],
 )
 async def test_a_large_call_waits_until_another_has_been_sent(
     served, monkeypatch, asked, reply, method
@@ -126,8 +139,42 @@ async def test_a_large_call_waits_until_another_has_been_sent(
     served.agent.replies = [reply]
     calls = lambda: served.send(asked, method, LATE), lambda: served.send(asked, method)
     async with one_waits_for_the_other(served, monkeypatch, *calls):
-        served.agent.replies = [task()]
-        assert "TASK_STATE_COMPLETED" in (await served.send(HELLO)).text
+        served.agent.replies = [whole(SMALL_TABLE)]
+        assert "TASK_STATE_COMPLETED" in (await served.send(SMALL_TABLE)).text
+
+
+HASTY = {"timeout_s": 1, "breaker": {"failures": 1}}
+
+
+@pytest.mark.parametrize("served", [HASTY], indirect=True)
+async def test_a_wait_for_room_is_not_held_against_the_agent(served):
+    paused = [await served.paused_task(TEXT) for _ in range(2)]
+    served.agent.replies = [whole(TEXT)]
+    first = served.send(HELLO, headers=LATE, taskId=paused[0])
+    await wire_agent.until(served.stuck.is_set)
+    next_turn, late = served.send(HELLO, taskId=paused[1]), served.send(HELLO)
+    assert "other large replies (max_bytes_in_flight)" in (await late).text
+    await asyncio.sleep(0.1)
+    assert not next_turn.done()
+    served.go_on.set()
+    for call in (first, next_turn):
+        assert "TASK_STATE_COMPLETED" in (await call).text
+
+
+async def test_a_subscriber_to_a_paused_task_keeps_none_of_what_it_was_asked(served):
+    def copies():
+        gc.collect()
+        return sum(type(one) is dict and "marked" in one for one in gc.get_objects())
+
+    paused = await served.paused_task({"data": {"marked": [1]}})
+    told, before = asyncio.Event(), copies()
+    served.hear = lambda message: b"marked" in message.get("body", b"") and told.set()
+    subscriber = asyncio.create_task(served.rpc("SubscribeToTask", {"id": paused}))
+    await wire_agent.until(told.is_set)
+    assert copies() <= before
+    served.agent.replies = [task()]
+    await served.send(HELLO, taskId=paused)
+    assert "TASK_STATE_COMPLETED" in (await subscriber).text
 
 
 async def test_a_polled_answer_takes_its_room_once(served, monkeypatch):
@@ -154,7 +201,7 @@ async def test_a_short_turn_of_a_large_task_is_a_large_call(served, monkeypatch,
 
 @pytest.mark.parametrize("path", ["GetTask", "ListTasks", "/runs", "/runs/{}", "/runs/{}/crate"])
 async def test_reads_of_a_large_run_take_turns(served, monkeypatch, path):
-    run = await served.paused_task(TABLE)
+    run = await served.paused_task(TEXT)
 
     async def at_once():
         asked = {"id": run} if path == "GetTask" else {}

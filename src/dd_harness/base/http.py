@@ -37,6 +37,8 @@ _IDLE_S = 1.5
 """Shorter than servers keep an idle connection, so that no request meets a closing one."""
 _LARGE_BODY = 2**20
 """aiohttp wants a larger body as a stream."""
+_SHORT_EVENT = 2**10
+"""Most of such an event is wrapping, which is not kept."""
 
 T = TypeVar("T")
 
@@ -264,7 +266,7 @@ async def sse_data(
                 data.append(line[5:].removeprefix(b" "))
             elif not line and data:
                 event, data = b"\n".join(data), []
-                if share and len(event) > ON_THE_LOOP_BYTES:
+                if share and len(event) > _SHORT_EVENT:
                     await share.take_values(event)
                 if event:
                     yield event

@@ -13,7 +13,7 @@ import orjson
 from pydantic import BaseModel
 
 from dd_harness.base.errors import Refused
-from dd_sdk.documents import count_values
+from dd_sdk.documents import parsed_size
 
 T = TypeVar("T")
 
@@ -27,13 +27,11 @@ ROOM_WAIT_S = 120
 """How long a request waits for room before it is refused."""
 STALLED_S = 5
 """How long bodies wait, with no room freed, before they count as being in each other's way."""
-UNSENT_S = 30
+UNSENT_S = 10
 """How long a caller that reads a large answer slowly may keep other large answers waiting."""
 BURST = 64
 """How many events are handled before other calls get their turn."""
 
-VALUE_BYTES = 48
-"""What a value of parsed JSON counts for. A table takes three times the memory of as much text."""
 
 _THREADS = 2
 _HEAVY = ThreadPoolExecutor(_THREADS, "large")
@@ -100,11 +98,13 @@ class Page:
 
 
 class Room:
-    """Bounds the bytes that large bodies hold together, and beside those their parsed values.
+    """Bounds the bytes that large bodies hold together, and the memory of their parsed values.
 
-    The two are counted apart, or bodies that wait to be parsed would fill the room. The oldest
-    body may pass the limits, so that it ends and the others can go on. It may be a stream that
-    lasts an hour, so after `STALLED_S` the largest of those that wait may pass too.
+    A table takes three times the memory of as much text. Values have a bound of their own, or
+    bodies that wait to be parsed would fill the room.
+
+    The oldest may pass the limit, so that it ends and the others can go on. It may be a stream
+    that lasts an hour, so after `STALLED_S` the largest of those that wait may pass too.
 
     What a holder waits for must use another room, or the two could wait for each other.
     """
@@ -126,12 +126,12 @@ class Share:
         self._room, self._patience_s = room, patience_s
         self._size = {"bytes": 0, "values": 0}
         self._held: dict[str, int] = {}
-        self._closed = self.waiting = False
+        self._closed = self.waiting = self.has_waited = False
 
     async def take(self, size: int, of: Literal["bytes", "values"] = "bytes") -> None:
         """Waits until there is room for so many more."""
-        self._size[of] += size if of == "bytes" else size * VALUE_BYTES
-        if self._size[of] <= self._held.get(of, SMALL_BYTES):
+        self._size[of] += size
+        if self._size["bytes"] <= SMALL_BYTES or self._size[of] <= self._held.get(of, SMALL_BYTES):
             return
         if not self._fits(of):
             await self._wait(of)
@@ -141,9 +141,10 @@ class Share:
             self._held[of] = self._size[of]
 
     async def take_values(self, *written: bytes) -> None:
-        """Waits until there is room to parse this JSON."""
-        if sum(map(len, written)) > ON_THE_LOOP_BYTES and not self._closed:
-            await self.take(await heavy(sum, map(count_values, written)), "values")
+        """Waits until there is room to parse this JSON, whose bytes have been taken."""
+        if self._size["bytes"] > SMALL_BYTES and not self._closed:
+            size = await aside(sum(map(len, written)), sum, map(parsed_size, written))
+            await self.take(size, "values")
 
     def start_again(self) -> None:
         """What comes next takes the place of all so far, and so has its room."""
@@ -169,7 +170,7 @@ class Share:
         return sent.add_done_callback(lambda _: self.close())
 
     async def _wait(self, of: str) -> None:
-        self.waiting = True
+        self.waiting = self.has_waited = True
         try:
             async with asyncio.timeout(self._patience_s):
                 while not self._fits(of):
@@ -202,10 +203,10 @@ READING = ContextVar[Share | None]("reading", default=None)
 
 
 @contextmanager
-def reading(share: Share) -> Iterator[None]:
+def reading(share: Share) -> Iterator[Share]:
     """Each stored run that is read in the block takes room, in place of the one before."""
     before = READING.set(share)
     try:
-        yield
+        yield share
     finally:
         READING.reset(before)

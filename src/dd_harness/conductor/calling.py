@@ -43,8 +43,9 @@ from dd_harness.upstream.redaction import Pieces, scrubbed
 from dd_sdk.documents import Json
 from dd_sdk.hashing import content_hash
 
-VALUES_OF_AN_EVENT = 8
+PIECE_BYTES = 384
 """The room that one of a stream's artifacts or messages takes."""
+_NO_ROOM = "; its reply had to wait behind other large replies (max_bytes_in_flight)"
 
 log = logging.getLogger(__name__)
 
@@ -106,7 +107,7 @@ class Exchange:
         if _is_kept_apart(event):
             self._apart += 1
             if self._apart % BURST == 0:
-                await self._run.slot.share.take(BURST * VALUES_OF_AN_EVENT, "values")
+                await self._run.slot.share.take(BURST * PIECE_BYTES, "values")
         polled = (event, event.status.timestamp) if isinstance(event, Result) else None
         if polled is None or polled != self._polled:
             self._polled, self.heard_at = polled, asyncio.get_running_loop().time()
@@ -273,6 +274,7 @@ class Caller:
         finally:
             finished = listening.done() and not run.stopped.done()
             if not finished:
+                detail += _NO_ROOM * run.slot.share.has_waited
                 run.stop(Failure("agent-timeout", detail, acted=True))
             # A paused task that gave no sign of life is still paused, and may be answered again.
             if not finished or (exchange.heard and exchange.output.state not in SETTLED):

@@ -160,8 +160,13 @@ class Opener:
         with slots.slot(None if parent else owner, depth, request) as slot:
             if callable_now:
                 await slots.fill(slot, agent.name, agent.options.max_concurrency)
-            invocation_id, at = resume.id if resume else uuid7(), now()
-            timeout_s = request.guard_s or agent.options.timeout_s
+            invocation_id = resume.id if resume else uuid7()
+            where = (  # a wait for this takes none of the agent's time
+                place_of(resume)
+                if resume
+                else await self._place(request, owner, invocation_id, claim, slot.earlier)
+            )
+            at, timeout_s = now(), request.guard_s or agent.options.timeout_s
             deadline = asyncio.get_running_loop().time() + timeout_s
             if parent and not is_guard:
                 deadline = min(deadline, parent.deadline)
@@ -170,11 +175,6 @@ class Opener:
             approved = resume is not None and unspent_decision(resume) is not None
             card = answered or (
                 await _card(agent, min(deadline, silent_at), approved) if callable_now else _UNASKED
-            )
-            where = (
-                place_of(resume)
-                if resume
-                else await self._place(request, owner, invocation_id, claim, slot.earlier)
             )
             earlier = where.earlier.get("artifacts", ())
             external = agent.options.boundary == "external"

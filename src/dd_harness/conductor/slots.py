@@ -102,12 +102,14 @@ class Slots:
         slot = Slot(Share(self._replies[depth]))
         if request.task_id:
             slot.earlier = Share(self._earlier[depth], ROOM_WAIT_S)
+        sent = None  # an attempt that raises has nothing to send, and may be made again
         try:
             yield slot
+            sent = request.sent
         finally:
-            slot.share.close_after(request.sent)
+            slot.share.close_after(sent)
             if slot.earlier:
-                slot.earlier.close_after(request.sent)
+                slot.earlier.close_after(sent)
             slot._give_back()
             if owner is not None:
                 self._owners[owner] -= 1

@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
-from contextlib import aclosing, closing, contextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import AbstractContextManager, aclosing
 from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import unquote
@@ -94,19 +94,14 @@ class Site:
 
     def share(self, request: Request, kind: str, patience_s: float | None) -> Share:
         """A share of the room for that kind of body, until the response has been sent."""
-        request.scope["dd.shares"].append(share := Share(self._room(kind), patience_s))
-        return share
-
-    @contextmanager
-    def reading(self) -> Iterator[None]:
-        """Around work that only reads, and so waits for nothing else that needs room."""
-        with closing(Share(self._room("stored runs"), ROOM_WAIT_S)) as share, reading(share):
-            yield
-
-    def _room(self, kind: str) -> Room:
         if kind not in self._rooms:
             self._rooms[kind] = Room(self.settings.max_bytes_in_flight)
-        return self._rooms[kind]
+        request.scope["dd.shares"].append(share := Share(self._rooms[kind], patience_s))
+        return share
+
+    def reading(self, request: Request) -> AbstractContextManager[Share]:
+        """Around work that only reads, and so waits for nothing else that needs room."""
+        return reading(self.share(request, "stored runs", ROOM_WAIT_S))
 
     async def body(self, request: Request, kind: str = CALLERS) -> Any:
         """The request's JSON. A browser sends this content type only with the server's consent."""
@@ -166,8 +161,18 @@ class FreeingRoom:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         done: asyncio.Future[None] = asyncio.Future()
         scope["dd.sent"], scope["dd.shares"] = done, []
+
+        async def paced(message: Message) -> None:
+            """The server takes a last piece at once, unless it is still sending an earlier one."""
+            if len(message.get("body", b"")) > SMALL_BYTES and not message.get("more_body"):
+                for share in scope["dd.shares"]:
+                    share.close_after(done)
+                await send({**message, "more_body": True})
+                message = {"type": "http.response.body"}
+            await send(message)
+
         try:
-            await self._app(scope, receive, send)
+            await self._app(scope, receive, paced)
         finally:
             done.set_result(None)
             for share in scope["dd.shares"]:

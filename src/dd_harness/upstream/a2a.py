@@ -394,7 +394,8 @@ class RemoteAgent:
 
         def stopped(why: asyncio.Future[Failure]) -> None:
             """This generator lives on for a late answer, which must not count as a success."""
-            report(False if had_time and why.result().slug == "agent-timeout" else None)
+            heard_out = had_time and not (call.share and call.share.has_waited)
+            report(False if heard_out and why.result().slug == "agent-timeout" else None)
 
         async def again(attempt: int, wait_s: float) -> bool:
             due = await self.options.retry.wait(attempt, call.deadline, wait_s, call.stopped)

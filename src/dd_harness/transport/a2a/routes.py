@@ -28,7 +28,7 @@ _METHODS = {
     if (method := dialect.method(operation))
 }
 _METHODS["ListTaskPushNotificationConfig"] = "1", "ListTaskPushNotificationConfigs"  # .NET's SDK
-_READS = ("GetTask", "ListTasks")
+_READS = ("GetTask", "ListTasks", "SubscribeToTask")
 _SAID_IN_HTTP = frozenset({403, 408, 413, 429, 503})
 
 
@@ -70,7 +70,7 @@ class Binding(ABC):
         def told(refused: Refused) -> Any:
             return on_error(self.site.counted(request, refused))
 
-        with self.site.reading() if operation in _READS else nullcontext():
+        with self.site.reading(request) if operation in _READS else nullcontext():
             return await self.service.answer(operation, params, visit, wrap=wrap, on_error=told)
 
 

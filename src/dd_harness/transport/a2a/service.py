@@ -12,7 +12,7 @@ from starlette.responses import Response
 from dd_harness.base.clock import stamp
 from dd_harness.base.errors import Refused
 from dd_harness.base.problems import PROBLEMS
-from dd_harness.base.room import Page, aside, weigh
+from dd_harness.base.room import READING, Page, aside, weigh
 from dd_harness.conductor.harness import Harness
 from dd_harness.conductor.run import Update, Watcher
 from dd_harness.conductor.snapshot import Snapshot
@@ -211,7 +211,8 @@ class Service:
         async def said() -> AsyncGenerator[Any, None]:
             async with aclosing(self._streams[operation](params, visit)) as events:
                 async for event in events:
-                    yield wrap(write(shape, event))
+                    yield http.frame(wrap(write(shape, event)))
+                    del event
 
         if operation in self._streams:
             response = await http.event_stream(said(), on_error)
@@ -292,15 +293,21 @@ class Service:
         if record.state in TERMINAL:
             raise Refused("unsupported-operation", f"the task is {record.state}; use GetTask")
         narrator, first = Narrator(self._store, visit.direct, eager=True), True
-        async with aclosing(updates_of(self._harness, record)) as updates:
+        updates, share = updates_of(self._harness, record), READING.get()
+        del record  # a subscriber may wait for days, so no variable keeps a run meanwhile
+        async with aclosing(updates):
             async for update in updates:
                 for event in narrator.tell(update):
                     yield event
-                if isinstance(update, Record) and (
-                    update.state in TERMINAL or not (first or update.state == WAITING)
-                ):
-                    return
+                    del event
+                if isinstance(update, Record):
+                    if update.state in TERMINAL or not (first or update.state == WAITING):
+                        return
+                    narrator.let_go()
+                if share:
+                    share.close()
                 first = False
+                del update
 
     async def own_task(self, task_id: str, visit: Visit) -> Record:
         return await own_task(self._store, self._owner(visit), task_id, visit.agent)

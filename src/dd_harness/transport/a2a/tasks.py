@@ -105,6 +105,11 @@ class Narrator:
         self._shown.apply(update)
         return [*events, self._event(self._run, update)]
 
+    def let_go(self) -> None:
+        """Of a run that has ended or waits. Whatever is told next brings a run of its own."""
+        if self._run and self._run.state != WORKING:
+            self._run = None
+
     def ending(self, run: View) -> Iterator[Json]:
         """One by one, since a stream that was held back has all of its events still to come."""
         if not self._opened:
@@ -221,6 +226,7 @@ async def _here(harness: Harness, record: Record) -> AsyncGenerator[Update, None
             record = Record(run.entries)
         _drop_told(updates, record)
         yield run.began() if run and record.state == WORKING else record
+        del record, run
         while True:
             yield await updates.get()
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar, get_type_hints
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic.json_schema import JsonSchemaMode, models_json_schema
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 from starlette.routing import BaseRoute, Route
 
 from dd_harness.base.config import explain
@@ -79,8 +79,10 @@ class Operation(Route):
             given["query"] = validated(self.query, _parameters(request))
         if self.body:
             given["body"] = validated(self.body, await self._site.body(request))
-        with self._site.reading() if self.method == "GET" else nullcontext():
+        with self._site.reading(request) if self.method == "GET" else nullcontext() as share:
             answer = await self._handler(**{name: given[name] for name in self._wanted})
+        if share and isinstance(answer, StreamingResponse):  # which may last for hours
+            share.close()
         if isinstance(answer, BaseModel):
             answer = answer.model_dump(mode="json")
         response = answer if isinstance(answer, Response) else http.json_response(answer)
