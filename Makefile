@@ -11,7 +11,7 @@ demo: .venv/.base
 	@$(BIN)/dd-harness demo $(ARGS)
 
 test: .venv/.test
-	$(BIN)/pytest -n 2 --dist loadfile -m "not full" $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile -m "not full" $(ARGS)
 
 test-full: .venv/.full
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)

@@ -129,7 +129,7 @@ async def one_waits_for_the_other(served, monkeypatch, first, second):
         (HELLO, answering(artifact(TABLE)), "SendStreamingMessage"),
         (HELLO, answering(artifact(TEXT)), "SendStreamingMessage"),
         (HELLO, answering(*(artifact(ROWS, str(n)) for n in range(12))), "SendMessage"),
-        (HELLO, answering(*(artifact(LINE, str(n)) for n in range(4500))), "SendMessage"),
+        (HELLO, answering(*(artifact(LINE, str(n)) for n in range(4500))), "SendStreamingMessage"),
     ],
     ids=["table in", "table", "text", "streamed table", "streamed text", "rows", "many artifacts"],
 )
