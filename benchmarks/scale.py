@@ -217,7 +217,8 @@ async def measure(server, folder, row, size):
         (folder / "meter").unlink()
         return used | {"stored": sum(one.stat().st_size for one in folder.rglob("*.jsonl"))}
 
-    async with aiohttp.ClientSession() as session:
+    connector = aiohttp.TCPConnector(keepalive_timeout=2)  # the server closes what stays idle
+    async with aiohttp.ClientSession(connector=connector) as session:
         caller = work.Caller(session, server.url)
         if row.prepare:
             await row.prepare(caller, size)
