@@ -91,6 +91,9 @@ ROWS = {
     "tokens": Row("20,000 tokens from a model, in one burst", 20_000, granted("tokens")),
     "uploads": Row("Forty 3 MB uploads at once", 40, work.uploads),
     "tables-in": Row("The same as JSON tables", 40, work.table_uploads),
+    "small-tables": Row(
+        "A hundred 1 MB tables at once", 100, partial(work.table_uploads, size=1_000_000)
+    ),
     "tables-out": Row("Forty 2 MB tables out at once", 40, work.at_once("table 2000000", "plain")),
     "tool-tables": Row("The same from a tool", 40, work.at_once("tool-table 2000000")),
     "reads": Row("Reading forty 3 MB tables at once", 40, work.reads, prepare=work.paused_tasks),

@@ -8,6 +8,7 @@ import time
 import orjson
 import pytest
 import rfc8785
+from support.wire_agent import until
 
 from dd_harness.base import http
 from dd_harness.base.cached import Latest
@@ -72,6 +73,27 @@ async def test_a_table_waits_for_other_tables_and_text_does_not():
     await parsing("7," * SMALL_BYTES)
     await parsing(cells[: SMALL_BYTES // 2 - 1])  # its bytes are few
     assert room.held["values"] == table._held["values"] > room.limit
+
+
+async def test_a_body_gives_back_the_room_of_a_small_table_when_it_grows_large_or_ends():
+    room, written = Room(LARGE), orjson.dumps([7] * 100_000)
+
+    async def parsing(share):
+        await share.take(len(written))
+        await share.take_values(written)
+
+    await parsing(first := Share(room))
+    with pytest.raises(Refused, match="max_bytes_in_flight"):
+        await parsing(refused := Share(room, patience_s=0))
+    assert refused.has_waited
+    await first.take(SMALL_BYTES)
+    await parsing(second := Share(room, patience_s=0))
+    waiting = asyncio.create_task(parsing(third := Share(room)))
+    await until(lambda: third.waiting)
+    third.close()
+    await waiting
+    second.close()
+    assert not room.for_small_tables.shares
 
 
 @pytest.mark.parametrize("write", [orjson.dumps, lambda one: json.dumps(one, indent=1).encode()])

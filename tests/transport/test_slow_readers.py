@@ -143,6 +143,27 @@ async def test_a_large_call_waits_until_another_has_been_sent(
         assert "TASK_STATE_COMPLETED" in (await served.send(SMALL_TABLE)).text
 
 
+@pytest.mark.parametrize(
+    ("asked", "reply"),
+    [
+        (SMALL_TABLE, task()),
+        (HELLO, whole(SMALL_TABLE)),
+        (HELLO, answering(artifact(SMALL_TABLE))),
+        (HELLO, answering(*(artifact(ROWS, str(n)) for n in range(7)))),
+    ],
+    ids=["table in", "table", "streamed table", "rows"],
+)
+async def test_small_tables_wait_for_each_other_and_nothing_else_waits_for_them(
+    served, monkeypatch, asked, reply
+):
+    served.agent.replies, method = [reply], "SendStreamingMessage"
+    calls = lambda: served.send(asked, method, LATE), lambda: served.send(asked, method)
+    async with one_waits_for_the_other(served, monkeypatch, *calls):
+        for other in (ROWS, {"text": "a, b " * 200_000}, TABLE):
+            served.agent.replies = [whole(other)]
+            assert "TASK_STATE_COMPLETED" in (await served.send(other)).text
+
+
 HASTY = {"timeout_s": 1, "breaker": {"failures": 1}}
 
 
@@ -199,9 +220,10 @@ async def test_a_short_turn_of_a_large_task_is_a_large_call(served, monkeypatch,
         assert "TASK_STATE_COMPLETED" in (await served.send(HELLO, taskId=small)).text
 
 
+@pytest.mark.parametrize("part", [TEXT, SMALL_TABLE], ids=["text", "small table"])
 @pytest.mark.parametrize("path", ["GetTask", "ListTasks", "/runs", "/runs/{}", "/runs/{}/crate"])
-async def test_reads_of_a_large_run_take_turns(served, monkeypatch, path):
-    run = await served.paused_task(TEXT)
+async def test_reads_of_a_large_run_take_turns(served, monkeypatch, path, part):
+    run = await served.paused_task(part)
 
     async def at_once():
         asked = {"id": run} if path == "GetTask" else {}

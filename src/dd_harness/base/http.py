@@ -26,9 +26,8 @@ from urllib.request import getproxies_environment, proxy_bypass
 import aiohttp
 from yarl import URL
 
-from dd_harness.base.room import BURST, ON_THE_LOOP_BYTES, Share, aside
+from dd_harness.base.room import BURST, ON_THE_LOOP_BYTES, Share
 from dd_harness.base.urls import as_sent, is_loopback
-from dd_sdk.documents import parsed_size
 
 NETWORK_ERRORS = (aiohttp.ClientError, OSError)
 CONNECT_TIMEOUT_S = 10.0
@@ -267,8 +266,8 @@ async def sse_data(
                 data.append(line[5:].removeprefix(b" "))
             elif not line and data:
                 event, data = b"\n".join(data), []
-                if share and len(event) > _SHORT_EVENT:  # also before the stream is large
-                    await share.take(await aside(len(event), parsed_size, event), "values")
+                if share and len(event) > _SHORT_EVENT:
+                    await share.take_values(event)
                 if event:
                     yield event
                 burst += max(len(event), ON_THE_LOOP_BYTES // BURST)

@@ -18,7 +18,9 @@ from dd_sdk.documents import parsed_size
 T = TypeVar("T")
 
 SMALL_BYTES = 2**20
-"""A body of up to this size takes no room, and so never waits for any."""
+"""A body of up to this size never waits for larger ones. Nor do values that take this much."""
+_FEW_BYTES = SMALL_BYTES // 16
+"""The values of so much JSON cannot take more than `SMALL_BYTES`."""
 ON_THE_LOOP_BYTES = 2**17
 """Work on so many bytes takes a few milliseconds at most."""
 MAX_PAGE_BYTES = 4 * 2**20
@@ -117,6 +119,11 @@ class Room:
         self.let_through: Share | None = None
         self.freed = asyncio.Event()
 
+    @functools.cached_property
+    def for_small_tables(self) -> "Room":
+        """For the values of bodies that are not large, so that they never wait for large ones."""
+        return Room(self.limit)
+
 
 class Share:
     """What one body holds of a room, until it is closed."""
@@ -126,13 +133,24 @@ class Share:
         self._room, self._patience_s = room, patience_s
         self._size = {"bytes": 0, "values": 0}
         self._held: dict[str, int] = {}
-        self._closed = self.waiting = self.has_waited = False
+        self._while_small: Share | None = None
+        self._closed = self._waiting = self._has_waited = False
+
+    @property
+    def waiting(self) -> bool:
+        return self._waiting or bool(self._while_small and self._while_small.waiting)
+
+    @property
+    def has_waited(self) -> bool:
+        return self._has_waited or bool(self._while_small and self._while_small.has_waited)
 
     async def take(self, size: int, of: Literal["bytes", "values"] = "bytes") -> None:
         """Waits until there is room for so many more."""
         self._size[of] += size
         if self._size["bytes"] <= SMALL_BYTES or self._size[of] <= self._held.get(of, SMALL_BYTES):
             return
+        if self._while_small:  # or small bodies would wait for as long as this one does
+            self._while_small.close()
         if not self._fits(of):
             await self._wait(of)
         if not self._closed:
@@ -142,17 +160,26 @@ class Share:
 
     async def take_values(self, *written: bytes) -> None:
         """Waits until there is room to parse this JSON, whose bytes have been taken."""
-        if self._size["bytes"] > SMALL_BYTES and not self._closed:
-            size = await aside(sum(map(len, written)), sum, map(parsed_size, written))
-            await self.take(size, "values")
+        if self._size["bytes"] <= _FEW_BYTES or self._closed:
+            return
+        size = await aside(sum(map(len, written)), sum, map(parsed_size, written))
+        await self.take(size, "values")
+        if not (self._closed or self._held):
+            if self._while_small is None:
+                self._while_small = Share(self._room.for_small_tables, self._patience_s)
+            await self._while_small.take(size)
 
     def start_again(self) -> None:
         """What comes next takes the place of all so far, and so has its room."""
         self._size = dict.fromkeys(self._size, 0)
+        if self._while_small:
+            self._while_small.start_again()
 
     def close(self) -> None:
         room, self._closed = self._room, True
-        if self._held or self.waiting:
+        if self._while_small:
+            self._while_small.close()
+        if self._held or self._waiting:
             while self._held:
                 of, size = self._held.popitem()
                 room.held[of] -= size
@@ -164,13 +191,14 @@ class Share:
 
     def close_after(self, sent: asyncio.Future[None] | None) -> None:
         """What is yet to be sent keeps its room, for up to `UNSENT_S`."""
-        if sent is None or not self._held or self.waiting:
+        holds = self._held or (self._while_small and self._while_small._held)
+        if sent is None or not holds or self.waiting:
             return self.close()
         sent.get_loop().call_later(UNSENT_S, self.close)
         return sent.add_done_callback(lambda _: self.close())
 
     async def _wait(self, of: str) -> None:
-        self.waiting = self.has_waited = True
+        self._waiting = self._has_waited = True
         try:
             async with asyncio.timeout(self._patience_s):
                 while not self._fits(of):
@@ -179,7 +207,7 @@ class Share:
             cause = f"other large requests left no room in {self._patience_s} s"
             raise Refused("overloaded", f"{cause} (max_bytes_in_flight)") from None
         finally:
-            self.waiting = False
+            self._waiting = False
 
     async def _until_freed(self) -> None:
         room = self._room
@@ -187,7 +215,7 @@ class Share:
             async with asyncio.timeout(STALLED_S):
                 await room.freed.wait()
         except TimeoutError:
-            waiting = (share for share in room.shares if share.waiting)
+            waiting = (share for share in room.shares if share._waiting)
             largest = max(waiting, key=lambda share: sum(share._held.values()), default=None)
             if not room.let_through and self is largest:
                 room.let_through = self

@@ -149,6 +149,8 @@ class Site:
             raise Refused("request-timeout", detail) from None
         if size > cap:
             raise Refused("too-large", f"the body is over the cap of {cap} bytes (max_body_bytes)")
+        if share:
+            await share.take(size)
         return b"".join(chunks)
 
 
