@@ -4,6 +4,7 @@ import asyncio
 import gc
 import uuid
 from contextlib import aclosing, asynccontextmanager
+from functools import partial
 
 import httpx
 import orjson
@@ -52,6 +53,7 @@ class Served:
 
     def __init__(self, app, agent):
         self.app, self.agent, self.hear = app, agent, id
+        self.ending = "TASK_STATE_COMPLETED"
         self.stuck, self.go_on = asyncio.Event(), asyncio.Event()
         self.client = httpx.AsyncClient(transport=httpx.ASGITransport(self), base_url="http://h")
 
@@ -60,7 +62,7 @@ class Served:
             """As uvicorn does, it takes any one piece, and waits before the next."""
             if self.stuck.is_set():
                 await self.go_on.wait()
-            if b"TASK_STATE_COMPLETED" in message.get("body", b""):
+            if self.ending.encode() in message.get("body", b""):
                 self.stuck.set()
             await send(message)
 
@@ -93,7 +95,8 @@ def agent():
 @pytest.fixture
 async def served(tmp_path, agent, request):
     entry = {"url": agent.reset().url, **getattr(request, "param", {})}
-    deployment = Deployment(tmp_path, {"agent": entry}, max_bytes_in_flight=ROOM)
+    agents = {"agent": entry, "other": {"url": agent.url}}
+    deployment = Deployment(tmp_path, agents, max_bytes_in_flight=ROOM)
     settings = Settings.from_env(config=deployment.config)
     async with build_conductor(settings) as conductor:
         site = http.Site(conductor.parts, Asserted(TEST_PRINCIPAL), "http://h", settings)
@@ -117,7 +120,7 @@ async def one_waits_for_the_other(served, monkeypatch, first, second):
     finally:
         served.go_on.set()
     for call in calls:
-        assert "TASK_STATE_COMPLETED" in (await call).text
+        assert served.ending in (await call).text
 
 
 @pytest.mark.parametrize(
@@ -162,6 +165,45 @@ async def test_small_tables_wait_for_each_other_and_nothing_else_waits_for_them(
         for other in (ROWS, {"text": "a, b " * 200_000}, TABLE):
             served.agent.replies = [whole(other)]
             assert "TASK_STATE_COMPLETED" in (await served.send(other)).text
+
+
+@pytest.mark.parametrize("path", ["/mcp", "/grant/a2a"])
+async def test_an_answer_over_mcp_or_to_a_parent_keeps_its_room_until_it_is_sent(
+    served, monkeypatch, path
+):
+    parent_may_end = []
+    pause = partial(wire_agent.until, lambda: parent_may_end)
+    served.agent.replies = [stream(task(None, "WORKING"), pause, status("COMPLETED")), whole(TEXT)]
+    classes = {"Job": {"type": "object"}}
+    spec = {"grounding_mode": "delegation", "action_class": "advise"}
+    spec |= {"accepts": classes, "emits": classes}
+    extensions = [{"uri": "urn:dd-harness:agent-spec:1", "params": spec}]
+    served.agent.card = {"capabilities": {"streaming": True, "extensions": extensions}}
+    parent = served.send({"data": {"schema_class": "Job"}})
+    await wire_agent.until(lambda: served.agent.calls)
+    served.agent.card = {}
+    token = served.agent.calls[0].rpc["params"]["message"]["metadata"]["dd.grant_token"]
+    headers = {"Authorization": f"Bearer {token}", "A2A-Version": "1.0"}
+    headers |= {"Accept": "application/json, text/event-stream"}
+
+    def ask(late=()):
+        given = {"schema_class": "Message", "message_text": uuid.uuid4().hex}
+        if path == "/mcp":
+            method, params = "tools/call", {"name": "other", "arguments": given}
+        else:
+            parts = [{"data": {"agent_id": "other", "input": given}}]
+            message = {"messageId": uuid.uuid4().hex, "role": "ROLE_USER", "parts": parts}
+            method, params = "SendMessage", {"message": message}
+        call = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+        return asyncio.create_task(
+            served.client.post(path, json=call, headers=headers | dict(late))
+        )
+
+    served.ending = TEXT["text"]
+    async with one_waits_for_the_other(served, monkeypatch, lambda: ask(LATE), ask):
+        assert not parent.done()
+    parent_may_end.append(True)
+    await parent
 
 
 HASTY = {"timeout_s": 1, "breaker": {"failures": 1}}
