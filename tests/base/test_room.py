@@ -13,7 +13,7 @@ from support.wire_agent import until
 from dd_harness.base import http
 from dd_harness.base.cached import Latest
 from dd_harness.base.errors import Refused
-from dd_harness.base.room import SMALL_BYTES, Room, Share, heavy
+from dd_harness.base.room import SMALL_BYTES, Room, Share, Unsent, heavy
 from dd_harness.checks.detectors import STRETCH
 from dd_harness.checks.privacy import screen
 from dd_harness.domain.answer import Output, text_of
@@ -85,7 +85,7 @@ async def test_a_body_gives_back_the_room_of_a_small_table_when_it_grows_large_o
     await parsing(first := Share(room))
     with pytest.raises(Refused, match="max_bytes_in_flight"):
         await parsing(refused := Share(room, patience_s=0))
-    assert refused.has_waited
+    assert refused.waits == 1
     await first.take(SMALL_BYTES)
     await parsing(second := Share(room, patience_s=0))
     waiting = asyncio.create_task(parsing(third := Share(room)))
@@ -107,13 +107,13 @@ def test_what_strings_hold_is_no_structure(write, text):
 @pytest.mark.parametrize("is_sent", [True, False])
 async def test_an_unsent_answer_keeps_its_room_for_a_while(monkeypatch, is_sent):
     monkeypatch.setattr("dd_harness.base.room.UNSENT_S", 60 if is_sent else 0.05)
-    room, sent = Room(LARGE), asyncio.Future()
-    await (answer := Share(room)).take(LARGE)
-    answer.close_after(sent)
+    room, unsent = Room(LARGE), Unsent()
+    await (answer := unsent.keep(Share(room))).take(LARGE)
+    unsent.ready()
     waiting = await taking(Share(room, patience_s=10), LARGE)
     assert not waiting.done()
     if is_sent:
-        sent.set_result(None)
+        unsent.close()
     await waiting
     answer.close()
     assert room.held["bytes"] == LARGE

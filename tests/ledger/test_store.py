@@ -6,6 +6,7 @@ import random
 
 import pytest
 from support.ledgers import closing, draft, store_in, store_on, winners
+from support.wire_agent import until
 
 from dd_harness.base.errors import Refused
 from dd_harness.base.room import SMALL_BYTES, Room, Share, reading
@@ -49,6 +50,19 @@ async def test_a_large_run_is_read_once_there_is_room_for_it(store, said, of):
         held = dict(room.held)
         await store.entries("large")
         assert room.held == held
+
+
+async def test_a_read_that_waited_for_room_gives_the_run_as_it_then_is(store):
+    await store.append(draft("large", [100_000] * 160_000))
+    room = Room(4 * SMALL_BYTES)
+    await (holder := Share(room)).take(SMALL_BYTES + 1)
+    await holder.take(4 * SMALL_BYTES, "values")
+    with reading(Share(room)) as share:
+        read = asyncio.create_task(store.entries("large"))
+    await until(lambda: share.waiting)
+    await store.append(draft("large", "last"))
+    holder.close()
+    assert (await read)[-1].body["text"] == "last"
 
 
 @pytest.mark.parametrize("spread", [0, 0.001], ids=["one batch", "many batches"])

@@ -21,7 +21,7 @@ from support.parts import build_conductor
 from support.processes import Deployment
 
 from dd_harness import Settings
-from dd_harness.base.room import MAX_PAGE_BYTES, SMALL_BYTES, Share
+from dd_harness.base.room import MAX_PAGE_BYTES, SMALL_BYTES, Share, Unsent
 from dd_harness.server import build_app
 from dd_harness.testing import TEST_PRINCIPAL
 from dd_harness.transport import http
@@ -191,17 +191,16 @@ async def test_an_agent_s_large_calls_wait_for_each_other_and_not_for_its_run(
 async def test_a_tool_s_table_keeps_room_for_its_values_until_the_agent_has_it(
     tmp_path, monkeypatch
 ):
-    unsent, close_after = [], Share.close_after
+    kept, keep = [], Unsent.keep
 
-    def noted(share, sent):
-        if sent and not sent.done():
-            unsent.append(share._held.get("values", 0))
-        close_after(share, sent)
+    def noted(unsent, share):
+        kept.append(keep(unsent, share)._held.get("values", 0))
+        return share
 
     async with during_a_large_run(tmp_path) as client:
-        monkeypatch.setattr(Share, "close_after", noted)
+        monkeypatch.setattr(Unsent, "keep", noted)
         await client.post("/grant/mcp/library", json=echoing({"cells": ["Leipzig"] * 105_000}))
-        assert unsent[0] > 3 * SMALL_BYTES  # the tool's reply, as its run ends
+        assert kept[-1] > 3 * SMALL_BYTES  # the tool's reply, as its run ends
 
 
 @pytest.mark.parametrize("as_json", [False, True])

@@ -93,10 +93,17 @@ def agent():
 
 
 @pytest.fixture
-async def served(tmp_path, agent, request):
+def ledger(request, tmp_path):
+    if getattr(request, "param", "files") == "files":
+        return {}
+    return {"database_url": request.getfixturevalue("database"), "keys_dir": "keys"}
+
+
+@pytest.fixture
+async def served(tmp_path, agent, ledger, request):
     entry = {"url": agent.reset().url, **getattr(request, "param", {})}
     agents = {"agent": entry, "other": {"url": agent.url}}
-    deployment = Deployment(tmp_path, agents, max_bytes_in_flight=ROOM)
+    deployment = Deployment(tmp_path, agents, max_bytes_in_flight=ROOM, **ledger)
     settings = Settings.from_env(config=deployment.config)
     async with build_conductor(settings) as conductor:
         site = http.Site(conductor.parts, Asserted(TEST_PRINCIPAL), "http://h", settings)
@@ -224,6 +231,40 @@ async def test_a_wait_for_room_is_not_held_against_the_agent(served):
         assert "TASK_STATE_COMPLETED" in (await call).text
 
 
+@pytest.mark.parametrize("served", [{"max_concurrency": 1}], indirect=True)
+async def test_a_turn_that_waits_for_room_keeps_no_other_call_from_the_agent(served, monkeypatch):
+    one, other = [await served.paused_task(TEXT) for _ in range(2)]
+    served.agent.replies = [task()]
+    async with one_waits_for_the_other(
+        served,
+        monkeypatch,
+        lambda: served.send(HELLO, headers=LATE, taskId=one),
+        lambda: served.send(HELLO, taskId=other),
+    ):
+        assert "TASK_STATE_COMPLETED" in (await served.send(HELLO)).text
+
+
+@pytest.mark.parametrize(
+    ("method", "reply"),
+    [("SendMessage", whole(TEXT)), ("SendStreamingMessage", task())],
+    ids=["whole", "stream"],
+)
+async def test_a_caller_that_does_not_read_loses_the_room_of_its_request(
+    served, monkeypatch, method, reply
+):
+    monkeypatch.setattr("dd_harness.base.room.UNSENT_S", 0.05)
+    served.agent.replies = [reply]
+    unread = served.send(TEXT, method, LATE)
+    await wire_agent.until(served.stuck.is_set)
+    async with asyncio.timeout(30):
+        assert "TASK_STATE_COMPLETED" in (await served.send(TEXT)).text
+    served.go_on.set()
+    assert "TASK_STATE_COMPLETED" in (await unread).text
+
+
+@pytest.mark.parametrize(
+    "ledger", ["files", pytest.param("postgres", marks=pytest.mark.full)], indirect=True
+)
 async def test_a_subscriber_to_a_paused_task_keeps_none_of_what_it_was_asked(served):
     def copies():
         gc.collect()

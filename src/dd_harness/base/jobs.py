@@ -48,8 +48,11 @@ class Background:
             await self.wait(None)
 
     async def close(self, grace_s: float = 0) -> None:
-        """Wait for the tasks, and cancel those that outlast the grace."""
-        await self.wait(grace_s)
+        """Wait for the tasks and any that begin, and cancel those that outlast the grace."""
+        if grace_s:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(grace_s):
+                    await self.finish()
         while self._tasks:
             for task in self._tasks:
                 task.cancel()

@@ -28,7 +28,7 @@ MAX_PAGE_BYTES = 4 * 2**20
 ROOM_WAIT_S = 120
 """How long a request waits for room before it is refused."""
 STALLED_S = 5
-"""How long bodies wait, with no room freed, before they count as being in each other's way."""
+"""How long bodies wait before they count as being in each other's way."""
 UNSENT_S = 10
 """How long a caller that reads a large answer slowly may keep other large answers waiting."""
 BURST = 64
@@ -134,15 +134,21 @@ class Share:
         self._size = {"bytes": 0, "values": 0}
         self._held: dict[str, int] = {}
         self._while_small: Share | None = None
-        self._closed = self._waiting = self._has_waited = False
+        self._closed = self._waiting = False
+        self._waits = 0
+
+    @property
+    def holding(self) -> bool:
+        return bool(self._held or (self._while_small and self._while_small.holding))
 
     @property
     def waiting(self) -> bool:
         return self._waiting or bool(self._while_small and self._while_small.waiting)
 
     @property
-    def has_waited(self) -> bool:
-        return self._has_waited or bool(self._while_small and self._while_small.has_waited)
+    def waits(self) -> int:
+        """How often it has had to wait."""
+        return self._waits + (self._while_small.waits if self._while_small else 0)
 
     async def take(self, size: int, of: Literal["bytes", "values"] = "bytes") -> None:
         """Waits until there is room for so many more."""
@@ -189,31 +195,24 @@ class Share:
             room.freed.set()
             room.freed.clear()
 
-    def close_after(self, sent: asyncio.Future[None] | None) -> None:
-        """What is yet to be sent keeps its room, for up to `UNSENT_S`."""
-        holds = self._held or (self._while_small and self._while_small._held)
-        if sent is None or not holds or self.waiting:
-            return self.close()
-        sent.get_loop().call_later(UNSENT_S, self.close)
-        return sent.add_done_callback(lambda _: self.close())
-
     async def _wait(self, of: str) -> None:
-        self._waiting = self._has_waited = True
+        self._waiting, self._waits = True, self._waits + 1
         try:
             async with asyncio.timeout(self._patience_s):
                 while not self._fits(of):
-                    await self._until_freed()
+                    await self._wait_a_while(of)
         except TimeoutError:
             cause = f"other large requests left no room in {self._patience_s} s"
             raise Refused("overloaded", f"{cause} (max_bytes_in_flight)") from None
         finally:
             self._waiting = False
 
-    async def _until_freed(self) -> None:
+    async def _wait_a_while(self, of: str) -> None:
         room = self._room
         try:
             async with asyncio.timeout(STALLED_S):
-                await room.freed.wait()
+                while not self._fits(of):
+                    await room.freed.wait()
         except TimeoutError:
             waiting = (share for share in room.shares if share._waiting)
             largest = max(waiting, key=lambda share: sum(share._held.values()), default=None)
@@ -225,6 +224,32 @@ class Share:
         others = room.held[of] - self._held.get(of, 0)
         may_pass = self._closed or self in (next(iter(room.shares), self), room.let_through)
         return may_pass or not others or others + self._size[of] <= room.limit
+
+
+class Unsent:
+    """The shares of one call, which keep their room until its answer has been sent."""
+
+    def __init__(self) -> None:
+        self._shares: list[Share] = []
+        self._is_sent = False
+
+    def keep(self, share: Share) -> Share:
+        if self._is_sent or share.waiting:
+            share.close()
+        else:
+            self._shares.append(share)
+        return share
+
+    def ready(self) -> None:
+        """From now on it is the caller who takes the time, and may have `UNSENT_S`."""
+        for share in self._shares:
+            if share.holding:
+                asyncio.get_running_loop().call_later(UNSENT_S, share.close)
+
+    def close(self) -> None:
+        self._is_sent = True
+        while self._shares:
+            self._shares.pop().close()
 
 
 READING = ContextVar[Share | None]("reading", default=None)

@@ -274,7 +274,7 @@ class Caller:
         finally:
             finished = listening.done() and not run.stopped.done()
             if not finished:
-                detail += _NO_ROOM * run.slot.share.has_waited
+                detail += _NO_ROOM if run.slot.share.waits else ""
                 run.stop(Failure("agent-timeout", detail, acted=True))
             # A paused task that gave no sign of life is still paused, and may be answered again.
             if not finished or (exchange.heard and exchange.output.state not in SETTLED):

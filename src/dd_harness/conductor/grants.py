@@ -15,6 +15,7 @@ import orjson
 from dd_harness.base.clock import stamp
 from dd_harness.base.errors import Refused
 from dd_harness.base.jobs import Background
+from dd_harness.base.room import Unsent
 from dd_harness.base.scrub import scrub
 from dd_harness.base.trace import handle_in
 from dd_harness.conductor.recorder import Recorder
@@ -117,20 +118,18 @@ class Grant:
             scrub(request.input, self.secrets),
             self.recorder.scoped_key(run, key) if key else None,
             message={"messageId": request.message["messageId"]} if request.message else {},
-            sent=request.sent,
+            unsent=request.unsent,
         )
         with run.slot.lent():
             answered = await self._invoke(child, run.case.principal, watch=watch, parent=run)
         self._used_at = asyncio.get_running_loop().time()
         return answered.for_agent()
 
-    async def tool(
-        self, name: str, arguments: Json, sent: asyncio.Future[None] | None = None
-    ) -> Output | str:
+    async def tool(self, name: str, arguments: Json, unsent: Unsent | None = None) -> Output | str:
         """Call a tool, in a child run. Gives its result, or says why there is none."""
         run, start = self.run, stamp()
         request = Request(
-            name, scrub(arguments, self.secrets), tool_of=run.case.agent_id, sent=sent
+            name, scrub(arguments, self.secrets), tool_of=run.case.agent_id, unsent=unsent
         )
         try:
             self.use("tool_calls")

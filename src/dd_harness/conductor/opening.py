@@ -3,12 +3,12 @@
 import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, nullcontext, suppress
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 
 from dd_harness.base.clock import now, uuid7
 from dd_harness.base.errors import Refused
-from dd_harness.base.room import ON_THE_LOOP_BYTES, Share, heavy, reading
+from dd_harness.base.room import ON_THE_LOOP_BYTES, heavy, reading
 from dd_harness.base.trace import Trace
 from dd_harness.checks.case import Case, Standing
 from dd_harness.checks.privacy import screen
@@ -158,14 +158,14 @@ class Opener:
         slots = self._trial_slots if caller.evaluation else self._slots
         depth = len(parent.case.lineage) + 1 if parent else 0
         with slots.slot(None if parent else owner, depth, request) as slot:
+            where = place_of(resume) if resume else None
+            if where is None and slot.earlier:  # a wait for its room must fill no gate
+                with reading(slot.earlier):
+                    where = await self._place(request, owner, str(request.task_id), claim)
             if callable_now:
                 await slots.fill(slot, agent.name, agent.options.max_concurrency)
             invocation_id = resume.id if resume else uuid7()
-            where = (  # a wait for this takes none of the agent's time
-                place_of(resume)
-                if resume
-                else await self._place(request, owner, invocation_id, claim, slot.earlier)
-            )
+            where = where or await self._place(request, owner, invocation_id, claim)
             at, timeout_s = now(), request.guard_s or agent.options.timeout_s
             deadline = asyncio.get_running_loop().time() + timeout_s
             if parent and not is_guard:
@@ -268,11 +268,8 @@ class Opener:
                 exceptions[rule] = name
         return Standing(until, (), exceptions, tool_calls=before.tool_calls)
 
-    async def _place(
-        self, request: Request, owner: str, run: str, claim: Claim, share: Share | None
-    ) -> Place:
-        with reading(share) if share else nullcontext():
-            where = await place(self._store, self._live, request, owner, run)
+    async def _place(self, request: Request, owner: str, task: str, claim: Claim) -> Place:
+        where = await place(self._store, self._live, request, owner, task)
         where.keys, where.tags = claim.keys + where.keys, claim.tags
         return where
 

@@ -141,10 +141,12 @@ class Tail:
             record = await self.run(record)
             self._watch(record)
             self._opened, self._told = True, None
+            query, told = Query(task=record.task_id), (record.id, record.updated, record.state)
+            del record  # the task may wait for days
             for pause in _pauses():
                 await asyncio.sleep(pause)
-                (row,) = await self._store.runs(Query(task=record.task_id), limit=1)
-                if (row.id, row.updated, row.state) != (record.id, record.updated, record.state):
+                (row,) = await self._store.runs(query, limit=1)
+                if (row.id, row.updated, row.state) != told:
                     record = Record(await self._store.entries(row.id))
                     break
 

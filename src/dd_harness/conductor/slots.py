@@ -102,14 +102,18 @@ class Slots:
         slot = Slot(Share(self._replies[depth]))
         if request.task_id:
             slot.earlier = Share(self._earlier[depth], ROOM_WAIT_S)
-        sent = None  # an attempt that raises has nothing to send, and may be made again
+        unsent = None  # an attempt that raises has nothing to send, and may be made again
         try:
             yield slot
-            sent = request.sent
+            unsent = request.unsent
         finally:
-            slot.share.close_after(sent)
-            if slot.earlier:
-                slot.earlier.close_after(sent)
+            for share in filter(None, (slot.share, slot.earlier)):
+                if unsent and share.holding:
+                    unsent.keep(share)
+                else:
+                    share.close()
+            if unsent:
+                unsent.ready()
             slot._give_back()
             if owner is not None:
                 self._owners[owner] -= 1

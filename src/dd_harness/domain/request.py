@@ -1,13 +1,12 @@
 """What a caller asks of the conductor."""
 
-import asyncio
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
 from dd_harness.base.cached import cached_property
 from dd_harness.base.errors import Refused
-from dd_harness.base.room import weigh
+from dd_harness.base.room import Unsent, weigh
 from dd_sdk.documents import MAX_DEPTH, DocumentError, Json, check_contract
 from dd_sdk.hashing import content_hash
 
@@ -17,7 +16,7 @@ or the assessor), a workflow, or an evaluation."""
 
 MAX_KEY_LENGTH = 256
 _OF_THE_TRACE = ("traceparent", "tracestate")
-_UNSTORED = ("headers", "withdrawn", "sent", "size")
+_UNSTORED = ("headers", "withdrawn", "unsent", "size")
 _OF_EVERY_MESSAGE = ("messageId", "role", "parts", "metadata")
 
 
@@ -42,8 +41,8 @@ class Request:
     """Set by the harness alone: the agent went on after `auth-required`, and is sent nothing."""
     withdrawn: Callable[[], bool] | None = field(default=None, kw_only=True, repr=False)
     """Is asked once the call has left the queue. If it says so, no run is made."""
-    sent: asyncio.Future[None] | None = field(default=None, kw_only=True, repr=False)
-    """Is done once the caller has been answered in full. Until then, the answer keeps its room."""
+    unsent: Unsent | None = field(default=None, kw_only=True, repr=False)
+    """Keeps the answer's room until the caller has it."""
     traceparent: str | None = field(default=None, kw_only=True)
     headers: Mapping[str, str] = field(default_factory=dict, kw_only=True, repr=False)
     """Those that the agent is sent are stored only sealed, while the run waits."""

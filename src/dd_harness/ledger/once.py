@@ -43,6 +43,8 @@ MAX_REMEMBERED_BYTES = 2**24
 """Of the tasks last read, so that a turn need not read all those before it again."""
 LOOK_S = 2.0
 """How often a replica looks for another's erasures."""
+Read = Callable[[str, Share | None], Awaitable[list[AnyEntry]]]
+"""Gives any run's entries as they are stored."""
 
 Path = tuple[str | int, ...]
 
@@ -79,13 +81,20 @@ def _once(body: Json, earlier: Earlier, before: Sequence[Entry]) -> Json:
     return {**body, "repeats": repeats} if repeats else body
 
 
-async def whole(
-    read: Callable[[str, Share | None], Awaitable[list[AnyEntry]]], run: str, alone: bool
-) -> list[Entry]:
-    """A run's entries as they were before `lean`. `read` gives any run's as they are stored."""
-    erasures = _REMEMBERED.erasures
-    if share := READING.get():
+async def whole(read: Read, run: str, alone: bool) -> list[Entry]:
+    """A run's entries as they were before `lean`."""
+    if (share := READING.get()) is None:
+        return await _whole(read, run, alone, None)
+    while True:
         share.start_again()
+        waits, entries = share.waits, await _whole(read, run, alone, share)
+        if share.waits == waits:
+            return entries
+        del entries  # during the wait for room, the run may have ended or been erased
+
+
+async def _whole(read: Read, run: str, alone: bool, share: Share | None) -> list[Entry]:
+    erasures = _REMEMBERED.erasures
     entries = await _restored(await read(run, share))
     if alone or not entries or "previous" not in entries[0].facts:
         return list(entries)

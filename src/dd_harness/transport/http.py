@@ -22,6 +22,7 @@ from dd_harness.base.room import (
     SMALL_BYTES,
     Room,
     Share,
+    Unsent,
     aside,
     reading,
 )
@@ -96,8 +97,7 @@ class Site:
         """A share of the room for that kind of body, until the response has been sent."""
         if kind not in self._rooms:
             self._rooms[kind] = Room(self.settings.max_bytes_in_flight)
-        request.scope["dd.shares"].append(share := Share(self._rooms[kind], patience_s))
-        return share
+        return unsent(request).keep(Share(self._rooms[kind], patience_s))
 
     def reading(self, request: Request) -> AbstractContextManager[Share]:
         """Around work that only reads, and so waits for nothing else that needs room."""
@@ -161,14 +161,12 @@ class FreeingRoom:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        done: asyncio.Future[None] = asyncio.Future()
-        scope["dd.sent"], scope["dd.shares"] = done, []
+        held = scope["dd.unsent"] = Unsent()
 
         async def paced(message: Message) -> None:
             """The server takes a last piece at once, unless it is still sending an earlier one."""
             if len(message.get("body", b"")) > SMALL_BYTES and not message.get("more_body"):
-                for share in scope["dd.shares"]:
-                    share.close_after(done)
+                held.ready()
                 await send({**message, "more_body": True})
                 message = {"type": "http.response.body"}
             await send(message)
@@ -176,15 +174,13 @@ class FreeingRoom:
         try:
             await self._app(scope, receive, paced)
         finally:
-            done.set_result(None)
-            for share in scope["dd.shares"]:
-                share.close()
+            held.close()
 
 
-def sent(request: Request) -> asyncio.Future[None]:
-    """Is done once the request has been answered in full, or its caller has left."""
-    done: asyncio.Future[None] = request.scope["dd.sent"]
-    return done
+def unsent(request: Request) -> Unsent:
+    """Is closed once the request has been answered in full, or its caller has left."""
+    held: Unsent = request.scope["dd.unsent"]
+    return held
 
 
 def replaying(body: bytes, receive: Receive) -> Receive:

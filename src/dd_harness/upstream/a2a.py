@@ -394,7 +394,7 @@ class RemoteAgent:
 
         def stopped(why: asyncio.Future[Failure]) -> None:
             """This generator lives on for a late answer, which must not count as a success."""
-            heard_out = had_time and not (call.share and call.share.has_waited)
+            heard_out = had_time and not (call.share and call.share.waits)
             report(False if heard_out and why.result().slug == "agent-timeout" else None)
 
         async def again(attempt: int, wait_s: float) -> bool:

@@ -1,6 +1,5 @@
 """What both bindings make of a request before its operation, and of an error after it."""
 
-import asyncio
 import re
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from starlette.requests import Request
 from dd_harness.base.cached import cached_property
 from dd_harness.base.errors import Refused
 from dd_harness.base.problems import PROBLEMS
+from dd_harness.base.room import Unsent
 from dd_harness.conductor.grants import Grant
 from dd_harness.domain.a2a import REASONS, Malformed
 from dd_harness.domain.principal import Principal
@@ -29,7 +29,7 @@ class Visit:
     agent: str | None
     """The agent that `/agents/{name}/` presents as itself; `None` at `/a2a`."""
     headers: Mapping[str, str]
-    sent: asyncio.Future[None]
+    unsent: Unsent
     dialect: tuple[str, str] = ("JSONRPC", "1")
     """A key of `DIALECTS`."""
     grant: Grant | None = None

@@ -205,11 +205,11 @@ def _http_error(refused: Refused, code: int, major: str) -> Json:
 def a2a_routes(site: http.Site) -> list[BaseRoute]:
     async def visitor(request: Request) -> Visit:
         caller, agent = await site.caller(request), request.path_params.get("name")
-        return Visit(caller, agent, request.headers, http.sent(request))
+        return Visit(caller, agent, request.headers, http.unsent(request))
 
     async def delegator(request: Request) -> Visit:
         grant = site.grant(request)
-        return Visit(grant.run.case.principal, None, {}, http.sent(request), grant=grant)
+        return Visit(grant.run.case.principal, None, {}, http.unsent(request), grant=grant)
 
     cards = Cards(site)
     service = Service(site.harness, cards, Notifier(site.harness, site.settings.push_hosts))

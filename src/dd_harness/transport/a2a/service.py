@@ -76,7 +76,7 @@ async def read_message(snapshot: Snapshot, params: Json, visit: Visit) -> tuple[
         options={name: value for name, value in options.items() if value},
         traceparent=visit.headers.get("traceparent"),
         headers=visit.headers,
-        sent=visit.sent,
+        unsent=visit.unsent,
     )
     return request, configuration
 

@@ -238,9 +238,11 @@ async def _anywhere(harness: Harness, record: Record) -> AsyncGenerator[Update, 
         tail = Tail(harness.replicas, harness.store, harness.live, updates.put_nowait)
         following = asyncio.create_task(tail.task(record))
         following.add_done_callback(lambda _: updates.put_nowait(None))
+        del record
         try:
             while update := await updates.get():
                 yield update
+                del update
             await following
         finally:
             following.cancel()

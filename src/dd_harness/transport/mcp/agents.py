@@ -83,7 +83,7 @@ class AgentTools:
             project=meta.get("dd.project"),
             traceparent=traceparent,
             headers=self._headers,
-            sent=http.sent(self._request),
+            unsent=http.unsent(self._request),
         )
         conductor = self._site.harness.conductor
         return _result(await conductor.invoke(request, self._caller, snapshot=self._snapshot))

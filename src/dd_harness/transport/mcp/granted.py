@@ -51,8 +51,8 @@ class ServerTools(_Granted):
             raise Refused("card-unavailable", failed.failure.detail) from None
 
     async def call(self, tool: str, arguments: Json, meta: Json) -> Json:
-        name, sent = f"{self.name}.{tool}", http.sent(self.request)
-        answer = await self.grant(meta).tool(name, arguments, sent)
+        name, unsent = f"{self.name}.{tool}", http.unsent(self.request)
+        answer = await self.grant(meta).tool(name, arguments, unsent)
         return error_result(answer) if isinstance(answer, str) else result_of(answer)
 
 
