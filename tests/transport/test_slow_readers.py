@@ -166,6 +166,7 @@ async def test_a_large_call_waits_until_another_has_been_sent(
 async def test_small_tables_wait_for_each_other_and_nothing_else_waits_for_them(
     served, monkeypatch, asked, reply
 ):
+    monkeypatch.setattr("dd_harness.base.room.SMALL_TABLE_S", 60)
     served.agent.replies, method = [reply], "SendStreamingMessage"
     calls = lambda: served.send(asked, method, LATE), lambda: served.send(asked, method)
     async with one_waits_for_the_other(served, monkeypatch, *calls):
@@ -211,6 +212,20 @@ async def test_an_answer_over_mcp_or_to_a_parent_keeps_its_room_until_it_is_sent
         assert not parent.done()
     parent_may_end.append(True)
     await parent
+
+
+@pytest.mark.parametrize("in_reply", [False, True])
+async def test_a_long_run_with_a_small_table_blocks_no_other(served, monkeypatch, in_reply):
+    monkeypatch.setattr("dd_harness.base.room.SMALL_TABLE_S", 0.05)
+    may_end, (asked, said) = [], (HELLO, SMALL_TABLE) if in_reply else (SMALL_TABLE, HELLO)
+    pause = partial(wire_agent.until, lambda: may_end)
+    served.agent.replies = [answering(artifact(said), pause), whole(said)]
+    long = served.send(asked)
+    await wire_agent.until(lambda: served.agent.calls)
+    async with asyncio.timeout(20):
+        assert "TASK_STATE_COMPLETED" in (await served.send(asked)).text
+    may_end.append(True)
+    assert "TASK_STATE_COMPLETED" in (await long).text
 
 
 HASTY = {"timeout_s": 1, "breaker": {"failures": 1}}

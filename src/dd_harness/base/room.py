@@ -29,6 +29,8 @@ ROOM_WAIT_S = 120
 """How long a request waits for room before it is refused."""
 STALLED_S = 5
 """How long bodies wait before they count as being in each other's way."""
+SMALL_TABLE_S = 5
+"""How long a body that is not large may hold room. Bursts take turns, and long runs block none."""
 UNSENT_S = 10
 """How long a caller that reads a large answer slowly may keep other large answers waiting."""
 BURST = 64
@@ -171,9 +173,11 @@ class Share:
         size = await aside(sum(map(len, written)), sum, map(parsed_size, written))
         await self.take(size, "values")
         if not (self._closed or self._held):
-            if self._while_small is None:
-                self._while_small = Share(self._room.for_small_tables, self._patience_s)
-            await self._while_small.take(size)
+            small = self._while_small or Share(self._room.for_small_tables, self._patience_s)
+            self._while_small, was_holding = small, small.holding
+            await small.take(size)
+            if small.holding and not was_holding:
+                asyncio.get_running_loop().call_later(SMALL_TABLE_S, small.close)
 
     def start_again(self) -> None:
         """What comes next takes the place of all so far, and so has its room."""
