@@ -260,4 +260,5 @@ if __name__ == "__main__":
         role
     ]
     app = make(f"http://127.0.0.1:{port}", upstream[0] if upstream else None)
-    uvicorn.run(app, host="127.0.0.1", port=int(port), log_level="error", backlog=4096)
+    patient = {"backlog": 4096, "timeout_keep_alive": 600}  # no call meets a closing connection
+    uvicorn.run(app, host="127.0.0.1", port=int(port), log_level="error", **patient)

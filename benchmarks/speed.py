@@ -142,7 +142,7 @@ async def load(url, kind, count, callers, headers=(), text=QUESTION["text"]):
                         first = time.perf_counter()
             seconds.append((first or time.perf_counter()) - began)
             if b"TASK_STATE_COMPLETED" not in body:
-                raise RuntimeError(body[:600])
+                raise RuntimeError(url, body[:600])
 
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
         began = time.perf_counter()

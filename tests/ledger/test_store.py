@@ -52,11 +52,12 @@ async def test_a_large_run_is_read_once_there_is_room_for_it(store, said, of):
         assert room.held == held
 
 
-async def test_a_read_that_waited_for_room_gives_the_run_as_it_then_is(store):
+@pytest.mark.parametrize("of", ["bytes", "values"])
+async def test_a_read_that_waited_for_room_gives_the_run_as_it_then_is(store, of):
     await store.append(draft("large", [100_000] * 160_000))
     room = Room(4 * SMALL_BYTES)
     await (holder := Share(room)).take(SMALL_BYTES + 1)
-    await holder.take(4 * SMALL_BYTES, "values")
+    await holder.take(4 * SMALL_BYTES, of)
     with reading(Share(room)) as share:
         read = asyncio.create_task(store.entries("large"))
     await until(lambda: share.waiting)

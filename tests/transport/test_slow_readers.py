@@ -17,7 +17,7 @@ from support.providers import chunks, provider_double
 from support.wire_agent import status, stream, task
 
 from dd_harness import Settings
-from dd_harness.base.room import SMALL_BYTES, Share
+from dd_harness.base.room import SMALL_BYTES, Room, Share, reading
 from dd_harness.conductor import model_calls
 from dd_harness.server import build_app
 from dd_harness.testing import PERMISSIVE, TEST_PRINCIPAL, ScriptedAgent
@@ -51,8 +51,8 @@ def whole(part):
 class Served:
     """A caller that is `LATE` is sent nothing until `go_on`."""
 
-    def __init__(self, app, agent):
-        self.app, self.agent, self.hear = app, agent, id
+    def __init__(self, app, agent, store):
+        self.app, self.agent, self.store, self.hear = app, agent, store, id
         self.ending = "TASK_STATE_COMPLETED"
         self.stuck, self.go_on = asyncio.Event(), asyncio.Event()
         self.client = httpx.AsyncClient(transport=httpx.ASGITransport(self), base_url="http://h")
@@ -103,11 +103,12 @@ def ledger(request, tmp_path):
 async def served(tmp_path, agent, ledger, request):
     entry = {"url": agent.reset().url, **getattr(request, "param", {})}
     agents = {"agent": entry, "other": {"url": agent.url}}
-    deployment = Deployment(tmp_path, agents, max_bytes_in_flight=ROOM, **ledger)
+    profile = {"roles": {"admin": [TEST_PRINCIPAL.id]}}
+    deployment = Deployment(tmp_path, agents, profile=profile, max_bytes_in_flight=ROOM, **ledger)
     settings = Settings.from_env(config=deployment.config)
     async with build_conductor(settings) as conductor:
         site = http.Site(conductor.parts, Asserted(TEST_PRINCIPAL), "http://h", settings)
-        made = Served(build_app(site), agent)
+        made = Served(build_app(site), agent, conductor.parts.store)
         async with made.client:
             yield made
 
@@ -334,6 +335,22 @@ async def test_reads_of_a_large_run_take_turns(served, monkeypatch, path, part):
     assert await at_once() == {200}
     monkeypatch.setattr(http, "ROOM_WAIT_S", 0)
     assert await at_once() == {200, 503}
+
+
+async def test_a_read_that_waited_for_an_earlier_turn_shows_no_erased_words(served):
+    first = await served.paused_task(TEXT)
+    served.agent.replies = [task()]
+    done = await served.send({"text": "erase me"}, taskId=first)
+    last = done.json()["result"]["task"]["metadata"]["dd.invocation_id"]
+    room = Room(ROOM)
+    await (holder := Share(room)).take(ROOM)
+    with reading(Share(room)) as share:
+        read = asyncio.create_task(served.store.entries(last))
+    await wire_agent.until(lambda: share.waiting)
+    erased = await served.client.post("/admin/erase", json={"run": first, "reason": "asked"})
+    assert erased.json()["erased"] == 2
+    holder.close()
+    assert "erase me" not in str(await read)
 
 
 @pytest.mark.parametrize("target", ["served", "function"])

@@ -110,12 +110,15 @@ class JsonlReader:
     async def _stored(self, run: str, share: Share | None) -> list[AnyEntry]:
         """The lines are read together and on the loop, so that no erasure comes between."""
         locations = await self._ask(lambda index: index.of_run(run))
-        size = sum(at.length for at in locations)
+        size, waits = sum(at.length for at in locations), share and share.waits
         if share:
             await share.take(size)
         lines = list(map(self._line, locations))
         if share:
             await share.take_values(*lines)
+        if share and share.waits != waits:  # meanwhile the run may have ended or been erased
+            del lines
+            return await self._stored(run, None)
         return await aside(size, list, map(self._read, locations, lines))
 
     async def scan(

@@ -44,7 +44,7 @@ MAX_REMEMBERED_BYTES = 2**24
 LOOK_S = 2.0
 """How often a replica looks for another's erasures."""
 Read = Callable[[str, Share | None], Awaitable[list[AnyEntry]]]
-"""Gives any run's entries as they are stored."""
+"""Gives any run's entries as they are stored, once the share has room for them."""
 
 Path = tuple[str | int, ...]
 
@@ -83,14 +83,9 @@ def _once(body: Json, earlier: Earlier, before: Sequence[Entry]) -> Json:
 
 async def whole(read: Read, run: str, alone: bool) -> list[Entry]:
     """A run's entries as they were before `lean`."""
-    if (share := READING.get()) is None:
-        return await _whole(read, run, alone, None)
-    while True:
+    if share := READING.get():
         share.start_again()
-        waits, entries = share.waits, await _whole(read, run, alone, share)
-        if share.waits == waits:
-            return entries
-        del entries  # during the wait for room, the run may have ended or been erased
+    return await _whole(read, run, alone, share)
 
 
 async def _whole(read: Read, run: str, alone: bool, share: Share | None) -> list[Entry]:
@@ -98,7 +93,7 @@ async def _whole(read: Read, run: str, alone: bool, share: Share | None) -> list
     entries = await _restored(await read(run, share))
     if alone or not entries or "previous" not in entries[0].facts:
         return list(entries)
-    turns, task = [Record(entries)], entries[0].facts["task"]
+    turns, task, waits = [Record(entries)], entries[0].facts["task"], share and share.waits
     known = _REMEMBERED.get(task)
     # An erasure, by whatever process, always takes the first turn, whose id the task has.
     if known and not any(entry.body for entry in (await read(task, share))[:1]):
@@ -110,6 +105,9 @@ async def _whole(read: Read, run: str, alone: bool, share: Share | None) -> list
         turns.append(Record(await _restored(await read(str(turn.previous), share))))
     else:
         start, size = turn.earlier, size_of(turn.earlier)
+    if share and share.waits != waits:  # meanwhile the run may have ended or been erased
+        del entries, turns, turn, start
+        return await _whole(read, run, alone, None)
     history, artifacts = list(start.get("history", ())), _by_id(start.get("artifacts", ()))
     for turn in reversed(turns[1:]):
         size += size_of(turn.message, turn.reply)

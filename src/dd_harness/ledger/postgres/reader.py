@@ -277,6 +277,7 @@ class PostgresReader:
 
     async def _stored(self, run: str, share: Share | None) -> list[AnyEntry]:
         found = await self._fetch(_LINES, [SMALL_BYTES if share else _ANY_SIZE, escaped(run)])
+        waits = share and share.waits
         if share:
             await share.take(sum(size for _, size, _ in found))
         if any(line is None for _, _, line in found):
@@ -284,6 +285,9 @@ class PostgresReader:
         lines = [line for _, _, line in sorted(found)]
         if share:
             await share.take_values(*lines)
+        if share and share.waits != waits:  # meanwhile the run may have ended or been erased
+            del found, lines
+            return await self._stored(run, None)
         return await aside(sum(map(len, lines)), list, map(entry_of, lines))
 
     async def scan(
