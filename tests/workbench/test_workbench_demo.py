@@ -41,6 +41,12 @@ def visitor(stage):
         assert one.faults == []
 
 
+def last_bearer(visitor):
+    """The browser asks for the icon at any time, and without one."""
+    sent = (request.headers.get("authorization") for request in reversed(visitor.requests))
+    return next(filter(None, sent))
+
+
 def id_in(visitor):
     return re.search(r"#/\w+/([^?]+)", visitor.page.url)[1]
 
@@ -102,7 +108,7 @@ def test_whoever_asks_is_refused_and_a_second_person_approves(visitor, stage):
     first.press("Send")
     first.follow("Open the review").sees("It is your own request", "s.csv", "action class deposit")
     expect(first.main.get_by_role("button", name="Approve")).to_have_count(0)
-    bearer = {"Authorization": first.requests[-1].headers["authorization"]}
+    bearer = {"Authorization": last_bearer(first)}
     decision = {"decision": "approve", "reason": "Mine."}
     anyway = httpx.post(f"{stage[1]}/reviews/{id_in(first)}", json=decision, headers=bearer)
     assert anyway.json()["type"] == "/problems/own-work"
@@ -211,9 +217,7 @@ def test_a_correction_is_verified_by_another_steward(visitor):
 
 def test_the_token_is_in_memory_alone_and_a_reload_asks_the_issuer_again(visitor, stage):
     steward = visitor("First steward", "#/runs?status=failed")
-    token = steward.requests[-1].headers.get("authorization") or next(
-        r.headers["authorization"] for r in steward.requests if "authorization" in r.headers
-    )
+    token = last_bearer(steward)
     kept = steward.page.evaluate("JSON.stringify([sessionStorage, localStorage, location.href])")
     assert token.split(".")[-1] not in kept + json.dumps(steward.context.storage_state())
     assert "code=" not in kept and "verifier" not in kept
