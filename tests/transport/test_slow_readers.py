@@ -131,6 +131,16 @@ async def one_waits_for_the_other(served, monkeypatch, first, second):
         assert served.ending in (await call).text
 
 
+def one_turn_waits_for_the_other(served, monkeypatch, one, other):
+    served.agent.replies = [task()]
+    return one_waits_for_the_other(
+        served,
+        monkeypatch,
+        lambda: served.send(HELLO, headers=LATE, taskId=one),
+        lambda: served.send(HELLO, taskId=other),
+    )
+
+
 @pytest.mark.parametrize(
     ("asked", "reply", "method"),
     [
@@ -250,13 +260,7 @@ async def test_a_wait_for_room_is_not_held_against_the_agent(served):
 @pytest.mark.parametrize("served", [{"max_concurrency": 1}], indirect=True)
 async def test_a_turn_that_waits_for_room_keeps_no_other_call_from_the_agent(served, monkeypatch):
     one, other = [await served.paused_task(TEXT) for _ in range(2)]
-    served.agent.replies = [task()]
-    async with one_waits_for_the_other(
-        served,
-        monkeypatch,
-        lambda: served.send(HELLO, headers=LATE, taskId=one),
-        lambda: served.send(HELLO, taskId=other),
-    ):
+    async with one_turn_waits_for_the_other(served, monkeypatch, one, other):
         assert "TASK_STATE_COMPLETED" in (await served.send(HELLO)).text
 
 
@@ -309,13 +313,7 @@ async def test_a_polled_answer_takes_its_room_once(served, monkeypatch):
 @pytest.mark.parametrize("part", [TEXT, TABLE], ids=["text", "table"])
 async def test_a_short_turn_of_a_large_task_is_a_large_call(served, monkeypatch, part):
     one, other, small = [await served.paused_task(said) for said in (part, part, HELLO)]
-    served.agent.replies = [task()]
-    async with one_waits_for_the_other(
-        served,
-        monkeypatch,
-        lambda: served.send(HELLO, headers=LATE, taskId=one),
-        lambda: served.send(HELLO, taskId=other),
-    ):
+    async with one_turn_waits_for_the_other(served, monkeypatch, one, other):
         assert "TASK_STATE_COMPLETED" in (await served.send(HELLO, taskId=small)).text
 
 
