@@ -5,6 +5,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 
+import psycopg
 import pytest
 from pydantic import SecretStr
 from support.ledgers import closing, draft, store_in, store_on, winners
@@ -198,6 +199,21 @@ async def test_stores_that_start_together_share_their_keys_and_each_new_one(open
     await stores[2].append(draft("r"))
     assert (len(keys), stores[2].keys.public_jwk) == (3, newest)
     await until(lambda: asyncio.sleep(0, all(s.keys.public_jwk == newest for s in stores)))
+
+
+async def test_a_ledger_begun_while_another_start_looks_is_not_taken_for_damaged(database):
+    await store_in(database).close()
+    exists = InDatabase(SecretStr(database)).exists
+    sql(database, "CREATE TABLE kept AS TABLE dd_ledger; DELETE FROM dd_ledger")
+    with pytest.raises(HarnessError, match="has entries, and dd_ledger is empty"):
+        exists()
+    with ThreadPoolExecutor(1) as thread:
+        with psycopg.connect(database) as first:  # it commits while the other waits to read entries
+            first.execute("LOCK dd_entries; INSERT INTO dd_ledger TABLE kept")
+            found = thread.submit(exists)
+            waiting = "SELECT 1 FROM pg_locks WHERE NOT granted"
+            eventually(lambda: found.done() or sql(database, waiting))
+        assert found.result(60)
 
 
 async def test_a_store_with_other_keys_than_the_ledger_s_does_not_write(opened, database, tmp_path):

@@ -230,8 +230,10 @@ class Ledger(NamedTuple):
 def ledger_in(connection: Connection) -> Ledger | None:
     if not has_table(connection, "dd_ledger"):
         return None
+    # In this order, since another replica may begin the ledger between the two statements.
+    has_entries = connection.execute("SELECT FROM dd_entries LIMIT 1").rowcount
     row = connection.execute("SELECT id, kid, checkpoint, moving FROM dd_ledger").fetchone()
-    if row is None and connection.execute("SELECT FROM dd_entries LIMIT 1").rowcount:
+    if row is None and has_entries:
         raise Damaged("the database has entries, and dd_ledger is empty", "restore a backup")
     return Ledger(*row) if row else None
 
