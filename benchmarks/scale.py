@@ -100,6 +100,10 @@ ROWS = {
     "next-turns": Row(
         "A next turn of each at once", 40, work.next_turns, prepare=work.paused_tasks
     ),
+    "cancels": Row("Cancelling each at once", 40, work.cancels, prepare=work.paused_tasks),
+    "repeats": Row(
+        "Forty calls for a 2 MB table, sent again", 40, work.same_messages, {}, work.same_messages
+    ),
     "mcp-uploads": Row("Forty 3 MB texts at `/mcp`", 40, work.uploads_at_mcp),
     "models": Row("Forty 3 MB model requests at once", 40, work.at_once("model 3000000")),
     "model-streams": Row("Ten bursts of 20,000 tokens at once", 10, work.at_once("tokens 20000")),

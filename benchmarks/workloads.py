@@ -74,8 +74,10 @@ class Caller:
         said = await self.fetch("/mcp", call | {"params": {"name": tool, "arguments": arguments}})
         assert b'"isError":false' in said, said[:500]
 
-    async def say(self, text, *parts, agent="plain", stream=False, task=None, ends="COMPLETED"):
-        message = {"messageId": uuid.uuid4().hex, "role": "ROLE_USER"}
+    async def say(
+        self, text, *parts, agent="plain", stream=False, task=None, ends="COMPLETED", id=None
+    ):
+        message = {"messageId": id or uuid.uuid4().hex, "role": "ROLE_USER"}
         message |= {"parts": [{"text": text}, *parts] if text else parts}
         message |= {"taskId": task} if task else {}
         method = "SendStreamingMessage" if stream else "SendMessage"
@@ -172,6 +174,15 @@ async def reads(caller, _):
     """Half over A2A, and half as runs."""
     over_a2a = (caller.rpc("GetTask", {"id": task}) for task in caller.tasks[::2])
     await asyncio.gather(*over_a2a, *(caller.fetch(f"/runs/{id}") for id in caller.tasks[1::2]))
+
+
+async def cancels(caller, _):
+    await asyncio.gather(*(caller.rpc("CancelTask", {"id": task}) for task in caller.tasks))
+
+
+async def same_messages(caller, count):
+    """Their ids are the same each time, so the second time all are repeats."""
+    await asyncio.gather(*(caller.say("table 2000000", id=f"m{n}") for n in range(count)))
 
 
 async def uploads_at_mcp(caller, count):

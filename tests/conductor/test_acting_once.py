@@ -15,6 +15,7 @@ from support.stewards import ADA, APPROVAL, SAM, office
 from support.wire_agent import governed
 
 from dd_harness import Refused
+from dd_harness.ledger.jsonl import JsonlReader
 from dd_harness.testing import ScriptedAgent, make_conductor
 from dd_sdk import CallError, Client
 
@@ -35,6 +36,16 @@ async def test_the_same_message_is_one_run_at_once_later_and_after_a_restart(tmp
         runs.append(await conductor.invoke(sent()))
     assert {(run.id, run.state) for run in runs} == {(runs[0].id, "completed")}
     assert len(agent.calls) == 1
+
+
+@pytest.mark.parametrize("key", [None, "k"])
+async def test_a_repeat_reads_its_run_once(tmp_path, monkeypatch, key):
+    reads, entries = [], JsonlReader.entries
+    async with make_conductor(tmp_path, ScriptedAgent("agent", "done")) as conductor:
+        first = await conductor.invoke(sent(key=key))
+        monkeypatch.setattr(JsonlReader, "entries", lambda *a: reads.append(a[1]) or entries(*a))
+        assert (await conductor.invoke(sent(key=key))).receipt == first.receipt
+        assert reads == [first.id]
 
 
 DIFFERENCES = [

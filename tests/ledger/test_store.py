@@ -3,6 +3,8 @@
 import asyncio
 import itertools
 import random
+import tracemalloc
+from contextlib import nullcontext
 
 import pytest
 from support.ledgers import closing, draft, store_in, store_on, winners
@@ -50,6 +52,26 @@ async def test_a_large_run_is_read_once_there_is_room_for_it(store, said, of):
         held = dict(room.held)
         await store.entries("large")
         assert room.held == held
+
+
+@pytest.mark.parametrize("kept", ["never", "no longer"])
+async def test_large_runs_are_read_one_at_a_time_where_nobody_keeps_room(store, kept):
+    await store.append(draft("large", "x" * SMALL_BYTES))
+    (closed := Share(Room(2**30))).close()
+
+    async def length():
+        with reading(closed) if kept == "no longer" else nullcontext():
+            return len((await store.entries("large"))[0].body["text"])
+
+    async def peak(count):
+        tracemalloc.start()
+        try:
+            assert await asyncio.gather(*(length() for _ in range(count))) == [SMALL_BYTES] * count
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert await peak(20) - await peak(1) < 5 * SMALL_BYTES
 
 
 @pytest.mark.parametrize("of", ["bytes", "values"])

@@ -32,6 +32,7 @@ ROWS = {"data": {"cells": TABLE["data"]["cells"][:10_000]}}
 SMALL_TABLE = {"data": {"cells": [1] * 100_000}}
 ROOM = 3 * SMALL_BYTES
 HELLO = {"text": "hello"}
+MARKED = {"data": {"marked": [1]}}
 LINE = {"text": "word " * 26}
 LATE = {"x-late": "1"}
 
@@ -282,15 +283,30 @@ async def test_a_caller_that_does_not_read_loses_the_room_of_its_request(
     assert "TASK_STATE_COMPLETED" in (await unread).text
 
 
+def copies():
+    """Of `MARKED`, in this process."""
+    gc.collect()
+    return sum(type(one) is dict and "marked" in one for one in gc.get_objects())
+
+
+async def test_a_task_that_waits_for_a_sign_in_keeps_none_of_what_it_was_asked(served):
+    def polled():
+        return any(seen.rpc["method"] == "GetTask" for seen in served.agent.calls)
+
+    paused = task(None, "AUTH_REQUIRED")
+    served.agent.replies = [paused, paused["task"]]
+    before = copies()
+    assert "TASK_STATE_AUTH_REQUIRED" in (await served.send(MARKED)).text
+    served.agent.calls.clear()
+    await wire_agent.until(polled)
+    assert copies() <= before
+
+
 @pytest.mark.parametrize(
     "ledger", ["files", pytest.param("postgres", marks=pytest.mark.full)], indirect=True
 )
 async def test_a_subscriber_to_a_paused_task_keeps_none_of_what_it_was_asked(served):
-    def copies():
-        gc.collect()
-        return sum(type(one) is dict and "marked" in one for one in gc.get_objects())
-
-    paused = await served.paused_task({"data": {"marked": [1]}})
+    paused = await served.paused_task(MARKED)
     told, before = asyncio.Event(), copies()
     served.hear = lambda message: b"marked" in message.get("body", b"") and told.set()
     subscriber = asyncio.create_task(served.rpc("SubscribeToTask", {"id": paused}))

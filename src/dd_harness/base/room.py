@@ -4,7 +4,7 @@ import asyncio
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from contextvars import ContextVar
 from itertools import takewhile
 from typing import Any, Literal, TypeVar
@@ -140,6 +140,10 @@ class Share:
         self._waits = 0
 
     @property
+    def closed(self) -> bool:
+        return self._closed
+
+    @property
     def holding(self) -> bool:
         return bool(self._held or (self._while_small and self._while_small.holding))
 
@@ -267,3 +271,19 @@ def reading(share: Share) -> Iterator[Share]:
         yield share
     finally:
         READING.reset(before)
+
+
+@contextmanager
+def room_to_read() -> Iterator[Share]:
+    """For one stored run. Where nobody keeps room for it, large runs are read one at a time."""
+    if (share := READING.get()) and not share.closed:
+        share.start_again()
+        yield share
+    else:
+        with closing(Share(_room_for_one(asyncio.get_running_loop()))) as turn:
+            yield turn
+
+
+@functools.lru_cache(4)
+def _room_for_one(_: asyncio.AbstractEventLoop) -> Room:
+    return Room(0)

@@ -188,7 +188,7 @@ class Conductor:
             if isinstance(found, Record) and request.tool_of:
                 return found
             if isinstance(found, Record) and not request.step:
-                return await self._repeats.outcome(found.id, watch)
+                return await self._repeats.outcome(found, watch)
             try:
                 if isinstance(found, Record):
                     return await self._step_again(await self._repeats.step(found), parent)
@@ -196,7 +196,8 @@ class Conductor:
                 return await self._if_assessed(record, watch, parent)
             except Conflict as conflict:
                 if conflict.what == "version" and self._replicas and parent is None:
-                    return await self._repeats.outcome(conflict.name, None)  # it was taken over
+                    taken_over = await self._repeats.stored(conflict.name)
+                    return await self._repeats.outcome(taken_over, None)
                 if conflict.what == "version":
                     raise Unanswered("overloaded", conflict.name) from None
         raise Refused("overloaded", "the run was overtaken by another; try again")

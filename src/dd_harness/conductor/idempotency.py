@@ -94,16 +94,19 @@ class Repeats:
             return await self._by_message(request, caller, agent, parent)
         return Claim()
 
-    async def outcome(self, invocation_id: str, watch: Watcher | None) -> Record:
-        """A run that somebody else began or took over, once it has an envelope."""
+    async def stored(self, invocation_id: str) -> Record:
+        """A run that is known to have begun."""
         with once_begun(invocation_id):
-            record = Record(await self._store.entries(invocation_id))
+            return Record(await self._store.entries(invocation_id))
+
+    async def outcome(self, record: Record, watch: Watcher | None) -> Record:
+        """A run that somebody else began or took over, once it has an envelope."""
         if record.trace_id:
             trace.join(record.trace_id)
-        with once_begun(invocation_id, idempotent=record.idempotent):
+        with once_begun(record.id, idempotent=record.idempotent):
             if self._replicas:
                 return await Tail(self._replicas, self._store, self._live, watch).run(record)
-            return await self._outcome_here(invocation_id, watch)
+            return await self._outcome_here(record, watch)
 
     async def step(self, record: Record) -> Record:
         """The run of a workflow's step, once no earlier attempt of the workflow is at it."""
@@ -129,8 +132,9 @@ class Repeats:
         ):
             detail = "this idempotency key was used for another request; use a new key"
             raise Refused("idempotency-conflict", detail)
-        with once_begun(str(holder.run)):
-            return Record(await self._store.entries(str(holder.run)))
+        run = str(holder.run)
+        del holder, first  # they hold the request, as the run does
+        return await self.stored(run)
 
     async def _by_review(self, request: Request, caller: Principal) -> Record | Claim:
         """A tool call joins its equal while that waits. Only one that is referred makes a claim."""
@@ -148,9 +152,11 @@ class Repeats:
         first = await self._store.holder(name)
         if first is None:
             return None
-        with once_begun(str(first.run)):
+        run = str(first.run)
+        del first  # it holds the request, as the run does
+        with once_begun(run):
             later = await Record.newest(self._store, Query(tag=name))
-            return later or Record(await self._store.entries(str(first.run)))
+        return later or await self.stored(run)
 
     async def _by_message(
         self, request: Request, caller: Principal, agent: Agent | None, parent: Run | None
@@ -183,15 +189,17 @@ class Repeats:
         opening = opening_in(after) if after else None
         return opening is not None and not opening["request"].get("follows")
 
-    async def _outcome_here(self, invocation_id: str, watch: Watcher | None) -> Record:
+    async def _outcome_here(self, record: Record, watch: Watcher | None) -> Record:
+        if record.state != WORKING and record.id not in self._live.runs:
+            return record
         for _ in range(_ORPHAN_WAIT_S * 10):
-            if run := self._live.runs.get(invocation_id):
+            if run := self._live.runs.get(record.id):
                 if watch:
                     run.watchers.append(watch)
                     if run.entries:
                         watch(run.began())
                 await run.ended.wait()
-            record = Record(await self._store.entries(invocation_id))
+            record = Record(await self._store.entries(record.id))
             if record.state != WORKING:
                 return record
             await asyncio.sleep(0.1)  # it was cut off, and is about to be recovered

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from dd_harness.base.clock import stamp
 from dd_harness.base.errors import HarnessError, Refused
 from dd_harness.base.jobs import Background, Jobs
+from dd_harness.base.room import aside, weigh
 from dd_harness.conductor.approvals import holds_reply, unspent_decision
 from dd_harness.conductor.calling import cancel_upstream, statuses
 from dd_harness.conductor.recorder import Recorder
@@ -23,6 +24,7 @@ from dd_harness.ledger.kinds import INTENT, RELEASE
 from dd_harness.ledger.record import WAITING, WORKING, Record
 from dd_harness.ledger.store import Conflict, Query, Store
 from dd_sdk.documents import Json
+from dd_sdk.hashing import content_hash
 
 if TYPE_CHECKING:
     from dd_harness.conductor.replicas import Replicas
@@ -50,11 +52,14 @@ def cancelled(*, called: bool, detail: str = CANCELLED) -> Failure:
     return Failure("run-cancelled", detail, acted=called)
 
 
-def _is_news(message: Json, told: list[Json]) -> bool:
-    """An agent may make its message anew for each poll, and the stored one may be redacted."""
-    return all(
-        m["messageId"] != message["messageId"] and m["parts"] != message["parts"] for m in told
-    )
+async def _marks(*messages: Json) -> set[str]:
+    """What a message is known again by: its id, or its parts.
+
+    An agent may make its message anew for each poll, and the stored one may be redacted.
+    """
+    parts = [message["parts"] for message in messages]
+    ids = {message["messageId"] for message in messages}
+    return await aside(weigh(parts), ids.union, map(content_hash, parts))
 
 
 class Recovery:
@@ -181,19 +186,27 @@ class Recovery:
 
     async def _follow(self, invocation_id: str) -> None:
         """An agent that gets its credential by another road goes on unasked (A2A 7.6.1)."""
-        record = await Record.load(self._store, invocation_id)
-        if record is None or record.erased or record.evaluation or record.kind == "guard":
+        record = await self._to_follow(invocation_id)
+        if record is None:
             return
         agent, task_id = self._snapshot().agents.get(record.agent_id), paused_task(record)
         if agent is None or task_id is None:
             return
-        told = [*record.earlier.get("history", ()), *Output(**record.reply).messages]
+        told = await _marks(*record.earlier.get("history", ()), *Output(**record.reply).messages)
+        del record  # the task may wait for days
         async for status in statuses(lambda: self._snapshot().agents.get(agent.name), task_id):
-            asks_more = status and status.message and _is_news(status.message, told)
+            asks_more = status and status.message and told.isdisjoint(await _marks(status.message))
             if status and (status.state != "auth-required" or asks_more):
                 with suppress(Conflict, Refused):  # the caller came first, or there is no room yet
-                    await self._resume(record)
+                    if record := await self._to_follow(invocation_id):
+                        await self._resume(record)
                     return
+
+    async def _to_follow(self, invocation_id: str) -> Record | None:
+        record = await Record.load(self._store, invocation_id)
+        if record is None or record.erased or record.evaluation or record.kind == "guard":
+            return None
+        return record if record.state == "auth-required" else None
 
     async def _found(self, query: Query) -> list[tuple[str, int]]:
         return [(row.id, row.version) async for row in listing.rows(self._store, query)]

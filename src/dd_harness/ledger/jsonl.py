@@ -145,7 +145,7 @@ class JsonlReader:
 
     async def holder(self, key: str) -> AnyEntry | None:
         location = await self._ask(lambda index: index.holder(key))
-        return self._read(location) if location else None
+        return location and await aside(location.length, self._read, location, self._line(location))
 
     async def counter(self, name: str) -> int:
         return await self._ask(lambda index: index.counter(name))

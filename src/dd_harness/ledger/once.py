@@ -14,7 +14,7 @@ import orjson
 
 from dd_harness.base import cached
 from dd_harness.base.errors import HarnessError
-from dd_harness.base.room import ON_THE_LOOP_BYTES, READING, Share, aside, size_of, weigh
+from dd_harness.base.room import ON_THE_LOOP_BYTES, Share, aside, room_to_read, size_of, weigh
 from dd_harness.domain.answer import is_aside, is_same
 from dd_harness.ledger.entries import AnyEntry, Entry
 from dd_harness.ledger.kinds import ERASURE, Earlier
@@ -83,9 +83,8 @@ def _once(body: Json, earlier: Earlier, before: Sequence[Entry]) -> Json:
 
 async def whole(read: Read, run: str, alone: bool) -> list[Entry]:
     """A run's entries as they were before `lean`."""
-    if share := READING.get():
-        share.start_again()
-    return await _whole(read, run, alone, share)
+    with room_to_read() as share:
+        return await _whole(read, run, alone, share)
 
 
 async def _whole(read: Read, run: str, alone: bool, share: Share | None) -> list[Entry]:

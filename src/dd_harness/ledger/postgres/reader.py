@@ -336,7 +336,7 @@ class PostgresReader:
 
     async def holder(self, key: str) -> AnyEntry | None:
         _, line = await self._look_ups.ask(("holder", escaped(key)))
-        entry = entry_of(line) if line is not None else None
+        entry = await aside(len(line), entry_of, line) if line is not None else None
         if entry and key.startswith(GOVERNING):
             check(self.keys, entry, as_asked=key in entry.facts.get("keys", ()))
         return entry
