@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import tracemalloc
 import uuid
 from contextlib import aclosing, asynccontextmanager
 from functools import partial
@@ -281,6 +282,32 @@ async def test_a_caller_that_does_not_read_loses_the_room_of_its_request(
         assert "TASK_STATE_COMPLETED" in (await served.send(TEXT)).text
     served.go_on.set()
     assert "TASK_STATE_COMPLETED" in (await unread).text
+
+
+async def test_a_request_is_held_once_while_its_agent_works(served):
+    go_on = asyncio.Event()
+    served.agent.replies = [lambda _: later()]
+
+    async def later():
+        await wire_agent.until(go_on.is_set)
+        return task()
+
+    tracemalloc.start(2)
+    try:
+        call = served.send(TEXT)
+        await wire_agent.until(lambda: served.agent.calls)
+        senders = "*/dd_harness/upstream/*", "*/dd_harness/base/http.py", "*/aiohttp/*"
+        held = tracemalloc.take_snapshot().filter_traces(
+            [tracemalloc.Filter(True, name) for name in senders]
+        )
+    finally:
+        tracemalloc.stop()
+        go_on.set()
+    assert sum(trace.size for trace in held.traces) < TEXT_BYTES / 2
+    assert served.ending in (await call).text
+    (seen,) = served.agent.calls
+    assert seen.rpc["params"]["message"]["parts"] == [TEXT]
+    assert int(seen.headers["content-length"]) > TEXT_BYTES
 
 
 def copies():

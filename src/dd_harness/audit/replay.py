@@ -11,6 +11,7 @@ from typing import Any, Literal
 from pydantic import SecretStr
 
 from dd_harness.base.errors import HarnessError
+from dd_harness.base.room import aside, weigh
 from dd_harness.checks.case import Case, Standing
 from dd_harness.checks.claims import Pair
 from dd_harness.checks.decision import Answer, Decision
@@ -189,14 +190,19 @@ class _Recorded:
     """The pipeline's effects, as one attempt recorded them."""
 
     def __init__(
-        self, case: Case, attempt: _Attempt, reply: Reply | None, notes: list[str]
+        self,
+        case: Case,
+        attempt: _Attempt,
+        recorded: Outcome,
+        reply: Reply | None,
+        notes: list[str],
     ) -> None:
         self.held = None if attempt.called else reply
         self._case = case
         self._attempt = attempt
         self._reply = reply
         self._notes = notes
-        self._recorded = as_recorded(attempt)
+        self._recorded = recorded
 
     def timing(self, step: str) -> AbstractContextManager[None]:
         return nullcontext()
@@ -282,8 +288,8 @@ class Replayer:
             if record.erased or record.state == WORKING:
                 raise _Unreplayable("it is erased" if record.erased else "it is still under way")
             for attempt in _attempts(record):
-                done.recorded = as_recorded(attempt)
-                done.replayed = await self._again(attempt, profile, done.notes)
+                done.recorded = await aside(weigh(attempt.ending), as_recorded, attempt)
+                done.replayed = await self._again(attempt, done.recorded, profile, done.notes)
                 if attempt.redacted("external"):  # its sentences are not those that were checked
                     done.replayed = replace(done.replayed, claims=done.recorded.claims)
                 done.differences = differences(done.recorded, done.replayed, exact=not profile)
@@ -297,17 +303,18 @@ class Replayer:
             return replace(unknown, result="unreplayable", notes=[str(why)])
         return replace(done, notes=list(dict.fromkeys(done.notes)))
 
-    async def _again(self, attempt: _Attempt, other: Profile | None, notes: list[str]) -> Outcome:
+    async def _again(
+        self, attempt: _Attempt, recorded: Outcome, other: Profile | None, notes: list[str]
+    ) -> Outcome:
         """The pipeline, with the record in place of agents and guards."""
-        case, recorded = await self._case(attempt, other, notes), as_recorded(attempt)
-        ending = attempt.ending
+        case, ending = await self._case(attempt, other, notes), attempt.ending
         reply = await reply_in(self._store, ending) if ending and "reply" in ending else None
         if reply and case.is_plain and not recorded.sources:  # older releases listed no reads
             reply = replace(
                 reply, witnessed=[s for s in reply.witnessed if s["name"] != "retrieval"]
             )
         try:
-            decision = await decide(case, _Recorded(case, attempt, reply, notes), {})
+            decision = await decide(case, _Recorded(case, attempt, recorded, reply, notes), {})
         except _NoAnswer:
             return Outcome(
                 ADMITTED, "there is no answer to check", admit_request(case).ruling.noted
@@ -323,16 +330,18 @@ class Replayer:
         if decision.reply and ending:
             await self._check_sources_at_hand(decision, attempt.opening["sources_digest"])
             if case.answers_outward and attempt.redacted("external") and not decision.withheld:
-                await self._outward(decision, attempt, notes)
+                await self._outward(decision, attempt, recorded, notes)
             _join_as_then(decision.answer, ending)
-        return as_decided(decision)
+        return await aside(weigh(decision.answer.payload), as_decided, decision)
 
-    async def _outward(self, decision: Decision, attempt: _Attempt, notes: list[str]) -> None:
+    async def _outward(
+        self, decision: Decision, attempt: _Attempt, recorded: Outcome, notes: list[str]
+    ) -> None:
         """The ledger has only what the privacy gate let through to an external parent."""
         own: Profile = await self._document(attempt.opening["policy_digest"], "profile")
         if own.privacy.external != decision.case.profile.privacy.external:
             raise _Unreplayable(_KEPT_OUT)
-        if (recorded := as_recorded(attempt)).outcome == "privacy-refused":
+        if recorded.outcome == "privacy-refused":
             notes.append("the privacy gate's refusal of the answer is taken as recorded")
             decision.stop(Failure(recorded.outcome, recorded.why))
 

@@ -6,7 +6,6 @@ aiohttp sends a request again by itself only if its method is idempotent, so nev
 import asyncio
 import codecs
 import functools
-import io
 import ssl
 from collections.abc import (
     AsyncGenerator,
@@ -35,8 +34,8 @@ CONNECT_TIMEOUT_S = 10.0
 _HEADERS = {"User-Agent": f"dd-harness/{version('dd-harness')}", "Accept-Encoding": "identity"}
 _IDLE_S = 1.5
 """Shorter than servers keep an idle connection, so that no request meets a closing one."""
-_LARGE_BODY = 2**20
-"""aiohttp wants a larger body as a stream."""
+_PIECE_BYTES = 2**17
+"""A larger body is sent in pieces. aiohttp then keeps no copy while the server works."""
 _SHORT_EVENT = 2**10
 """Most of such an event is wrapping, which is not kept."""
 
@@ -131,11 +130,15 @@ class Client:
             target = as_sent(url)
         except ValueError:
             raise _Unsendable("its URL is malformed") from None
+        data: bytes | AsyncIterator[bytes] | None = body or None
+        if body and len(body) > _PIECE_BYTES:
+            data, headers = _pieces(body), {**(headers or {}), "Content-Length": str(len(body))}
+        del body
         reply = await self._opened().request(
             method,
             target,
             headers=headers,
-            data=io.BytesIO(body) if body and len(body) > _LARGE_BODY else body or None,
+            data=data,
             proxy=self._proxy_for(target),
             allow_redirects=False,
         )
@@ -169,6 +172,11 @@ class Client:
         if not proxy.lower().startswith(("http://", "https://")):
             raise _Unsendable("the proxy variables name a proxy that is not HTTP or HTTPS")
         return proxy
+
+
+async def _pieces(body: bytes) -> AsyncIterator[bytes]:
+    for at in range(0, len(body), _PIECE_BYTES):
+        yield body[at : at + _PIECE_BYTES]
 
 
 class _Connector(aiohttp.TCPConnector):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
+from dd_harness.base.room import aside
 from dd_harness.checks.case import Case
 from dd_harness.domain.card import Card
 from dd_harness.domain.principal import Principal
@@ -32,12 +33,11 @@ def governing(profile: Profile, agent: str, principal: Principal, tool_of: str |
     }
 
 
-def binding(case: Case, request: Request) -> Binding:
+async def binding(case: Case, request: Request) -> Binding:
     """What an approval is of."""
     version = case.card.version if isinstance(case.card, Card) else None
-    return bound_to(
-        request.digest(), version, case.profile, case.agent_id, case.principal, case.tool_of
-    )
+    digest = await aside(request.size, request.digest)
+    return bound_to(digest, version, case.profile, case.agent_id, case.principal, case.tool_of)
 
 
 def bound_to(

@@ -10,7 +10,7 @@ from typing import Any
 
 from dd_harness.base.errors import Refused
 from dd_harness.base.jobs import Background
-from dd_harness.base.room import BURST
+from dd_harness.base.room import BURST, aside
 from dd_harness.base.scrub import scrub
 from dd_harness.base.trace import HANDLE
 from dd_harness.conductor.grants import Grant, Grants
@@ -20,7 +20,7 @@ from dd_harness.conductor.run import Live, Run
 from dd_harness.conductor.tasks import paused_task
 from dd_harness.conductor.turns import takes_turns
 from dd_harness.domain.a2a import without_reserved
-from dd_harness.domain.answer import Output, Reply, text_of, untold
+from dd_harness.domain.answer import Output, Reply, text_of, untold, weight_of
 from dd_harness.domain.events import (
     PAUSED,
     SETTLED,
@@ -229,13 +229,15 @@ class Caller:
         self._keys = recorder.keys
         self._abandoned = Background()
 
-    def reply_of(
+    async def reply_of(
         self, run: Run, grant: Grant | None, output: Output, failure: Failure | None
     ) -> Reply:
         """Once the grant has ended, so that its spans and the run's children are complete."""
         if run.children and not run.durable:
             if run.case.spec:
-                output = _citing_as_stored(output, run.children.values())
+                children = list(run.children.values())
+                size = weight_of(output, children)
+                output = await aside(size, _citing_as_stored, output, children)
             # Whatever the agent says of its failure, it has had others act.
             failure = failure and replace(failure, acted=True)
         paused = run.pause is not None and not failure

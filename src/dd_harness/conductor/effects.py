@@ -80,7 +80,7 @@ class LiveEffects:
             early = run.request.early and not holds_stream()
             output, failure = await self._caller.call(run, grant, early)
         await self.aclose()
-        return self._caller.reply_of(run, grant, output, failure)
+        return await self._caller.reply_of(run, grant, output, failure)
 
     async def judge(self, pairs: Mapping[str, Pair]) -> tuple[Judged, Failure | None]:
         run, model = self._run, self._model

@@ -8,6 +8,7 @@ from dataclasses import replace
 import orjson
 
 from dd_harness.base.errors import Refused
+from dd_harness.base.room import aside, weigh
 from dd_harness.conductor.grants import Invoke
 from dd_harness.conductor.recorder import Recorder
 from dd_harness.conductor.run import Run
@@ -91,7 +92,7 @@ async def assess(
     with run.slot.lent():
         envelope = await consult(run, invoke, assessor.agent, assessor.timeout_s, asked)
     about = {"assessor": assessor.agent, "invocation_id": envelope.get("invocation_id")}
-    about["asked_digest"] = recorder.storable(run, content_hash(asked))
+    about["asked_digest"] = recorder.storable(run, await aside(weigh(asked), content_hash, asked))
     payload = _spelt_out(envelope.get("payload") or {})
     answered = envelope.get("outcome", {}).get("status") == "succeeded"
     if not answered or any(part not in payload for part in _PARTS):

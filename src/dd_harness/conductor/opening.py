@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from dd_harness.base.clock import now, uuid7
 from dd_harness.base.errors import Refused
-from dd_harness.base.room import ON_THE_LOOP_BYTES, heavy, reading
+from dd_harness.base.room import aside, reading
 from dd_harness.base.trace import Trace
 from dd_harness.checks.case import Case, Standing
 from dd_harness.checks.privacy import screen
@@ -181,7 +181,10 @@ class Opener:
             screened = await screen_request(profile.privacy, request, external)
             refusal = snapshot.objection(agent.name, card, kind) or screened.refusal
             keys, headers = self._store.keys, forwarded(request, agent)
-            redacted = screened.kept is not request
+            redacted, keyed = screened.kept is not request, None
+            if redacted:
+                digest = await aside(request.size, content_hash, request.input)
+                keyed = keyed_hash(keys, invocation_id, digest)
             case = Case(
                 invocation_id=invocation_id,
                 at=at,
@@ -206,16 +209,10 @@ class Opener:
                 ),
                 earlier_artifacts=earlier,
                 standing=replace(standing, refusal=refusal) if refusal else standing,
-                keyed_input_hash=(
-                    keyed_hash(keys, invocation_id, content_hash(request.input))
-                    if redacted
-                    else None
-                ),
+                keyed_input_hash=keyed,
             )
             if snapshot.restraint:
                 case = snapshot.restraint(case)
-            if case.spec and request.size > ON_THE_LOOP_BYTES:  # the case keeps it
-                await heavy(lambda: case.input_hash)
             run = Run(
                 request=screened.sent,
                 kept=screened.kept,
@@ -238,7 +235,7 @@ class Opener:
             )
             if redacted or headers:
                 run.asked = replace(request, headers=headers or {})
-                run.asked_digest = fingerprint(keys, request, headers)
+                run.asked_digest = await aside(request.size, fingerprint, keys, request, headers)
             if resume:
                 await self._take_up(run, resume)
             if self._live.runs.setdefault(run.id, run) is not run:
@@ -280,7 +277,7 @@ class Opener:
         if run.durable and (decisions := record.of_kind(DECISION)):
             # A workflow is one action, however often it goes on, so its approval lasts.
             decided = Record(record.entries[: record.entries.index(decisions[-1]) + 1])
-        approved = approved_stages(decided, binding(run.case, run.kept))
+        approved = approved_stages(decided, await binding(run.case, run.kept))
         run.case = replace(run.case, standing=replace(run.case.standing, approved=approved))
         referral = record.referral
         if referral and referral.body:

@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Protocol
 
-from dd_harness.base.room import aside
+from dd_harness.base.room import aside, weigh
 from dd_harness.checks import citations, claims, fields, verdicts
 from dd_harness.checks.answers import (
     account_is_sound,
@@ -67,12 +67,15 @@ async def decide(case: Case, effects: Effects, redactions: Redactions) -> Decisi
     with effects.timing("admit"):  # 1. the profile, the input's schema and privacy, the rules
         stopped = await _apply_profile(decision, effects, admit_request)
     if not stopped:  # 2. budgets, the intent, guards on the input, and the agent
+        if decision.case.spec:  # the case keeps the hash, which the call and the rules need
+            await aside(weigh(case.input), lambda: decision.case.input_hash)
         decision.reply = effects.held or await _call(decision, effects)
     if decision.reply and decision.reply.paused:  # a workflow, whose step waits for a steward
         return decision
     if decision.reply:
         with effects.timing("check"):  # 3. does the answer rest on its evidence?
-            await aside(weight_of(decision.reply.output), _apply_rules, decision, decision.reply)
+            size = weight_of(decision.reply.output, decision.reply.children)
+            await aside(size, _apply_rules, decision, decision.reply)
         for gate in GATES:  # 4. may it be released?
             if gate.applies(decision.case):
                 await gate.run(decision, effects)

@@ -26,6 +26,7 @@ from dd_harness.domain.evidence import Evidence
 from dd_harness.domain.failure import Failure, Referral
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.profile import Profile
+from dd_harness.domain.request import Request
 from dd_harness.ledger import kinds, once, tallies
 from dd_harness.ledger.entries import Draft, Entry
 from dd_harness.ledger.kinds import (
@@ -168,6 +169,10 @@ def _stored(result: Evidence) -> kinds.ToolResult:
     return stored if result.known == "witnessed" else {**stored, "content": result.content}
 
 
+async def _request_hash(request: Request) -> str:
+    return await aside(request.size, content_hash, asked_in(request))
+
+
 REFERRED = "referred"
 """The tag of every run that has waited for a steward."""
 PAUSE = "pause"
@@ -237,7 +242,7 @@ class Recorder:
             "expires": expires,
             "stage": referral.stage,
             "grounds": list(referral.grounds),
-            "binds": binding(run.case, run.kept),
+            "binds": await binding(run.case, run.kept),
         }
         body: ReferralBody = {
             **body_of(run, replace(decision, withheld=decision.reply is not None)),
@@ -305,7 +310,7 @@ class Recorder:
             await sealing.discard(self.store, record.id)
         body: Ending = {"envelope": envelope}
         if not record.erased:
-            body["request_hash"] = content_hash(asked_in(record.request))
+            body["request_hash"] = await _request_hash(record.request)
         draft = kinds.RESULT.draft(_ending(envelope), body, record.id)
         draft = replace(draft, facts=self._tallied(draft.facts, record.entries, draft.body))
         record = await self._continue(record, draft)
@@ -346,8 +351,7 @@ class Recorder:
             place = run.place if claims else replace(run.place, keys=(), tags=())
             facts |= self._first_facts(run, place, facts.get("tags", []))
         if draft.kind in ANSWERS:  # as it is stored, so no guess at redacted text can be tested
-            asked = await aside(run.kept.size, content_hash, asked_in(run.kept))
-            body = {**body, "request_hash": asked}
+            body = {**body, "request_hash": await _request_hash(run.kept)}
         if draft.kind == kinds.RESULT:
             facts = self._tallied(facts, run.entries, body)
         limits = charge.limits if charge else None

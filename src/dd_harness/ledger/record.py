@@ -4,7 +4,8 @@ import hashlib
 from collections.abc import Sequence
 from typing import cast
 
-from dd_harness.domain.answer import Output
+from dd_harness.base.cached import cached_property
+from dd_harness.domain.answer import Output, weight_of
 from dd_harness.domain.principal import Principal
 from dd_harness.domain.request import Kind, Request
 from dd_harness.ledger import kinds
@@ -12,7 +13,7 @@ from dd_harness.ledger.entries import Draft, Entry
 from dd_harness.ledger.kinds import B, Earlier, Ending, F, Opening, Review, RunBody, RunFacts
 from dd_harness.ledger.store import Query, Reader, Store
 from dd_sdk.documents import Json
-from dd_sdk.hashing import canonical
+from dd_sdk.hashing import canonical, content_hash
 
 WORKING = "working"
 WAITING = "waiting"
@@ -278,6 +279,15 @@ class Record:
         output = Output(**self.reply)
         output.task_id = output.context_id = None
         return output
+
+    @cached_property
+    def parts_hash(self) -> str | None:
+        """Of those. It is kept, as the weight is, since each subscriber gets a receipt."""
+        return content_hash(output.parts) if (output := self.released) else None
+
+    @cached_property
+    def released_weight(self) -> int:
+        return weight_of(self.released, self.ending.get("envelope"))
 
     @property
     def said(self) -> list[Json]:

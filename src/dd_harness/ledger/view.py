@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dd_harness.base.cached import cached_property
+from dd_harness.base.room import aside
 from dd_harness.domain.answer import weight_of
 from dd_harness.domain.principal import Principal
 from dd_harness.ledger import receipts, tallies
@@ -182,6 +183,11 @@ class View:
     def answered(self) -> str | None:
         return self._record.answer.at if self._record.answer else None
 
+    async def signed(self) -> "View":
+        """With its receipt made, which takes the hash of all that it released."""
+        await aside(self._record.released_weight, lambda: self.receipt)
+        return self
+
     @cached_property
     def receipt(self) -> str | None:
         if self._record.answer is None or self.document is None:
@@ -189,8 +195,8 @@ class View:
         if not receipts.is_ours(self._store.keys, self._record.answer):
             return None
         released = {"envelope_hash": self.canonical_envelope()[1]}
-        if self.output:
-            released["parts_hash"] = content_hash(self.output.parts)
+        if parts_hash := self._record.parts_hash:
+            released["parts_hash"] = parts_hash
         if asked := self._record.ending.get("request_hash"):
             released |= {"agent": self.document["agent_id"], "request_hash": asked}
         return receipts.receipt(

@@ -275,8 +275,7 @@ class Client:
         accept = "text/event-stream" if operation == "SendStreamingMessage" else "application/json"
         headers = {**self._headers, "A2A-Version": dialect.version, "Accept": accept}
         headers["Content-Type"] = "application/json"
-        body = None if out.body is None else orjson.dumps(out.body)
-        return self._link.send(out.method, out.url, headers, body)
+        return self._link.send(out.method, out.url, headers, out.body)
 
     async def _results_in(self, operation: str, reply: http.Response) -> AsyncGenerator[Any, None]:
         if not reply.is_success:

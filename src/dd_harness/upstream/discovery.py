@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote, urljoin, urlsplit
 
+import orjson
+
 from dd_harness.base import http
 from dd_harness.base.jobs import Flight
 from dd_harness.base.scrub import scrub
@@ -18,7 +20,7 @@ from dd_harness.domain.card import BadCard, Card
 from dd_harness.domain.events import AgentFailed
 from dd_harness.upstream.agents_file import AgentEntry
 from dd_harness.upstream.credentials import Auth, Credentials
-from dd_sdk.documents import DocumentError, parse
+from dd_sdk.documents import DocumentError, Json, parse
 
 CARD_PATHS = ("/.well-known/agent-card.json", "/.well-known/agent.json")
 """The second is where agents kept their cards before A2A 0.3."""
@@ -52,11 +54,18 @@ class Link:
         return self._forms
 
     async def send(
-        self, method: str, url: str, headers: Mapping[str, str], body: bytes | None = None
+        self, method: str, url: str, headers: Mapping[str, str], body: bytes | Json | None = None
     ) -> http.Response:
-        """A request that meets 401 is sent once more if its credentials could be renewed."""
+        """A request that meets 401 is sent once more if its credentials could be renewed.
+
+        JSON is written anew for each attempt, so that its bytes are not held while an agent works.
+        """
+
+        def written() -> bytes | None:
+            return orjson.dumps(body) if isinstance(body, dict) else body
+
         own = await self._credentials.headers()
-        reply = await self._transport.send(method, url, {**headers, **own}, body)
+        reply = await self._transport.send(method, url, {**headers, **own}, written())
         if reply.status_code != 401:
             return reply
         with ExitStack() as unwanted:
@@ -65,7 +74,7 @@ class Link:
                 unwanted.pop_all()
                 return reply
         own = await self._credentials.headers()
-        return await self._transport.send(method, url, {**headers, **own}, body)
+        return await self._transport.send(method, url, {**headers, **own}, written())
 
     def parse(self, raw: bytes) -> Any:
         """What the agent sent, less any secret. Raises `DocumentError`."""

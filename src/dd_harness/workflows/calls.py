@@ -8,6 +8,7 @@ from decimal import Decimal
 from typing import Any
 
 from dd_harness.base.problems import PROBLEMS
+from dd_harness.base.room import aside, weigh
 from dd_harness.checks.grounding import is_own
 from dd_harness.ledger.feature_kinds import (
     HALT,
@@ -165,14 +166,15 @@ class Calls:
                 answer_key(key), lambda: self._ask(key, step, chosen, sent, most)
             )
         envelope = answer.get("envelope") or await self._world.envelope(answer["invocation_id"])
-        ending, digest = _ending(chosen.name, envelope), journal.digest
+        size, asked = weigh(envelope), {"schema_class": answer["schema_class"], **sent}
+        ending, payload = await aside(size, _ending, chosen.name, envelope), envelope.get("payload")
         receipt |= {
             "agent": chosen.agent,
             "invocation_id": answer.get("invocation_id"),
             "model": answer.get("model"),
             "tokens": answer["tokens"],
-            "input_hash": digest({"schema_class": answer["schema_class"], **sent}),
-            "output_hash": digest(envelope["payload"]) if "payload" in envelope else None,
+            "input_hash": await aside(weigh(sent), journal.digest, asked),
+            "output_hash": None if payload is None else await aside(size, journal.digest, payload),
             "cost": answer["cost"],
             "charged": answer["paid"],
             "latency_ms": answer["latency_ms"],

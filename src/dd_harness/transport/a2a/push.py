@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from dd_harness.base.errors import Refused, once_begun
 from dd_harness.base.jobs import Background, Jobs, despite_outage
+from dd_harness.base.room import aside, weigh
 from dd_harness.base.urls import as_sent, http_url
 from dd_harness.base.webhooks import Post, Sender
 from dd_harness.conductor.harness import Harness
@@ -211,7 +212,8 @@ class Delivery:
                 while not outbox.at_rest and await despite_outage(behind):
                     await asyncio.sleep(BEHIND_S)
                 events, outbox.events = outbox.events, []
-                sealed = self._configs.sealed({"id": config_id, "events": events}, task_id)
+                job = {"id": config_id, "events": events}
+                sealed = await aside(weigh(job), self._configs.sealed, job, task_id)
                 await despite_outage(partial(defer, task_id=task_id, sealed=sealed))
         except Refused as refused:
             log.warning("a push for task %s is given up: %s", task_id, refused.detail)
@@ -222,9 +224,9 @@ class Delivery:
         if self._sending >= MAX_WEBHOOKS:
             log.warning("%d webhooks are behind; task %s is not pushed", MAX_WEBHOOKS, task_id)
             return
-        job = self._configs.opened(sealed, task_id)
         self._sending += 1
         try:
+            job = await aside(len(sealed), self._configs.opened, sealed, task_id)
             for event in job["events"]:
                 await self._deliver(task_id, job["id"], event)
         finally:
@@ -383,7 +385,7 @@ class Notifier:
                     if which not in narrators:
                         narrators[which] = Narrator(self._store, webhook.direct, eager=True)
                         events = narrators[which].tell(so_far) if so_far else []
-                    if events := events + narrators[which].tell(update):
+                    if events := events + await narrators[which].tell_aside(update):
                         self._delivery.post(webhook, events, narrators[which].task, at_rest)
                 if isinstance(update, Record):
                     if updates.empty():

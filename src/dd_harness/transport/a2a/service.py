@@ -19,7 +19,7 @@ from dd_harness.conductor.snapshot import Snapshot
 from dd_harness.conductor.tasks import own_task
 from dd_harness.domain import a2a
 from dd_harness.domain.a2a import DIALECTS, OPERATIONS
-from dd_harness.domain.answer import text_of, weight_of
+from dd_harness.domain.answer import text_of
 from dd_harness.domain.card import Card
 from dd_harness.domain.events import TERMINAL, AgentFailed
 from dd_harness.domain.request import Request
@@ -297,7 +297,7 @@ class Service:
         del record  # a subscriber may wait for days, so no variable keeps a run meanwhile
         async with aclosing(updates):
             async for update in updates:
-                for event in narrator.tell(update):
+                for event in await narrator.tell_aside(update):
                     yield event
                     del event
                 if isinstance(update, Record):
@@ -358,10 +358,10 @@ class Service:
 
     async def _invoke(self, request: Request, visit: Visit, watch: Watcher | None) -> View:
         if visit.grant:
-            return await _signed(await visit.grant.delegate(request, watch))
+            return await (await visit.grant.delegate(request, watch)).signed()
         current = self._harness.snapshot  # brought up to date when the caller was named
         invoke = self._harness.conductor.invoke
-        return await _signed(await invoke(request, visit.caller, watch=watch, snapshot=current))
+        return await (await invoke(request, visit.caller, watch=watch, snapshot=current)).signed()
 
     async def _sending(self, params: Json, visit: Visit) -> _Sending:
         request, configuration = await read_message(self._harness.snapshot, params, visit)
@@ -400,7 +400,7 @@ class Service:
         if shown is None and replicas and whole:
             shown = await replicas.shown(record)
         return task_of(
-            await _signed(View(self._store, record)), visit.direct, history_length, shown
+            await View(self._store, record).signed(), visit.direct, history_length, shown
         )
 
     def _owner(self, visit: Visit) -> str:
@@ -412,12 +412,6 @@ async def _next(updates: asyncio.Queue[Update | None], patience_s: float | None)
         return await updates.get()
     async with asyncio.timeout(patience_s):
         return await updates.get()
-
-
-async def _signed(run: View) -> View:
-    """With its receipt made, which takes the hash of all that it released."""
-    await aside(weight_of(run.output, run.document), lambda: run.receipt)
-    return run
 
 
 def _history_length(given: Json) -> int | None:

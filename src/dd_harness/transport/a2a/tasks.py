@@ -84,6 +84,12 @@ class Narrator:
         assert self._run is not None
         return task_of(self._run, self._direct, self._history_length, self._shown.copy())
 
+    async def tell_aside(self, update: Update) -> list[Json]:
+        """`tell`, where the update may be a large run whose receipt nobody has made yet."""
+        if isinstance(update, Record):
+            return list(self.ending(await View(self._store, update).signed()))
+        return self.tell(update)
+
     def tell(self, update: Update) -> list[Json]:
         if isinstance(update, Record):
             return list(self.ending(View(self._store, update)))

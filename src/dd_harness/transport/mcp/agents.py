@@ -9,6 +9,7 @@ import orjson
 from starlette.requests import Request as HttpRequest
 
 from dd_harness.base.errors import Refused
+from dd_harness.base.room import aside
 from dd_harness.domain.a2a import MAX_ID_LENGTH
 from dd_harness.domain.answer import answer_text, bytes_of, this_turn
 from dd_harness.domain.card import Card, Schemas
@@ -86,7 +87,8 @@ class AgentTools:
             unsent=http.unsent(self._request),
         )
         conductor = self._site.harness.conductor
-        return _result(await conductor.invoke(request, self._caller, snapshot=self._snapshot))
+        run = await conductor.invoke(request, self._caller, snapshot=self._snapshot)
+        return await aside(run.weight(), _result, run)
 
     async def _tool(self, agent: Agent) -> Json | None:
         with suppress(TimeoutError):
