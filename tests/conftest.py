@@ -1,5 +1,6 @@
 import asyncio
 import functools
+import gc
 import io
 import os
 import signal
@@ -35,6 +36,11 @@ LONGEST = ("demo", "tutorial", "eval_command", "reviews", "survival", "provenanc
 
 def pytest_configure(config):
     config.option.loadscopereorder = False  # or xdist starts the files with the most tests first
+    gc.set_threshold(20_000)  # as the command does
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection searches every module and test
 
 
 def pytest_collection_modifyitems(items):
