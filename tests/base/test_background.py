@@ -22,3 +22,19 @@ async def test_a_task_that_outlasts_the_grace_is_cancelled():
     endless = background.spawn(asyncio.Event().wait())
     await background.close(grace_s=0.01)
     assert endless.cancelled()
+
+
+async def test_winding_down_lasts_while_tasks_end_and_then_cancels_the_rest(monkeypatch):
+    background, go_on = Background(), asyncio.Semaphore(0)
+    ending = [background.spawn(go_on.acquire()) for _ in range(3)]
+    endless = background.spawn(asyncio.Event().wait())
+
+    async def one_ends(_):
+        go_on.release()
+        for _ in range(5):
+            await asyncio.sleep(0)
+
+    monkeypatch.setattr(background, "wait", one_ends)
+    await background.wind_down(patience_s=1)
+    assert [task.result() for task in ending] == [True] * 3
+    assert endless.cancelled()

@@ -6,6 +6,7 @@ from importlib.metadata import version
 from types import SimpleNamespace
 
 import pytest
+from aiohttp.http import StreamWriter
 
 from dd_harness.base import http
 
@@ -106,6 +107,18 @@ async def test_a_connection_with_half_a_reply_is_not_used_again():
 async def test_a_refusal_is_heard_before_a_large_body_is_sent():
     async with answering(OK.replace(b"200", b"413")) as seen:
         assert await ask(seen, body=bytes(2**25)) == (413, b"ok")
+
+
+@pytest.mark.parametrize("size", [200_000, 2**20])
+async def test_a_body_of_up_to_a_mib_is_one_write_so_that_no_early_refusal_is_lost(
+    size, monkeypatch
+):
+    writes, write = [], StreamWriter.write
+    monkeypatch.setattr(StreamWriter, "write", lambda *a: writes.append(len(a[1])) or write(*a))
+    async with answering(OK) as seen:
+        assert await ask(seen, body=b"x" * size) == (200, b"ok")
+    assert writes == [size]
+    assert f"Content-Length: {size}".encode() in seen.heads[0]
 
 
 async def test_only_a_request_that_changes_nothing_is_sent_again_by_itself():

@@ -23,7 +23,7 @@ from support.accounts import (
     the_input,
 )
 
-from dd_harness import Principal
+from dd_harness import Principal, Request
 from dd_harness.testing import PERMISSIVE, ScriptedAgent, make_conductor
 from dd_sdk import content_hash
 
@@ -193,6 +193,18 @@ async def test_a_payload_that_breaks_its_own_schema_is_withheld_unquoted(tmp_pat
     assert run.envelope.problem.slug == "agent-error"
     assert "/payload/count (type)" in run.envelope.problem.detail
     assert "Secret" not in json.dumps([run.document, run.spans])
+
+
+@pytest.mark.parametrize(("rows", "named"), [(3, 3), (50_000, 1)])
+async def test_of_a_large_input_only_the_first_fault_is_looked_for(tmp_path, rows, named):
+    accepts = {"Question": {"properties": {"rows": {"items": {"type": "integer"}}}}}
+    agent = ScriptedAgent("agent", grounding_mode="retrieval", accepts=accepts)
+    given = {"schema_class": "Question", "rows": [1, *["one"] * rows]}
+    async with make_conductor(tmp_path, agent) as conductor:
+        problem = (await conductor.invoke(Request("agent", given))).envelope.problem
+    assert problem.slug == "input-not-accepted"
+    assert problem.detail.startswith('/input/rows/1: "one" is not of type "integer"')
+    assert problem.detail.count("/input/rows/") == named
 
 
 async def test_a_profile_may_lower_an_unpinned_snapshot_to_a_warning(tmp_path):

@@ -74,6 +74,20 @@ async def test_large_runs_are_read_one_at_a_time_where_nobody_keeps_room(store, 
     assert await peak(20) - await peak(1) < 5 * SMALL_BYTES
 
 
+@pytest.mark.parametrize("opening", ["jsonl"], indirect=True)  # whose reads wait for nothing else
+async def test_one_who_reads_large_runs_in_a_row_lets_others_have_their_turn(store):
+    await store.append(draft("large", "x" * SMALL_BYTES))
+    order = []
+
+    async def read(who, times):
+        for _ in range(times):
+            await store.entries("large")
+            order.append(who)
+
+    await asyncio.gather(read("export", 6), read("caller", 1))
+    assert order.index("caller") <= 2
+
+
 @pytest.mark.parametrize("of", ["bytes", "values"])
 async def test_a_read_that_waited_for_room_gives_the_run_as_it_then_is(store, of):
     await store.append(draft("large", [100_000] * 160_000))

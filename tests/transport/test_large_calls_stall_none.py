@@ -6,6 +6,7 @@ That is counted and not timed: none of our functions is called there as often as
 import asyncio
 import json
 import sys
+import time
 from collections import Counter
 from contextlib import asynccontextmanager
 
@@ -18,8 +19,11 @@ from support.stewards import ADA, APPROVAL, SAM, person, rule
 from support.wire_agent import until
 
 from dd_harness import Settings
+from dd_harness.base.room import heavy
 from dd_harness.domain.events import Result, Status
+from dd_harness.ledger.record import Record
 from dd_harness.ledger.store import Query
+from dd_harness.releases import feedback
 from dd_harness.server import build_app
 from dd_harness.testing import ScriptedAgent
 from dd_harness.transport import http
@@ -29,6 +33,7 @@ from transport.a2a.peers import Webhook
 ROWS = 2000
 TABLE = {"rows": [{"site": "Leipzig" * 12, "depth": n / 8} for n in range(ROWS)]}
 HEADERS = {"A2A-Version": "1.0", "Accept": "application/json, text/event-stream"}
+LEADS = "lead", "deputy"
 FLOW = {
     "name": "flow",
     "accepts": "Question",
@@ -44,9 +49,13 @@ def answer_with_table(call):
 
 
 async def delegate(call):
-    given = {"schema_class": call.message["parts"][0]["data"]["input"]["then"]}
-    await call.grant.delegate("agent", given | {"message_text": "go"})
-    return account([the_input(call)], [])
+    """To the agent, or to `via`, which passes it on."""
+    given = call.message["parts"][0]["data"]["input"]
+    if via := given.get("via"):
+        await call.grant.delegate(via, given | {"via": None})
+    else:
+        await call.grant.delegate("agent", {"schema_class": given["then"], "message_text": "go"})
+    return account([the_input(call)], [], **TABLE)
 
 
 def terms(**given):
@@ -56,8 +65,13 @@ def terms(**given):
 class Site:
     """The agent is sent a table, and answers with one."""
 
-    def __init__(self, harness, client, is_plain):
-        self.harness, self.client, self.is_plain = harness, client, is_plain
+    def __init__(self, harness, client, is_plain, streamed):
+        self.harness, self.client, self.is_plain, self.streamed = (
+            harness,
+            client,
+            is_plain,
+            streamed,
+        )
 
     async def post(self, path, body):
         reply = await self.client.post(path, json=body)
@@ -68,8 +82,10 @@ class Site:
         return self.post(path, {"jsonrpc": "2.0", "id": 1, "method": method, "params": params})
 
     async def send(self, agent="agent", given=TABLE, **configuration):
+        """As another harness would, which has its own name for the input."""
         parts = [{"data": {"schema_class": "Question", **given}}]
         message = {"messageId": "m", "role": "ROLE_USER", "parts": parts}
+        message["metadata"] = {"dd.input_ref": "input:theirs"}
         params = {"message": message, "configuration": configuration}
         reply = await self.rpc("SendMessage", params, f"/agents/{agent}/a2a")
         return reply.json()["result"]["task"]["id"]
@@ -98,8 +114,8 @@ def site(request, tmp_path):
 
         agents = [ScriptedAgent("agent", answer, grounding_mode=mode)]
         agents += [ScriptedAgent("judge", "pass")]
-        agents += [ScriptedAgent("lead", delegate, grounding_mode="delegation")]
-        everyone = dict.fromkeys(("agent", "judge", "lead", "flow"), "advise")
+        agents += [ScriptedAgent(name, delegate, grounding_mode="delegation") for name in LEADS]
+        everyone = dict.fromkeys(("agent", "judge", "flow", *LEADS), "advise")
         profile = {"profile_id": "test", "version": 1, "agents": everyone} | profile
         (tmp_path / "flow.yaml").write_text(json.dumps(FLOW))
         made = make_conductor(tmp_path / "runs", *agents, profile=profile, workflows=tmp_path)
@@ -125,7 +141,7 @@ def site(request, tmp_path):
         async with made, client:
             sys.setprofile(count)  # of this thread alone
             try:
-                yield Site(made.parts, client, is_plain)
+                yield Site(made.parts, client, is_plain, streamed)
             finally:
                 sys.setprofile(None)
         ((busiest, often),) = calls.most_common(1)
@@ -172,7 +188,8 @@ async def test_a_review(site, profile, decision, state):
 @pytest.mark.parametrize("parent", ["lead", "flow"])
 async def test_a_child_s_answer(site, parent):
     async with site() as served:
-        run = await served.send(parent, {"then": "Message" if served.is_plain else "Question"})
+        given = {"then": "Message" if served.is_plain else "Question", "via": "deputy"}
+        run = await served.send(parent, given)
         (child,) = await served.harness.store.runs(Query(parent=run))
         assert (await served.state_of(run), child.state) == ("completed", "completed")
 
@@ -189,6 +206,34 @@ async def test_a_webhook(site):
         async with site(push_hosts=["127.0.0.1"]) as served:
             await served.send(taskPushNotificationConfig={"url": f"{webhook.url}/hook"})
             await until(lambda: "dd.receipt" in str(webhook.bodies("hook")[-1:]))
+
+
+@pytest.mark.parametrize("site", ["contract"], indirect=True)
+async def test_a_webhook_is_told_though_large_work_is_ahead_at_a_shutdown(site):
+    webhook, others = Webhook(), []
+
+    def fill_the_threads(_, update):
+        if isinstance(update, Record):
+            others.extend(asyncio.create_task(heavy(time.sleep, 1.2)) for _ in range(2))
+
+    with serving(webhook.app):
+        async with site(until_streamed=True, push_hosts=["127.0.0.1"]) as served:
+            pushed = {"taskPushNotificationConfig": {"url": f"{webhook.url}/hook"}}
+            await served.send(returnImmediately=True, **pushed)
+            served.harness.live.listeners.insert(0, fill_the_threads)
+            served.streamed.set()
+        assert len(await asyncio.gather(*others)) == 2
+    assert "dd.receipt" in str(webhook.bodies("hook")[-1])
+
+
+@pytest.mark.parametrize("site", ["contract"], indirect=True)
+async def test_a_case_from_feedback(site):
+    async with site(privacy={"external": "redact"}) as served:
+        run, store = await served.send(), served.harness.store
+        reply = await served.post(f"/runs/{run}/feedback", {"expect": {"payload": {"a": 1}}})
+        profile = served.harness.snapshot.profile
+        await feedback.decide(store, profile, SAM, reply.json()["id"], "verify", "Right.")
+        assert (await served.post("/feedback/export", {})).json()["expect"] == {"payload": {"a": 1}}
 
 
 async def test_a_caller_over_mcp(site):

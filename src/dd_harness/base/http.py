@@ -34,8 +34,10 @@ CONNECT_TIMEOUT_S = 10.0
 _HEADERS = {"User-Agent": f"dd-harness/{version('dd-harness')}", "Accept-Encoding": "identity"}
 _IDLE_S = 1.5
 """Shorter than servers keep an idle connection, so that no request meets a closing one."""
-_PIECE_BYTES = 2**17
-"""A larger body is sent in pieces. aiohttp then keeps no copy while the server works."""
+_LARGE_BODY = 2**17
+"""A larger body is sent as a stream, of which aiohttp keeps no copy while the server works."""
+_PIECE_BYTES = 2**20
+"""A server that refuses early and closes fails the next write, and its reply is then lost."""
 _SHORT_EVENT = 2**10
 """Most of such an event is wrapping, which is not kept."""
 
@@ -131,7 +133,7 @@ class Client:
         except ValueError:
             raise _Unsendable("its URL is malformed") from None
         data: bytes | AsyncIterator[bytes] | None = body or None
-        if body and len(body) > _PIECE_BYTES:
+        if body and len(body) > _LARGE_BODY:
             data, headers = _pieces(body), {**(headers or {}), "Content-Length": str(len(body))}
         del body
         reply = await self._opened().request(

@@ -58,6 +58,13 @@ class Background:
                 task.cancel()
             await asyncio.wait(self._tasks)
 
+    async def wind_down(self, patience_s: float) -> None:
+        """Wait for as long as the tasks become fewer within the patience, and cancel the rest."""
+        while before := len(self):
+            await self.wait(patience_s)
+            if len(self) >= before:
+                await self.close()
+
     def _ended(self, task: asyncio.Task[Any]) -> None:
         self._tasks.discard(task)
         error = None if task.cancelled() else task.exception()

@@ -2,9 +2,9 @@
 
 import asyncio
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import asynccontextmanager, closing, contextmanager
 from contextvars import ContextVar
 from itertools import takewhile
 from typing import Any, Literal, TypeVar
@@ -273,8 +273,8 @@ def reading(share: Share) -> Iterator[Share]:
         READING.reset(before)
 
 
-@contextmanager
-def room_to_read() -> Iterator[Share]:
+@asynccontextmanager
+async def room_to_read() -> AsyncIterator[Share]:
     """For one stored run. Where nobody keeps room for it, large runs are read one at a time."""
     if (share := READING.get()) and not share.closed:
         share.start_again()
@@ -282,6 +282,9 @@ def room_to_read() -> Iterator[Share]:
     else:
         with closing(Share(_room_for_one(asyncio.get_running_loop()))) as turn:
             yield turn
+            had_turn = turn.holding
+        if had_turn:  # those who wait come before this task's next read
+            await asyncio.sleep(0)
 
 
 @functools.lru_cache(4)

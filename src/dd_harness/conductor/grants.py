@@ -15,7 +15,7 @@ import orjson
 from dd_harness.base.clock import stamp
 from dd_harness.base.errors import Refused
 from dd_harness.base.jobs import Background
-from dd_harness.base.room import Unsent
+from dd_harness.base.room import Unsent, aside, weigh
 from dd_harness.base.scrub import scrub
 from dd_harness.base.trace import handle_in
 from dd_harness.conductor.recorder import Recorder
@@ -123,7 +123,7 @@ class Grant:
         with run.slot.lent():
             answered = await self._invoke(child, run.case.principal, watch=watch, parent=run)
         self._used_at = asyncio.get_running_loop().time()
-        return answered.for_agent()
+        return await aside(weigh(answered.document), answered.for_agent)
 
     async def tool(self, name: str, arguments: Json, unsent: Unsent | None = None) -> Output | str:
         """Call a tool, in a child run. Gives its result, or says why there is none."""

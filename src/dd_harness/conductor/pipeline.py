@@ -67,14 +67,13 @@ async def decide(case: Case, effects: Effects, redactions: Redactions) -> Decisi
     with effects.timing("admit"):  # 1. the profile, the input's schema and privacy, the rules
         stopped = await _apply_profile(decision, effects, admit_request)
     if not stopped:  # 2. budgets, the intent, guards on the input, and the agent
-        if decision.case.spec:  # the case keeps the hash, which the call and the rules need
-            await aside(weigh(case.input), lambda: decision.case.input_hash)
         decision.reply = effects.held or await _call(decision, effects)
     if decision.reply and decision.reply.paused:  # a workflow, whose step waits for a steward
         return decision
     if decision.reply:
         with effects.timing("check"):  # 3. does the answer rest on its evidence?
-            size = weight_of(decision.reply.output, decision.reply.children)
+            cited = decision.reply.children, case.input if case.spec else None
+            size = weight_of(decision.reply.output, cited)
             await aside(size, _apply_rules, decision, decision.reply)
         for gate in GATES:  # 4. may it be released?
             if gate.applies(decision.case):
@@ -105,6 +104,8 @@ async def _call(decision: Decision, effects: Effects) -> Reply | None:
     case = decision.case
     if decision.stop(await effects.reserve()):
         return None
+    if case.spec:  # its agent is sent the hash, which the case keeps
+        await aside(weigh(case.input), lambda: case.input_hash)
     if case.guards("input"):
         shown = {"input": case.input, **({"parts": list(case.parts)} if case.parts else {})}
         if decision.stop(await _guard(decision, effects, "input", shown)):

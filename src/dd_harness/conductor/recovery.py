@@ -62,6 +62,10 @@ async def _marks(*messages: Json) -> set[str]:
     return await aside(weigh(parts), ids.union, map(content_hash, parts))
 
 
+async def _is_news(message: Json, told: set[str]) -> bool:
+    return message["messageId"] not in told and told.isdisjoint(await _marks(message))
+
+
 class Recovery:
     def __init__(
         self,
@@ -195,7 +199,7 @@ class Recovery:
         told = await _marks(*record.earlier.get("history", ()), *Output(**record.reply).messages)
         del record  # the task may wait for days
         async for status in statuses(lambda: self._snapshot().agents.get(agent.name), task_id):
-            asks_more = status and status.message and told.isdisjoint(await _marks(status.message))
+            asks_more = status and status.message and await _is_news(status.message, told)
             if status and (status.state != "auth-required" or asks_more):
                 with suppress(Conflict, Refused):  # the caller came first, or there is no room yet
                     if record := await self._to_follow(invocation_id):

@@ -66,10 +66,22 @@ class Schema:
     def faults(self, document: Json) -> list[Fault]:
         if self._validator.is_valid(document):
             return []
-        return [
-            Fault(tuple(e.instance_path), str(["schema", *e.schema_path][-1]), _brief(e.message))
-            for e in itertools.islice(self._validator.iter_errors(document), MAX_FAULTS)
-        ]
+        return list(
+            map(_fault, itertools.islice(self._validator.iter_errors(document), MAX_FAULTS))
+        )
+
+    def first_fault(self, document: Json) -> list[Fault]:
+        """`faults` finds them all before it gives one, and no other thread runs meanwhile."""
+        try:
+            self._validator.validate(document)
+        except jsonschema_rs.ValidationError as error:
+            return [_fault(error)]
+        return []
+
+
+def _fault(error: jsonschema_rs.ValidationError) -> Fault:
+    keyword = str(["schema", *error.schema_path][-1])
+    return Fault(tuple(error.instance_path), keyword, _brief(error.message))
 
 
 class Schemas:

@@ -83,7 +83,7 @@ def _once(body: Json, earlier: Earlier, before: Sequence[Entry]) -> Json:
 
 async def whole(read: Read, run: str, alone: bool) -> list[Entry]:
     """A run's entries as they were before `lean`."""
-    with room_to_read() as share:
+    async with room_to_read() as share:
         return await _whole(read, run, alone, share)
 
 

@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Literal, Self, TypeVar, get_args
 
 import orjson
@@ -11,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from dd_harness.base.config import Mistake
 from dd_harness.base.errors import Refused
-from dd_harness.base.room import Page
+from dd_harness.base.room import Page, aside, in_thread, weigh
 from dd_harness.checks.privacy import screen
 from dd_harness.checks.second_person import second_person
 from dd_harness.domain.principal import Principal
@@ -373,7 +374,8 @@ async def verified_cases(store: Reader, tenant: str) -> AsyncIterator[EvalCase]:
         record = await Record.load(store, facts["about"])
         retired = await store.holder(feedback_key(facts["id"], "retired"))
         if entry and entry.body and record and not record.erased and not retired:
-            yield EvalCase(
+            made = partial(
+                EvalCase,
                 id=facts["id"],
                 scenario=SCENARIO,
                 agent=facts["agent"],
@@ -381,6 +383,19 @@ async def verified_cases(store: Reader, tenant: str) -> AsyncIterator[EvalCase]:
                 expect=entry.body["remark"]["expect"],
                 run=record.id,
             )
+            yield await aside(record.request.size, made)
+
+
+def _as_exported(profile: Profile, case: EvalCase) -> tuple[bytes | None, Counter[str]]:
+    """Its line, unless the privacy gate holds it back, and what was redacted from it."""
+    whole = case.model_dump(mode="json", exclude_defaults=True)
+    # The policy for storing too, as it may be stricter now than when the run was stored.
+    stored = screen(profile.privacy.stored, {key: whole[key] for key in ("input", "expect")})
+    leaving = screen(profile.privacy.external, stored.value)
+    if stored.refused or leaving.refused:
+        return None, Counter()
+    line = orjson.dumps(whole | leaving.value, option=orjson.OPT_APPEND_NEWLINE)
+    return line, Counter(stored.counts) + Counter(leaving.counts)
 
 
 async def export(
@@ -391,17 +406,13 @@ async def export(
     async for case in verified_cases(store, tenant_of(store.keys, who)):
         if agent not in (None, case.agent):
             continue
-        whole = case.model_dump(mode="json", exclude_defaults=True)
-        # The policy for storing too, as it may be stricter now than when the run was stored.
-        stored = screen(profile.privacy.stored, {key: whole[key] for key in ("input", "expect")})
-        leaving = screen(profile.privacy.external, stored.value)
-        if stored.refused or leaving.refused:
+        line, counts = await in_thread(weigh(case.input), _as_exported, profile, case)
+        if line is None:
             held += 1
             continue
-        redacted.update(stored.counts)
-        redacted.update(leaving.counts)
+        redacted.update(counts)
         names.append(case.id)
-        lines.append(orjson.dumps(whole | leaving.value, option=orjson.OPT_APPEND_NEWLINE))
+        lines.append(line)
     facts, body = deed(store, who)
     draft = FEEDBACK_EXPORT.draft(
         {"by": facts["by"], "count": len(names)},

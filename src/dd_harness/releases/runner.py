@@ -18,6 +18,7 @@ from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
 from dd_harness.base.clock import stamp, uuid7
 from dd_harness.base.errors import HarnessError, Refused
 from dd_harness.base.jobs import Background, Jobs
+from dd_harness.base.room import aside, weigh
 from dd_harness.build import live_snapshot, load_snapshot
 from dd_harness.conductor.conductor import Conductor
 from dd_harness.conductor.harness import Harness
@@ -133,12 +134,13 @@ async def evaluate(
     """
     ticket = ticket or Ticket()
     terms = dataset.model_dump(exclude={"description", "agent", "cases"})
+    digest = await aside(weigh([case.input for case in dataset.cases]), lambda: dataset.digest)
     begun = Report(
         id=ticket.id,
         state="running",
         started=stamp(),
         by=ActingFor(**caller.acting_for()),
-        dataset=Frozen(hash=dataset.digest, cases=len(dataset.cases), held=held, **terms),
+        dataset=Frozen(hash=digest, cases=len(dataset.cases), held=held, **terms),
         scorers=scoring.VERSION,
         candidate=candidate.side,
         baseline=baseline.side if baseline else None,
@@ -288,7 +290,8 @@ class _CaseRunner:
             latency_ms=latency_ms,
             spend=added(map(_spend_of, records)),
         )
-        return result, scoring.cut(canonical((run.request or {}).get("input")).decode())
+        asked = (run.request or {}).get("input")
+        return result, scoring.cut((await aside(weigh(asked), canonical, asked)).decode())
 
 
 def _without_review(snapshot: Snapshot, agent: str) -> Snapshot:

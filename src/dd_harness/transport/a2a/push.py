@@ -13,7 +13,6 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from dd_harness.base.errors import Refused, once_begun
 from dd_harness.base.jobs import Background, Jobs, despite_outage
-from dd_harness.base.room import aside, weigh
 from dd_harness.base.urls import as_sent, http_url
 from dd_harness.base.webhooks import Post, Sender
 from dd_harness.conductor.harness import Harness
@@ -212,8 +211,7 @@ class Delivery:
                 while not outbox.at_rest and await despite_outage(behind):
                     await asyncio.sleep(BEHIND_S)
                 events, outbox.events = outbox.events, []
-                job = {"id": config_id, "events": events}
-                sealed = await aside(weigh(job), self._configs.sealed, job, task_id)
+                sealed = self._configs.sealed({"id": config_id, "events": events}, task_id)
                 await despite_outage(partial(defer, task_id=task_id, sealed=sealed))
         except Refused as refused:
             log.warning("a push for task %s is given up: %s", task_id, refused.detail)
@@ -224,9 +222,9 @@ class Delivery:
         if self._sending >= MAX_WEBHOOKS:
             log.warning("%d webhooks are behind; task %s is not pushed", MAX_WEBHOOKS, task_id)
             return
+        job = self._configs.opened(sealed, task_id)
         self._sending += 1
         try:
-            job = await aside(len(sealed), self._configs.opened, sealed, task_id)
             for event in job["events"]:
                 await self._deliver(task_id, job["id"], event)
         finally:
@@ -295,7 +293,7 @@ class Notifier:
         self._store = harness.store
         self._hosts = hosts
         self._configs = Configs(harness.store)
-        self._followed: dict[str, asyncio.Queue[Update]] = {}
+        self._followed: dict[str, asyncio.Queue[Update | None]] = {}
         self._saving: dict[str, asyncio.Task[Json]] = {}
         self._following = Background()
         if hosts:
@@ -372,8 +370,7 @@ class Notifier:
         narrators: dict[tuple[str, tuple[str, str], bool], Narrator] = {}
         so_far: Began | None = None
         try:
-            while True:
-                update = await updates.get()
+            while update := await updates.get():
                 at_rest = isinstance(update, Record)
                 if saving := self._saving.get(task_id):
                     await asyncio.wait([saving])
@@ -395,9 +392,14 @@ class Notifier:
                     so_far = Began(update.record, update.shown.copy())
                 elif so_far:
                     so_far.shown.apply(update)
+        except asyncio.CancelledError:
+            log.warning("the harness stopped before task %s could be pushed", task_id)
+            raise
         finally:
             del self._followed[task_id]
 
     async def _close(self) -> None:
-        await self._following.close(grace_s=1.0)
+        for updates in self._followed.values():
+            updates.put_nowait(None)  # each ends once it has told what it has
+        await self._following.wind_down(patience_s=3.0)  # a large run's receipt takes its time
         await self._delivery.close()

@@ -4,8 +4,9 @@ import asyncio
 from collections.abc import AsyncGenerator, Iterator
 from itertools import chain
 
+import orjson
+
 from dd_harness.base.clock import stamp
-from dd_harness.base.scrub import replaced
 from dd_harness.conductor.harness import Harness
 from dd_harness.conductor.relay import Tail
 from dd_harness.conductor.run import Began, Progress, Update
@@ -189,8 +190,9 @@ def _our_artifacts(run: View, direct: bool) -> list[Json]:
         spans = [span for span in run.spans if span["name"] in ("retrieval", "chat")]
         # A harness in front of this one knows the input by the name that it gave.
         theirs = (run.message or {}).get("metadata", {}).get("dd.input_ref")
-        if isinstance(theirs, str):
-            result = replaced(result, f"input:{run.id}", theirs)
+        if isinstance(theirs, str):  # as bytes, since a walk through a table would hold up calls
+            names = f"input:{run.id}".encode(), orjson.dumps(theirs)[1:-1]
+            result = orjson.loads(orjson.dumps(result).replace(*names))
         documents[RESULT_ARTIFACT] = {"result": result, "spans": spans}
     return [
         {
