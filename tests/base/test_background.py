@@ -24,17 +24,10 @@ async def test_a_task_that_outlasts_the_grace_is_cancelled():
     assert endless.cancelled()
 
 
-async def test_winding_down_lasts_while_tasks_end_and_then_cancels_the_rest(monkeypatch):
-    background, go_on = Background(), asyncio.Semaphore(0)
-    ending = [background.spawn(go_on.acquire()) for _ in range(3)]
+async def test_winding_down_lasts_while_tasks_end_and_then_cancels_the_rest():
+    background = Background()
+    ending = [background.spawn(asyncio.sleep(0.05 * n, n)) for n in range(6)]
     endless = background.spawn(asyncio.Event().wait())
-
-    async def one_ends(_):
-        go_on.release()
-        for _ in range(5):
-            await asyncio.sleep(0)
-
-    monkeypatch.setattr(background, "wait", one_ends)
-    await background.wind_down(patience_s=1)
-    assert [task.result() for task in ending] == [True] * 3
+    await background.wind_down(patience_s=0.2)
+    assert [task.result() for task in ending] == list(range(6))
     assert endless.cancelled()

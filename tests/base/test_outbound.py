@@ -109,10 +109,8 @@ async def test_a_refusal_is_heard_before_a_large_body_is_sent():
         assert await ask(seen, body=bytes(2**25)) == (413, b"ok")
 
 
-@pytest.mark.parametrize("size", [200_000, 2**20])
-async def test_a_body_of_up_to_a_mib_is_one_write_so_that_no_early_refusal_is_lost(
-    size, monkeypatch
-):
+@pytest.mark.parametrize("size", [200_000, 3 * 2**20])
+async def test_a_large_body_is_one_write_so_that_no_early_refusal_is_lost(size, monkeypatch):
     writes, write = [], StreamWriter.write
     monkeypatch.setattr(StreamWriter, "write", lambda *a: writes.append(len(a[1])) or write(*a))
     async with answering(OK) as seen:

@@ -195,16 +195,30 @@ async def test_a_payload_that_breaks_its_own_schema_is_withheld_unquoted(tmp_pat
     assert "Secret" not in json.dumps([run.document, run.spans])
 
 
-@pytest.mark.parametrize(("rows", "named"), [(3, 3), (50_000, 1)])
-async def test_of_a_large_input_only_the_first_fault_is_looked_for(tmp_path, rows, named):
-    accepts = {"Question": {"properties": {"rows": {"items": {"type": "integer"}}}}}
+INTEGERS = {"type": "array", "items": {"type": "integer"}}
+NO_INTEGER = '/input/rows/1: "one" is not of type "integer"'
+
+
+@pytest.mark.parametrize(
+    ("schema", "rows", "named", "begins"),
+    [
+        (INTEGERS, 3, 3, NO_INTEGER),
+        (INTEGERS, 5000, 1, NO_INTEGER),
+        ({"anyOf": [INTEGERS, {"type": "null"}]}, 3, 1, "/input/rows: "),
+        ({"anyOf": [INTEGERS, {"type": "null"}]}, 5000, 1, "/input: it does not fit the schema"),
+    ],
+)
+async def test_not_every_fault_among_many_values_is_looked_for(
+    tmp_path, schema, rows, named, begins
+):
+    accepts = {"Question": {"properties": {"rows": schema}}}
     agent = ScriptedAgent("agent", grounding_mode="retrieval", accepts=accepts)
     given = {"schema_class": "Question", "rows": [1, *["one"] * rows]}
     async with make_conductor(tmp_path, agent) as conductor:
         problem = (await conductor.invoke(Request("agent", given))).envelope.problem
     assert problem.slug == "input-not-accepted"
-    assert problem.detail.startswith('/input/rows/1: "one" is not of type "integer"')
-    assert problem.detail.count("/input/rows/") == named
+    assert problem.detail.startswith(begins)
+    assert problem.detail.count("/input") == named
 
 
 async def test_a_profile_may_lower_an_unpinned_snapshot_to_a_warning(tmp_path):

@@ -48,6 +48,18 @@ async def test_a_repeat_reads_its_run_once(tmp_path, monkeypatch, key):
         assert reads == [first.id]
 
 
+@pytest.mark.parametrize("key", [None, "k"])
+@pytest.mark.parametrize("size", [2100, 5000, 200_000])
+async def test_a_long_text_that_is_stored_once_is_still_known_as_a_repeat(tmp_path, key, size):
+    agent, text = ScriptedAgent("agent", "done"), "x" * size
+    async with make_conductor(tmp_path, agent) as conductor:
+        runs = [await conductor.invoke(sent(text, key=key)) for _ in range(2)]
+        assert (runs[1].id, len(agent.calls)) == (runs[0].id, 1)
+        if key:
+            with pytest.raises(Refused, match="used for another request"):
+                await conductor.invoke(sent(f"{text}y", key=key))
+
+
 DIFFERENCES = [
     {"text": "stop"},
     {"metadata": {"amount": 2}},

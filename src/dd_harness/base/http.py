@@ -36,8 +36,6 @@ _IDLE_S = 1.5
 """Shorter than servers keep an idle connection, so that no request meets a closing one."""
 _LARGE_BODY = 2**17
 """A larger body is sent as a stream, of which aiohttp keeps no copy while the server works."""
-_PIECE_BYTES = 2**20
-"""A server that refuses early and closes fails the next write, and its reply is then lost."""
 _SHORT_EVENT = 2**10
 """Most of such an event is wrapping, which is not kept."""
 
@@ -134,7 +132,7 @@ class Client:
             raise _Unsendable("its URL is malformed") from None
         data: bytes | AsyncIterator[bytes] | None = body or None
         if body and len(body) > _LARGE_BODY:
-            data, headers = _pieces(body), {**(headers or {}), "Content-Length": str(len(body))}
+            data, headers = _streamed(body), {**(headers or {}), "Content-Length": str(len(body))}
         del body
         reply = await self._opened().request(
             method,
@@ -176,9 +174,9 @@ class Client:
         return proxy
 
 
-async def _pieces(body: bytes) -> AsyncIterator[bytes]:
-    for at in range(0, len(body), _PIECE_BYTES):
-        yield body[at : at + _PIECE_BYTES]
+async def _streamed(body: bytes) -> AsyncIterator[bytes]:
+    """In one piece. A server that refuses early would fail a second write, and go unheard."""
+    yield body
 
 
 class _Connector(aiohttp.TCPConnector):

@@ -59,10 +59,12 @@ class Background:
             await asyncio.wait(self._tasks)
 
     async def wind_down(self, patience_s: float) -> None:
-        """Wait for as long as the tasks become fewer within the patience, and cancel the rest."""
-        while before := len(self):
-            await self.wait(patience_s)
-            if len(self) >= before:
+        """Wait until no task has ended for so long, and cancel the rest."""
+        while self._tasks:
+            ended, _ = await asyncio.wait(
+                self._tasks, timeout=patience_s, return_when=asyncio.FIRST_COMPLETED
+            )
+            if not ended:
                 await self.close()
 
     def _ended(self, task: asyncio.Task[Any]) -> None:

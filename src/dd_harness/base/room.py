@@ -280,7 +280,7 @@ async def room_to_read() -> AsyncIterator[Share]:
         share.start_again()
         yield share
     else:
-        with closing(Share(_room_for_one(asyncio.get_running_loop()))) as turn:
+        with closing(Share(_room_for_one(asyncio.get_running_loop()), ROOM_WAIT_S)) as turn:
             yield turn
             had_turn = turn.holding
         if had_turn:  # those who wait come before this task's next read

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
-from dd_harness.base.room import is_large
 from dd_harness.checks.case import Case
 from dd_harness.domain.card import MESSAGE_SCHEMAS, Card, Schema
 from dd_harness.domain.expressions import Facts, Unevaluable, variables
@@ -178,7 +177,7 @@ def _check_arguments(case: Case, tool: Card) -> Failure | None:
 
 
 def _misfit(schema: Schema, document: Json) -> Failure | None:
-    if faults := (schema.first_fault if is_large(document) else schema.faults)(document):
+    if faults := schema.faults(document):
         listed = "; ".join(f"{fault.pointer('/input')}: {fault.message}" for fault in faults)
         return Failure("input-not-accepted", listed)
     return None

@@ -123,18 +123,21 @@ class Repeats:
     ) -> Record | Claim:
         keys = self._store.keys
         key = "once:" + keys.pseudonym("once", owner_of(keys, caller), str(request.idempotency_key))
-        holder = await self._store.holder(key)
-        if holder is None:
+        if (run := await self._run_holding(key)) is None:
             return Claim((key,))
-        first = opening_in(holder)
+        record = await self.stored(run)
+        first = opening_in(record.entries[0])
         if not request.step and not (
             first is not None and await aside(request.size, _repeats, keys, first, request, agent)
         ):
             detail = "this idempotency key was used for another request; use a new key"
             raise Refused("idempotency-conflict", detail)
-        run = str(holder.run)
-        del holder, first  # they hold the request, as the run does
-        return await self.stored(run)
+        return record
+
+    async def _run_holding(self, key: str) -> str | None:
+        """Only its id. The entry itself is in the stored form, which leaves out what repeats."""
+        holder = await self._store.holder(key)
+        return holder.run if holder else None
 
     async def _by_review(self, request: Request, caller: Principal) -> Record | Claim:
         """A tool call joins its equal while that waits. Only one that is referred makes a claim."""
@@ -149,11 +152,8 @@ class Repeats:
 
     async def _last(self, name: str) -> Record | None:
         """The first run to claim a name holds it as a key. Later ones have it as a tag."""
-        first = await self._store.holder(name)
-        if first is None:
+        if (run := await self._run_holding(name)) is None:
             return None
-        run = str(first.run)
-        del first  # it holds the request, as the run does
         with once_begun(run):
             later = await Record.newest(self._store, Query(tag=name))
         return later or await self.stored(run)

@@ -12,10 +12,13 @@ import jsonschema_rs
 import orjson
 
 from dd_sdk.contract import AGENT_SPEC, GroundingMode
-from dd_sdk.documents import Json
+from dd_sdk.documents import Json, parsed_size
 from dd_sdk.hashing import content_hash
 
 MAX_FAULTS = 5
+_FEW_VALUES_BYTES = 2**16
+"""As parsed, about 2,000 values."""
+_TOO_MANY = "it does not fit the schema, and has too many values to say where; try a part of it"
 
 Path = tuple[str | int, ...]
 
@@ -64,19 +67,23 @@ class Schema:
                     yield found["instanceLocation"], said[keyword]
 
     def faults(self, document: Json) -> list[Fault]:
+        """The first few or, among very many values, what can be said without holding up calls."""
         if self._validator.is_valid(document):
             return []
-        return list(
-            map(_fault, itertools.islice(self._validator.iter_errors(document), MAX_FAULTS))
-        )
-
-    def first_fault(self, document: Json) -> list[Fault]:
-        """`faults` finds them all before it gives one, and no other thread runs meanwhile."""
+        if parsed_size(orjson.dumps(document)) <= _FEW_VALUES_BYTES:
+            return self.first_of_all_faults(document)
+        if choice := re.search(r'"(anyOf|oneOf)":', orjson.dumps(self._document).decode()):
+            return [Fault((), choice[1], _TOO_MANY)]  # each branch would list all of its own
         try:
             self._validator.validate(document)
-        except jsonschema_rs.ValidationError as error:
-            return [_fault(error)]
+        except jsonschema_rs.ValidationError as first:
+            return [_fault(first)]
         return []
+
+    def first_of_all_faults(self, document: Json) -> list[Fault]:
+        """The validator finds them all before it gives one, and no other thread runs meanwhile."""
+        found = self._validator.iter_errors(document)
+        return list(map(_fault, itertools.islice(found, MAX_FAULTS)))
 
 
 def _fault(error: jsonschema_rs.ValidationError) -> Fault:

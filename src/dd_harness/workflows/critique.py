@@ -33,7 +33,9 @@ log = logging.getLogger(__name__)
 
 
 def by_schema(verifier: Verifier, payload: Json) -> list[str]:
-    return [f"{f.pointer('/payload')}: {f.message}" for f in verifier.compiled.faults(payload)]
+    """Whatever the payload's size, since a replay must find as many as the run did."""
+    faults = verifier.compiled.first_of_all_faults(payload)
+    return [f"{fault.pointer('/payload')}: {fault.message}" for fault in faults]
 
 
 def by_predicate(source: str, finding: str | None, facts: Json) -> list[str]:

@@ -293,7 +293,7 @@ class Notifier:
         self._store = harness.store
         self._hosts = hosts
         self._configs = Configs(harness.store)
-        self._followed: dict[str, asyncio.Queue[Update | None]] = {}
+        self._followed: dict[str, asyncio.Queue[Update]] = {}
         self._saving: dict[str, asyncio.Task[Json]] = {}
         self._following = Background()
         if hosts:
@@ -370,7 +370,8 @@ class Notifier:
         narrators: dict[tuple[str, tuple[str, str], bool], Narrator] = {}
         so_far: Began | None = None
         try:
-            while update := await updates.get():
+            while True:
+                update = await updates.get()
                 at_rest = isinstance(update, Record)
                 if saving := self._saving.get(task_id):
                     await asyncio.wait([saving])
@@ -392,14 +393,9 @@ class Notifier:
                     so_far = Began(update.record, update.shown.copy())
                 elif so_far:
                     so_far.shown.apply(update)
-        except asyncio.CancelledError:
-            log.warning("the harness stopped before task %s could be pushed", task_id)
-            raise
         finally:
             del self._followed[task_id]
 
     async def _close(self) -> None:
-        for updates in self._followed.values():
-            updates.put_nowait(None)  # each ends once it has told what it has
         await self._following.wind_down(patience_s=3.0)  # a large run's receipt takes its time
         await self._delivery.close()
