@@ -17,7 +17,7 @@ from dd_sdk.hashing import content_hash
 
 MAX_FAULTS = 5
 _FEW_VALUES_BYTES = 2**16
-"""As parsed, about 2,000 values."""
+"""As parsed: 2,000 strings, or 4,000 numbers."""
 _TOO_MANY = "it does not fit the schema, and has too many values to say where; try a part of it"
 
 Path = tuple[str | int, ...]
