@@ -282,7 +282,7 @@ class Record:
 
     @cached_property
     def parts_hash(self) -> str | None:
-        """Of those. It is kept, as the weight is, since each subscriber gets a receipt."""
+        """Of what was released. Kept, like its weight, since each subscriber gets a receipt."""
         return content_hash(output.parts) if (output := self.released) else None
 
     @cached_property

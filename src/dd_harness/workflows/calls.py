@@ -166,15 +166,20 @@ class Calls:
                 answer_key(key), lambda: self._ask(key, step, chosen, sent, most)
             )
         envelope = answer.get("envelope") or await self._world.envelope(answer["invocation_id"])
-        size, asked = weigh(envelope), {"schema_class": answer["schema_class"], **sent}
-        ending, payload = await aside(size, _ending, chosen.name, envelope), envelope.get("payload")
+
+        def read() -> tuple[Ending, str, str | None]:
+            asked = journal.digest({"schema_class": answer["schema_class"], **sent})
+            said = journal.digest(envelope["payload"]) if "payload" in envelope else None
+            return _ending(chosen.name, envelope), asked, said
+
+        ending, input_hash, output_hash = await aside(weigh(sent, envelope), read)
         receipt |= {
             "agent": chosen.agent,
             "invocation_id": answer.get("invocation_id"),
             "model": answer.get("model"),
             "tokens": answer["tokens"],
-            "input_hash": await aside(weigh(sent), journal.digest, asked),
-            "output_hash": None if payload is None else await aside(size, journal.digest, payload),
+            "input_hash": input_hash,
+            "output_hash": output_hash,
             "cost": answer["cost"],
             "charged": answer["paid"],
             "latency_ms": answer["latency_ms"],
